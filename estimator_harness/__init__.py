@@ -1,0 +1,58 @@
+"""Run tf.estimator models on current TensorFlow.
+
+Importing this package makes `tf.estimator` work, but does not itself import TensorFlow.
+The names in `__all__` are the whole public interface; every submodule is private.
+"""
+
+import importlib as _importlib
+import typing as _typing
+
+from estimator_harness.compat import activation as _activation
+from estimator_harness.errors import HarnessError, RunError, UsageError
+
+if _typing.TYPE_CHECKING:
+    from estimator_harness.cli.main import main
+    from estimator_harness.jobs.run import Run, load_run
+    from estimator_harness.jobs.train import train
+    from estimator_harness.trial.base import EstimatorTrial
+    from estimator_harness.trial.context import TrialContext
+    from estimator_harness.trial.hooks import RunHook
+    from estimator_harness.trial.reducers import MetricReducer
+
+__all__ = [
+    "EstimatorTrial",
+    "HarnessError",
+    "MetricReducer",
+    "Run",
+    "RunError",
+    "RunHook",
+    "TrialContext",
+    "UsageError",
+    "load_run",
+    "main",
+    "train",
+]
+
+_HOMES = {
+    "EstimatorTrial": "trial.base",
+    "MetricReducer": "trial.reducers",
+    "Run": "jobs.run",
+    "RunHook": "trial.hooks",
+    "TrialContext": "trial.context",
+    "load_run": "jobs.run",
+    "main": "cli.main",
+    "train": "jobs.train",
+}
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
+
+
+_activation.activate()

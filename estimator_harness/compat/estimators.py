@@ -1,0 +1,163 @@
+"""The seams in Estimator that the loop uses. All of them are private methods or fields."""
+
+import contextlib
+import copy
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.training import evaluation
+from tensorflow_estimator.python.estimator import early_stopping, util
+from tensorflow_estimator.python.estimator import estimator as estimator_lib
+
+# The base of both tf.estimator.Estimator and tf.compat.v1.estimator.Estimator.
+Estimator = estimator_lib.Estimator
+
+_MISSING = object()
+
+
+@contextlib.contextmanager
+def overriding(target: object, **attributes: Any) -> Iterator[None]:
+    """Shadows attributes and methods on one object, leaving its class alone."""
+    fields = vars(target)
+    previous = {name: fields.get(name, _MISSING) for name in attributes}
+    fields.update(attributes)
+    try:
+        yield
+    finally:
+        for name, value in previous.items():
+            if value is _MISSING:
+                del fields[name]
+            else:
+                fields[name] = value
+
+
+def local_config(config: Any, **changes: Any) -> Any:
+    """A copy of a RunConfig, of the same class, for one process with no cluster or strategy."""
+    config = copy.copy(config)
+    config._train_distribute = config._eval_distribute = config._experimental_distribute = None
+    config._distribute_coordinator_mode = None
+    if config.cluster_spec:
+        # The filters name the jobs of the cluster, which would hide this process's devices.
+        config._session_config = copy.deepcopy(config.session_config)
+        config._session_config.ClearField("device_filters")
+    config._init_distributed_setting_from_environment_var({})
+    return config.replace(**changes)
+
+
+def configured_fields(config: Any) -> dict[str, Any]:
+    """The fields that Estimator's constructor derives from its RunConfig."""
+    return {
+        "_config": config,
+        "_model_dir": config.model_dir,
+        "_session_config": config.session_config,
+        "_device_fn": config.device_fn,
+        "_train_distribution": None,
+        "_eval_distribution": None,
+    }
+
+
+def uses_real_tpus(estimator: Any) -> bool:
+    return bool(getattr(getattr(estimator, "_ctx", None), "_use_tpu", False))
+
+
+def warm_start_settings(estimator: Any) -> Any:
+    return estimator._warm_start_settings
+
+
+def call_input_fn(estimator: Any, input_fn: Callable[..., Any], mode: str) -> Any:
+    return estimator._call_input_fn(input_fn, mode)
+
+
+def split_features_and_labels(result: Any) -> tuple[Any, Any]:
+    return util.parse_iterator_result(result)
+
+
+def call_model_fn(estimator: Any, features: Any, labels: Any, mode: str) -> Any:
+    return estimator._call_model_fn(features, labels, mode, estimator.config)
+
+
+def create_global_step(estimator: Any) -> Any:
+    return estimator._create_and_assert_global_step(tf.compat.v1.get_default_graph())
+
+
+def create_evaluation_step() -> Any:
+    """The batch counter that stock evaluation keeps, which hooks may read."""
+    return evaluation._get_or_create_eval_step()
+
+
+def train(
+    estimator: Any,
+    input_fn: Callable[..., Any],
+    *,
+    build_input: Callable[[], tuple[Any, Any, list[Any]]],
+    complete_spec: Callable[[Any], Any],
+) -> None:
+    """Calls `Estimator.train`, with a say in the training graph.
+
+    Args:
+        build_input: Returns the features, the labels and the hooks that prepare them.
+        complete_spec: Takes the model_fn's EstimatorSpec and returns the one to run. Its
+            `training_hooks` are the last hooks of all.
+    """
+    stock_input = estimator._get_features_and_labels_from_input_fn
+    stock_loop = estimator._train_with_estimator_spec
+
+    def get_input(fn: Callable[..., Any], mode: str) -> Any:
+        return build_input() if mode == tf.estimator.ModeKeys.TRAIN else stock_input(fn, mode)
+
+    def loop(spec: Any, *args: Any) -> Any:
+        spec = complete_spec(spec)
+        # The control hook does the work of the hooks that these would add. The model_fn has
+        # seen the user's values by now.
+        quiet = estimator.config.replace(save_summary_steps=0, log_step_count_steps=None)
+        with overriding(estimator, _config=quiet):
+            return stock_loop(spec, *args)
+
+    with overriding(
+        estimator, _get_features_and_labels_from_input_fn=get_input, _train_with_estimator_spec=loop
+    ):
+        estimator.train(input_fn)
+
+
+def overrides_evaluate(estimator: Any) -> bool:
+    owner = next(cls for cls in type(estimator).__mro__ if "evaluate" in vars(cls))
+    return not owner.__module__.startswith("tensorflow_estimator.")
+
+
+def evaluate(estimator: Any, run_pass: Callable[..., dict[str, Any]], **arguments: Any) -> Any:
+    """Calls `Estimator.evaluate` with `run_pass(input_fn, steps, hooks, prefix)` at its core."""
+
+    def actual_eval(input_fn: Any, *, steps: Any, hooks: Any, checkpoint_path: str, **_: Any) -> Any:
+        return run_pass(input_fn, steps, hooks or (), checkpoint_path)
+
+    with overriding(estimator, _actual_eval=actual_eval):
+        return estimator.evaluate(**arguments)
+
+
+def take_stop_request(run_context: Any) -> bool:
+    """Returns and withdraws a hook's `request_stop()`."""
+    requested, run_context._stop_requested = run_context.stop_requested, False
+    return bool(requested)
+
+
+def redirect_early_stopping(hook: Any, eval_dir: str) -> None:
+    """Points a stock `stop_if_*` hook, which took its folder when it was made, at `eval_dir`."""
+    if not isinstance(hook, early_stopping._StopOnPredicateHook):
+        return
+    predicate = hook._should_stop_fn
+    if getattr(predicate, "__module__", None) != early_stopping.__name__:
+        return
+    cell = predicate.__closure__[predicate.__code__.co_freevars.index("eval_dir")]
+    if os.path.basename(os.path.normpath(cell.cell_contents)) == os.path.basename(eval_dir):
+        cell.cell_contents = eval_dir
+
+
+def best_exporter_prefers(exporter: Any, best: dict[str, Any], current: dict[str, Any]) -> bool:
+    return bool(exporter._compare_fn(best_eval_result=best, current_eval_result=current))
+
+
+def export_unconditionally(best_exporter: Any, **arguments: Any) -> Any:
+    """Has a BestExporter export a checkpoint without consulting its own history."""
+    return best_exporter._saved_model_exporter.export(**arguments)

@@ -1,0 +1,49 @@
+"""The errors that the harness raises on purpose. Each message gives the cause and the fix."""
+
+import difflib
+import os
+import traceback
+from collections.abc import Iterable
+
+_PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
+
+
+class HarnessError(Exception):
+    """Base of the harness's errors. Errors in the user's own code are never turned into one."""
+
+    exit_status = 1
+
+
+class UsageError(HarnessError, ValueError):
+    """The command, the config or the model definition is wrong."""
+
+    exit_status = 2
+
+
+class RunError(HarnessError, RuntimeError):
+    """The run could not go on."""
+
+
+class Interrupted(BaseException):
+    """A signal stopped the run. Not an Exception, so that no handler on the way swallows it."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.signal_number = signal_number
+        self.exit_status = 128 + signal_number
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """Returns ' Did you mean ...?' with the nearest choice, or '' if none is near."""
+    nearest = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def user_traceback(error: BaseException) -> str:
+    """Formats an error without the harness's frames that lead up to the user's code."""
+    start = error.__traceback__
+    while start is not None and start.tb_frame.f_code.co_filename.startswith(
+        (_PACKAGE_FOLDER, "<frozen")
+    ):
+        start = start.tb_next
+    return "".join(traceback.format_exception(type(error), error, start)).rstrip()

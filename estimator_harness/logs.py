@@ -1,0 +1,182 @@
+"""Decides what reaches the screen and what goes to the log file.
+
+    with logs.capture() as log:      # TensorFlow's noise is held back from here on
+        log.move_to(path)            # once there is a run directory
+        logs.logger.info("...")      # on the screen and in the file
+
+TensorFlow's C++ code writes straight to file descriptor 2, so that descriptor is pointed at
+the file, while `sys.stderr` keeps leading to the screen.
+"""
+
+import contextlib
+import faulthandler
+import logging
+import os
+import re
+import shutil
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+logger = logging.getLogger("estimator_harness")
+
+_LIBRARY_FILE = re.compile(r"[/\\](tensorflow|tensorflow_estimator|tf_keras|keras|horovod)[/\\]")
+_FILE_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s")
+
+
+class Log:
+    """The file behind descriptor 2 during a capture."""
+
+    def __init__(self) -> None:
+        self._early_output = tempfile.TemporaryFile()  # noqa: SIM115
+        os.dup2(self._early_output.fileno(), 2)
+
+    def move_to(self, path: Path) -> None:
+        """Appends what has been logged so far, and all that follows, to `path`."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab") as file:
+            if not self._early_output.closed:
+                self._early_output.seek(0)
+                shutil.copyfileobj(self._early_output, file)
+                self._early_output.close()
+            os.dup2(file.fileno(), 2)
+
+    def close(self) -> None:
+        self._early_output.close()
+
+
+def write_to_file(text: str) -> None:
+    with contextlib.suppress(OSError):  # A full disk is reported where it matters: on a save.
+        os.write(2, f"{text}\n".encode(errors="backslashreplace"))
+
+
+class _FileHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(TypeError, ValueError):  # A library's malformed message.
+            write_to_file(_FILE_FORMAT.format(record))
+
+
+class _ScreenHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        prefix = "Warning: " if record.levelno == logging.WARNING else ""
+        with contextlib.suppress(OSError):  # A closed terminal must not cost the checkpoint.
+            tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+            sys.stderr.flush()
+
+
+_active: Log | None = None
+
+
+@contextlib.contextmanager
+def capture(*, to_screen: bool = True) -> Iterator[Log]:
+    """Holds back library output. A capture inside another one shares it."""
+    global _active
+    if _active is not None:
+        yield _active
+        return
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_screen_on_its_own_descriptor())
+        log = stack.enter_context(contextlib.closing(Log()))
+        ours = [_FileHandler(), _ScreenHandler()] if to_screen else [_FileHandler()]
+        stack.enter_context(_routed(logger, ours, logging.INFO))
+        stack.enter_context(_routed(logging.getLogger("tensorflow"), [_FileHandler()]))
+        stack.enter_context(_library_warnings_in_file())
+        _active = log
+        try:
+            yield log
+        finally:
+            _active = None
+
+
+@contextlib.contextmanager
+def _screen_on_its_own_descriptor() -> Iterator[None]:
+    original = sys.stderr
+    original.flush()
+    descriptor = os.dup(2)
+    # Left open for good: a progress bar or handler of the user's may still hold the stream.
+    screen = open(  # noqa: SIM115
+        descriptor, "w", buffering=1, errors="backslashreplace", closefd=False
+    )
+    reports_crashes = not faulthandler.is_enabled()
+    if reports_crashes:
+        faulthandler.enable(screen, all_threads=False)
+    if original is sys.__stderr__:
+        _replace_stderr(original, screen)
+    try:
+        yield
+    finally:
+        if reports_crashes:
+            faulthandler.disable()
+        _replace_stderr(screen, original)
+        os.dup2(descriptor, 2)
+
+
+def _replace_stderr(old: Any, new: Any) -> None:
+    if sys.stderr is old:
+        sys.stderr = new
+    for each in (logging.root, *logging.root.manager.loggerDict.values()):
+        for handler in getattr(each, "handlers", ()):
+            if type(handler) is logging.StreamHandler and handler.stream is old:
+                handler.stream = new
+
+
+@contextlib.contextmanager
+def _routed(
+    source: logging.Logger, handlers: list[logging.Handler], level: int | None = None
+) -> Iterator[None]:
+    """Sends a logger's records to `handlers`, and not to the screen by any other way."""
+
+    def divert(record: logging.LogRecord) -> bool:
+        for handler in handlers:
+            handler.handle(record)
+        # A filter, unlike a change of handlers, also silences those added later.
+        return False
+
+    previous_level = source.level
+    source.addFilter(divert)
+    if level is not None:
+        source.setLevel(level)
+    try:
+        yield
+    finally:
+        source.removeFilter(divert)
+        if level is not None:
+            source.setLevel(previous_level)
+
+
+@contextlib.contextmanager
+def _library_warnings_in_file() -> Iterator[None]:
+    show = warnings.showwarning
+
+    def route(message: Any, category: Any, filename: str, lineno: int, *rest: Any) -> None:
+        # TensorFlow attributes its deprecations to the caller's file.
+        if _LIBRARY_FILE.search(filename) or re.search(r"`(tf|layer)\..*deprecated", str(message)):
+            write_to_file(warnings.formatwarning(message, category, filename, lineno))
+        else:
+            show(message, category, filename, lineno, *rest)
+
+    def divert_deprecation(record: logging.LogRecord) -> bool:
+        from_library = bool(_LIBRARY_FILE.search(record.pathname))
+        if from_library:
+            _FileHandler().handle(record)
+        return not from_library
+
+    absl_logger = _absl_logger()
+    warnings.showwarning = route  # type: ignore[assignment]
+    absl_logger.addFilter(divert_deprecation)
+    try:
+        yield
+    finally:
+        absl_logger.removeFilter(divert_deprecation)
+        warnings.showwarning = show
+
+
+def _absl_logger() -> logging.Logger:
+    from absl import logging as absl_logging
+
+    return absl_logging.get_absl_logger()
