@@ -1,0 +1,1 @@
+"""The config: typed, frozen, and validated once. Loads without TensorFlow."""
