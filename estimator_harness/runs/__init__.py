@@ -1,0 +1,1 @@
+"""The run directory, whose format docs/run-directory.md states. Loads without TensorFlow."""

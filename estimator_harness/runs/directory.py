@@ -1,0 +1,115 @@
+"""Where things are in a run directory, and who may write to it."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from estimator_harness.config import sources, text
+from estimator_harness.config.schema import Config
+from estimator_harness.errors import RunError, UsageError
+from estimator_harness.runs import files, lock
+from estimator_harness.runs.checkpoints import CheckpointStore
+from estimator_harness.runs.metrics import MetricsFile
+from estimator_harness.runs.record import RunRecord
+
+
+class RunDirectory:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        name = os.fspath(path)
+        # One slash is enough: pathlib has already folded the two of a URL given as a Path.
+        if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", name):
+            raise UsageError(
+                f"The run directory {name} is a remote URL. Checkpoints need the atomic renames "
+                "and locks of a file system: use a local or mounted folder, and copy it afterwards."
+            )
+        if not name:
+            raise UsageError("The run directory's name is empty. Give it a folder.")
+        self.path = Path(os.path.abspath(os.path.expanduser(name)))
+        self.checkpoints = CheckpointStore(self.path)
+        self.metrics = MetricsFile(self.path / "metrics.jsonl")
+        self.exports = self.path / "exports"
+        self._record = self.path / "run.json"
+        self._config = self.path / "config.yaml"
+        self._lock = self.path / "lock"
+
+    def log(self, name: str) -> Path:
+        return self.path / "logs" / f"{name}.log"
+
+    def worker_log(self, rank: int) -> Path:
+        return self.log(f"worker-{rank}")
+
+    def worker_folder(self, rank: int) -> Path:
+        """A worker's scratch folder, which holds nothing that a resume needs."""
+        return self.path / "workers" / str(rank)
+
+    def model_dir(self, rank: int) -> Path:
+        """The Estimator's model_dir: one each, so that the workers' hooks don't collide."""
+        return self.worker_folder(rank) if rank else self.path
+
+    def find_record(self) -> RunRecord | None:
+        return RunRecord.read(self._record)
+
+    def read_record(self) -> RunRecord:
+        record = self.find_record()
+        if record is None:
+            cause = "it has no run.json of ours" if self.path.exists() else "it does not exist"
+            raise UsageError(
+                f"{self.path} is not a run directory: {cause}. Name the folder that `train` wrote."
+            )
+        return record
+
+    def write_record(self, record: RunRecord, *, durable: bool = True) -> None:
+        record.write(self._record, durable=durable)
+
+    def read_config(self) -> Config:
+        return sources.resolve([self._config])
+
+    def write_config(self, config: Config) -> None:
+        files.write_text(self._config, text.dump(config.to_mapping()))
+
+    def is_in_use(self) -> bool:
+        return lock.is_held(self._lock)
+
+    def check_is_ours_or_empty(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise UsageError(f"The run directory {self.path} is a file. Choose a folder.")
+        if not self.path.exists() or self.find_record() is not None:
+            return
+        # What a run leaves if it is killed before its first write, and what a new disk holds.
+        harmless = {self._lock.name, f".{self._record.name}{files.PARTIAL_SUFFIX}", "lost+found"}
+        others = sorted(set(os.listdir(self.path)) - harmless)
+        if others:
+            hint = " To start from its weights, set warm_start." if "checkpoint" in others else ""
+            raise UsageError(
+                f"{self.path} is not empty (it holds {others[0]}) and is not a run directory, so "
+                f"it is left alone. Choose a new or empty folder.{hint}"
+            )
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        """Creates the folder if need be, and keeps other processes out of it."""
+        self.check_is_ours_or_empty()
+        with contextlib.ExitStack() as stack:
+            try:
+                with files.explaining_full_disk(self.path):
+                    self.path.mkdir(parents=True, exist_ok=True)
+                    stack.enter_context(lock.hold(self._lock))
+            except OSError as error:
+                raise UsageError(
+                    f"Can't write to the run directory {self.path}: {error.strerror}. "
+                    "Choose another."
+                ) from None
+            yield
+
+    def step_to_resume(self) -> int | None:
+        """The newest whole checkpoint's step, or None if the run has never saved."""
+        step = self.checkpoints.latest_whole()
+        record = self.find_record()
+        if step is None and record is not None and record.has_saved:
+            raise RunError(
+                f"The run in {self.path} has saved checkpoints, but they are gone. Restore one "
+                "from a backup, or start over in another run directory."
+            )
+        return step

@@ -1,0 +1,72 @@
+"""metrics.jsonl: one strict JSON object a line, in the order of steps."""
+
+import contextlib
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from estimator_harness.runs import files
+from estimator_harness.runs.progress import Progress
+
+TRAIN = "train"
+VALIDATION = "validation"
+
+_TAIL_BYTES = 2**20
+
+
+def strict_json(value: Any) -> Any:
+    """Replaces NaN and the infinities, which JSON lacks, with None."""
+    if isinstance(value, dict):
+        return {key: strict_json(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [strict_json(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class MetricsFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def append(self, step: int, kind: str, metrics: dict[str, Any]) -> None:
+        row = {"step": step, "kind": kind, "metrics": strict_json(metrics)}
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(row) + "\n")
+
+    def sync(self) -> None:
+        files.sync(self._path)
+
+    def last_validation(self) -> dict[str, Any] | None:
+        """The newest validation's metrics, if it is among the last rows."""
+        with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
+            file.seek(max(0, self._path.stat().st_size - _TAIL_BYTES))
+            for line in reversed(file.readlines()):
+                with contextlib.suppress(ValueError, TypeError):  # A line cut at either end.
+                    row = json.loads(line)
+                    if row["kind"] == VALIDATION:
+                        return row["metrics"]
+        return None
+
+    def rewind(self, progress: Progress) -> None:
+        """Cuts off a torn last line, and the rows written after `progress` was saved."""
+        self._path.touch()
+        length = 0
+        with self._path.open("rb") as file:
+            for line in file:
+                try:
+                    row = json.loads(line)
+                    is_newer = not is_saved(row["step"], row["kind"], progress)
+                except (ValueError, KeyError, TypeError):
+                    is_newer = False  # Not ours to judge, unless it is the torn end.
+                if is_newer or not line.endswith(b"\n"):
+                    break
+                length += len(line)
+        os.truncate(self._path, length)
+
+
+def is_saved(step: int, kind: str, progress: Progress) -> bool:
+    """Whether a row had been written when `progress` was saved."""
+    if step != progress.step:
+        return step < progress.step
+    return progress.is_validated if kind == VALIDATION else step > 0 and not progress.loss_count

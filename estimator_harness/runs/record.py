@@ -1,0 +1,72 @@
+"""run.json: what a run is of, and the state that it is in."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+from estimator_harness.errors import RunError, UsageError
+from estimator_harness.runs import files
+
+FORMAT = "estimator-harness run"
+FORMAT_VERSION = 1
+
+RUNNING = "running"
+INTERRUPTED = "interrupted"
+FAILED = "failed"
+COMPLETED = "completed"
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelRecord:
+    # A MODEL that works from any folder; None for a class that can't be imported.
+    reference: str | None
+    class_name: str
+    source_sha256: str | None
+    # The user's own absl flags, each as the arguments that give its value.
+    flags: dict[str, list[str]]
+
+
+@dataclasses.dataclass
+class RunRecord:
+    model: ModelRecord
+    versions: dict[str, str]
+    state: str = RUNNING
+    step: int = 0
+    max_steps: int | None = None
+    error: str | None = None
+    # Once true, a run with no checkpoints has lost them, and must not start over in silence.
+    has_saved: bool = False
+    # The model's variables, each as its type and shape.
+    variables: dict[str, str] = dataclasses.field(default_factory=dict)
+    inexact_resume_causes: list[str] = dataclasses.field(default_factory=list)
+    # The steps at which the run was resumed.
+    restarts: list[int] = dataclasses.field(default_factory=list)
+    # SavedModel folders, relative to the run directory.
+    exports: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def write(self, path: Path, *, durable: bool = True) -> None:
+        header = {"format": FORMAT, "format_version": FORMAT_VERSION}
+        files.write_json(path, {**header, **dataclasses.asdict(self)}, durable=durable)
+
+    @classmethod
+    def read(cls, path: Path) -> "RunRecord | None":
+        """Returns None if the file is missing or some other program's."""
+        try:
+            text = path.read_bytes()
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return None
+        if FORMAT.encode() not in text:
+            return None
+        try:
+            values = json.loads(text)
+            del values["format"]
+            version = values.pop("format_version")
+            if version <= FORMAT_VERSION:
+                return cls(**{**values, "model": ModelRecord(**values["model"])})
+        except (ValueError, KeyError, TypeError) as error:
+            raise RunError(f"{path} is damaged ({error}). Restore it from a backup.") from None
+        raise UsageError(
+            f"{path.parent} has format version {version}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade estimator-harness."
+        )
