@@ -1,0 +1,1 @@
+"""The bundled models. Each uses the public interface alone."""
