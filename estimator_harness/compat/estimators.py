@@ -129,7 +129,9 @@ def overrides_evaluate(estimator: Any) -> bool:
 def evaluate(estimator: Any, run_pass: Callable[..., dict[str, Any]], **arguments: Any) -> Any:
     """Calls `Estimator.evaluate` with `run_pass(input_fn, steps, hooks, prefix)` at its core."""
 
-    def actual_eval(input_fn: Any, *, steps: Any, hooks: Any, checkpoint_path: str, **_: Any) -> Any:
+    def actual_eval(
+        input_fn: Any, *, steps: Any, hooks: Any, checkpoint_path: str, **_: Any
+    ) -> Any:
         return run_pass(input_fn, steps, hooks or (), checkpoint_path)
 
     with overriding(estimator, _actual_eval=actual_eval):

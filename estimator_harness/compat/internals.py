@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework import config, op_def_registry
+from tensorflow.python.framework import auto_control_deps_utils, config, op_def_registry
+from tensorflow.python.training import saver as saver_lib
 
 
 def replace_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
@@ -18,6 +19,26 @@ def replace_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
 def is_stateful(op_type: str) -> bool:
     definition = op_def_registry.get(op_type)
     return definition is not None and definition.is_stateful
+
+
+def written_inputs(op: tf.Operation) -> list[tf.Tensor]:
+    """The resources and reference variables that `op` may change."""
+    if op.type in ("IsVariableInitialized", "VarIsInitializedOp"):
+        return []
+    references = [
+        tensor
+        for tensor, dtype in zip(op.inputs, op._input_types, strict=True)
+        if dtype._is_ref_dtype
+    ]
+    if all(tensor.dtype != tf.resource for tensor in op.inputs):
+        return references
+    return [*references, *auto_control_deps_utils.get_read_write_resource_inputs(op)[1]]
+
+
+def is_in_control_flow() -> bool:
+    """Whether new ops would land in a branch, a loop or a function."""
+    graph = tf.compat.v1.get_default_graph()
+    return graph.building_function or graph._get_control_flow_context() is not None
 
 
 def is_in_v1_loop(op: tf.Operation) -> bool:
@@ -88,6 +109,14 @@ def saved_shape(variable: Any) -> list[int] | None:
     return variable.shape.as_list() if variable.shape.is_fully_defined() else None
 
 
+def object_checkpoint_keys(prefix: str) -> dict[str, str]:
+    """Variable names to keys, for a checkpoint that was saved by object, as Keras models are."""
+    try:
+        return saver_lib.object_graph_key_mapping(prefix)
+    except tf.errors.NotFoundError:
+        return {}
+
+
 @contextlib.contextmanager
 def op_determinism(enabled: bool) -> Iterator[None]:
     """Turns op determinism on if asked to, and puts the process's setting back afterwards."""
@@ -105,3 +134,8 @@ def set_keras_seed_source(source: random.Random | None) -> None:
     """Has Keras draw the seeds of its initialisers from `source`, or from `random` if None."""
     backend = sys.modules[tf.keras.backend.get_uid.__module__]
     backend._SEED_GENERATOR.generator = source
+
+
+def keras_seed_source() -> random.Random | None:
+    backend = sys.modules[tf.keras.backend.get_uid.__module__]
+    return getattr(backend._SEED_GENERATOR, "generator", None)

@@ -205,6 +205,5 @@ def _hint(key: str) -> str:
         return " Write it nested, with one key a line."
     nested = [name for name in known if name.endswith(f".{key}")]
     return (
-        (f" Did you mean '{nested[0]}'?" if nested else suggest(key, known))
-        or f" A value for the model goes under 'hyperparameters' or 'data': hyperparameters.{key}"
-    )
+        f" Did you mean '{nested[0]}'?" if nested else suggest(key, known)
+    ) or f" A value for the model goes under 'hyperparameters' or 'data': hyperparameters.{key}"

@@ -81,7 +81,9 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
             problem = "YAML does not allow a tab here; use spaces"
         raise UsageError(f"{source}{line}: {problem}.") from None
     except yaml.reader.ReaderError as error:
-        raise UsageError(f"{source} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
+        raise UsageError(
+            f"{source} is not UTF-8 text ({error.reason}). Save it as UTF-8."
+        ) from None
     except RecursionError:
         raise UsageError(f"{source} is nested too deeply.") from None
     except (ValueError, KeyError) as error:  # An explicit tag on a value of another kind.

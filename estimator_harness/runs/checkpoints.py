@@ -57,6 +57,10 @@ class CheckpointStore:
 
     def commit(self, step: int, progress: Progress) -> None:
         staged = self.staged_folder(step)
+        if (staged / _MANIFEST).exists():
+            raise RunError(
+                f"A hook wrote {_MANIFEST}, a name that checkpoints use. Rename its file."
+            )
         checksums = {}
         for path in sorted(staged.rglob("*")):
             if path.is_file():

@@ -61,6 +61,6 @@ def explaining_full_disk(folder: Path) -> Iterator[None]:
         if cause is None:
             raise
         raise RunError(
-            f"The disk is full: writing to {folder} failed ({cause}). Earlier checkpoints are "
-            "whole. Free some space, then run the same command to go on."
+            f"The disk is full: writing to {folder} failed ({cause}). All that was saved before "
+            "is whole. Free some space, then run the same command again."
         ) from error

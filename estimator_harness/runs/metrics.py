@@ -70,3 +70,12 @@ def is_saved(step: int, kind: str, progress: Progress) -> bool:
     if step != progress.step:
         return step < progress.step
     return progress.is_validated if kind == VALIDATION else step > 0 and not progress.loss_count
+
+
+def describe(metrics: dict[str, Any]) -> str:
+    """The metrics that are single numbers, on one line."""
+    return ", ".join(
+        f"{name}={math.nan if value is None else value:.5g}"
+        for name, value in metrics.items()
+        if isinstance(value, int | float | None)
+    )

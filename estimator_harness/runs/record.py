@@ -3,7 +3,6 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import Any
 
 from estimator_harness.errors import RunError, UsageError
 from estimator_harness.runs import files

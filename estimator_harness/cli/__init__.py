@@ -1,0 +1,1 @@
+"""The command line: flags in, one call, the result out. Loads without TensorFlow."""

@@ -1,0 +1,129 @@
+"""The two entry points: the `estimator-harness` command, and `eh.main` for a model's own binary."""
+
+import os
+import select
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from absl import flags
+
+from estimator_harness.cli import parsing
+from estimator_harness.cli.commands import COMMANDS
+from estimator_harness.compat import versions
+from estimator_harness.errors import HarnessError, Interrupted, UsageError, suggest, user_traceback
+from estimator_harness.jobs.script import run_script
+from estimator_harness.trial import user_flags
+from estimator_harness.trial.base import EstimatorTrial
+
+_PROGRAM = "estimator-harness"
+_HELP = {"-h", "--help", "-help", "--helpshort", "--helpfull"}
+_EXEC_USAGE = "exec SCRIPT [ARG ...]"
+_EXEC_SUMMARY = "Run an unedited Estimator script, with its own arguments."
+
+
+def run() -> NoReturn:
+    sys.exit(exit_status(lambda: dispatch(sys.argv[1:])))
+
+
+def main(trial: type[EstimatorTrial]) -> NoReturn:
+    """Makes a model's file a binary: it trains, or runs the command that it is given."""
+    sys.exit(exit_status(lambda: dispatch(sys.argv[1:], trial)))
+
+
+def exit_status(job: Callable[[], int | None]) -> int:
+    try:
+        status = job() or 0
+        sys.stdout.flush()
+        return status
+    except HarnessError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return error.exit_status
+    except Interrupted as interruption:
+        return interruption.exit_status
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except Exception as error:
+        if isinstance(error, BrokenPipeError) and _stdout_is_gone():
+            return 128 + signal.SIGPIPE
+        print(user_traceback(error), file=sys.stderr)
+        return 1
+
+
+def _stdout_is_gone() -> bool:
+    """True after a reader such as `head` has had enough."""
+    poller = select.poll()
+    poller.register(1, select.POLLERR)
+    if is_gone := bool(poller.poll(0)):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or Python's last flush would fail too.
+    return is_gone
+
+
+def dispatch(arguments: Sequence[str], trial: type[EstimatorTrial] | None = None) -> int | None:
+    program = os.path.basename(sys.argv[0]) if trial else _PROGRAM
+    if not trial and arguments[:1] == ["exec"]:
+        return _exec(arguments[1:])
+    if not trial and arguments[:1] == ["--version"]:
+        print(f"{_PROGRAM} {versions.installed(_PROGRAM)}")
+        return 0
+    arguments = parsing.expand_flagfiles(arguments)
+    wants_help = bool(_HELP & set(arguments))
+    if trial and not wants_help:
+        arguments = user_flags.take_from(arguments)
+    name = next(iter(arguments[:1]), "-")
+    if name.startswith("-") and (wants_help or not trial):
+        print(_overview(program, trial), file=sys.stdout if wants_help else sys.stderr)
+        return 0 if wants_help else UsageError.exit_status
+    name, arguments = ("train", arguments) if name.startswith("-") else (name, arguments[1:])
+    if name not in COMMANDS:
+        known = [*COMMANDS, "exec"]
+        raise UsageError(
+            f"There is no command '{name}'.{suggest(name, known)} See: {program} --help"
+        )
+    command = COMMANDS[name]
+    takes_trial = trial is not None and command.operand == "model"
+    if wants_help:
+        print(command.help(program, has_operand=not takes_trial))
+        return 0
+
+    given, rest = command.parse(arguments)
+    operands: list[object] = [trial] if takes_trial else []
+    if command.operand and not takes_trial:
+        operand = next((each for each in rest if not each.startswith("-")), None)
+        if operand is None:
+            command.check(given, rest)
+            raise UsageError(f"{name} needs a {command.operand.upper()}. See: {name} --help")
+        rest.remove(operand)
+        operands.append(operand)
+    command.check(given, rest)
+    if trial and "model" in command.flags:
+        given.setdefault("model", trial)
+    if trial and "run_dir" in command.flags and "run_dir" in flags.FLAGS:
+        given.setdefault("run_dir", flags.FLAGS.run_dir)
+    return command.function(*operands, *rest, **given)
+
+
+def _exec(arguments: Sequence[str]) -> int:
+    if not arguments:
+        raise UsageError(f"exec needs a script: {_EXEC_USAGE}")
+    if arguments[0] in _HELP:
+        print(f"Usage: {_PROGRAM} {_EXEC_USAGE}\n\n{_EXEC_SUMMARY}")
+    else:
+        run_script(arguments[0], arguments[1:])
+    return 0
+
+
+def _overview(program: str, trial: type[EstimatorTrial] | None) -> str:
+    summaries = {name: command.summary for name, command in COMMANDS.items()}
+    if trial is None:
+        summaries["exec"] = _EXEC_SUMMARY
+    lines = [
+        f"Usage: {program} {'[COMMAND]' if trial else 'COMMAND'} [ARGUMENT ...]\n",
+        *(f"  {name:17}{summary}" for name, summary in summaries.items()),
+        f"\n`{program} COMMAND --help` shows a command's flags.",
+    ]
+    if trial:
+        lines.append(f"With no command, it trains {trial.__name__}.")
+        lines.append(user_flags.help_text(full="--helpfull" in sys.argv))
+    return "\n".join(lines).rstrip()

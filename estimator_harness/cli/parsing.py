@@ -1,0 +1,107 @@
+"""Reads a command's arguments with absl, on flags that no other module can see."""
+
+import dataclasses
+import difflib
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from absl import flags
+
+from estimator_harness.errors import UsageError, suggest
+
+_Define = Callable[..., Any]
+_FLAGS: dict[str, tuple[_Define, Any, str, str]] = {
+    # name: how it is defined, its default, its value's name in the usage, its help
+    "run_dir": (flags.DEFINE_string, None, "DIR", "The run's folder. Default: runs/NAME."),
+    "config": (flags.DEFINE_string, None, "FILE", "A YAML or JSON config."),
+    "set": (flags.DEFINE_multi_string, [], "KEY=VALUE", "One config key. May be repeated."),
+    "checkpoint": (flags.DEFINE_string, "latest", "WHICH", "latest (default), best, or a step."),
+    "model": (flags.DEFINE_string, None, "MODEL", "The run's model, where it has moved."),
+    "json": (flags.DEFINE_boolean, False, "", "Print JSON."),
+    "input": (flags.DEFINE_string, None, "FILE", "Rows, in CSV or JSON Lines."),
+    "output": (flags.DEFINE_string, None, "PATH", "Where to write."),
+    "export": (flags.DEFINE_string, None, "NAME", "Which export. Default: the first."),
+    "signature": (flags.DEFINE_string, None, "NAME", "Which signature. Default: serving_default."),
+    "mpi": (flags.DEFINE_boolean, False, "", "Build with MPI too, for mpirun."),
+    "nccl": (flags.DEFINE_boolean, False, "", "Build with NCCL, for GPUs."),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Command:
+    """A function's signature is its command's: an operand first, then a keyword for each flag."""
+
+    name: str
+    function: Callable[..., int | None]
+
+    @property
+    def _parameters(self) -> list[inspect.Parameter]:
+        return list(inspect.signature(self.function).parameters.values())
+
+    @property
+    def operand(self) -> str | None:
+        names = [each.name for each in self._parameters if each.kind is each.POSITIONAL_ONLY]
+        return names[0] if names else None
+
+    @property
+    def flags(self) -> dict[str, bool]:
+        """Each flag's name, and whether it is required."""
+        keywords = [each for each in self._parameters if each.kind is each.KEYWORD_ONLY]
+        return {each.name: each.default is each.empty for each in keywords}
+
+    @property
+    def takes_user_flags(self) -> bool:
+        return any(each.kind is each.VAR_POSITIONAL for each in self._parameters)
+
+    @property
+    def summary(self) -> str:
+        return (inspect.getdoc(self.function) or "").partition("\n")[0]
+
+    def help(self, program: str, *, has_operand: bool = True) -> str:
+        spelled = {name: f"--{name}={_FLAGS[name][2]}".rstrip("=") for name in self.flags}
+        words = (
+            [program, self.name, *[self.operand.upper()] * has_operand]
+            if self.operand
+            else [program, self.name]
+        )
+        words += [text if self.flags[name] else f"[{text}]" for name, text in spelled.items()]
+        lines = [f"  {text:22}{_FLAGS[name][3]}" for name, text in spelled.items()]
+        parts = [f"Usage: {' '.join(words)}", inspect.getdoc(self.function), "\n".join(lines)]
+        return "\n\n".join(filter(None, parts))
+
+    def parse(self, arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+        """Returns the values of the flags that were given, and the other arguments."""
+        values = flags.FlagValues()
+        for name in self.flags:
+            define, default, _, text = _FLAGS[name]
+            define(name, default, text, flag_values=values)
+        try:
+            _, *rest = values([self.name, *arguments], known_only=True)
+        except flags.Error as error:
+            raise UsageError(f"{str(error).rstrip('.')}. See: {self.name} --help") from None
+        return {name: values[name].value for name in self.flags if values[name].present}, rest
+
+    def check(self, given: dict[str, Any], rest: Sequence[str]) -> None:
+        """Refuses what is missing, and what is left over, unless it may be a flag of the model's."""
+        for argument in rest:
+            name = argument.lstrip("-").partition("=")[0]
+            is_typo = difflib.get_close_matches(name, self.flags, cutoff=0.85)
+            if argument.startswith("-") and (is_typo or not self.takes_user_flags):
+                hint = suggest(f"--{name}", (f"--{each}" for each in self.flags))
+                raise UsageError(f"{self.name} has no flag --{name}.{hint} See: {self.name} --help")
+        if rest and not (self.takes_user_flags and rest[0].startswith("-")):
+            hint = (
+                f" Did you mean --set={rest[0]}?" if "set" in self.flags and "=" in rest[0] else ""
+            )
+            raise UsageError(f"Unexpected argument '{rest[0]}'.{hint} See: {self.name} --help")
+        for name, is_required in self.flags.items():
+            if is_required and not given.get(name):
+                raise UsageError(f"{self.name} needs --{name}={_FLAGS[name][2]}.")
+
+
+def expand_flagfiles(arguments: Sequence[str]) -> list[str]:
+    try:
+        return flags.FlagValues().read_flags_from_files(list(arguments), force_gnu=True)
+    except (flags.Error, UnicodeDecodeError) as error:
+        raise UsageError(f"Can't read a flagfile: {error}") from None

@@ -1,0 +1,40 @@
+"""What the loop needs from its workers. One worker is the simple case of many."""
+
+from typing import TYPE_CHECKING, Protocol, TypeVar
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+_Value = TypeVar("_Value")
+
+
+class Collective(Protocol):
+    """All workers must make the same calls, and run the ops that they return, together."""
+
+    rank: int
+    size: int
+    local_rank: int
+
+    def exchange(self, value: _Value) -> list[_Value]:
+        """Returns every worker's Python value, by rank, once all of them have called."""
+
+    def sum(self, tensor: "tf.Tensor") -> "tf.Tensor": ...
+
+    def concat(self, tensor: "tf.Tensor") -> "tf.Tensor":
+        """Joins the workers' tensors, by rank, along their first dimension."""
+
+    def broadcast(self, tensor: "tf.Tensor") -> "tf.Tensor":
+        """The first worker's tensor."""
+
+
+class OneWorker:
+    rank = local_rank = 0
+    size = 1
+
+    def exchange(self, value: _Value) -> list[_Value]:
+        return [value]
+
+    def sum(self, tensor: "tf.Tensor") -> "tf.Tensor":
+        return tensor
+
+    concat = broadcast = sum

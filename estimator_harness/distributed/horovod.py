@@ -1,0 +1,85 @@
+"""The collective on Horovod. Of Horovod's TensorFlow side, only its ops are used."""
+
+import itertools
+import os
+import pickle
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from estimator_harness.distributed import environment, install
+from estimator_harness.errors import UsageError
+
+_LENGTH_BYTES = 8
+
+
+class HorovodWorkers:
+    """Joins the job that this process was started in. Returns once all workers have."""
+
+    def __init__(self) -> None:
+        if problem := install.problem():
+            raise UsageError(problem)
+        # Horovod fuses whatever happens to be ready, and so adds floats in an order that depends
+        # on timing. The gradient path fuses for itself, always alike.
+        os.environ["HOROVOD_FUSION_THRESHOLD"] = "0"
+        import horovod.tensorflow as hvd
+
+        self._hvd = hvd
+        hvd.init()
+        self.rank: int = hvd.rank()
+        self.size: int = hvd.size()
+        self.local_rank: int = hvd.local_rank()
+        if self.size != environment.job_size():
+            raise UsageError(
+                "This job was started by mpirun, but Horovod was built without MPI. "
+                "Run: estimator-harness install-horovod --mpi"
+            )
+        environment.share_cores(hvd.local_size())
+        if gpus := tf.config.list_physical_devices("GPU"):
+            tf.config.set_visible_devices(gpus[self.local_rank % len(gpus)], "GPU")
+        self._counts: dict[str, Any] = {}
+        with tf.Graph().as_default(), tf.device("/cpu:0"):
+            self._outgoing = tf.compat.v1.placeholder(tf.uint8, [None])
+            self._incoming = hvd.allgather(self._outgoing, name="harness_exchange")
+            self._session = tf.compat.v1.Session()
+
+    def exchange(self, value: Any) -> list[Any]:
+        data = pickle.dumps(value)
+        message = np.frombuffer(len(data).to_bytes(_LENGTH_BYTES, "little") + data, np.uint8)
+        received = self._session.run(self._incoming, {self._outgoing: message}).data
+        values = []
+        while received:
+            end = _LENGTH_BYTES + int.from_bytes(received[:_LENGTH_BYTES], "little")
+            values.append(pickle.loads(received[_LENGTH_BYTES:end]))
+            received = received[end:]
+        return values
+
+    def sum(self, tensor: tf.Tensor) -> tf.Tensor:
+        return self._op(self._hvd.allreduce, tensor, op=self._hvd.Sum)
+
+    def concat(self, tensor: tf.Tensor) -> tf.Tensor:
+        return self._op(self._hvd.allgather, tensor)
+
+    def broadcast(self, tensor: tf.Tensor) -> tf.Tensor:
+        return self._op(self._hvd.broadcast, tensor, root_rank=0)
+
+    def _op(self, function: Any, tensor: tf.Tensor, **arguments: Any) -> tf.Tensor:
+        # Horovod pairs ops by name, which must not depend on what else a worker has built.
+        count = self._counts.setdefault(function.__name__, itertools.count())
+        # Horovod has no bfloat16, and float32 holds it exactly.
+        sent = tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor
+        with tf.compat.v1.get_default_graph().name_scope(None):
+            result = function(sent, name=f"harness_{function.__name__}_{next(count)}", **arguments)
+        return tf.cast(result, tensor.dtype.base_dtype)
+
+    def close(self) -> None:
+        self._session.close()
+        self._hvd.shutdown()
+
+
+def is_echo(error: BaseException) -> bool:
+    """Whether an error only says that some other worker has gone."""
+    return isinstance(error, tf.errors.OpError) and any(
+        sign in error.message for sign in ("Horovod has been shut down", "gloo")
+    )

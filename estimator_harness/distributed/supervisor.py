@@ -1,0 +1,118 @@
+"""Watches a job's workers until they are done, and finds the cause when they are not."""
+
+import re
+import signal
+import time
+from pathlib import Path
+from typing import Any
+
+from estimator_harness.distributed.process import WorkerProcess
+from estimator_harness.errors import HarnessError, Interrupted, RunError, UsageError, user_traceback
+from estimator_harness.signals import StopSignal
+
+_POLL_SECS = 0.05
+# How long a worker's echo of another's failure waits for the failure itself.
+_ECHO_SECS = 10
+# Python's own start, before the first heartbeat, on a busy machine.
+_MIN_SILENCE_SECS = 5
+_STALLED_RANK = re.compile(r"^(\d+)!?: \[", re.MULTILINE)
+
+
+class WorkerKilled(RunError):
+    """A worker ended without a word, as under SIGKILL. Starting again may help."""
+
+
+def outcome_of(error: BaseException | None, *, is_echo: bool = False) -> dict[str, Any]:
+    """What a worker tells the launcher when it ends."""
+    if error is None:
+        return {"kind": "done"}
+    if isinstance(error, Interrupted):
+        return {"kind": "interrupted", "signal": error.signal_number}
+    if isinstance(error, HarnessError):
+        return {"kind": "usage" if isinstance(error, UsageError) else "run", "text": str(error)}
+    return {"kind": "echo" if is_echo else "raised", "text": user_traceback(error)}
+
+
+def supervise(
+    workers: list[WorkerProcess], stop: StopSignal, *, timeout_secs: float, first_log: Path
+) -> None:
+    """Returns when all workers are done, and otherwise raises what went wrong first."""
+    stalls = _StallReports(first_log)
+    forwarded = False
+    echo_deadline = None
+    while True:
+        if stop.signal_number and not forwarded:
+            forwarded = True
+            for worker in workers:
+                worker.send(signal=stop.signal_number)
+        statuses = [worker.exit_status() for worker in workers]
+        _raise_failure(workers, statuses)
+        echo = next((each for each in workers if _kind(each) == "echo"), None)
+        has_ended = None not in statuses
+        if echo is not None and echo.outcome is not None:
+            echo_deadline = echo_deadline or time.monotonic() + _ECHO_SECS
+            if has_ended or time.monotonic() > echo_deadline:
+                raise WorkerKilled(f"Worker {echo.rank} lost the others:\n{echo.outcome['text']}")
+        elif has_ended:
+            break
+        silent_since = time.monotonic() - max(timeout_secs, _MIN_SILENCE_SECS)
+        frozen = stalls.ranks() or [
+            worker.rank
+            for worker, status in zip(workers, statuses, strict=True)
+            if status is None and worker.last_heard < silent_since
+        ]
+        if frozen:
+            raise RunError(
+                f"Worker {', '.join(map(str, frozen))} is frozen: the job has waited for it for "
+                f"more than {timeout_secs:g} s. See its log in {first_log.parent}. If it is only "
+                "slow, raise worker_timeout_secs."
+            )
+        time.sleep(_POLL_SECS)
+    for worker in workers:
+        if worker.outcome and _kind(worker) == "interrupted":
+            raise Interrupted(worker.outcome["signal"])
+
+
+def _kind(worker: WorkerProcess) -> str | None:
+    return worker.outcome and worker.outcome["kind"]  # type: ignore[return-value]
+
+
+def _raise_failure(workers: list[WorkerProcess], statuses: list[int | None]) -> None:
+    for worker in workers:
+        text = (worker.outcome or {}).get("text")
+        if _kind(worker) == "usage":
+            raise UsageError(text)
+        if _kind(worker) == "run":
+            raise RunError(f"Worker {worker.rank}: {text}")
+        if _kind(worker) == "raised":
+            raise RunError(f"Worker {worker.rank} failed.\n{text}")
+    for worker, status in zip(workers, statuses, strict=True):
+        if status is not None and worker.outcome is None:
+            how = f"exited with status {status}"
+            if -status in list(signal.Signals):
+                how = f"was killed by {signal.Signals(-status).name}"
+            raise WorkerKilled(f"Worker {worker.rank} {how}.")
+
+
+class _StallReports:
+    """Follows the first worker's log, where Horovod names the ranks that the rest wait for.
+
+    A worker that hangs in the user's code still has a heartbeat.
+    """
+
+    def __init__(self, log: Path) -> None:
+        self._log = log
+        self._offset = log.stat().st_size if log.exists() else 0
+
+    def ranks(self) -> list[int]:
+        if not self._log.exists() or self._log.stat().st_size <= self._offset:
+            return []
+        with self._log.open("rb") as file:
+            file.seek(self._offset)
+            text = file.read()
+        _, found, report = text.partition(b"Missing ranks:")
+        if not found:
+            self._offset += text.rfind(b"\n") + 1
+        return sorted(
+            {int(rank) for rank in _STALLED_RANK.findall(report.decode(errors="replace"))}
+        )

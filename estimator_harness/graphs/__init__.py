@@ -1,0 +1,1 @@
+"""Reading and rewriting the graph that a model_fn has built."""

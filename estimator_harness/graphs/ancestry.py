@@ -1,0 +1,93 @@
+"""What an op depends on, and what it changes."""
+
+import collections
+from collections.abc import Callable, Container, Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from estimator_harness.compat import internals
+
+PYTHON_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
+
+_INPUT_PREFIXES = ("IteratorGetNext", "QueueDequeue", "ReaderRead")
+# Ops that hand a variable on, into or out of v1 control flow.
+_RELAYS = frozenset({"Identity", "RefIdentity", "Switch", "RefSwitch", "Enter", "RefEnter"})
+
+
+def op_of(value: Any) -> tf.Operation:
+    if isinstance(value, tf.Operation):
+        return value
+    if isinstance(value, tf.IndexedSlices):
+        return value.values.op
+    return tf.compat.v1.get_default_graph().as_graph_element(value).op
+
+
+def ancestors(
+    ops: Iterable[tf.Operation], *, control: bool = True, stop_at: Container[tf.Operation] = ()
+) -> set[tf.Operation]:
+    """The ops that run for `ops`, themselves included.
+
+    Args:
+        control: Whether to follow control dependencies too, or only the flow of values.
+        stop_at: Ops that are included, but not looked behind.
+    """
+    found = set(ops)
+    pending = list(found)
+    while pending:
+        op = pending.pop()
+        if op in stop_at:
+            continue
+        parents = [tensor.op for tensor in op.inputs]
+        for parent in parents + op.control_inputs if control else parents:
+            if parent not in found:
+                found.add(parent)
+                pending.append(parent)
+    return found
+
+
+def fed_by(
+    is_source: Callable[[tf.Operation], bool],
+    ops: set[tf.Operation],
+    *,
+    stop_at: Container[tf.Operation] = (),
+) -> set[tf.Operation]:
+    """Those of `ops` that a source's value reaches without passing through `stop_at`."""
+    consumers = collections.defaultdict(list)
+    for op in ops:
+        if op not in stop_at:
+            for tensor in op.inputs:
+                consumers[tensor.op].append(op)
+    found = set(filter(is_source, ops))
+    pending = list(found)
+    while pending:
+        fresh = set(consumers[pending.pop()]) - found
+        found |= fresh
+        pending += fresh
+    return found
+
+
+def reads_input(op: tf.Operation) -> bool:
+    return op.type.startswith(_INPUT_PREFIXES) or (op.type in PYTHON_OPS and not op.inputs)
+
+
+def writers(ops: Iterable[tf.Operation]) -> dict[tf.Operation, list[tf.Operation]]:
+    """For each variable or other resource that `ops` may change, the ops that may."""
+    found = collections.defaultdict(list)
+    for op in ops:
+        if op.type not in _RELAYS:
+            for handle in internals.written_inputs(op):
+                while handle.op.type in _RELAYS:
+                    handle = handle.op.inputs[0]
+                found[handle.op].append(op)
+    return dict(found)
+
+
+def op_types(ops: Iterable[tf.Operation]) -> set[str]:
+    """The types of `ops` and of all ops in the functions that they call."""
+    return {name for op in ops for name in (op.type, *internals.op_types_in_functions(op))}
+
+
+def in_order(ops: Iterable[tf.Operation]) -> list[tf.Operation]:
+    """An order that is the same in every process, which a set's is not."""
+    return sorted(ops, key=lambda op: op.name)

@@ -1,0 +1,1 @@
+"""The commands as functions: each joins the layers below into one whole job."""

@@ -1,0 +1,118 @@
+"""Decides whether a request may go on with the run in its directory, and from where."""
+
+import dataclasses
+from collections.abc import Iterable
+
+from estimator_harness.compat import versions
+from estimator_harness.config.sources import differences
+from estimator_harness.errors import UsageError
+from estimator_harness.jobs.request import Request
+from estimator_harness.logs import logger
+from estimator_harness.runs import record as states
+from estimator_harness.runs.directory import RunDirectory
+from estimator_harness.runs.progress import Progress
+from estimator_harness.runs.record import ModelRecord, RunRecord
+from estimator_harness.trial import importing, loading, user_flags
+
+
+@dataclasses.dataclass
+class Start:
+    """Where a run goes on from. The first worker finds it, and tells the others."""
+
+    record: RunRecord
+    progress: Progress
+    saved_step: int | None
+
+
+def check_config(request: Request) -> None:
+    """The checks that need no TensorFlow."""
+    directory = request.directory
+    directory.check_is_ours_or_empty()
+    if _has_work(directory):
+        old, new = directory.read_config().fixed_values(), request.config.fixed_values()
+        _refuse(directory, "another config", differences(old, new))
+
+
+def describe_model(source: loading.ModelSource, trial_class: type) -> ModelRecord:
+    checksum = importing.checksum(source.file) if source.file else None
+    return ModelRecord(source.reference, trial_class.__qualname__, checksum, user_flags.recorded())
+
+
+def check_model(directory: RunDirectory, new: ModelRecord) -> None:
+    if not _has_work(directory):
+        return
+    old = directory.read_record().model
+    is_edited = old.source_sha256 != new.source_sha256
+    is_moved = _place(old) != _place(new)
+    if old.class_name != new.class_name or (is_edited and is_moved):
+        _refuse(directory, "another model", [f"{_label(old)} -> {_label(new)}"])
+    old_flags, new_flags = ({f"--{k}": _values(v) for k, v in m.flags.items()} for m in (old, new))
+    _refuse(directory, "other flags", differences(old_flags, new_flags))
+    if is_edited:
+        logger.warning(
+            "The model's file has been edited since the run last used it. The run goes on with "
+            "the new code, so its result may differ from that of either version."
+        )
+
+
+def admit(request: Request, model: ModelRecord, max_steps: int | None) -> Start | None:
+    """Marks the run as running. Returns None, and writes nothing, if it is already finished."""
+    directory, config, store = request.directory, request.config, request.directory.checkpoints
+    record = directory.find_record() or RunRecord(model, {})
+    saved_step = directory.step_to_resume()
+    progress = Progress() if saved_step is None else store.progress(saved_step)
+    if progress.stop_reason and progress.has_more_to_do(config, max_steps):
+        progress.stop_reason = progress.stop_limit = None
+    if progress.stop_reason and record.state == states.COMPLETED:
+        logger.info("The run is finished, at step %d. A higher max_steps continues it.", saved_step)
+        return None
+    if saved_step is None:
+        record = RunRecord(model, {})
+    else:
+        logger.info("Resuming from step %d.", saved_step)
+        store.set_aside_after(saved_step)
+        record.restarts.append(saved_step)
+        _note_other_versions(record.versions)
+    record.model, record.versions, record.max_steps = model, versions.in_use(), max_steps
+    record.state, record.error, record.step = states.RUNNING, None, progress.step
+    record.has_saved = saved_step is not None
+    directory.write_record(record)
+    directory.write_config(config)
+    store.clear_staging()
+    return Start(record, progress, saved_step)
+
+
+def _has_work(directory: RunDirectory) -> bool:
+    """Until a run has saved, there is nothing that a change could be at odds with."""
+    record = directory.find_record()
+    return record is not None and (record.has_saved or bool(directory.checkpoints.steps()))
+
+
+def _note_other_versions(old: dict[str, str]) -> None:
+    new = versions.in_use()
+    if old.get("tensorflow") != new.get("tensorflow"):
+        logger.warning(
+            "The run was saved with TensorFlow %s and goes on with %s, which may round differently.",
+            old.get("tensorflow"),
+            new.get("tensorflow"),
+        )
+
+
+def _place(model: ModelRecord) -> str:
+    return (model.reference or "").removesuffix(f":{model.class_name}")
+
+
+def _label(model: ModelRecord) -> str:
+    return f"{model.class_name} ({_place(model) or 'not importable'})"
+
+
+def _values(arguments: list[str]) -> str:
+    return " ".join(argument.partition("=")[2] or argument for argument in arguments)
+
+
+def _refuse(directory: RunDirectory, what: str, changes: Iterable[str]) -> None:
+    if listed := "\n  ".join(changes):
+        raise UsageError(
+            f"The run in {directory.path} was started with {what}:\n  {listed}\n"
+            "Undo the change, or choose a new run directory; warm_start can bring the weights."
+        )

@@ -1,0 +1,87 @@
+"""Predicts a file's rows with one of a run's exports."""
+
+import contextlib
+import io
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from estimator_harness import logs
+from estimator_harness.errors import UsageError, suggest
+from estimator_harness.runs import files
+from estimator_harness.runs.directory import RunDirectory
+from estimator_harness.runs.status import read_status
+from estimator_harness.serving import tables
+
+
+def predict(
+    directory: RunDirectory,
+    input_path: Path,
+    output_path: Path | None,
+    *,
+    export: str | None = None,
+    signature: str | None = None,
+) -> int:
+    """Writes one row of predictions for each row of input, and returns their number."""
+    folder = _choose_export(directory, export)
+    with contextlib.ExitStack() as stack:
+        table = stack.enter_context(contextlib.closing(tables.TableReader(input_path)))
+        output = stack.enter_context(_opened_output(output_path, input_path))
+        stack.enter_context(logs.capture())
+
+        from estimator_harness.serving.predict import predictions
+        from estimator_harness.serving.signature import Signature
+
+        model = stack.enter_context(contextlib.closing(Signature(folder, signature)))
+        separator = "\t" if output_path and output_path.suffix.lower() == ".tsv" else ","
+        file_format = tables.format_of(output_path) or table.format
+        writer = tables.TableWriter(output, file_format, model.output_names, separator)
+        count = 0
+        for row in predictions(model, table):
+            writer.write(row)
+            count += 1
+        return count
+
+
+def _choose_export(directory: RunDirectory, name: str | None) -> Path:
+    status = read_status(directory)
+    if not status.exports:
+        fix = "Give its trial build_serving_input_receiver_fns, and train one step further."
+        raise UsageError(
+            f"The run in {directory.path} has no export. "
+            + (fix if status.state == "completed" else "It gets its exports when it completes.")
+        )
+    name = name or next(iter(status.exports))
+    if name not in status.exports:
+        raise UsageError(
+            f"The run has no export '{name}'.{suggest(name, status.exports)} "
+            f"It has: {', '.join(status.exports)}."
+        )
+    folder = Path(status.exports[name])
+    if not any(folder.glob("saved_model.pb*")):
+        raise UsageError(f"The export in {folder} is gone. Restore it from a backup.")
+    return folder
+
+
+@contextlib.contextmanager
+def _opened_output(path: Path | None, input_path: Path) -> Iterator[IO[str]]:
+    if path is None:
+        yield sys.stdout
+        return
+    if path.exists() and path.samefile(input_path):
+        raise UsageError(f"The output {path} is the input. Choose another file.")
+    if path.is_dir():
+        raise UsageError(f"The output {path} is a folder. Name a file.")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(files.explaining_full_disk(path))
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # A file appears only once it is whole. A pipe or a device can't be replaced.
+            is_stream = path.exists() and not path.is_file()
+            file = stack.enter_context(
+                path.open("wb") if is_stream else files.replacing(path.resolve())
+            )
+        except OSError as error:
+            raise UsageError(f"Can't write to {path}: {error.strerror}.") from None
+        yield stack.enter_context(io.TextIOWrapper(file, "utf-8", newline=""))

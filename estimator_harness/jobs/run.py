@@ -1,0 +1,126 @@
+"""A run, as Python sees it, and what can be done with its checkpoints."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from estimator_harness import logs
+from estimator_harness.distributed.collective import OneWorker
+from estimator_harness.errors import UsageError
+from estimator_harness.runs import checkpoints, files
+from estimator_harness.runs.directory import RunDirectory
+from estimator_harness.runs.progress import Validation
+from estimator_harness.runs.status import Status, choose_checkpoint, read_status
+from estimator_harness.trial import loading, user_flags
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+    from estimator_harness.trial.context import Wiring
+    from estimator_harness.trial.definition import Definition
+
+
+@dataclasses.dataclass(frozen=True)
+class Run(Status):
+    """The fields of `status --json`, as they stood when the run was loaded."""
+
+    _model: dataclasses.InitVar[loading.Model | None] = None
+
+    def __post_init__(self, _model: loading.Model | None) -> None:
+        object.__setattr__(self, "_model", _model)
+
+    def estimator(self, checkpoint: str | int = "latest") -> tf.estimator.Estimator:
+        """The model's Estimator, with the weights of `best`, `latest` or a kept step.
+
+        Its model_dir is a temporary folder, so nothing that it does changes the run.
+        """
+        from estimator_harness.training import rebuild
+
+        directory = RunDirectory(self.run_dir)
+        with _opened(directory, vars(self)["_model"], checkpoint) as (definition, wiring, step):
+            estimator = definition.estimator
+        model_dir = Path(tempfile.mkdtemp(prefix="estimator-harness-"))
+        weakref.finalize(estimator, shutil.rmtree, model_dir, ignore_errors=True)
+        checkpoints.point_tensorflow_at(directory.checkpoints.prefix(step), model_dir)
+        rebuild.detach(estimator, wiring.config.seed, model_dir)
+        return estimator
+
+
+def load_run(run_dir: str | os.PathLike[str], model: loading.Model | None = None) -> Run:
+    """Reads a run, without TensorFlow. `model` names its MODEL again where that has moved."""
+    return Run(**vars(read_status(RunDirectory(run_dir))), _model=model)
+
+
+def evaluate(
+    directory: RunDirectory, model: loading.Model | None, checkpoint: str | int
+) -> Validation:
+    with _opened(directory, model, checkpoint) as (definition, wiring, step):
+        from estimator_harness.training import validation
+
+        with contextlib.closing(validation.Validator(definition, wiring)) as validator:
+            values = validator.validate(directory.checkpoints.prefix(step))
+        return Validation(step, validation.recorded_metrics(values))
+
+
+def export(
+    directory: RunDirectory, model: loading.Model | None, checkpoint: str | int, output: Path
+) -> dict[str, Path]:
+    if output.exists() and not output.is_dir():
+        raise UsageError(f"The output {output} is a file. Choose a folder.")
+    with _opened(directory, model, checkpoint) as (definition, wiring, step):
+        from estimator_harness.serving.exports import Exports
+
+        exports = Exports(definition, wiring, directory)
+        if not exports.names:
+            raise UsageError(
+                "The model has nothing to export. Give its trial build_serving_input_receiver_fns."
+            )
+        last = directory.checkpoints.progress(step).last_validation
+        with files.explaining_full_disk(output):
+            return exports.export(output.absolute(), Validation(step, last.metrics if last else {}))
+
+
+@contextlib.contextmanager
+def _opened(
+    directory: RunDirectory, model: loading.Model | None, checkpoint: str | int
+) -> Iterator[tuple[Definition, Wiring, int]]:
+    """Builds a run's model as one worker, whatever number trained it."""
+    with logs.capture():
+        step = choose_checkpoint(directory, checkpoint)
+        trial_class = _trial_class(directory, model)
+        config = dataclasses.replace(directory.read_config(), workers=1, hosts=None)
+
+        from estimator_harness.training import rebuild
+        from estimator_harness.trial.context import Wiring
+
+        wiring = Wiring(config, OneWorker())
+        with tempfile.TemporaryDirectory() as model_dir:
+            checkpoints.point_tensorflow_at(directory.checkpoints.prefix(step), Path(model_dir))
+            with rebuild.built(trial_class, wiring, Path(model_dir)) as definition:
+                yield definition, wiring, step
+
+
+def _trial_class(directory: RunDirectory, model: loading.Model | None) -> Any:
+    recorded = directory.read_record().model
+    again = "Name it with --model, or load_run(run_dir, model)."
+    if model is None and recorded.reference is None:
+        raise UsageError(f"The run's trial, {recorded.class_name}, can't be imported. {again}")
+    try:
+        source = loading.locate(model or str(recorded.reference))
+    except UsageError:
+        if model is not None:
+            raise
+        raise UsageError(f"The run's model, {recorded.reference}, is gone. {again}") from None
+    trial_class = source.load()
+    if trial_class.__name__ != recorded.class_name.rpartition(".")[2]:
+        raise UsageError(f"The run is of {recorded.class_name}, not of {trial_class.__name__}.")
+    user_flags.parse([argument for each in recorded.flags.values() for argument in each])
+    return trial_class

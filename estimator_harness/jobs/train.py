@@ -1,0 +1,112 @@
+"""Trains a model: in this process, on workers that it starts, or in a job that it was started in."""
+
+import contextlib
+import os
+import signal
+
+from estimator_harness import logs, signals
+from estimator_harness.config.sources import Source
+from estimator_harness.distributed import environment
+from estimator_harness.distributed.collective import OneWorker
+from estimator_harness.errors import Interrupted, RunError, UsageError
+from estimator_harness.jobs import admission, worker
+from estimator_harness.jobs.request import Request
+from estimator_harness.jobs.run import Run, load_run
+from estimator_harness.trial.loading import Model
+
+# Set in a process that the launcher has started, where a call of `train` can only be a mistake.
+is_launched_worker = False
+
+
+def train(model: Model, config: Source | None = None, *, run_dir: str | os.PathLike[str]) -> Run:
+    """Trains a model, or goes on with the run that is in `run_dir`.
+
+    After a clean stop, SIGINT raises KeyboardInterrupt and SIGTERM raises SystemExit.
+
+    Args:
+        model: A trial class, or any MODEL that the `train` command takes.
+        config: A mapping, or the path of a YAML or JSON file.
+    """
+    request = Request.resolve(model, [config], run_dir)
+    try:
+        carry_out(request)
+    except Interrupted as interruption:
+        if interruption.signal_number == signal.SIGINT:
+            raise KeyboardInterrupt from None
+        raise SystemExit(interruption.exit_status) from None
+    return load_run(request.directory.path, model)
+
+
+def carry_out(request: Request) -> None:
+    if is_launched_worker:
+        raise UsageError(
+            "A worker imported the model's file, which began to train. "
+            'Put that call under `if __name__ == "__main__":`.'
+        )
+    with signals.handled() as stop:
+        if environment.job_size() > 1:
+            _join(request, stop)
+            return
+        admission.check_config(request)
+        if request.config.workers > 1 or request.config.hosts:
+            _launch(request, stop)
+            return
+        with worker.owning(request.directory), logs.capture() as log:
+            worker.work(request, OneWorker(), stop, log)
+
+
+def _launch(request: Request, stop: signals.StopSignal) -> None:
+    from estimator_harness.distributed import launcher, supervisor
+
+    config, directory = request.config, request.directory
+    if request.model.reference is None:
+        raise UsageError(
+            f"Workers can't import the trial {request.model.class_name}. "
+            "Define it at the top level of a .py file."
+        )
+    launcher.check_can_launch(config)
+    with worker.owning(directory), logs.capture(), stop.deferred():
+        for restarts in range(config.max_restarts + 1):
+            try:
+                with launcher.started(
+                    f"{__package__}.worker_main", request.to_json(), config
+                ) as job:
+                    supervisor.supervise(
+                        job,
+                        stop,
+                        timeout_secs=config.worker_timeout_secs,
+                        first_log=directory.worker_log(0),
+                    )
+                return
+            except supervisor.WorkerKilled as killed:
+                if stop.signal_number:
+                    raise Interrupted(stop.signal_number) from None
+                if restarts == config.max_restarts:
+                    raise RunError(
+                        f"{killed} The job has used up its max_restarts={restarts}. The workers' "
+                        f"logs are in {directory.worker_log(0).parent}."
+                    ) from None
+                logs.logger.warning(
+                    "%s Restarting from the last checkpoint (%d of %d).",
+                    killed,
+                    restarts + 1,
+                    config.max_restarts,
+                )
+
+
+def _join(request: Request, stop: signals.StopSignal) -> None:
+    is_first = environment.job_rank() == 0
+    with logs.capture(to_screen=is_first) as log, stop.deferred():
+        from estimator_harness.distributed import horovod
+
+        workers = horovod.HorovodWorkers()
+        try:
+            with worker.owning(request.directory) if is_first else contextlib.nullcontext():
+                if is_first:
+                    admission.check_config(request)
+                worker.work(request, workers, stop, log)
+            workers.exchange(None)  # The run's record is final before any worker reads it.
+        except Exception as error:
+            if horovod.is_echo(error):
+                raise RunError(f"Worker {workers.rank} stops because another has.") from None
+            raise

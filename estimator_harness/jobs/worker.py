@@ -1,0 +1,93 @@
+"""One worker's part in a run, from the model's import to its exports."""
+
+import contextlib
+from collections.abc import Iterator
+
+from estimator_harness import logs
+from estimator_harness.distributed.collective import Collective
+from estimator_harness.errors import HarnessError, Interrupted, UsageError
+from estimator_harness.jobs import admission
+from estimator_harness.jobs.request import Request
+from estimator_harness.runs import files
+from estimator_harness.runs import record as states
+from estimator_harness.runs.directory import RunDirectory
+from estimator_harness.signals import StopSignal
+from estimator_harness.trial import user_flags
+
+
+def work(request: Request, collective: Collective, stop: StopSignal, log: logs.Log) -> None:
+    """The caller holds the run directory's lock."""
+    directory, config, is_first = request.directory, request.config, collective.rank == 0
+    trial_class = request.model.load()
+    user_flags.parse(request.flag_arguments)
+    model = admission.describe_model(request.model, trial_class)
+    if is_first:
+        admission.check_model(directory, model)
+
+    from estimator_harness.serving.exports import Exports
+    from estimator_harness.training import rebuild
+    from estimator_harness.training.recorder import Recorder, SilentRecorder
+    from estimator_harness.training.trainer import Trainer
+    from estimator_harness.trial.context import Wiring
+
+    wiring = Wiring(config, collective)
+    model_dir = directory.model_dir(collective.rank)
+    with rebuild.built(trial_class, wiring, model_dir, announce=True) as definition:
+        max_steps = config.max_steps or definition.train_spec.max_steps
+        if max_steps is None and collective.size > 1:
+            raise UsageError(
+                f"With workers={collective.size}, the run needs a length: the workers' inputs "
+                "would end at different steps. Set max_steps, in the config or the TrainSpec."
+            )
+        max_steps = None if max_steps is None else int(max_steps)
+        with files.explaining_full_disk(directory.path):
+            start = admission.admit(request, model, max_steps) if is_first else None
+            start = collective.exchange(start)[0]
+            if start is None:
+                return
+            log.move_to(directory.worker_log(collective.rank))
+            exports = Exports(definition, wiring, directory)
+            Trainer(
+                definition=definition,
+                wiring=wiring,
+                directory=directory,
+                recorder=Recorder(directory, start.record) if is_first else SilentRecorder(),
+                exporting=exports,
+                stop=stop,
+                max_steps=max_steps,
+                progress=start.progress,
+                saved_step=start.saved_step,
+            ).run()
+            if is_first:
+                record, folders = start.record, exports.export_finished_run(start.progress)
+                record.exports = {n: str(f.relative_to(directory.path)) for n, f in folders.items()}
+                record.state, record.step = states.COMPLETED, start.progress.step
+                directory.write_record(record)
+
+
+@contextlib.contextmanager
+def owning(directory: RunDirectory) -> Iterator[None]:
+    """Holds the run directory, and records in it how a job that began there has ended."""
+    with directory.claim():
+        try:
+            yield
+        except BaseException as error:
+            _record_end(directory, error)
+            raise
+        finally:
+            if directory.find_record():
+                directory.checkpoints.clear_staging()
+
+
+def _record_end(directory: RunDirectory, error: BaseException) -> None:
+    with contextlib.suppress(OSError, HarnessError):  # The error at hand matters more.
+        record = directory.find_record()
+        if record is None or record.state != states.RUNNING:
+            return
+        directory.checkpoints.clear_staging()  # Which makes room on a full disk.
+        if isinstance(error, Interrupted | KeyboardInterrupt):
+            record.state = states.INTERRUPTED
+        else:
+            kind = "" if isinstance(error, HarnessError) else f"{type(error).__name__}: "
+            record.state, record.error = states.FAILED, f"{kind}{error}"
+        directory.write_record(record)

@@ -1,0 +1,40 @@
+"""The program that the launcher starts for each worker."""
+
+import contextlib
+import os
+import sys
+
+from estimator_harness import logs, signals
+from estimator_harness.distributed import environment, supervisor
+from estimator_harness.distributed.channel import LauncherChannel
+from estimator_harness.errors import user_traceback
+from estimator_harness.jobs import train, worker
+from estimator_harness.jobs.request import Request
+
+
+def main() -> None:
+    train.is_launched_worker = True
+    with signals.handled() as stop, stop.deferred():
+        channel = LauncherChannel(stop)
+        with logs.capture(to_screen=environment.job_rank() == 0) as log:
+            if environment.job_rank():
+                sys.stdout = sys.stderr = open(2, "w", buffering=1, closefd=False)  # noqa: SIM115
+            from estimator_harness.distributed import horovod
+
+            try:
+                request = Request.from_json(channel.payload)
+                workers = horovod.HorovodWorkers()
+                worker.work(request, workers, stop, log)
+                workers.exchange(None)  # Leaving would end Horovod for those still at work.
+            except BaseException as error:
+                logs.write_to_file(user_traceback(error))
+                channel.send(outcome=supervisor.outcome_of(error, is_echo=horovod.is_echo(error)))
+                with contextlib.suppress(OSError):
+                    sys.stdout.flush()
+                os._exit(1)  # Horovod's own exit would wait for the others.
+            channel.send(outcome=supervisor.outcome_of(None))
+            workers.close()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""SavedModels from a run's checkpoints, and predictions from those."""

@@ -1,0 +1,1 @@
+"""The one loop: the rebuilt Estimator, its input, the control hook and validation."""

@@ -1,0 +1,40 @@
+"""Calls an input_fn as Estimator does, and keeps hold of the Dataset behind it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from estimator_harness.compat import estimators
+from estimator_harness.trial.context import Wiring
+
+
+class ModelInput(tf.compat.v1.train.SessionRunHook):
+    """An input in the current graph, and the hook that starts it.
+
+    It adds the very ops that Estimator would, so that the model's ops get the same seeds.
+    """
+
+    def __init__(self, estimator: Any, input_fn: Callable[..., Any], mode: str, wiring: Wiring):
+        calls_before = len(wiring.wrapped_datasets)
+        result = estimators.call_input_fn(estimator, input_fn, mode)
+        self.wrap_calls = wiring.wrapped_datasets[calls_before:]
+        del wiring.wrapped_datasets[calls_before:]
+        self.dataset = self.iterator = self.initializer = None
+        if isinstance(result, tf.data.Dataset):
+            self.dataset = result
+            self.iterator = tf.compat.v1.data.make_initializable_iterator(result)
+            self.initializer = self.iterator.initializer
+            result = self.iterator.get_next()
+        self.features, self.labels = estimators.split_features_and_labels(result)
+        # Taken now, because a model_fn may change the dict that it is given.
+        parts = tf.nest.flatten(result, expand_composites=True)
+        self.tensors = [part for part in parts if isinstance(part, tf.Tensor)]
+
+    def repeat(self) -> None:
+        if self.dataset is not None and self.iterator is not None:
+            self.initializer = self.iterator.make_initializer(self.dataset.repeat())
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        if self.initializer is not None:
+            session.run(self.initializer)

@@ -1,0 +1,111 @@
+"""Writes down what happens: metrics.jsonl, TensorBoard events, run.json and the screen.
+
+On every worker but the first it does nothing.
+"""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from estimator_harness.config.sources import differences
+from estimator_harness.errors import UsageError
+from estimator_harness.logs import logger
+from estimator_harness.runs import metrics as rows
+from estimator_harness.runs.directory import RunDirectory
+from estimator_harness.runs.progress import Progress
+from estimator_harness.runs.record import RunRecord
+from estimator_harness.training.display import Display
+from estimator_harness.training.events import EventWriter
+
+_RECORD_EVERY_SECS = 1
+
+
+class SilentRecorder:
+    def check_variables(self, variables: dict[str, str]) -> None: ...
+    def start(self, progress: Progress, eval_dir: Path) -> None: ...
+    def inexact(self, causes: list[str]) -> None: ...
+    def advance(self, step: int, loss: float) -> None: ...
+    def summary(self, step: int, summary: bytes) -> None: ...
+    def training(self, step: int, metrics: dict[str, float], hidden_tags: set[str]) -> None: ...
+    def validation(self, step: int, values: dict[str, Any], metrics: dict[str, Any]) -> None: ...
+    def before_commit(self) -> None: ...
+    def after_commit(self, step: int) -> None: ...
+    def close(self) -> None: ...
+
+
+class Recorder(SilentRecorder):
+    def __init__(self, directory: RunDirectory, record: RunRecord) -> None:
+        self._directory = directory
+        self._record = record
+        self._display: Display | None = None
+        self._writers: list[EventWriter] = []
+        self._recorded_at = time.monotonic()
+
+    def check_variables(self, variables: dict[str, str]) -> None:
+        changes = list(differences(self._record.variables, variables))
+        if changes and self._record.has_saved:
+            more = [f"and {len(changes) - 10} more"] if len(changes) > 10 else []
+            raise UsageError(
+                f"The model's variables differ from those of the run in {self._directory.path}:\n  "
+                + "\n  ".join([*changes[:10], *more])
+                + "\nUndo the change, or start a new run directory with warm_start set to this one."
+            )
+        self._record.variables = variables
+
+    def start(self, progress: Progress, eval_dir: Path) -> None:
+        """Forgets all that was written after `progress` was saved."""
+        self._directory.metrics.rewind(progress)
+        self._writers = [
+            EventWriter(self._directory.path, lambda step: step <= progress.step),
+            EventWriter(eval_dir, lambda step: rows.is_saved(step, rows.VALIDATION, progress)),
+        ]
+        self._record.step = progress.step
+        self._directory.write_record(self._record)
+        self._display = Display(progress.step, self._record.max_steps)
+
+    def inexact(self, causes: list[str]) -> None:
+        for cause in causes:
+            logger.warning("A resume of this run is not exact: %s.", cause)
+        known = self._record.inexact_resume_causes
+        known += [cause for cause in causes if cause not in known]
+
+    def advance(self, step: int, loss: float) -> None:
+        assert self._display is not None
+        self._display.advance(step, loss)
+        self._record.step = step
+        if time.monotonic() > self._recorded_at + _RECORD_EVERY_SECS:
+            self._directory.write_record(self._record)
+            self._recorded_at = time.monotonic()
+
+    def summary(self, step: int, summary: bytes) -> None:
+        self._writers[0].add_summary(step, summary)
+
+    def training(self, step: int, metrics: dict[str, float], hidden_tags: set[str]) -> None:
+        """`hidden_tags` are those that the model's own summaries already write."""
+        assert self._display is not None
+        self._directory.metrics.append(step, rows.TRAIN, metrics)
+        shown = {name: value for name, value in metrics.items() if name not in hidden_tags}
+        self._writers[0].add_values(step, shown)
+        self._display.report(step, metrics["loss"])
+
+    def validation(self, step: int, values: dict[str, Any], metrics: dict[str, Any]) -> None:
+        self._directory.metrics.append(step, rows.VALIDATION, metrics)
+        self._writers[1].add_values(step, values)
+        logger.info("step %d, validation: %s", step, rows.describe(metrics))
+
+    def before_commit(self) -> None:
+        """A checkpoint must never be ahead of the history that leads up to it."""
+        self._directory.metrics.sync()
+        for writer in self._writers:
+            writer.sync()
+
+    def after_commit(self, step: int) -> None:
+        if not self._record.has_saved:
+            self._record.has_saved = True
+            self._directory.write_record(self._record)
+
+    def close(self) -> None:
+        for writer in self._writers:
+            writer.close()
+        if self._display is not None:
+            self._display.close()

@@ -1,0 +1,38 @@
+"""What is due at a step. Pure, so that every worker and every restart gets the same answer."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Schedule:
+    max_steps: int | None
+    report_every: int
+    validate_every: int | None
+    checkpoint_every: int | None
+    summarize_every: int | None
+
+    def is_last(self, step: int) -> bool:
+        return self.max_steps is not None and step >= self.max_steps
+
+    def validates(self, step: int) -> bool:
+        return self.is_last(step) or _falls_on(step, self.validate_every)
+
+    def reports(self, step: int) -> bool:
+        return self.validates(step) or _falls_on(step, self.report_every)
+
+    def checkpoints(self, step: int) -> bool:
+        return self.is_last(step) or _falls_on(step, self.checkpoint_every)
+
+    def summarizes(self, step: int) -> bool:
+        """Whether the model's own summaries are taken: at steps 1, 101, ... as in Estimator."""
+        return self.summarize_every is not None and (step - 1) % self.summarize_every == 0
+
+    def next_event(self, step: int) -> int:
+        """The first step after `step` at which a report, a validation or a checkpoint is due."""
+        periods = filter(None, (self.report_every, self.validate_every, self.checkpoint_every))
+        nearest = min(step + period - step % period for period in periods)
+        return min(nearest, self.max_steps or nearest)
+
+
+def _falls_on(step: int, period: int | None) -> bool:
+    return period is not None and step > 0 and step % period == 0

@@ -1,0 +1,182 @@
+"""Validation, with the result that `Estimator.evaluate` gives on the same weights."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from estimator_harness.compat import estimators
+from estimator_harness.errors import RunError, UsageError, suggest
+from estimator_harness.logs import logger
+from estimator_harness.training import seeding
+from estimator_harness.training.validation_graph import ValidationGraph
+from estimator_harness.trial.context import Wiring
+from estimator_harness.trial.definition import Definition
+
+# An input that gives this many batches, with no limit set, is taken to be endless.
+MAX_BATCHES = 100_000
+_EVAL_SPEC_DEFAULT_STEPS = 100
+# Larger arrays go to TensorBoard alone.
+_MAX_RECORDED_VALUES = 1000
+
+
+class Aborted(Exception):
+    """A signal cut the validation short on some worker."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Limit:
+    batches: int
+    is_cap: bool
+
+
+class Validator:
+    """Builds its graph at once, so that a mistake in it shows before any training."""
+
+    def __init__(self, definition: Definition, wiring: Wiring) -> None:
+        self._estimator = definition.estimator
+        self._spec = definition.eval_spec
+        self._wiring = wiring
+        self._is_aborted: Callable[[], bool] = lambda: False
+        self._is_sharded = wiring.collective.size > 1
+        self._graph = self._build(self._spec.input_fn, self._spec.hooks)
+        self._plan_sharding()
+        self._is_endless = self._graph.is_endless()
+        self._limit(self._steps())
+        self._is_overridden = estimators.overrides_evaluate(self._estimator)
+        cause = self._graph.cause_to_rebuild()
+        cause = "the Estimator overrides evaluate" if self._is_overridden else cause
+        self._is_resident = cause is None
+        self._is_fresh = not self._is_overridden
+        if cause:
+            logger.info("Validation builds its graph anew each time, because %s.", cause)
+
+    def check_can_rank(self) -> None:
+        """Checks that the config's metric can choose the best step."""
+        config = self._wiring.config
+        if not self._is_overridden:  # Which may add metrics of its own.
+            _check_metric(config.metric, [*self._graph.values.keys() - {"global_step"}])
+        depends_on_split = self._is_sharded and not self._graph.is_weighted
+        if depends_on_split and config.metric == "loss" and config.validate_every:
+            logger.warning(
+                "`loss` picks the best step, and it is the mean of the batches' losses: short last "
+                "batches, or a summed loss, make it depend on the number of workers. Set `metric` "
+                "to a per-example metric for the same choice on any number."
+            )
+
+    def _build(self, input_fn: Callable[..., Any], hooks: Sequence[Any]) -> ValidationGraph:
+        self._wiring.shards_input = self._is_sharded
+        try:
+            with seeding.apart_from_training(self._wiring.config.seed):
+                return ValidationGraph(self._estimator, input_fn, hooks, self._wiring)
+        finally:
+            self._wiring.shards_input = True
+
+    def _plan_sharding(self) -> None:
+        self._was_wrapped = bool(self._graph.input.wrap_calls)
+        if not self._is_sharded:
+            return
+        cause = self._graph.state.cause_not_to_add()
+        if cause and False in self._graph.input.wrap_calls:
+            raise UsageError(
+                f"The workers' validation metrics can't be merged, because {cause}, and the model "
+                "shards the input itself. Let wrap_dataset shard it, or use context.make_metric."
+            )
+        if not self._was_wrapped:
+            cause = "its input_fn does not call context.wrap_dataset"
+        if cause:
+            logger.info("Every worker validates on the whole set, because %s.", cause)
+            self._is_sharded = False
+            self._graph = self._build(self._spec.input_fn, self._spec.hooks)
+
+    def _steps(self) -> int | None:
+        steps = self._spec.steps
+        is_default = steps == _EVAL_SPEC_DEFAULT_STEPS and not self._is_endless
+        return self._wiring.config.validation_steps or (None if is_default else steps)
+
+    def _limit(self, steps: int | None) -> _Limit:
+        if steps is None and self._is_endless:
+            raise UsageError(
+                "The validation input never ends, and the EvalSpec's steps is None. "
+                "Take the repeat() out of it, or set validation_steps."
+            )
+        if steps is None:
+            return _Limit(MAX_BATCHES + 1, is_cap=True)
+        # A worker that reads all the shards takes all their batches.
+        reads_all = self._was_wrapped and not self._is_sharded
+        return _Limit(steps * (self._wiring.collective.size if reads_all else 1), is_cap=False)
+
+    def validate(
+        self, prefix: str, is_aborted: Callable[[], bool] = lambda: False
+    ) -> dict[str, Any]:
+        """Scores the weights at `prefix`. All workers call it, and get the same result."""
+        self._is_aborted = is_aborted
+        spec = self._spec
+        if not self._is_overridden:
+            return self._run_pass(spec.input_fn, self._steps(), spec.hooks, prefix)
+        values = estimators.evaluate(
+            self._estimator,
+            self._run_pass,
+            input_fn=spec.input_fn,
+            steps=self._steps(),
+            hooks=spec.hooks,
+            checkpoint_path=prefix,
+            name=spec.name,
+        )
+        return self._wiring.collective.exchange(dict(values))[0]
+
+    def _run_pass(
+        self, input_fn: Callable[..., Any], steps: int | None, hooks: Sequence[Any], prefix: str
+    ) -> dict[str, Any]:
+        if not self._is_resident and not self._is_fresh:
+            self._graph.close()
+            self._graph = self._build(input_fn, hooks)
+        self._is_fresh = False
+        limit = self._limit(steps)
+        collective = self._wiring.collective
+
+        def finish(session: Any, batches: int) -> dict[str, Any]:
+            counts, aborts = zip(*collective.exchange((batches, self._is_aborted())), strict=True)
+            if any(aborts):
+                raise Aborted
+            _check_batches(counts, limit)
+            if self._is_sharded:
+                self._graph.state.merge(session, collective)
+            return collective.exchange(session.run(self._graph.values))[0]
+
+        return self._graph.run(prefix, limit.batches, self._is_aborted, finish)
+
+    def close(self) -> None:
+        self._graph.close()
+
+
+def _check_batches(counts: Sequence[int], limit: _Limit) -> None:
+    if not any(counts):
+        raise RunError("The validation input is empty. Check the EvalSpec's input_fn and its data.")
+    if limit.is_cap and limit.batches in counts:
+        raise RunError(
+            f"The validation input has not ended after {MAX_BATCHES:,} batches. If it is endless, "
+            "or really that long, set validation_steps."
+        )
+
+
+def _check_metric(metric: str, names: Sequence[str]) -> None:
+    if metric not in names:
+        raise UsageError(
+            f"Config key 'metric' is '{metric}', which the model does not report."
+            f"{suggest(metric, names)} Its metrics are: {', '.join(sorted(names))}."
+        )
+
+
+def recorded_metrics(values: dict[str, Any], metric: str | None = None) -> dict[str, Any]:
+    """The numbers and small arrays among a validation's values, as plain Python."""
+    arrays = {name: np.asarray(value) for name, value in values.items() if name != "global_step"}
+    metrics = {
+        name: array.tolist()
+        for name, array in arrays.items()
+        if array.dtype.kind in "biuf" and array.size <= _MAX_RECORDED_VALUES
+    }
+    if metric is not None:
+        _check_metric(metric, [name for name in metrics if not arrays[name].ndim])
+    return metrics

@@ -1,0 +1,1 @@
+"""What users subclass and receive, and how a model definition is found and checked."""

@@ -1,0 +1,127 @@
+"""What a trial receives: its config, its place among the workers, and the `wrap_*` calls."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from estimator_harness.config.schema import Config
+from estimator_harness.distributed import gradients, optimizers
+from estimator_harness.distributed.collective import Collective
+from estimator_harness.errors import UsageError, suggest
+from estimator_harness.trial import reducers
+
+_Optimizer = TypeVar("_Optimizer")
+
+
+@dataclasses.dataclass
+class Wiring:
+    """The harness's side of a context."""
+
+    config: Config
+    collective: Collective
+    stop_requested: bool = False
+    # Turned off while every worker is to read a whole input.
+    shards_input: bool = True
+    # The `shard_dataset` of each call of `wrap_dataset`, since the list was last cleared.
+    wrapped_datasets: list[bool] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(frozen=True)
+class Distributed:
+    rank: int
+    size: int
+    local_rank: int
+
+
+class TrialContext:
+    """Made by the harness, and passed to a trial's constructor."""
+
+    def __init__(self, wiring: Wiring) -> None:
+        self._wiring = wiring
+        self._config = wiring.config
+        # The user's copies: a change to them must not reach the config that the run records.
+        self._hparams = copy.deepcopy(wiring.config.hyperparameters)
+        self._data = copy.deepcopy(wiring.config.data)
+        workers = wiring.collective
+        self.distributed = Distributed(workers.rank, workers.size, workers.local_rank)
+
+    def __deepcopy__(self, memo: Any) -> "TrialContext":
+        return self  # Estimator copies its `params`, which may hold the context.
+
+    def get_hparam(self, name: str) -> Any:
+        if name not in self._hparams:
+            raise UsageError(
+                f"The model asks for the hyperparameter '{name}', which the config lacks."
+                f"{suggest(str(name), map(str, self._hparams))} Add it under 'hyperparameters', "
+                f"or pass --set=hyperparameters.{name}=VALUE."
+            )
+        return self._hparams[name]
+
+    def get_hparams(self) -> dict[str, Any]:
+        return self._hparams
+
+    def get_data_config(self) -> dict[str, Any]:
+        return self._data
+
+    def get_trial_seed(self) -> int:
+        return self._config.seed
+
+    def get_global_batch_size(self) -> int:
+        return self._config.global_batch_size()
+
+    def get_per_slot_batch_size(self) -> int:
+        """The global batch size, divided by workers x `accumulate_steps`."""
+        return self._config.per_slot_batch_size()
+
+    def wrap_optimizer(self, optimizer: _Optimizer) -> _Optimizer:
+        """Has an optimizer, or a function that makes one, apply the global batch's gradients."""
+        return optimizers.wrap(optimizer)
+
+    def gradients(self, loss: tf.Tensor, variables: Sequence[tf.Variable]) -> list[Any]:
+        """Like `tf.gradients`, but of the global batch, for a model that changes them itself."""
+        local, path = tf.gradients(loss, variables), gradients.active_path()
+        return path.reduce(local) if path else local
+
+    def wrap_dataset(self, dataset: tf.data.Dataset, shard_dataset: bool = True) -> tf.data.Dataset:
+        """Returns this worker's share: every n-th element, starting at its rank.
+
+        Args:
+            shard_dataset: False says that the dataset is already this worker's alone.
+        """
+        if not isinstance(dataset, tf.data.Dataset):
+            raise UsageError(
+                f"wrap_dataset takes a tf.data.Dataset, but got a {type(dataset).__name__}."
+            )
+        self._wiring.wrapped_datasets.append(shard_dataset)
+        if not shard_dataset:
+            return dataset
+        # Built on one worker too: the seeds of later ops follow from the number of earlier ones.
+        share = dataset.shard(self.distributed.size, self.distributed.rank)
+        return share if self.distributed.size > 1 and self._wiring.shards_input else dataset
+
+    def make_metric(
+        self,
+        metric: Any,
+        reducer: Callable[[list[Any]], Any] | reducers.MetricReducer,
+        numpy_dtype: Any,
+    ) -> tuple[tf.Tensor, tf.Operation]:
+        """Returns an entry for `eval_metric_ops` that is reduced over all batches and workers.
+
+        Args:
+            metric: A tensor, or a list or dict of tensors.
+            reducer: A function of the list of all batches' values, or a MetricReducer.
+            numpy_dtype: The type of the result.
+        """
+        return reducers.make_metric(metric, reducer, numpy_dtype)
+
+    def set_stop_requested(self, stop_requested: bool) -> None:
+        """Ends the run on all workers, after a last validation and checkpoint."""
+        if not isinstance(stop_requested, bool):
+            raise UsageError(f"set_stop_requested takes True or False, not {stop_requested!r}.")
+        self._wiring.stop_requested = stop_requested
+
+    def get_stop_requested(self) -> bool:
+        return self._wiring.stop_requested

@@ -1,0 +1,19 @@
+"""A session hook whose state survives a restart."""
+
+import tensorflow as tf
+
+
+class RunHook(tf.compat.v1.train.SessionRunHook):
+    """Goes wherever a SessionRunHook does in a TrainSpec, an EvalSpec or `training_hooks`."""
+
+    def on_checkpoint_end(self, checkpoint_dir: str) -> None:
+        """Writes the hook's state into the folder, which then becomes a checkpoint as a whole.
+
+        The folder is renamed afterwards, so its path is of no use later.
+        """
+
+    def on_checkpoint_load(self, checkpoint_dir: str) -> None:
+        """Reads that state back, in a resumed run: after `begin`, before `after_create_session`."""
+
+    def on_trial_close(self) -> None:
+        """Called once when this process has finished with the run, however it ended."""

@@ -1,0 +1,81 @@
+"""Imports a model's file, so that it finds its siblings and no other model's."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+
+# The folders that were put on sys.path for models.
+_folders: set[str] = set()
+# Each imported file's checksum at the time, by which an edit is seen.
+_checksums: dict[Path, str] = {}
+
+
+def checksum(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+
+
+def file_of(module: ModuleType | None) -> Path | None:
+    # Not getattr, which would wake a lazy module.
+    name = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+    return Path(name).resolve() if isinstance(name, str) and Path(name).is_file() else None
+
+
+def import_file(path: Path) -> ModuleType:
+    package = [*reversed(_enclosing_packages(path))]
+    root = path.parents[len(package)]
+    for folder in (root, path.parent):
+        _search_first(folder)
+    current = checksum(path)
+    module = _loaded_from(path)
+    if module is not None and _checksums.setdefault(path, current) == current:
+        return module
+    if package:
+        importlib.import_module(".".join(package))
+        name = ".".join([*package, path.stem])
+    else:
+        name = f"_model_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        # From the source: cached bytecode misses an edit of the same size within a second.
+        exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
+    except BaseException:
+        del sys.modules[name]
+        raise
+    _checksums[path] = current
+    return module
+
+
+def _enclosing_packages(path: Path) -> list[str]:
+    names = []
+    for folder in path.parents:
+        if not (folder.name.isidentifier() and (folder / "__init__.py").is_file()):
+            break
+        names.append(folder.name)
+    return names
+
+
+def _loaded_from(path: Path) -> ModuleType | None:
+    for module in list(sys.modules.values()):
+        name = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+        if isinstance(name, str) and name.endswith(path.name) and file_of(module) == path:
+            return module
+    return None
+
+
+def _search_first(folder: Path) -> None:
+    """Puts a folder first on sys.path, and forgets other models' modules that would shadow it."""
+    own = {entry.name.removesuffix(".py") for entry in folder.iterdir()}
+    others = [Path(each) for each in _folders if each != str(folder)]
+    for name in [name for name in sys.modules if name.partition(".")[0] in own]:
+        file, top = file_of(sys.modules[name]), name.partition(".")[0]
+        homes = [home for other in others for home in (other / top, other / f"{top}.py")]
+        if file is not None and any(map(file.is_relative_to, homes)):
+            del sys.modules[name]
+    _folders.add(str(folder))
+    sys.path[:] = [str(folder), *(each for each in sys.path if each != str(folder))]
+    importlib.invalidate_caches()

@@ -1,0 +1,177 @@
+"""Turns each form of MODEL into a trial class.
+
+source = locate("digits")        # quick, and imports none of the model
+trial_class = source.load()
+"""
+
+import dataclasses
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+from importlib import metadata
+from pathlib import Path
+from types import ModuleType
+
+from estimator_harness.errors import HarnessError, UsageError, suggest, user_traceback
+from estimator_harness.trial import importing
+from estimator_harness.trial.base import EstimatorTrial
+
+PLUGIN_GROUP = "estimator_harness.models"
+_MODEL_FILE = "model_def.py"
+
+Model = str | os.PathLike[str] | type[EstimatorTrial]
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSource:
+    # A MODEL that works from any folder; None for a class that can't be imported.
+    reference: str | None
+    file: Path | None
+    module_name: str | None = None
+    class_name: str | None = None
+    given_class: type[EstimatorTrial] | None = None
+
+    @property
+    def name(self) -> str:
+        """A short name, for the default run directory."""
+        if self.reference and self.reference in plugins():
+            return self.reference
+        if self.file is None:
+            return str(self.class_name)
+        return self.file.parent.name if self.file.name == _MODEL_FILE else self.file.stem
+
+    @property
+    def config_file(self) -> Path | None:
+        if self.file is None or self.file.name != _MODEL_FILE:
+            return None
+        path = self.file.with_name("config.yaml")
+        return path if path.exists() else None
+
+    def load(self) -> type[EstimatorTrial]:
+        return _checked(self.given_class or self._pick_class(self._import()), str(self.reference))
+
+    def _import(self) -> ModuleType:
+        try:
+            if self.module_name:
+                return importlib.import_module(self.module_name)
+            assert self.file is not None
+            return importing.import_file(self.file)
+        except HarnessError:
+            raise
+        except Exception as error:
+            raise UsageError(
+                f"Importing the model {self.reference} failed.\n{user_traceback(error)}"
+            ) from None
+
+    def _pick_class(self, module: ModuleType) -> object:
+        trials = {name: each for name, each in vars(module).items() if _is_trial(each)}
+        where = self.module_name or self.file
+        if self.class_name:
+            found: object = module
+            for name in self.class_name.split("."):
+                if not hasattr(found, name):
+                    raise UsageError(f"{where} has no class '{name}'.{suggest(name, trials)}")
+                found = getattr(found, name)
+            return found
+        ours = {each for each in trials.values() if not _is_harness_base(each)}
+        own = {each for each in ours if each.__module__ == module.__name__} or ours
+        candidates = {each for each in own if not inspect.isabstract(each)} or own
+        if not candidates:
+            raise UsageError(f"{where} has no trial. Define a subclass of eh.EstimatorTrial in it.")
+        names = sorted(each.__name__ for each in candidates)
+        if len(names) > 1:
+            raise UsageError(
+                f"{where} has several trials: {', '.join(names)}. Name one: {where}:{names[0]}"
+            )
+        return candidates.pop()
+
+
+def plugins() -> dict[str, metadata.EntryPoint]:
+    return {entry.name: entry for entry in metadata.entry_points(group=PLUGIN_GROUP)}
+
+
+def locate(model: Model) -> ModelSource:
+    if not isinstance(model, str | os.PathLike):
+        return _locate_class(_checked(model, "The model"))
+    text = os.path.expanduser(model)
+    place, colon, class_name = text.rpartition(":")
+    if not colon or os.path.exists(text):
+        place, class_name = text, ""
+    path = Path(place)
+    # A plug-in wins over a folder of its name, which is often just its data or its runs.
+    if isinstance(model, str) and text in plugins() and not (path / _MODEL_FILE).is_file():
+        entry = plugins()[text]
+        return ModelSource(text, _module_file(entry.module), entry.module, entry.attr)
+    if place and path.is_dir() and (not class_name or (path / _MODEL_FILE).exists()):
+        path /= _MODEL_FILE
+        if not path.is_file():
+            raise UsageError(f"The folder {place} has no {_MODEL_FILE}. Name the model's file.")
+    if path.is_file():
+        if path.suffix != ".py":
+            raise UsageError(f"The model {place} is not a .py file. A config goes in --config.")
+        return _file_source(path.resolve(), class_name or None)
+    if class_name and path.suffix != ".py" and all(map(str.isidentifier, place.split("."))):
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())  # As `python -m` would have it.
+        return _module_source(place, _module_file(place), class_name)
+    raise UsageError(
+        f"There is no model '{text}'.{suggest(text, plugins())} MODEL is a plug-in "
+        f"({', '.join(sorted(plugins())) or 'none is installed'}), a folder with a {_MODEL_FILE}, "
+        "a .py file, file.py:Class or package.module:Class."
+    )
+
+
+def _file_source(file: Path, class_name: str | None) -> ModelSource:
+    return ModelSource(f"{file}:{class_name}" if class_name else str(file), file, None, class_name)
+
+
+def _module_source(module_name: str, file: Path | None, class_name: str) -> ModelSource:
+    # An installed package is found by name from anywhere. Any other needs its path.
+    is_installed = file is None or {"site-packages", "dist-packages"} & set(file.parts)
+    place = module_name if is_installed else file
+    return ModelSource(f"{place}:{class_name}", file, module_name, class_name)
+
+
+def _locate_class(trial_class: type[EstimatorTrial]) -> ModelSource:
+    name, module_name = trial_class.__qualname__, trial_class.__module__
+    file = importing.file_of(sys.modules.get(module_name))
+    if file is None or "<locals>" in name:
+        source = ModelSource(None, file, None, name)
+    elif module_name == "__main__":
+        source = _file_source(file, name)
+    else:
+        source = _module_source(module_name, file, name)
+    return dataclasses.replace(source, given_class=trial_class)
+
+
+def _module_file(name: str) -> Path | None:
+    try:
+        spec = importlib.util.find_spec(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        spec = None
+    if spec is None:
+        raise UsageError(
+            f"There is no module '{name}'. Install its package, or give a file's path."
+        )
+    return Path(spec.origin).resolve() if spec.has_location and spec.origin else None
+
+
+def _is_trial(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, EstimatorTrial)
+
+
+def _is_harness_base(trial_class: type) -> bool:
+    return trial_class.__module__.startswith("estimator_harness.")
+
+
+def _checked(value: object, label: str) -> type[EstimatorTrial]:
+    if not isinstance(value, type) or not issubclass(value, EstimatorTrial):
+        raise UsageError(f"{label} must be a subclass of eh.EstimatorTrial, but is {value!r:.100}.")
+    if inspect.isabstract(value):
+        missing = ", ".join(sorted(value.__abstractmethods__))
+        raise UsageError(f"The trial {value.__name__} must define {missing}.")
+    return value

@@ -1,0 +1,78 @@
+"""The absl flags that a model defines for itself. They are part of what a run is of."""
+
+from collections.abc import Iterator, Sequence
+
+from absl import flags
+
+from estimator_harness.errors import UsageError
+
+_LIBRARIES = ("absl", "tensorflow", "tensorflow_estimator", "tf_keras", "keras", "tensorboard")
+
+
+def parse(arguments: Sequence[str]) -> None:
+    """Gives values to flags, once the model that defines them has been imported."""
+    for argument in arguments:
+        name = argument.lstrip("-").partition("=")[0]
+        if argument.startswith("-") and name in flags.FLAGS:
+            flags.FLAGS[name].unparse()  # Or a flag of several values would add to its old ones.
+    try:
+        if arguments or not flags.FLAGS.is_parsed():
+            _, *rest = flags.FLAGS(["estimator-harness", *arguments])
+            if rest:
+                raise UsageError(f"Unexpected argument '{rest[0]}'. See --help.")
+    except flags.Error as error:
+        raise _refusal(error) from None
+
+
+def take_from(arguments: Sequence[str]) -> list[str]:
+    """Parses the flags that a binary has defined, and returns the other arguments."""
+    try:
+        return flags.FLAGS(["estimator-harness", *arguments], known_only=True)[1:]
+    except flags.Error as error:
+        raise _refusal(error) from None
+
+
+def help_text(*, full: bool) -> str:
+    modules = [name for name in flags.FLAGS.flags_by_module_dict() if full or _is_users(name)]
+    return "".join(map(flags.FLAGS.module_help, modules))
+
+
+def _refusal(error: Exception) -> UsageError:
+    return UsageError(f"{str(error).rstrip('.')}. See --help.")
+
+
+def _is_users(module: str) -> bool:
+    # A binary's own flags are filed under its path.
+    return module.endswith(".py") or module.partition(".")[0] not in _LIBRARIES
+
+
+def recorded() -> dict[str, list[str]]:
+    """The user's flags that differ from their defaults, each as the arguments that say so."""
+    return {
+        flag.name: _arguments(flag)
+        for module, flag in _changed()
+        if _is_users(module) and flag.name != "run_dir"
+    }
+
+
+def for_workers() -> list[str]:
+    """The arguments that give another process the user's flags, and absl's for logging."""
+    return [
+        argument
+        for module, flag in _changed()
+        if module == "absl.logging" or _is_users(module)
+        for argument in _arguments(flag)
+    ]
+
+
+def _changed() -> Iterator[tuple[str, flags.Flag]]:
+    for module, defined in flags.FLAGS.flags_by_module_dict().items():
+        for flag in defined:
+            is_current = flag.name in flags.FLAGS and flags.FLAGS[flag.name] is flag
+            if is_current and flag.value != flag.default and flag.value is not None:
+                yield module, flag
+
+
+def _arguments(flag: flags.Flag) -> list[str]:
+    text = flag.serialize()
+    return text.splitlines() if isinstance(flag, flags.MultiFlag) else [text]
