@@ -82,7 +82,9 @@ def capture(*, to_screen: bool = True) -> Iterator[Log]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(_screen_on_its_own_descriptor())
         log = stack.enter_context(contextlib.closing(Log()))
-        ours = [_FileHandler(), _ScreenHandler()] if to_screen else [_FileHandler()]
+        ours: list[logging.Handler] = (
+            [_FileHandler(), _ScreenHandler()] if to_screen else [_FileHandler()]
+        )
         stack.enter_context(_routed(logger, ours, logging.INFO))
         stack.enter_context(_routed(logging.getLogger("tensorflow"), [_FileHandler()]))
         stack.enter_context(_library_warnings_in_file())

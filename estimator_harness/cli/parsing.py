@@ -83,7 +83,7 @@ class Command:
         return {name: values[name].value for name in self.flags if values[name].present}, rest
 
     def check(self, given: dict[str, Any], rest: Sequence[str]) -> None:
-        """Refuses what is missing, and what is left over, unless it may be a flag of the model's."""
+        """Refuses what is missing, and what is left over and can't be a flag of the model's."""
         for argument in rest:
             name = argument.lstrip("-").partition("=")[0]
             is_typo = difflib.get_close_matches(name, self.flags, cutoff=0.85)

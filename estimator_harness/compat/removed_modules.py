@@ -59,7 +59,7 @@ def _register_api_name() -> None:
 
 
 class _RemovedModuleFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:  # type: ignore[override]
+    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
         if name == _COORDINATOR or name in _TPU_MODULES:
             return importlib.machinery.ModuleSpec(name, self)
         if name == _FORWARDED or name.startswith(f"{_FORWARDED}."):

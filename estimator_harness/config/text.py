@@ -64,7 +64,7 @@ for _each in (_Loader, _Dumper):
     _each.add_implicit_resolver(_TAG + "int", _INTEGER, list("-+0123456789"))
     _each.add_implicit_resolver(_TAG + "float", _FLOAT, list("-+0123456789."))
 _Loader.add_constructor(_TAG + "int", _construct_integer)
-_Loader.add_constructor(None, _refuse_tag)  # type: ignore[arg-type]
+_Loader.add_constructor(None, _refuse_tag)
 
 
 def dump(value: Any) -> str:

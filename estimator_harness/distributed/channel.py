@@ -24,6 +24,7 @@ class LauncherChannel:
         self._incoming = open(os.dup(0), "rb")  # noqa: SIM115
         self._outgoing = open(os.dup(1), "wb")  # noqa: SIM115
         self._lock = threading.Lock()
+        self._arrivals = 0
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
         os.dup2(2, 1)
@@ -35,9 +36,16 @@ class LauncherChannel:
         threading.Thread(target=self._listen, args=[stop], daemon=True).start()
         threading.Thread(target=self._beat, daemon=True).start()
 
+    def note_arrival(self) -> None:
+        """Counts a collective operation that this worker has come to, and may now wait in."""
+        with self._lock:
+            self._arrivals += 1
+
     def send(self, **message: Any) -> None:
         with self._lock, contextlib.suppress(OSError):  # `_listen` deals with a dead launcher.
-            self._outgoing.write(json.dumps(message).encode() + b"\n")
+            self._outgoing.write(
+                json.dumps({**message, "arrivals": self._arrivals}).encode() + b"\n"
+            )
             self._outgoing.flush()
 
     def _beat(self) -> None:

@@ -3,6 +3,7 @@
 import itertools
 import os
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import tensorflow as tf
 
 from estimator_harness.distributed import environment, install
 from estimator_harness.errors import UsageError
+from estimator_harness.graphs.ancestry import BOOKKEEPING
 
 _LENGTH_BYTES = 8
 
@@ -17,7 +19,8 @@ _LENGTH_BYTES = 8
 class HorovodWorkers:
     """Joins the job that this process was started in. Returns once all workers have."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_arrival: Callable[[], None] = lambda: None) -> None:
+        self._on_arrival = on_arrival
         if problem := install.problem():
             raise UsageError(problem)
         # Horovod fuses whatever happens to be ready, and so adds floats in an order that depends
@@ -26,6 +29,7 @@ class HorovodWorkers:
         import horovod.tensorflow as hvd
 
         self._hvd = hvd
+        on_arrival()
         hvd.init()
         self.rank: int = hvd.rank()
         self.size: int = hvd.size()
@@ -45,6 +49,7 @@ class HorovodWorkers:
             self._session = tf.compat.v1.Session()
 
     def exchange(self, value: Any) -> list[Any]:
+        self._on_arrival()
         data = pickle.dumps(value)
         message = np.frombuffer(len(data).to_bytes(_LENGTH_BYTES, "little") + data, np.uint8)
         received = self._session.run(self._incoming, {self._outgoing: message}).data
@@ -70,7 +75,12 @@ class HorovodWorkers:
         # Horovod has no bfloat16, and float32 holds it exactly.
         sent = tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor
         with tf.compat.v1.get_default_graph().name_scope(None):
-            result = function(sent, name=f"harness_{function.__name__}_{next(count)}", **arguments)
+            with tf.control_dependencies([sent]):
+                # A function of its own for each graph, which holds on to it.
+                arrival = tf.numpy_function(lambda: self._on_arrival(), [], [], name=BOOKKEEPING)
+            with tf.control_dependencies([arrival]):
+                name = f"harness_{function.__name__}_{next(count)}"
+                result = function(sent, name=name, **arguments)
         return tf.cast(result, tensor.dtype.base_dtype)
 
     def close(self) -> None:

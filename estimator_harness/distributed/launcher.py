@@ -94,9 +94,6 @@ def _job_variables(config: Config, address: str, port: int) -> dict[str, str]:
         "HOROVOD_GLOO_RENDEZVOUS_PORT": str(port),
         # Gloo's own timeout names no rank, so it must come after ours.
         "HOROVOD_GLOO_TIMEOUT_SECONDS": str(min(2 * timeout + 600, 2**20)),
-        "HOROVOD_STALL_CHECK_TIME_SECONDS": str(min(timeout, 2**20)),
-        "HOROVOD_CACHE_CAPACITY": "0",  # The stall check takes twice as long on a cached op.
-        "HOROVOD_LOG_LEVEL": os.environ.get("HOROVOD_LOG_LEVEL", "warning"),
     }
 
 

@@ -26,31 +26,73 @@ def _reduced(pairs: _Pairs, *, late: bool = False) -> _Pairs:
     return [(gradient, variable) for gradient, (_, variable) in zip(gradients, pairs, strict=True)]
 
 
-def _adapt(base: Any) -> dict[str, Any]:
+def _returning_pairs(method: Any) -> Any:
+    return functools.wraps(method)(lambda *args, **kwargs: _reduced(method(*args, **kwargs)))
+
+
+def _applying(method: Any) -> Any:
     def apply_gradients(self: Any, grads_and_vars: _Pairs, *args: Any, **kwargs: Any) -> Any:
-        return base.apply_gradients(self, _reduced(grads_and_vars, late=True), *args, **kwargs)
+        return method(self, _reduced(grads_and_vars, late=True), *args, **kwargs)
 
-    def returning_pairs(method: Any) -> Any:
-        return functools.wraps(method)(lambda *args, **kwargs: _reduced(method(*args, **kwargs)))
+    return apply_gradients
 
+
+def _adapt_v1(base: Any) -> dict[str, Any]:
+    return {
+        "compute_gradients": _returning_pairs(base.compute_gradients),
+        "apply_gradients": _applying(base.apply_gradients),
+    }
+
+
+def _adapt_legacy_keras(base: Any) -> dict[str, Any]:
     def get_gradients(self: Any, loss: Any, params: Any) -> Any:
         gradients, path = base.get_gradients(self, loss, params), active_path()
         return path.reduce(gradients) if path else gradients
 
-    if issubclass(base, tf.keras.optimizers.legacy.Optimizer):
-        takers = {
-            "_compute_gradients": returning_pairs(base._compute_gradients),
-            "get_gradients": get_gradients,
-        }
-    else:
-        takers = {"compute_gradients": returning_pairs(base.compute_gradients)}
-    return {**takers, "apply_gradients": apply_gradients}
+    return {
+        "_compute_gradients": _returning_pairs(base._compute_gradients),
+        "get_gradients": get_gradients,
+        "apply_gradients": _applying(base.apply_gradients),
+    }
+
+
+def _adapt_current_keras(base: Any) -> dict[str, Any]:
+    def apply_in_order(self: Any, pairs: _Pairs, *args: Any, **kwargs: Any) -> Any:
+        if tf.executing_eagerly():
+            return base.apply_gradients(self, pairs, *args, **kwargs)
+        # These optimizers count on a tf.function to run their updates, and in order. In a plain
+        # graph, the op that they return would do no more than count the step.
+        pairs = list(pairs)
+        with tf.init_scope(), tf.name_scope(self.name):
+            self.build([variable for _, variable in pairs])
+
+        def apply() -> tf.Tensor:
+            base.apply_gradients(self, pairs, *args, **kwargs)
+            return tf.identity(self.iterations)
+
+        return tf.function(apply, autograph=False)()
+
+    def minimize(self: Any, loss: Any, var_list: Any, tape: Any = None) -> Any:
+        return self.apply_gradients(self.compute_gradients(loss, var_list, tape))
+
+    return {
+        "compute_gradients": _returning_pairs(base.compute_gradients),
+        "apply_gradients": _applying(apply_in_order),
+        "minimize": minimize,
+    }
+
+
+def _adapt(base: Any) -> dict[str, Any]:
+    if issubclass(base, tf.compat.v1.train.Optimizer):
+        return _adapt_v1(base)
+    is_legacy = issubclass(base, tf.keras.optimizers.legacy.Optimizer)
+    return _adapt_legacy_keras(base) if is_legacy else _adapt_current_keras(base)
 
 
 @functools.cache
 def _wrapped_class(base: type) -> type:
     members = {**_adapt(base), "__module__": base.__module__, "_is_wrapped_by_harness": True}
-    return type(base)(base.__name__, (base,), members)  # type: ignore[misc]
+    return type(base)(base.__name__, (base,), members)
 
 
 def is_optimizer(value: object) -> bool:
@@ -67,7 +109,8 @@ def is_wrapped(optimizer: object) -> bool:
 def wrap(optimizer: Any) -> Any:
     if is_optimizer(optimizer):
         if not is_wrapped(optimizer):
-            object.__setattr__(optimizer, "__class__", _wrapped_class(type(optimizer)))
+            base: type = type(optimizer)
+            object.__setattr__(optimizer, "__class__", _wrapped_class(base))
         return optimizer
     if callable(optimizer):  # Canned Estimators take a function that makes one.
         return lambda *args, **kwargs: wrap(optimizer(*args, **kwargs))

@@ -13,7 +13,9 @@ from typing import Any
 class WorkerProcess:
     def __init__(self, rank: int, process: subprocess.Popen[bytes]) -> None:
         self.rank = rank
-        self.last_heard = time.monotonic()
+        self.last_heard = self.last_arrived = time.monotonic()
+        # How many collective operations it has come to.
+        self.arrivals = 0
         # The worker's last word: how its part of the job ended.
         self.outcome: dict[str, Any] | None = None
         self._process = process
@@ -46,4 +48,7 @@ class WorkerProcess:
             for line in lines:
                 self.last_heard = time.monotonic()
                 with contextlib.suppress(ValueError, TypeError, KeyError):  # A login's banner.
-                    self.outcome = json.loads(line)["outcome"]
+                    message = json.loads(line)
+                    if message["arrivals"] != self.arrivals:
+                        self.arrivals, self.last_arrived = message["arrivals"], self.last_heard
+                    self.outcome = message.get("outcome", self.outcome)

@@ -48,7 +48,7 @@ class DriftCheck:
             for name, digest in first.items():
                 if not np.allclose(digest, other[name], rtol=tolerance, atol=0, equal_nan=True):
                     raise RunError(
-                        f"The workers have drifted apart: at step {step}, '{name}' differs between "
-                        f"workers 0 and {rank}, so no checkpoint was saved. A hook or an op changes "
-                        "it outside a wrapped optimizer; make that change the same on all workers."
+                        f"The workers have drifted apart: at step {step}, '{name}' differs "
+                        f"between workers 0 and {rank}, so no checkpoint was saved. A hook or an "
+                        "op changes it outside a wrapped optimizer; make that the same on all."
                     )

@@ -1,6 +1,5 @@
 """Watches a job's workers until they are done, and finds the cause when they are not."""
 
-import re
 import signal
 import time
 from pathlib import Path
@@ -15,7 +14,6 @@ _POLL_SECS = 0.05
 _ECHO_SECS = 10
 # Python's own start, before the first heartbeat, on a busy machine.
 _MIN_SILENCE_SECS = 5
-_STALLED_RANK = re.compile(r"^(\d+)!?: \[", re.MULTILINE)
 
 
 class WorkerKilled(RunError):
@@ -34,10 +32,9 @@ def outcome_of(error: BaseException | None, *, is_echo: bool = False) -> dict[st
 
 
 def supervise(
-    workers: list[WorkerProcess], stop: StopSignal, *, timeout_secs: float, first_log: Path
+    workers: list[WorkerProcess], stop: StopSignal, *, timeout_secs: float, logs: Path
 ) -> None:
     """Returns when all workers are done, and otherwise raises what went wrong first."""
-    stalls = _StallReports(first_log)
     forwarded = False
     echo_deadline = None
     while True:
@@ -55,22 +52,32 @@ def supervise(
                 raise WorkerKilled(f"Worker {echo.rank} lost the others:\n{echo.outcome['text']}")
         elif has_ended:
             break
-        silent_since = time.monotonic() - max(timeout_secs, _MIN_SILENCE_SECS)
-        frozen = stalls.ranks() or [
-            worker.rank
-            for worker, status in zip(workers, statuses, strict=True)
-            if status is None and worker.last_heard < silent_since
-        ]
-        if frozen:
+        running = [each for each, status in zip(workers, statuses, strict=True) if status is None]
+        if frozen := _frozen_ranks(running, timeout_secs):
             raise RunError(
                 f"Worker {', '.join(map(str, frozen))} is frozen: the job has waited for it for "
-                f"more than {timeout_secs:g} s. See its log in {first_log.parent}. If it is only "
+                f"more than {timeout_secs:g} s. See its log in {logs}. If it is only "
                 "slow, raise worker_timeout_secs."
             )
         time.sleep(_POLL_SECS)
     for worker in workers:
         if worker.outcome and _kind(worker) == "interrupted":
             raise Interrupted(worker.outcome["signal"])
+
+
+def _frozen_ranks(workers: list[WorkerProcess], timeout_secs: float) -> list[int]:
+    """Those with no heartbeat, or else those that the others have long been waiting for.
+
+    Horovod has a check of its own for the second, but on Gloo it never fires.
+    """
+    now = time.monotonic()
+    silent_since = now - max(timeout_secs, _MIN_SILENCE_SECS)
+    if silent := [each.rank for each in workers if each.last_heard < silent_since]:
+        return silent
+    if any(each.last_arrived > now - timeout_secs for each in workers):
+        return []
+    furthest = max((each.arrivals for each in workers), default=0)
+    return [each.rank for each in workers if each.arrivals < furthest]
 
 
 def _kind(worker: WorkerProcess) -> str | None:
@@ -92,27 +99,3 @@ def _raise_failure(workers: list[WorkerProcess], statuses: list[int | None]) -> 
             if -status in list(signal.Signals):
                 how = f"was killed by {signal.Signals(-status).name}"
             raise WorkerKilled(f"Worker {worker.rank} {how}.")
-
-
-class _StallReports:
-    """Follows the first worker's log, where Horovod names the ranks that the rest wait for.
-
-    A worker that hangs in the user's code still has a heartbeat.
-    """
-
-    def __init__(self, log: Path) -> None:
-        self._log = log
-        self._offset = log.stat().st_size if log.exists() else 0
-
-    def ranks(self) -> list[int]:
-        if not self._log.exists() or self._log.stat().st_size <= self._offset:
-            return []
-        with self._log.open("rb") as file:
-            file.seek(self._offset)
-            text = file.read()
-        _, found, report = text.partition(b"Missing ranks:")
-        if not found:
-            self._offset += text.rfind(b"\n") + 1
-        return sorted(
-            {int(rank) for rank in _STALLED_RANK.findall(report.decode(errors="replace"))}
-        )

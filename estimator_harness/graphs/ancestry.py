@@ -9,6 +9,8 @@ import tensorflow as tf
 from estimator_harness.compat import internals
 
 PYTHON_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
+# Control dependencies whose names start so are the harness's own, and no part of the model.
+BOOKKEEPING = "harness_bookkeeping"
 
 _INPUT_PREFIXES = ("IteratorGetNext", "QueueDequeue", "ReaderRead")
 # Ops that hand a variable on, into or out of v1 control flow.
@@ -39,7 +41,9 @@ def ancestors(
         if op in stop_at:
             continue
         parents = [tensor.op for tensor in op.inputs]
-        for parent in parents + op.control_inputs if control else parents:
+        if control:
+            parents += [each for each in op.control_inputs if not each.name.startswith(BOOKKEEPING)]
+        for parent in parents:
             if parent not in found:
                 found.add(parent)
                 pending.append(parent)
@@ -86,6 +90,10 @@ def writers(ops: Iterable[tf.Operation]) -> dict[tf.Operation, list[tf.Operation
 def op_types(ops: Iterable[tf.Operation]) -> set[str]:
     """The types of `ops` and of all ops in the functions that they call."""
     return {name for op in ops for name in (op.type, *internals.op_types_in_functions(op))}
+
+
+def calls_python(ops: Iterable[tf.Operation]) -> bool:
+    return bool(op_types(ancestors(ops)) & PYTHON_OPS)
 
 
 def in_order(ops: Iterable[tf.Operation]) -> list[tf.Operation]:

@@ -56,7 +56,7 @@ def check_model(directory: RunDirectory, new: ModelRecord) -> None:
 
 
 def admit(request: Request, model: ModelRecord, max_steps: int | None) -> Start | None:
-    """Marks the run as running. Returns None, and writes nothing, if it is already finished."""
+    """Returns None, and writes nothing, if the run is already finished."""
     directory, config, store = request.directory, request.config, request.directory.checkpoints
     record = directory.find_record() or RunRecord(model, {})
     saved_step = directory.step_to_resume()
@@ -76,8 +76,9 @@ def admit(request: Request, model: ModelRecord, max_steps: int | None) -> Start 
     record.model, record.versions, record.max_steps = model, versions.in_use(), max_steps
     record.state, record.error, record.step = states.RUNNING, None, progress.step
     record.has_saved = saved_step is not None
-    directory.write_record(record)
-    directory.write_config(config)
+    if saved_step is None:  # A run with work in it changes only once its model is known to fit.
+        directory.write_record(record)
+        directory.write_config(config)
     store.clear_staging()
     return Start(record, progress, saved_step)
 
@@ -92,7 +93,7 @@ def _note_other_versions(old: dict[str, str]) -> None:
     new = versions.in_use()
     if old.get("tensorflow") != new.get("tensorflow"):
         logger.warning(
-            "The run was saved with TensorFlow %s and goes on with %s, which may round differently.",
+            "The run was saved with TensorFlow %s and goes on with %s, which may round otherwise.",
             old.get("tensorflow"),
             new.get("tensorflow"),
         )

@@ -1,4 +1,4 @@
-"""Trains a model: in this process, on workers that it starts, or in a job that it was started in."""
+"""Trains a model: in this process, on workers that it starts, or in a job that it has joined."""
 
 import contextlib
 import os
@@ -75,7 +75,7 @@ def _launch(request: Request, stop: signals.StopSignal) -> None:
                         job,
                         stop,
                         timeout_secs=config.worker_timeout_secs,
-                        first_log=directory.worker_log(0),
+                        logs=directory.worker_log(0).parent,
                     )
                 return
             except supervisor.WorkerKilled as killed:

@@ -51,7 +51,9 @@ def work(request: Request, collective: Collective, stop: StopSignal, log: logs.L
                 definition=definition,
                 wiring=wiring,
                 directory=directory,
-                recorder=Recorder(directory, start.record) if is_first else SilentRecorder(),
+                recorder=Recorder(directory, start.record, config)
+                if is_first
+                else SilentRecorder(),
                 exporting=exports,
                 stop=stop,
                 max_steps=max_steps,

@@ -23,7 +23,7 @@ def main() -> None:
 
             try:
                 request = Request.from_json(channel.payload)
-                workers = horovod.HorovodWorkers()
+                workers = horovod.HorovodWorkers(channel.note_arrival)
                 worker.work(request, workers, stop, log)
                 workers.exchange(None)  # Leaving would end Horovod for those still at work.
             except BaseException as error:

@@ -27,6 +27,11 @@ class RunDirectory:
         if not name:
             raise UsageError("The run directory's name is empty. Give it a folder.")
         self.path = Path(os.path.abspath(os.path.expanduser(name)))
+        if wildcard := re.search(r"[*?[\\]", str(self.path)):
+            raise UsageError(
+                f"The run directory {self.path} has a '{wildcard[0]}' in its path, which "
+                "TensorFlow would take for a wildcard. Choose a path without one."
+            )
         self.checkpoints = CheckpointStore(self.path)
         self.metrics = MetricsFile(self.path / "metrics.jsonl")
         self.exports = self.path / "exports"

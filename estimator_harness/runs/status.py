@@ -38,8 +38,11 @@ def read_status(directory: RunDirectory) -> Status:
     was_in_use = directory.is_in_use()
     record = directory.read_record()
     state = record.state
-    if state == states.RUNNING and not was_in_use and not directory.is_in_use():
+    is_in_use = directory.is_in_use()
+    if state == states.RUNNING and not was_in_use and not is_in_use:
         state = states.INTERRUPTED
+    elif state != states.COMPLETED and was_in_use and is_in_use:
+        state = states.RUNNING  # A restart that has not yet come to its first step.
     saved_step, saved = _newest_readable(directory)
     step, last = saved.step, saved.last_validation
     metrics = last.metrics if last else {}

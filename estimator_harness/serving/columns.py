@@ -47,7 +47,7 @@ class Column:
     def _find(self, cells: dict[str, Any]) -> Any:
         if self.name in cells:
             return cells[self.name]
-        spread = []
+        spread: list[Any] = []
         while (key := f"{self.name}[{len(spread)}]") in cells:
             spread.append(cells[key])
         if not spread and self.is_required:
@@ -75,9 +75,9 @@ class Column:
         elif (number := _number(value, from_text)) is not None:
             if kind == "f" and abs(number) <= float(np.finfo(self.dtype).max):
                 return number
-            if kind in "iu" and np.iinfo(self.dtype).min <= number <= np.iinfo(self.dtype).max:
-                if number == int(number):
-                    return int(number)
+            fits = kind in "iu" and np.iinfo(self.dtype).min <= number <= np.iinfo(self.dtype).max
+            if fits and number == int(number):
+                return int(number)
         raise BadCell(f"{value!r:.60} is not {self._kind()}")
 
     def _shaped(self, array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:

@@ -107,7 +107,11 @@ class ControlHook(_Hook):  # type: ignore[misc,valid-type]
         news = duties.agreement.reach(self._stepper.take_losses(), every_step=self._is_watched)
         self._stride = news.stride
         self._check_global_step(session)
-        self._is_over = duties.attend(session, news)
+        try:
+            self._is_over = duties.attend(session, news)
+        except (tf.errors.OutOfRangeError, StopIteration) as error:
+            # Estimator would take either for the end of the input, and call the run done.
+            raise RuntimeError(f"{type(error).__name__}: {error}") from error
         return self._is_over
 
     def end(self, session: Any) -> None:

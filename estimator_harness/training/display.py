@@ -1,6 +1,7 @@
 """Progress on the screen: a bar on a terminal, and plain lines anywhere else."""
 
 import contextlib
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -12,6 +13,13 @@ from estimator_harness.logs import logger
 _LINE_EVERY_SECS = 10
 
 
+def _has_room_for_a_bar() -> bool:
+    try:
+        return all(os.get_terminal_size(sys.stderr.fileno()))
+    except (OSError, ValueError):  # Not a terminal.
+        return False
+
+
 class Display:
     def __init__(
         self, step: int, max_steps: int | None, clock: Callable[[], float] = time.monotonic
@@ -21,7 +29,7 @@ class Display:
         self._last_line = step, clock()
         self._has_line = False
         self._bar = None
-        if sys.stderr.isatty():
+        if _has_room_for_a_bar():
             self._bar = tqdm(
                 initial=step, total=max_steps, unit="step", dynamic_ncols=True, leave=False
             )

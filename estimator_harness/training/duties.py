@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, Protocol
 
 from estimator_harness.config.schema import Config
+from estimator_harness.errors import HarnessError
 from estimator_harness.runs import progress as reasons
 from estimator_harness.runs.progress import Progress
 from estimator_harness.signals import StopSignal
@@ -91,17 +92,22 @@ class Duties:
         progress.loss_sum, progress.loss_count = 0.0, 0
 
     def _validate(self, session: Any) -> bool:
-        """Returns whether this step's checkpoint must be kept. A signal leaves it for the resume."""
+        """Returns whether this step must be saved. A signal leaves validating to the resume."""
         progress, must_save = self.progress, False
         if self.signal_number:
             return False
         weights = self.checkpointer.weights(session, progress.step)
         try:
             values = self.validator.validate(weights, lambda: self.stop.signal_number is not None)
+            metrics = validation.recorded_metrics(values, self.config.metric)
         except validation.Aborted:
             pass
+        except Exception as error:
+            # The training so far is sound. Saving needs all workers, and they share our errors.
+            if self.config.workers == 1 or isinstance(error, HarnessError):
+                self.checkpointer.save(session, progress)
+            raise
         else:
-            metrics = validation.recorded_metrics(values, self.config.metric)
             progress.record_validation(metrics, self.config)
             self.recorder.validation(progress.step, values, metrics)
             must_save = self.exporting.wants_checkpoint(progress)

@@ -38,6 +38,7 @@ def built(
     with internals.op_determinism(config.deterministic):
         seeding.seed_globals(config.seed)
         tf.random.set_seed(config.seed)
+        tf.keras.backend.reset_uids()  # Layers get the names that a new process would give them.
         trial = trial_class(TrialContext(wiring))
         estimator = definitions.build_estimator(trial)
         if announce:

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from estimator_harness.config.schema import Config
 from estimator_harness.config.sources import differences
 from estimator_harness.errors import UsageError
 from estimator_harness.logs import logger
@@ -34,7 +35,8 @@ class SilentRecorder:
 
 
 class Recorder(SilentRecorder):
-    def __init__(self, directory: RunDirectory, record: RunRecord) -> None:
+    def __init__(self, directory: RunDirectory, record: RunRecord, config: Config) -> None:
+        self._config = config
         self._directory = directory
         self._record = record
         self._display: Display | None = None
@@ -59,8 +61,8 @@ class Recorder(SilentRecorder):
             EventWriter(self._directory.path, lambda step: step <= progress.step),
             EventWriter(eval_dir, lambda step: rows.is_saved(step, rows.VALIDATION, progress)),
         ]
-        self._record.step = progress.step
         self._directory.write_record(self._record)
+        self._directory.write_config(self._config)
         self._display = Display(progress.step, self._record.max_steps)
 
     def inexact(self, causes: list[str]) -> None:

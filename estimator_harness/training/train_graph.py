@@ -35,6 +35,12 @@ class TrainGraph:
         self._written = ancestry.writers(self.ops)
         path.check(self.ops)
         _warn_about_gradients(path, self.loss)
+        trainable = tf.compat.v1.trainable_variables()
+        if trainable and not any(variable.op in self._written for variable in trainable):
+            logger.warning(
+                "The train_op changes no trainable variable. A current Keras optimizer does that "
+                "in a graph, unless it has been through context.wrap_optimizer."
+            )
         self._from_own_data = path.local_writers(self.ops)
 
         self._batch = tf.compat.v1.Variable(

@@ -11,6 +11,7 @@ from estimator_harness.compat import estimators
 from estimator_harness.distributed.gradients import GradientPath
 from estimator_harness.distributed.replicas import BroadcastHook
 from estimator_harness.errors import Interrupted, UsageError
+from estimator_harness.graphs import ancestry
 from estimator_harness.logs import logger
 from estimator_harness.runs.directory import RunDirectory
 from estimator_harness.runs.progress import Progress
@@ -143,7 +144,9 @@ class Trainer:
         hook_state = state.HookState([*user_hooks, *self.definition.eval_spec.hooks])
         for hook in reversed(hook_state.hooks):
             self._cleanup.callback(hook.on_trial_close)
-        validator = Validator(self.definition, self.wiring)
+        roots = filter(None, [graph.train_op, self._input.initializer])
+        calls_python = ancestry.calls_python(roots)
+        validator = Validator(self.definition, self.wiring, training_calls_python=calls_python)
         self._cleanup.callback(validator.close)
         validator.check_can_rank()
         self._position = InputPosition(
@@ -197,7 +200,8 @@ class Trainer:
         self._position.probe(session)
         self._duties.checkpointer.restore(session)
         self._graph.start(session, self._position.batches)
-        own = [*self._graph.inexact_causes, *self._position.inexact_causes]
+        parts = self._graph, self._position, self._duties.validator
+        own = [cause for part in parts for cause in part.inexact_causes]
         causes = [cause for each in self.wiring.collective.exchange(own) for cause in each]
         self.recorder.inexact(list(dict.fromkeys(causes)))
         self._cleanup.callback(self.recorder.close)

@@ -1,5 +1,6 @@
 """Validation, with the result that `Estimator.evaluate` gives on the same weights."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,23 +35,37 @@ class _Limit:
 class Validator:
     """Builds its graph at once, so that a mistake in it shows before any training."""
 
-    def __init__(self, definition: Definition, wiring: Wiring) -> None:
+    def __init__(
+        self, definition: Definition, wiring: Wiring, *, training_calls_python: bool = False
+    ) -> None:
+        # A training input that calls Python may draw random numbers at any time, from its threads.
+        self._may_reseed = not training_calls_python
+        self.inexact_causes: list[str] = []
         self._estimator = definition.estimator
         self._spec = definition.eval_spec
         self._wiring = wiring
         self._is_aborted: Callable[[], bool] = lambda: False
         self._is_sharded = wiring.collective.size > 1
-        self._graph = self._build(self._spec.input_fn, self._spec.hooks)
-        self._plan_sharding()
+        with seeding.own_globals(wiring.config.seed):
+            untouched = seeding.globals_state()
+            self._graph = self._build(self._spec.input_fn, self._spec.hooks)
+            self._plan_sharding()
+            if training_calls_python:
+                self._graph.read_one_batch()
+            draws = seeding.globals_state() != untouched
         self._is_endless = self._graph.is_endless()
         self._limit(self._steps())
         self._is_overridden = estimators.overrides_evaluate(self._estimator)
         cause = self._graph.cause_to_rebuild()
         cause = "the Estimator overrides evaluate" if self._is_overridden else cause
         self._is_resident = cause is None
-        self._is_fresh = not self._is_overridden
         if cause:
             logger.info("Validation builds its graph anew each time, because %s.", cause)
+        if cause and draws and training_calls_python and wiring.config.validate_every:
+            self.inexact_causes.append(
+                "validation draws from Python's or NumPy's global generator, which the training "
+                "input may use too (give each its own np.random.default_rng(seed))"
+            )
 
     def check_can_rank(self) -> None:
         """Checks that the config's metric can choose the best step."""
@@ -112,6 +127,11 @@ class Validator:
     ) -> dict[str, Any]:
         """Scores the weights at `prefix`. All workers call it, and get the same result."""
         self._is_aborted = is_aborted
+        seed = self._wiring.config.seed
+        with seeding.own_globals(seed) if self._may_reseed else contextlib.nullcontext():
+            return self._validate(prefix)
+
+    def _validate(self, prefix: str) -> dict[str, Any]:
         spec = self._spec
         if not self._is_overridden:
             return self._run_pass(spec.input_fn, self._steps(), spec.hooks, prefix)
@@ -129,10 +149,9 @@ class Validator:
     def _run_pass(
         self, input_fn: Callable[..., Any], steps: int | None, hooks: Sequence[Any], prefix: str
     ) -> dict[str, Any]:
-        if not self._is_resident and not self._is_fresh:
+        if not self._is_resident:
             self._graph.close()
             self._graph = self._build(input_fn, hooks)
-        self._is_fresh = False
         limit = self._limit(steps)
         collective = self._wiring.collective
 

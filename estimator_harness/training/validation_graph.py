@@ -95,6 +95,18 @@ class ValidationGraph:
             return bool(session.run(self._cardinality) == tf.data.INFINITE_CARDINALITY)
         return False
 
+    def read_one_batch(self) -> None:
+        """Runs an input that calls Python, for whatever else that may do."""
+        initializer = self.input.initializer
+        if initializer is None or not ancestry.calls_python([initializer]):
+            return
+        with (
+            tf.compat.v1.Session(graph=self.graph, config=self._session_config) as session,
+            contextlib.suppress(tf.errors.OpError),  # The validation itself will report it.
+        ):
+            session.run(initializer)
+            session.run([tensor.op for tensor in self.input.tensors])
+
     def run(
         self, prefix: str, limit: int, is_aborted: Callable[[], bool], finish: Callable[..., Any]
     ) -> Any:

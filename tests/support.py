@@ -1,0 +1,97 @@
+"""Reading runs, and running the command. Loads without TensorFlow."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import estimator_harness as eh
+from estimator_harness.cli import main
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+COMMAND = [sys.executable, "-m", "estimator_harness"]
+
+
+def weights(run_or_prefix):
+    import tensorflow as tf
+
+    reader = tf.train.load_checkpoint(str(getattr(run_or_prefix, "checkpoint", run_or_prefix)))
+    return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
+
+
+def largest_difference(first, second):
+    first, second = (each if isinstance(each, dict) else weights(each) for each in (first, second))
+    assert first.keys() == second.keys()
+    numbers = [name for name in first if np.asarray(first[name]).dtype.kind in "iuf"]
+    return max(np.abs(first[name] - second[name]).max(initial=0) for name in numbers)
+
+
+def history(run, kind=None):
+    text = Path(getattr(run, "run_dir", run), "metrics.jsonl").read_text()
+    return [row for row in map(json.loads, text.splitlines()) if kind in (None, row["kind"])]
+
+
+def steps(run, kind):
+    return [row["step"] for row in history(run, kind)]
+
+
+def event_steps(folder, tag):
+    import tensorflow as tf
+
+    return [
+        event.step
+        for path in sorted(Path(folder).glob("events.out.tfevents.*"))
+        for event in tf.compat.v1.train.summary_iterator(str(path))
+        for value in event.summary.value
+        if value.tag == tag
+    ]
+
+
+def command(*arguments):
+    """Runs a command in this process, and returns its exit status."""
+    return main.exit_status(lambda: main.dispatch([str(each) for each in arguments]))
+
+
+def run_process(*arguments, **options):
+    options = {"capture_output": True, "text": True, "timeout": 300, **options}
+    return subprocess.run([str(each) for each in arguments], **options)
+
+
+@contextlib.contextmanager
+def background(*arguments, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([str(each) for each in arguments], **{**pipes, **options}) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_until(condition, process=None, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert process is None or process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.01)
+    return found
+
+
+def saved_steps(run_dir):
+    with contextlib.suppress(eh.UsageError):
+        return eh.load_run(run_dir).checkpoints
+    return []
+
+
+def sets(config):
+    return [f"--set={key}={json.dumps(value)}" for key, value in config.items()]
+
+
+def interrupt_self():
+    os.kill(os.getpid(), signal.SIGINT)

@@ -1,0 +1,258 @@
+"""Many workers give the answer of one, on real Horovod."""
+
+import json
+import re
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from models import FLEXIBLE, batches
+from support import (
+    COMMAND,
+    TESTS,
+    background,
+    history,
+    largest_difference,
+    run_process,
+    saved_steps,
+    sets,
+    wait_until,
+    weights,
+)
+
+import estimator_harness as eh
+
+pytestmark = pytest.mark.horovod
+
+BASE = {"max_steps": 30, "validate_every": 20}
+
+
+def config_of(hyperparameters=None, **changes):
+    return {
+        **BASE,
+        "hyperparameters": {"global_batch_size": 12, **(hyperparameters or {})},
+        **changes,
+    }
+
+
+def under_horovodrun(workers, jobs, folder):
+    """Trains each job in one start of the processes, and returns what they said."""
+    plan = [[name, str(folder / name), config] for name, config in jobs]
+    horovodrun = [Path(sys.executable).with_name("horovodrun"), "-np", workers]
+    done = run_process(*horovodrun, sys.executable, TESTS / "joined_jobs.py", json.dumps(plan))
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def assert_same_answer(many, one):
+    assert largest_difference(many, one) < 1e-5
+    # Estimator's loss is a mean of batch means, and so depends on the batches.
+    per_example = {name: value for name, value in one.metrics.items() if name != "loss"}
+    assert {name: many.metrics[name] for name in per_example} == pytest.approx(
+        per_example, abs=1e-5
+    )
+    losses = [[row["metrics"]["loss"] for row in history(run, "train")] for run in (many, one)]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-5)
+
+
+SAME_ANSWER = {
+    **{
+        name: {"optimizer": name}
+        for name in ("v1", "legacy", "current", "two", "own_gradients", "clipped")
+    },
+    "canned": {"canned": True},
+    "empty_shard": {"validation_records": 1},
+    "running_max": {"running_max": True},
+}
+
+
+@pytest.mark.parametrize("workers", [2, 3])
+def test_the_same_answer_as_one_worker(workers, tmp_path):
+    cases = (
+        SAME_ANSWER
+        if workers == 2
+        else {k: SAME_ANSWER[k] for k in ("v1", "canned", "empty_shard")}
+    )
+    jobs = [(name, config_of(options)) for name, options in cases.items()]
+    jobs += [("accumulated", config_of(accumulate_steps=2))]
+    jobs += [("compressed", config_of(gradient_compression=True))]
+    said = under_horovodrun(workers, jobs, tmp_path)
+
+    ones = {
+        name: eh.train(FLEXIBLE, config_of(options), run_dir=tmp_path / f"one-{name}")
+        for name, options in cases.items()
+    }
+    for name, one in [*ones.items(), ("accumulated", ones["v1"])]:
+        assert_same_answer(eh.load_run(tmp_path / name), one)
+    assert 1e-6 < largest_difference(eh.load_run(tmp_path / "compressed"), ones["v1"]) < 1e-2
+    assert eh.load_run(tmp_path / "v1").metrics["count"] == 203
+    assert "`loss` picks the best step" in said
+    if workers == 2:
+        assert said.count("Take them with context.gradients") == 2  # own_gradients and current
+        assert said.count("Every worker validates on the whole set") == 1  # running_max
+
+
+def test_resume_randomness_and_refusals_in_one_job(tmp_path):
+    noisy = {"dropout": 0.3, "batch_norm": True}
+    eh.train(FLEXIBLE, config_of(max_steps=11), run_dir=tmp_path / "grown")
+    jobs = [
+        ("straight", config_of(noisy)),
+        ("resumed", config_of(noisy, max_steps=13)),
+        ("resumed", config_of(noisy)),
+        ("grown", config_of()),
+        ("shrunk", config_of(max_steps=11)),
+        ("unwrapped", config_of({"unwrapped": True})),
+        ("unsharded", config_of({"unsharded": True})),
+        ("endless", config_of(max_steps=None)),
+        ("masks", config_of({"dropout": 0.5})),
+    ]
+    said = under_horovodrun(2, jobs, tmp_path)
+
+    assert (
+        largest_difference(*(eh.load_run(tmp_path / name) for name in ("straight", "resumed"))) == 0
+    )
+    one = eh.train(FLEXIBLE, config_of(), run_dir=tmp_path / "one")
+    shrunk = eh.train(FLEXIBLE, config_of(), run_dir=tmp_path / "shrunk")
+    assert largest_difference(eh.load_run(tmp_path / "grown"), one) < 1e-5
+    assert largest_difference(shrunk, one) < 1e-5
+    assert "saved with workers=1. Each worker's input starts anew and skips ahead 11 steps" in said
+    assert re.search("unwrapped: .*wrap_optimizer", said)
+    assert re.search("unsharded: .*wrap_dataset", said)
+    assert re.search("endless: .*Set max_steps", said)
+    draws = re.findall(r"first draw: (\S+)", said)
+    assert len(set(draws)) == len(draws) == 2
+
+    # Validation scores the statistics that are saved, which are the first worker's.
+    run = eh.load_run(tmp_path / "straight")
+    trial = run.estimator()
+    assert trial.evaluate(batches)["auc"] == pytest.approx(run.metrics["auc"], abs=1e-6)
+
+
+def train_command(run_dir, config):
+    return [*COMMAND, "train", FLEXIBLE, f"--run_dir={run_dir}", *sets({"workers": 2, **config})]
+
+
+def workers_of(process, run_dir):
+    wait_until(lambda: saved_steps(run_dir), process)
+    return psutil.Process(process.pid).children(recursive=True)
+
+
+def assert_gone(processes):
+    def is_gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    assert processes
+    wait_until(lambda: all(map(is_gone, processes)), seconds=30)
+
+
+def test_digits_on_two_workers_exports_no_horovod_op(run_dir):
+    done = run_process(
+        *COMMAND,
+        "train",
+        "digits",
+        "--set=workers=2",
+        "--set=max_steps=500",
+        f"--run_dir={run_dir}",
+    )
+    assert done.returncode == 0, done.stderr
+    run = eh.load_run(run_dir)
+    assert run.metrics["accuracy"] >= 0.95
+    assert b"orovod" not in Path(run.exports["digits"], "saved_model.pb").read_bytes()
+    assert sorted(path.name for path in (run_dir / "logs").iterdir()) == [
+        "worker-0.log",
+        "worker-1.log",
+    ]
+    assert done.stderr.count("validation") == 1
+
+
+def test_a_killed_worker_and_a_signal_leave_the_result_alone(tmp_path, monkeypatch):
+    config = config_of({"dropout": 0.3}, max_steps=10**6, checkpoint_every=10)
+    with monkeypatch.context() as patch:
+        patch.setenv("FAULT", "die_once:1:15")
+        patch.setenv("FAULT_MARKER", str(tmp_path / "died"))
+        with background(*train_command(tmp_path / "run", config)) as process:
+            wait_until(lambda: max(saved_steps(tmp_path / "run"), default=0) > 20, process)
+            workers = workers_of(process, tmp_path / "run")
+            listening = [
+                each
+                for worker in (psutil.Process(process.pid), *workers)
+                for each in worker.net_connections()
+                if each.status == psutil.CONN_LISTEN
+            ]
+            process.send_signal(signal.SIGTERM)
+            _, said = process.communicate()
+    assert process.returncode == 143
+    assert "Worker 1 was killed by SIGKILL. Restarting from the last checkpoint (1 of 3)" in said
+    assert {each.laddr.ip for each in listening} == {"127.0.0.1"}
+    assert_gone(workers)
+
+    stopped = eh.load_run(tmp_path / "run")
+    assert stopped.state == "interrupted"
+    straight = eh.train(
+        FLEXIBLE, {**config, "workers": 2, "max_steps": stopped.step}, run_dir=tmp_path / "straight"
+    )
+    assert largest_difference(straight, stopped) == 0
+
+
+def test_a_stop_on_one_worker_stops_all(run_dir, monkeypatch):
+    monkeypatch.setenv("FAULT", "stop:1:7")
+    run = eh.train(FLEXIBLE, config_of(workers=2), run_dir=run_dir)
+    assert (run.state, run.checkpoints, weights(run)["global_step"]) == ("completed", [7], 7)
+
+
+@pytest.mark.parametrize(
+    ("fault", "changes", "message"),
+    [
+        (
+            "raise:1:7",
+            {},
+            r"^Error: Worker 1 failed\.\nTraceback(.|\n)*in fault_raise\n.*\n.*the user's own bug",
+        ),
+        ("die:0:7", {"max_restarts": 0}, "Worker 0 was killed by SIGKILL.*max_restarts=0"),
+        ("hang:0:7", {"worker_timeout_secs": 10}, "Worker 0 is frozen"),
+        ("1", {"worker_timeout_secs": 10}, "Worker 1 is frozen"),
+        ("freeze:1:7", {"worker_timeout_secs": 10}, "Worker 1 is frozen"),
+        ("drift:1:7", {}, "drifted apart: at step 10, 'hidden'"),
+    ],
+)
+def test_a_fault_ends_the_job_with_its_cause(fault, changes, message, run_dir, monkeypatch):
+    monkeypatch.setenv("FAULT" if ":" in fault else "STUCK_INPUT", fault)
+    config = config_of(checkpoint_every=5, metric="auc", **changes)
+    with background(*train_command(run_dir, config)) as process:
+        workers = workers_of(process, run_dir)
+        _, said = process.communicate(timeout=60)
+    assert process.returncode == 1
+    assert re.search(message, said, re.MULTILINE), said
+    assert "Horovod" not in said
+    assert_gone(workers)
+    assert (eh.load_run(run_dir).state, saved_steps(run_dir)) == ("failed", [5])
+
+
+def test_workers_end_when_the_launcher_is_killed(run_dir):
+    with background(
+        *train_command(run_dir, config_of(max_steps=10**6, checkpoint_every=5))
+    ) as process:
+        workers = workers_of(process, run_dir)
+        process.kill()
+    assert_gone(workers)
+    assert eh.load_run(run_dir).state == "interrupted"
+
+
+def test_a_binarys_flags_reach_every_worker(tmp_path):
+    done = run_process(
+        sys.executable,
+        TESTS / "flagged_binary.py",
+        "--shift=2.5",
+        "--tag=a",
+        "--tag=b",
+        "--set=workers=2",
+        f"--run_dir={tmp_path}/run",
+    )
+    assert done.returncode == 0, done.stderr
+    assert eh.load_run(tmp_path / "run").metrics["shifts"] == [2.5, 2.5]
+    assert eh.load_run(tmp_path / "run").metrics["tags"] == [2, 2]
