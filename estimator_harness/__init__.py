@@ -1,7 +1,7 @@
 """Run tf.estimator models on current TensorFlow.
 
 Importing this package makes `tf.estimator` work, but does not itself import TensorFlow.
-The names in `__all__` are the whole public interface; every submodule is private.
+The public interface is `__all__`, here and in the subpackages that it names.
 """
 
 import importlib as _importlib
@@ -11,9 +11,11 @@ from estimator_harness.compat import activation as _activation
 from estimator_harness.errors import HarnessError, RunError, UsageError
 
 if _typing.TYPE_CHECKING:
+    from estimator_harness import embedding, keras, precision
     from estimator_harness.cli.main import main
     from estimator_harness.jobs.run import Run, load_run
     from estimator_harness.jobs.train import train
+    from estimator_harness.keras.trial import KerasTrial
     from estimator_harness.trial.base import EstimatorTrial
     from estimator_harness.trial.context import TrialContext
     from estimator_harness.trial.hooks import RunHook
@@ -22,19 +24,24 @@ if _typing.TYPE_CHECKING:
 __all__ = [
     "EstimatorTrial",
     "HarnessError",
+    "KerasTrial",
     "MetricReducer",
     "Run",
     "RunError",
     "RunHook",
     "TrialContext",
     "UsageError",
+    "embedding",
+    "keras",
     "load_run",
     "main",
+    "precision",
     "train",
 ]
 
 _HOMES = {
     "EstimatorTrial": "trial.base",
+    "KerasTrial": "keras.trial",
     "MetricReducer": "trial.reducers",
     "Run": "jobs.run",
     "RunHook": "trial.hooks",
@@ -46,8 +53,10 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> _typing.Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _HOMES:
+        return _importlib.import_module(f"{__name__}.{name}")
     return getattr(_importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 

@@ -22,8 +22,9 @@ class ShowsItsDraws(Flexible):
         return super().model_fn(features, labels, mode)
 
 
-for name, run_dir, config in json.loads(sys.argv[1]):
+model = sys.argv[1]
+for name, run_dir, config in json.loads(sys.argv[2]):
     try:
-        eh.train(ShowsItsDraws if name == "masks" else Flexible, config, run_dir=run_dir)
-    except eh.UsageError as refusal:
+        eh.train(ShowsItsDraws if name == "masks" else model, config, run_dir=run_dir)
+    except eh.HarnessError as refusal:
         print(f"{name}: {refusal}")

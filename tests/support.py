@@ -28,7 +28,7 @@ def weights(run_or_prefix):
 
 def largest_difference(first, second):
     first, second = (each if isinstance(each, dict) else weights(each) for each in (first, second))
-    assert first.keys() == second.keys()
+    assert first.keys() == second.keys(), first.keys() ^ second.keys()
     numbers = [name for name in first if np.asarray(first[name]).dtype.kind in "iuf"]
     return max(np.abs(first[name] - second[name]).max(initial=0) for name in numbers)
 
@@ -95,3 +95,14 @@ def sets(config):
 
 def interrupt_self():
     os.kill(os.getpid(), signal.SIGINT)
+
+
+def under_horovodrun(workers, model, jobs, folder):
+    """Trains each job in one start of the processes, and returns what they said."""
+    plan = [[name, str(folder / name), config] for name, config in jobs]
+    horovodrun = [Path(sys.executable).with_name("horovodrun"), "-np", workers]
+    done = run_process(
+        *horovodrun, sys.executable, TESTS / "joined_jobs.py", model, json.dumps(plan)
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr

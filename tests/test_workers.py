@@ -1,6 +1,5 @@
 """Many workers give the answer of one, on real Horovod."""
 
-import json
 import re
 import signal
 import sys
@@ -18,6 +17,7 @@ from support import (
     run_process,
     saved_steps,
     sets,
+    under_horovodrun,
     wait_until,
     weights,
 )
@@ -35,15 +35,6 @@ def config_of(hyperparameters=None, **changes):
         "hyperparameters": {"global_batch_size": 12, **(hyperparameters or {})},
         **changes,
     }
-
-
-def under_horovodrun(workers, jobs, folder):
-    """Trains each job in one start of the processes, and returns what they said."""
-    plan = [[name, str(folder / name), config] for name, config in jobs]
-    horovodrun = [Path(sys.executable).with_name("horovodrun"), "-np", workers]
-    done = run_process(*horovodrun, sys.executable, TESTS / "joined_jobs.py", json.dumps(plan))
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout + done.stderr
 
 
 def assert_same_answer(many, one):
@@ -78,7 +69,7 @@ def test_the_same_answer_as_one_worker(workers, tmp_path):
     jobs = [(name, config_of(options)) for name, options in cases.items()]
     jobs += [("accumulated", config_of(accumulate_steps=2))]
     jobs += [("compressed", config_of(gradient_compression=True))]
-    said = under_horovodrun(workers, jobs, tmp_path)
+    said = under_horovodrun(workers, FLEXIBLE, jobs, tmp_path)
 
     ones = {
         name: eh.train(FLEXIBLE, config_of(options), run_dir=tmp_path / f"one-{name}")
@@ -108,7 +99,7 @@ def test_resume_randomness_and_refusals_in_one_job(tmp_path):
         ("endless", config_of(max_steps=None)),
         ("masks", config_of({"dropout": 0.5})),
     ]
-    said = under_horovodrun(2, jobs, tmp_path)
+    said = under_horovodrun(2, FLEXIBLE, jobs, tmp_path)
 
     assert (
         largest_difference(*(eh.load_run(tmp_path / name) for name in ("straight", "resumed"))) == 0

@@ -78,6 +78,16 @@ def call_model_fn(estimator: Any, features: Any, labels: Any, mode: str) -> Any:
     return estimator._call_model_fn(features, labels, mode, estimator.config)
 
 
+def around_model_fn(estimator: Any, around: Callable[[Callable[[], Any]], Any]) -> dict[str, Any]:
+    """The field that has each call of the model_fn go through `around`."""
+    stock = type(estimator)._call_model_fn
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return around(lambda: stock(estimator, *args, **kwargs))
+
+    return {"_call_model_fn": call}
+
+
 def create_global_step(estimator: Any) -> Any:
     return estimator._create_and_assert_global_step(tf.compat.v1.get_default_graph())
 

@@ -9,7 +9,18 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.framework import auto_control_deps_utils, config, op_def_registry
+from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.training import saver as saver_lib
+
+ResourceVariable = resource_variable_ops.ResourceVariable
+
+
+def add_control_input(op: tf.Operation, first: tf.Operation) -> None:
+    op._add_control_input(first)
+
+
+def is_eager_dataset(dataset: Any) -> bool:
+    return not tf.is_symbolic_tensor(dataset._variant_tensor)
 
 
 def replace_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
@@ -136,6 +147,12 @@ def set_keras_seed_source(source: random.Random | None) -> None:
     backend._SEED_GENERATOR.generator = source
 
 
-def keras_seed_source() -> random.Random | None:
+@contextlib.contextmanager
+def keras_seeds_from(source: random.Random) -> Iterator[None]:
     backend = sys.modules[tf.keras.backend.get_uid.__module__]
-    return getattr(backend._SEED_GENERATOR, "generator", None)
+    previous = getattr(backend._SEED_GENERATOR, "generator", None)
+    set_keras_seed_source(source)
+    try:
+        yield
+    finally:
+        set_keras_seed_source(previous)

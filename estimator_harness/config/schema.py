@@ -52,6 +52,12 @@ def _non_negative(value: Any) -> float:
     raise _Expected("a number of at least 0")
 
 
+def _loss_scale(value: Any) -> str | float:
+    if value == "dynamic" or (_is_number(value) and 0 < value < math.inf):
+        return value
+    raise _Expected("'dynamic' or a number above 0")
+
+
 def _boolean(value: Any) -> bool:
     if isinstance(value, bool):
         return value
@@ -126,12 +132,20 @@ class Config:
     worker_timeout_secs: float = _key(600, _seconds)
     accumulate_steps: int = _key(1, _integer(1))
     gradient_compression: bool = _key(False, _boolean, fixed=True)
+    precision: str = _key("float32", _one_of("float32", "float16", "bfloat16"), fixed=True)
+    loss_scale: str | float = _key("dynamic", _loss_scale, fixed=True)
+    graph_rewrite: bool = _key(False, _boolean, fixed=True)
 
     def __post_init__(self) -> None:
         if self.early_stopping.patience and not self.validate_every:
             raise UsageError(
                 "Config key 'early_stopping.patience' counts validations, but only the last step "
                 "would be validated. Set 'validate_every' too."
+            )
+        if self.graph_rewrite and self.precision != "float32":
+            raise UsageError(
+                f"Config key 'graph_rewrite' needs a float32 model, but 'precision' is "
+                f"{self.precision}. Choose one of the two."
             )
         if self.hosts and self.workers > host_slots(self.hosts):
             raise UsageError(

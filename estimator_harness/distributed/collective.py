@@ -26,6 +26,11 @@ class Collective(Protocol):
     def broadcast(self, tensor: "tf.Tensor") -> "tf.Tensor":
         """The first worker's tensor."""
 
+    def all_to_all(
+        self, values: "tf.Tensor", counts: "tf.Tensor"
+    ) -> tuple["tf.Tensor", "tf.Tensor"]:
+        """Sends each worker its count of `values`, in turn. Returns what came, and its counts."""
+
 
 class OneWorker:
     rank = local_rank = 0
@@ -38,3 +43,8 @@ class OneWorker:
         return tensor
 
     concat = broadcast = sum
+
+    def all_to_all(
+        self, values: "tf.Tensor", counts: "tf.Tensor"
+    ) -> tuple["tf.Tensor", "tf.Tensor"]:
+        return values, counts

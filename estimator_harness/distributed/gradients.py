@@ -1,28 +1,26 @@
-"""The one path that gradients take from a loss to an optimizer: accumulate, then average.
+"""The one path that gradients take: unscale, accumulate, average, agree on overflow, apply.
 
-    with GradientPath(collective, ...).active() as path:
-        ...                        # the model_fn, whose wrapped optimizers call path.reduce
-    path.check(train_op)
-
-A step of several batches needs no branch in the graph: the loop runs `accumulate_op` on all
-batches but the last, and the model's own train_op on that one.
+with GradientPath(...).active() as path:
+    ...                    # the model_fn, whose wrapped optimizers call `take` and `apply`
 """
 
-import collections
 import contextlib
 import contextvars
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from estimator_harness.compat import internals
+from estimator_harness.compat.optimizers import ScaleSetting
+from estimator_harness.distributed import averaging
 from estimator_harness.distributed.collective import Collective
+from estimator_harness.distributed.loss_scale import LossScale, all_finite, state_variable
 from estimator_harness.errors import UsageError
 from estimator_harness.graphs import ancestry, random_ops
 
-# A dense tensor, IndexedSlices or None.
-Gradient = Any
+# Gradients, each with its variable. A gradient is a tensor, IndexedSlices or None.
+Pairs = list[tuple[Any, Any]]
 
 _active: contextvars.ContextVar["GradientPath | None"] = contextvars.ContextVar(
     "gradient_path", default=None
@@ -30,8 +28,26 @@ _active: contextvars.ContextVar["GradientPath | None"] = contextvars.ContextVar(
 
 
 def active_path() -> "GradientPath | None":
-    """The path of the training graph that is being built, if it has anything to do."""
+    """The path of the training graph that is being built."""
     return _active.get()
+
+
+def take(
+    compute: Callable[[tf.Tensor | None], Iterable[Any]], *, has_own_scale: bool = False
+) -> Pairs:
+    """Returns the global batch's gradients.
+
+    Args:
+        compute: Returns one batch's pairs, for the loss times its argument unless that is None.
+        has_own_scale: Whether a stock loss-scale optimizer sees to the scaling.
+    """
+    path = active_path()
+    return path.take(compute, has_own_scale) if path else list(compute(None))
+
+
+def is_shard(variable: Any) -> bool:
+    """Whether a variable holds this worker's part of a table, whose gradient is its own."""
+    return getattr(variable, "is_shard", False)
 
 
 def _is_local_source(op: tf.Operation) -> bool:
@@ -40,147 +56,167 @@ def _is_local_source(op: tf.Operation) -> bool:
 
 
 class GradientPath:
-    def __init__(self, collective: Collective, *, accumulate_steps: int, compress: bool) -> None:
-        self._collective = collective
-        self._accumulate_steps = accumulate_steps
-        self._compress = compress
-        self._reduced: set[tf.Operation] = set()
-        self._accumulations: list[tf.Operation] = []
-        self.own_variables: list[tf.Variable] = []
+    def __init__(
+        self,
+        collective: Collective,
+        *,
+        accumulate_steps: int,
+        compress: bool,
+        scale_setting: Callable[[], ScaleSetting | None],
+    ) -> None:
+        self.workers = collective.size
+        # Into how many batches a global batch is cut.
+        self.shares = collective.size * accumulate_steps
+        self.accumulator = averaging.Accumulator()
+        # The ops that give gradients of the global batch.
+        self.reduced: set[tf.Operation] = set()
+        # Whether the model has had gradients in its hands before they were.
         self.reduced_late = False
-
-    @property
-    def shares(self) -> int:
-        """Into how many batches a global batch is cut."""
-        return self._collective.size * self._accumulate_steps
-
-    @property
-    def setting(self) -> str:
-        """The config that makes this path necessary, for messages."""
-        if self._collective.size > 1:
-            return f"workers={self._collective.size}"
-        return f"accumulate_steps={self._accumulate_steps}"
+        # The loss scale in force, ours or a stock optimizer's.
+        self.reported_scale: Any = None
+        self._collective = collective
+        self._accumulates = accumulate_steps > 1
+        self._compress = compress
+        self.scale_setting = scale_setting
+        self._scale: LossScale | None = None
+        # For the reduced ops of a scaled loss: whether all that were reduced with it are finite.
+        self._is_finite: dict[tf.Operation, tf.Tensor] = {}
 
     @contextlib.contextmanager
     def active(self) -> Iterator["GradientPath"]:
-        token = _active.set(self if self.shares > 1 else None)
+        token = _active.set(self)
         try:
             yield self
         finally:
             _active.reset(token)
 
-    def reduce(self, gradients: Sequence[Gradient], *, late: bool = False) -> list[Gradient]:
-        """Returns the gradients of the global batch. Those that already are stay as they are.
+    @contextlib.contextmanager
+    def _suspended(self) -> Iterator[None]:
+        """Lets an optimizer call its base class, or an optimizer inside it, undisturbed."""
+        token = _active.set(None)
+        try:
+            yield
+        finally:
+            _active.reset(token)
 
-        Args:
-            late: Whether the model has had the gradients in its hands before this call.
-        """
-        result = [_as_gradient(gradient) for gradient in gradients]
-        pending = self._unreduced(result)
-        if not pending:
-            return result
-        self.reduced_late |= late
+    def take(
+        self, compute: Callable[[tf.Tensor | None], Iterable[Any]], has_own_scale: bool
+    ) -> Pairs:
+        setting = None if has_own_scale else self.scale_setting()
+        if setting and self._scale is None:
+            self._scale = LossScale(setting)
+            self.reported_scale = self._scale.variable
+        scale = self._scale.value if self._scale and setting else None
+        with self._suspended():
+            pairs = _converted(compute(scale))
+        if self.shares == 1 and not (setting or has_own_scale):
+            return pairs
+        return self._reduce(pairs, self._unreduced(pairs), scale, is_scaled=has_own_scale)
+
+    def apply(
+        self, update: Callable[[Pairs], Any], given: Iterable[Any], has_own_scale: bool
+    ) -> Any:
+        """Calls `update` with the global batch's gradients, unless they have overflowed."""
+        pairs = _converted(given)
+        is_scaled = not has_own_scale and self.scale_setting() is not None
+        pending = self._unreduced(pairs) if self.shares > 1 or has_own_scale else []
+        if is_scaled and not all(
+            self._finite_flags([pair]) for pair in pairs if pair[0] is not None
+        ):
+            raise UsageError(
+                "The optimizer got gradients that went round the loss scale, and small ones would "
+                "round to zero. Take them with context.gradients(loss, variables), or with the "
+                "wrapped optimizer's own minimize, after the precision has been set."
+            )
+        if pending and has_own_scale and self.shares > 1 and internals.is_in_control_flow():
+            raise UsageError(
+                "Each worker's loss-scale optimizer would decide alone whether to skip a step. "
+                "Wrap the outer one: context.wrap_optimizer(LossScaleOptimizer(optimizer))"
+            )
+        self.reduced_late |= self.shares > 1 and any(not is_shard(pairs[i][1]) for i in pending)
+        pairs = self._reduce(pairs, pending, None, is_scaled=has_own_scale)
+        with self._suspended():
+            if not is_scaled:
+                return update(pairs)
+            return _unless_overflowed(
+                tf.reduce_all(self._finite_flags(pairs)), lambda: update(pairs)
+            )
+
+    def _reduce(
+        self, pairs: Pairs, pending: Sequence[int], scale: tf.Tensor | None, *, is_scaled: bool
+    ) -> Pairs:
+        gradients = {index: pairs[index][0] for index in pending}
+        shared = [index for index in pending if not is_shard(pairs[index][1])]
         with tf.name_scope("harness_gradients"):
-            totals = [self._accumulate(result[index]) for index in pending]
-            for index, mean in zip(pending, self._average(totals), strict=True):
-                result[index] = mean
-                self._reduced.update(part.op for part in _parts(mean))
-        return result
+            for index, gradient in gradients.items():
+                if self._accumulates:
+                    gradient = self.accumulator.total(gradient)
+                # Before the sum, which then stays within float16's range.
+                divisor = self.shares if scale is None else self.shares * scale
+                gradients[index] = averaging.divided(gradient, divisor)
+            if self.workers > 1:
+                sums = averaging.sum_over_workers(
+                    [gradients[index] for index in shared],
+                    self._collective,
+                    compress=self._compress,
+                )
+                gradients.update(zip(shared, sums, strict=True))
+            ops = [part.op for each in gradients.values() for part in averaging.parts_of(each)]
+            self.reduced.update(ops)
+            if gradients and (is_scaled or scale is not None):
+                is_finite = self._agree_on_finite(gradients.values(), len(shared) < len(pending))
+                self._is_finite.update(dict.fromkeys(ops, is_finite))
+        return [
+            (gradients.get(i, gradient), variable) for i, (gradient, variable) in enumerate(pairs)
+        ]
 
-    def _unreduced(self, gradients: Sequence[Gradient]) -> list[int]:
-        ops = {i: ancestry.op_of(each) for i, each in enumerate(gradients) if each is not None}
-        if not self._reduced:
-            return list(ops)
-        behind = ancestry.ancestors(ops.values(), control=False, stop_at=self._reduced)
-        reduced = ancestry.fed_by(self._reduced.__contains__, behind) - self._local(behind)
-        return [index for index, op in ops.items() if op not in reduced]
+    def _agree_on_finite(self, gradients: Iterable[Any], has_shards: bool) -> tf.Tensor:
+        # An overflow anywhere is in every worker's average, but in one worker's shard alone.
+        is_finite = all_finite([averaging.parts_of(gradient)[0] for gradient in gradients])
+        if has_shards and self.workers > 1:
+            is_finite = tf.equal(self._collective.sum(tf.cast(is_finite, tf.int32)), self.workers)
+        return is_finite
+
+    def _behind(self, pairs: Pairs) -> set[tf.Operation]:
+        ops = (ancestry.op_of(gradient) for gradient, _ in pairs if gradient is not None)
+        return ancestry.ancestors(ops, control=False, stop_at=self.reduced)
+
+    def _finite_flags(self, pairs: Pairs) -> list[tf.Tensor]:
+        flags = {self._is_finite[op].op for op in self._behind(pairs) if op in self._is_finite}
+        return [op.outputs[0] for op in ancestry.in_order(flags)]
+
+    def _unreduced(self, pairs: Pairs) -> list[int]:
+        behind = self._behind(pairs) if self.reduced else set()
+        done = ancestry.fed_by(self.reduced.__contains__, behind) - self._local(behind)
+        present = ((i, gradient) for i, (gradient, _) in enumerate(pairs) if gradient is not None)
+        return [index for index, gradient in present if ancestry.op_of(gradient) not in done]
 
     def _local(self, ops: set[tf.Operation]) -> set[tf.Operation]:
-        return ancestry.fed_by(_is_local_source, ops, stop_at=self._reduced)
-
-    def _accumulate(self, gradient: Gradient) -> Gradient:
-        """Adds the step's earlier batches to `gradient`, and forgets them for the next step."""
-        if self._accumulate_steps == 1:
-            return gradient
-        if internals.is_in_control_flow():
-            raise UsageError(
-                "accumulate_steps can't reach gradients inside a tf.cond, a loop or a tf.function. "
-                "Take them outside it, with context.gradients."
-            )
-        is_sparse = isinstance(gradient, tf.IndexedSlices)
-        totals = [self._accumulate_part(part, is_sparse) for part in _parts(gradient)]
-        return tf.IndexedSlices(*totals, gradient.dense_shape) if is_sparse else totals[0]
-
-    def _accumulate_part(self, part: tf.Tensor, is_sparse: bool) -> tf.Tensor:
-        with tf.init_scope():
-            # Of no fixed shape: a gradient's may be unknown, and sparse rows pile up.
-            empty = tf.zeros([0] if is_sparse else [], part.dtype)
-            store = tf.compat.v1.Variable(
-                empty, False, collections=[], use_resource=True, shape=tf.TensorShape(None)
-            )
-        if is_sparse:
-            flat = tf.concat([store.read_value(), tf.reshape(part, [-1])], 0)
-            total = tf.reshape(flat, tf.concat([[-1], tf.shape(part)[1:]], 0))
-            total.set_shape(part.shape[:0].concatenate([None]).concatenate(part.shape[1:]))
-        else:
-            flat = total = tf.ensure_shape(store.read_value() + part, part.shape)
-        self.own_variables.append(store)
-        self._accumulations.append(store.assign(flat, read_value=False))
-        with tf.control_dependencies([total]):
-            cleared = store.assign(empty, read_value=False)
-        with tf.control_dependencies([cleared]):
-            return tf.identity(total)
-
-    def _average(self, gradients: Sequence[Gradient]) -> list[Gradient]:
-        means: list[Gradient] = list(gradients)
-        dense = collections.defaultdict(list)
-        for index, gradient in enumerate(gradients):
-            if isinstance(gradient, tf.IndexedSlices):
-                values = self._send(self._collective.concat, gradient.values)
-                indices = tf.identity(self._collective.concat(gradient.indices))
-                means[index] = tf.IndexedSlices(values, indices, gradient.dense_shape)
-            elif self._collective.size == 1:
-                means[index] = gradient / self.shares
-            else:
-                dense[gradient.dtype].append(index)
-        for group in dense.values():  # One round for all, since latency rules.
-            flat = [tf.reshape(gradients[index], [-1]) for index in group]
-            fused = self._send(self._collective.sum, tf.concat(flat, 0))
-            pieces = tf.split(fused, tf.stack([tf.size(each) for each in flat]), num=len(flat))
-            for index, piece in zip(group, pieces, strict=True):
-                means[index] = tf.reshape(piece, tf.shape(gradients[index]))
-                means[index].set_shape(gradients[index].shape)
-        return means
-
-    def _send(self, operation: Any, tensor: tf.Tensor) -> tf.Tensor:
-        share = tensor / self.shares  # First, so that the sum stays within float16's range.
-        if self._compress and self._collective.size > 1:
-            return tf.cast(operation(tf.cast(share, tf.float16)), tensor.dtype)
-        return operation(share)
+        return ancestry.fed_by(_is_local_source, ops, stop_at=self.reduced)
 
     def local_writers(self, ops: set[tf.Operation]) -> dict[tf.Operation, list[tf.Operation]]:
         """The variables that `ops` change by a value of this one batch, with the ops that do."""
         return ancestry.writers(self._local(ops))
 
-    def check(self, ops: set[tf.Operation]) -> None:
-        """Refuses a train_op, given as all its ops, that would train on one share alone."""
-        if self.shares == 1:
-            return
-        local = self.local_writers(ops)
-        names = [each.op.name for each in tf.compat.v1.trainable_variables() if each.op in local]
-        if names or not self._reduced & ops:
-            which = f"'{names[0]}'" if names else "the model"
-            raise UsageError(
-                f"With {self.setting}, gradients must be averaged, but those that train {which} "
-                "are not. Wrap each optimizer: optimizer = context.wrap_optimizer(optimizer)"
-            )
+    def count_overflows(self, train_op: tf.Operation, ops: set[tf.Operation]) -> tf.Tensor | None:
+        """Adjusts the scale after `train_op`, and returns the number of overflows in a row."""
+        flags = {flag.op for op, flag in self._is_finite.items() if op in ops}
+        if not flags:
+            return None
+        streak = state_variable("overflows_in_a_row", 0)
+        with tf.control_dependencies([train_op]):
+            is_finite = tf.reduce_all([op.outputs[0] for op in ancestry.in_order(flags)])
+            updates = [self._scale.update(is_finite)] if self._scale else []
+            count = tf.where(is_finite, 0, streak + 1)
+        with tf.control_dependencies([*updates, streak.assign(count, read_value=False)]):
+            return tf.identity(count)
 
     def accumulate_op(self, ops: set[tf.Operation]) -> tf.Operation:
         """What to run in place of a train_op, given as all its ops, until a step's last batch."""
-        stores = {store.op for store in self.own_variables}
+        stores = {store.op for store in self.accumulator.variables}
         written = ancestry.writers(ops)
-        accumulations = [op for op in self._accumulations if op.inputs[0].op in written]
-        if ancestry.ancestors(accumulations) & self._reduced:
+        keep_ops = [op for op in self.accumulator.keep_ops if op.inputs[0].op in written]
+        if ancestry.ancestors(keep_ops) & self.reduced:
             raise UsageError(
                 "accumulate_steps can't be used when one gradient waits for another's update, "
                 "because the first is only applied at the end of a step. Group the optimizers' "
@@ -193,18 +229,39 @@ class GradientPath:
             for op in writers
             if resource not in stores
             and op.graph.is_fetchable(op)
-            and not ancestry.ancestors([op]) & self._reduced
+            and not ancestry.ancestors([op]) & self.reduced
         ]
-        return tf.group(*accumulations, *ancestry.in_order(side_effects))
+        return tf.group(*keep_ops, *ancestry.in_order(side_effects))
 
 
-def _as_gradient(value: Any) -> Gradient:
-    if value is None or isinstance(value, tf.IndexedSlices):
-        return value
-    return tf.convert_to_tensor(value)
+def _converted(pairs: Iterable[Any]) -> Pairs:
+    return [
+        (
+            each if isinstance(each, tf.IndexedSlices | None) else tf.convert_to_tensor(each),
+            variable,
+        )
+        for each, variable in pairs
+    ]
 
 
-def _parts(gradient: Gradient) -> list[tf.Tensor]:
-    if isinstance(gradient, tf.IndexedSlices):
-        return [gradient.values, gradient.indices]
-    return [gradient]
+def _unless_overflowed(is_finite: tf.Tensor, update: Callable[[], Any]) -> tf.Operation:
+    global_step = tf.compat.v1.train.get_global_step()
+    scope = tf.compat.v1.get_default_graph().get_name_scope()
+    counts_steps = False
+
+    def apply() -> tf.Tensor:
+        nonlocal counts_steps
+        graph = tf.compat.v1.get_default_graph()
+        with graph.name_scope(f"{scope}/" if scope else None):  # Slots keep their usual names.
+            result = tf.group(update())
+        handle = graph.capture(global_step.handle) if graph.building_function else global_step
+        counts_steps = handle.op in ancestry.writers(ancestry.ancestors([result]))
+        with tf.control_dependencies([result]):
+            return tf.constant(True)
+
+    def skip() -> tf.Tensor:
+        # A skipped step counts too, where the update would have counted it.
+        with tf.control_dependencies([global_step.assign_add(1)] if counts_steps else []):
+            return tf.constant(False)
+
+    return tf.cond(is_finite, apply, skip).op

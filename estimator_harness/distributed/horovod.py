@@ -69,7 +69,11 @@ class HorovodWorkers:
     def broadcast(self, tensor: tf.Tensor) -> tf.Tensor:
         return self._op(self._hvd.broadcast, tensor, root_rank=0)
 
-    def _op(self, function: Any, tensor: tf.Tensor, **arguments: Any) -> tf.Tensor:
+    def all_to_all(self, values: tf.Tensor, counts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        received, received_counts = self._op(self._hvd.alltoall, values, splits=counts)
+        return tf.ensure_shape(received, [None]), tf.reshape(received_counts, [self.size])
+
+    def _op(self, function: Any, tensor: tf.Tensor, **arguments: Any) -> Any:
         # Horovod pairs ops by name, which must not depend on what else a worker has built.
         count = self._counts.setdefault(function.__name__, itertools.count())
         # Horovod has no bfloat16, and float32 holds it exactly.
@@ -81,7 +85,7 @@ class HorovodWorkers:
             with tf.control_dependencies([arrival]):
                 name = f"harness_{function.__name__}_{next(count)}"
                 result = function(sent, name=name, **arguments)
-        return tf.cast(result, tensor.dtype.base_dtype)
+        return result if sent is tensor else tf.cast(result, tensor.dtype)
 
     def close(self) -> None:
         self._session.close()

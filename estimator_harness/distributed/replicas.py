@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from estimator_harness.distributed.collective import Collective
+from estimator_harness.distributed.gradients import is_shard
 from estimator_harness.errors import RunError
 
 # Without op determinism, equal updates may differ in their last bits.
@@ -31,7 +32,11 @@ class DriftCheck:
         self._collective = collective
         self._bit_exact = bit_exact
         variables = tf.compat.v1.trainable_variables() if collective.size > 1 else []
-        self._digests = {variable.op.name: self._digest(variable) for variable in variables}
+        self._digests = {
+            variable.op.name: self._digest(variable)
+            for variable in variables
+            if not is_shard(variable)
+        }
 
     def _digest(self, variable: tf.Variable) -> tf.Tensor:
         if self._bit_exact:

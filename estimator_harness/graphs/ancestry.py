@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from estimator_harness.compat import internals
 
-PYTHON_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
+# Those that may keep state. The user has said of a PyFuncStateless that it keeps none.
+PYTHON_OPS = frozenset({"PyFunc", "EagerPyFunc"})
 # Control dependencies whose names start so are the harness's own, and no part of the model.
 BOOKKEEPING = "harness_bookkeeping"
 
@@ -20,6 +21,8 @@ _RELAYS = frozenset({"Identity", "RefIdentity", "Switch", "RefSwitch", "Enter", 
 def op_of(value: Any) -> tf.Operation:
     if isinstance(value, tf.Operation):
         return value
+    if isinstance(value, tf.Tensor):
+        return value.op
     if isinstance(value, tf.IndexedSlices):
         return value.values.op
     return tf.compat.v1.get_default_graph().as_graph_element(value).op

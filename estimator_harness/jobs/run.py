@@ -47,10 +47,11 @@ class Run(Status):
         directory = RunDirectory(self.run_dir)
         with _opened(directory, vars(self)["_model"], checkpoint) as (definition, wiring, step):
             estimator = definition.estimator
-        model_dir = Path(tempfile.mkdtemp(prefix="estimator-harness-"))
+            model_dir = Path(tempfile.mkdtemp(prefix="estimator-harness-"))
+            fields = rebuild.fields_outside_run(estimator, wiring.config.seed, model_dir)
+        vars(estimator).update(fields)
         weakref.finalize(estimator, shutil.rmtree, model_dir, ignore_errors=True)
         checkpoints.point_tensorflow_at(directory.checkpoints.prefix(step), model_dir)
-        rebuild.detach(estimator, wiring.config.seed, model_dir)
         return estimator
 
 

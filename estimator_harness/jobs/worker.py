@@ -39,7 +39,7 @@ def work(request: Request, collective: Collective, stop: StopSignal, log: logs.L
                 f"With workers={collective.size}, the run needs a length: the workers' inputs "
                 "would end at different steps. Set max_steps, in the config or the TrainSpec."
             )
-        max_steps = None if max_steps is None else int(max_steps)
+        wiring.max_steps = max_steps = None if max_steps is None else int(max_steps)
         with files.explaining_full_disk(directory.path):
             start = admission.admit(request, model, max_steps) if is_first else None
             start = collective.exchange(start)[0]
@@ -56,7 +56,6 @@ def work(request: Request, collective: Collective, stop: StopSignal, log: logs.L
                 else SilentRecorder(),
                 exporting=exports,
                 stop=stop,
-                max_steps=max_steps,
                 progress=start.progress,
                 saved_step=start.saved_step,
             ).run()

@@ -8,7 +8,6 @@ import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
 from estimator_harness.compat import estimators
-from estimator_harness.graphs.ancestry import PYTHON_OPS
 from estimator_harness.logs import logger
 from estimator_harness.runs.directory import RunDirectory
 from estimator_harness.runs.progress import Progress, Validation
@@ -106,7 +105,7 @@ def _warn_if_it_needs_python(name: str, folder: Path) -> None:
         return
     graph = saved_model_pb2.SavedModel.FromString(file.read_bytes()).meta_graphs[0].graph_def
     nodes = [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
-    if any(node.op in PYTHON_OPS for node in nodes):
+    if any("PyFunc" in node.op for node in nodes):
         logger.warning(
             "The export '%s' calls a Python function, which a SavedModel can't hold: it will not "
             "serve. Use TensorFlow ops in place of py_func and numpy_function.",

@@ -1,6 +1,8 @@
 """What happens between two steps: report, validate, checkpoint, stop."""
 
 import dataclasses
+import itertools
+import math
 from typing import Any, Protocol
 
 from estimator_harness.config.schema import Config
@@ -13,6 +15,7 @@ from estimator_harness.training.agreement import Agreement, News
 from estimator_harness.training.checkpointer import Checkpointer
 from estimator_harness.training.recorder import SilentRecorder
 from estimator_harness.training.schedule import Schedule
+from estimator_harness.training.train_graph import TrainGraph
 
 
 class Exporting(Protocol):
@@ -35,7 +38,7 @@ class Duties:
     checkpointer: Checkpointer
     recorder: SilentRecorder
     exporting: Exporting
-    model_summary_tags: set[str]
+    graph: TrainGraph
     # The signal that has stopped the run, if one has.
     signal_number: int | None = None
 
@@ -48,7 +51,7 @@ class Duties:
         progress, schedule, step = self.progress, self.schedule, self.progress.step
         self._note(news)
         if progress.loss_count and (schedule.reports(step) or progress.stop_reason):
-            self._report()
+            self._report(session)
         must_save = schedule.checkpoints(step) or news.checkpoint_is_old
         if (schedule.validates(step) or progress.stop_reason) and not progress.is_validated:
             must_save |= self._validate(session)
@@ -68,7 +71,8 @@ class Duties:
 
     def _note(self, news: News) -> None:
         progress = self.progress
-        for loss in news.losses:  # One by one, so that the sum doesn't depend on the strides.
+        # One by one, so that the sum doesn't depend on the strides. A NaN is of a skipped step.
+        for loss in itertools.filterfalse(math.isnan, news.losses):
             progress.loss_sum += loss
             progress.loss_count += 1
         if news.losses:
@@ -85,10 +89,12 @@ class Duties:
         if self.progress.stop_reason is None:
             self.progress.stop_reason, self.progress.stop_limit = reason, self.schedule.max_steps
 
-    def _report(self) -> None:
+    def _report(self, session: Any) -> None:
         progress = self.progress
         metrics = {"loss": progress.loss_sum / progress.loss_count}
-        self.recorder.training(progress.step, metrics, self.model_summary_tags)
+        if self.graph.loss_scale is not None:
+            metrics["loss_scale"] = float(session.run(self.graph.loss_scale))
+        self.recorder.training(progress.step, metrics, self.graph.summary_tags)
         progress.loss_sum, progress.loss_count = 0.0, 0
 
     def _validate(self, session: Any) -> bool:

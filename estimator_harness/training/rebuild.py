@@ -8,14 +8,16 @@ import contextlib
 import copy
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
 from estimator_harness.compat import estimators, internals
+from estimator_harness.embedding import tables
 from estimator_harness.logs import logger
+from estimator_harness.precision import policy
 from estimator_harness.training import seeding
 from estimator_harness.trial import definition as definitions
 from estimator_harness.trial.base import EstimatorTrial
@@ -35,7 +37,7 @@ def built(
 ) -> Iterator[definitions.Definition]:
     """Yields the checked definition, and on leaving gives the Estimator its own config back."""
     config = wiring.config
-    with internals.op_determinism(config.deterministic):
+    with internals.op_determinism(config.deterministic), policy.for_run(config):
         seeding.seed_globals(config.seed)
         tf.random.set_seed(config.seed)
         tf.keras.backend.reset_uids()  # Layers get the names that a new process would give them.
@@ -49,9 +51,9 @@ def built(
             yield definitions.build_rest(trial, estimator)
 
 
-def detach(estimator: Any, seed: int, model_dir: Path) -> None:
-    """Configures an Estimator for good, for its owner to use outside a run."""
-    vars(estimator).update(_run_fields(estimator, seed, model_dir, save_checkpoints_secs=600))
+def fields_outside_run(estimator: Any, seed: int, model_dir: Path) -> dict[str, Any]:
+    """What configures an Estimator for good, for its owner to use as a stock one."""
+    return _run_fields(estimator, seed, model_dir, save_checkpoints_secs=600)
 
 
 def _run_fields(
@@ -64,13 +66,28 @@ def _run_fields(
         save_checkpoints_steps=None,
         save_checkpoints_secs=save_checkpoints_secs,
     )
-    if gpus := tf.config.get_visible_devices("GPU"):
-        session_config = copy.deepcopy(run_config.session_config)
-        options = session_config.gpu_options
-        if not options.visible_device_list:  # A session does not see this worker's choice.
-            options.visible_device_list = ",".join(gpu.name.rpartition(":")[2] for gpu in gpus)
-        run_config = run_config.replace(session_config=session_config)
-    return estimators.configured_fields(run_config)
+    session_config = copy.deepcopy(run_config.session_config)
+    gpus = tf.config.get_visible_devices("GPU")
+    if gpus and not session_config.gpu_options.visible_device_list:
+        # A session does not see this worker's choice.
+        numbers = (gpu.name.rpartition(":")[2] for gpu in gpus)
+        session_config.gpu_options.visible_device_list = ",".join(numbers)
+    precision = policy.current()
+
+    def around(call_model_fn: Callable[[], Any]) -> Any:
+        own_tables = None if tables.in_graph() else tables.LoadedTables()
+        # An Estimator that has left its run still computes as it did there.
+        with (
+            contextlib.nullcontext() if policy.current() is precision else policy.applied(precision)
+        ):
+            spec = call_model_fn()
+            policy.configure_session(session_config)
+        return own_tables.finish(spec) if own_tables else spec
+
+    return {
+        **estimators.configured_fields(run_config.replace(session_config=session_config)),
+        **estimators.around_model_fn(estimator, around),
+    }
 
 
 def _is_temporary(model_dir: str) -> bool:

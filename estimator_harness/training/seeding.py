@@ -34,12 +34,6 @@ def own_globals(seed: int) -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-@contextlib.contextmanager
-def apart_from_training(seed: int) -> Iterator[None]:
+def apart_from_training(seed: int) -> contextlib.AbstractContextManager[None]:
     """Builds another graph without drawing from `random`, which the training input may use."""
-    previous = internals.keras_seed_source()
-    internals.set_keras_seed_source(random.Random(seed))
-    try:
-        yield
-    finally:
-        internals.set_keras_seed_source(previous)
+    return internals.keras_seeds_from(random.Random(seed))

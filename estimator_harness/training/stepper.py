@@ -11,6 +11,9 @@ from estimator_harness.training.input_position import InputPosition
 from estimator_harness.training.schedule import Schedule
 from estimator_harness.training.train_graph import TrainGraph
 
+# A dynamic scale comes down from its start to 1 in 15.
+MAX_OVERFLOWS_IN_A_ROW = 50
+
 
 def nan_loss(step: int) -> RunError:
     return RunError(
@@ -62,16 +65,20 @@ class Stepper:
             fetches["accumulate"] = graph.accumulate_op
         else:
             fetches["train"] = graph.train_op
+            if graph.overflows is not None:
+                fetches["overflows"] = graph.overflows
             if graph.summary is not None and self._schedule.summarizes(self.step + 1):
                 fetches["summary"] = graph.summary
         if batches == 0:
             fetches["first_batch"] = self._position.first_batch_fetches
-        # Estimator's own fetch. With it, both ways of running share one optimised graph.
-        return {**fetches, "idle": graph.idle_op}
+        # Estimator's own fetches. With them, both ways of running share one optimised graph.
+        return {**fetches, "idle": [graph.idle_op, graph.loss_for_estimator]}
 
     def record(self, results: dict[str, Any]) -> None:
         loss = float(results["loss"])
-        if math.isnan(loss):
+        if self._graph.overflows is not None and not math.isfinite(loss):
+            loss = math.nan  # Its gradients have overflowed too, so the step is skipped.
+        elif math.isnan(loss):
             raise nan_loss(self.step + 1)
         if "first_batch" in results:
             self._position.record_first_batch(results["first_batch"])
@@ -80,8 +87,19 @@ class Stepper:
         if self.is_between_steps:
             self._losses.append(self._loss_sum / self._batches_per_step)
             self._loss_sum = 0.0
+        if results.get("overflows"):
+            self._check_overflows(int(results["overflows"]))
         if "summary" in results:
             self._on_summary(self.step, results["summary"])
+
+    def _check_overflows(self, in_a_row: int) -> None:
+        is_whole_run = in_a_row >= self.step and self._schedule.is_last(self.step)
+        if in_a_row >= MAX_OVERFLOWS_IN_A_ROW or is_whole_run:
+            raise RunError(
+                f"The gradients have overflowed at each of the last {in_a_row} steps, up to step "
+                f"{self.step}, so nothing is learnt. Lower a fixed loss_scale or the learning "
+                "rate, check the input for NaNs, or use bfloat16."
+            )
 
     def run_to(self, session: Any, step: int, should_pause: Callable[[], bool]) -> None:
         """Runs whole steps, unseen by any hook, until `step` or a wish to pause."""

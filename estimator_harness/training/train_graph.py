@@ -1,5 +1,6 @@
 """Checks the training graph that the model_fn has built, and adds the loop's ops to it."""
 
+import math
 from typing import Any
 
 import tensorflow as tf
@@ -8,8 +9,9 @@ from estimator_harness.compat import internals
 from estimator_harness.config.schema import Config
 from estimator_harness.distributed.gradients import GradientPath
 from estimator_harness.errors import RunError
-from estimator_harness.graphs import ancestry, losses, random_ops
-from estimator_harness.logs import logger
+from estimator_harness.graphs import ancestry, random_ops
+from estimator_harness.precision import policy
+from estimator_harness.training import gradient_checks
 
 NEVER_ADVANCES = (
     "The model's train_op does not advance the global step. Pass "
@@ -33,15 +35,17 @@ class TrainGraph:
         model_op = ancestry.op_of(spec.train_op)
         self.ops = ancestry.ancestors([model_op, self.loss.op])
         self._written = ancestry.writers(self.ops)
-        path.check(self.ops)
-        _warn_about_gradients(path, self.loss)
-        trainable = tf.compat.v1.trainable_variables()
-        if trainable and not any(variable.op in self._written for variable in trainable):
-            logger.warning(
-                "The train_op changes no trainable variable. A current Keras optimizer does that "
-                "in a graph, unless it has been through context.wrap_optimizer."
-            )
         self._from_own_data = path.local_writers(self.ops)
+        gradient_checks.check(path, config, self.ops, self.loss)
+        policy.warn_if_idle(ancestry.ancestors([self.loss.op], control=False))
+        # With a loss scale: how many steps in a row have overflowed, which also adjusts it.
+        self.overflows = path.count_overflows(model_op, self.ops)
+        self.loss_scale = path.reported_scale
+        self.loss_for_estimator = self.loss
+        if self.overflows is not None:  # Estimator would end the run at a NaN that is skipped.
+            self.loss_for_estimator = tf.where(
+                tf.math.is_nan(self.loss), tf.cast(math.inf, self.loss.dtype), self.loss
+            )
 
         self._batch = tf.compat.v1.Variable(
             0, False, collections=[], dtype=tf.int64, use_resource=True, name="harness_batch"
@@ -53,7 +57,7 @@ class TrainGraph:
         self.accumulate_op = None
         if config.accumulate_steps > 1:
             self.accumulate_op = tf.group(path.accumulate_op(self.ops), count)
-        self._reset = tf.compat.v1.variables_initializer(path.own_variables)
+        self._reset = tf.compat.v1.variables_initializer(path.accumulator.variables)
         unreached = random_ops.key_on_batch(self.ops, batch, rank)
         self.inexact_causes = []
         if unreached:
@@ -89,21 +93,3 @@ def variable_signature() -> dict[str, str]:
         internals.saved_name(each): f"{each.dtype.base_dtype.name}{internals.saved_shape(each)}"
         for each in tf.compat.v1.global_variables()
     }
-
-
-def _warn_about_gradients(path: GradientPath, loss: tf.Tensor) -> None:
-    if path.reduced_late:
-        logger.warning(
-            "The model takes its gradients itself, and they are averaged in apply_gradients. With "
-            "%s, anything that it does to them before, such as clipping, sees only a share of the "
-            "batch. Take them with context.gradients(loss, variables).",
-            path.setting,
-        )
-    if path.shares > 1 and losses.is_summed(loss):
-        logger.warning(
-            "The loss seems to be a sum over the batch, but gradients are averaged: with %s they "
-            "are 1/%d of the whole batch's. Make the loss a mean, as with "
-            "loss_reduction=SUM_OVER_BATCH_SIZE.",
-            path.setting,
-            path.shares,
-        )

@@ -8,11 +8,14 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.compat import estimators
+from estimator_harness.compat.errors import gist, is_own_check
 from estimator_harness.distributed.gradients import GradientPath
 from estimator_harness.distributed.replicas import BroadcastHook
-from estimator_harness.errors import Interrupted, UsageError
+from estimator_harness.embedding.tables import TrainingTables
+from estimator_harness.errors import Interrupted, RunError, UsageError
 from estimator_harness.graphs import ancestry
 from estimator_harness.logs import logger
+from estimator_harness.precision import policy
 from estimator_harness.runs.directory import RunDirectory
 from estimator_harness.runs.progress import Progress
 from estimator_harness.signals import StopSignal
@@ -41,7 +44,6 @@ class Trainer:
     recorder: SilentRecorder
     exporting: Exporting
     stop: StopSignal
-    max_steps: int | None
     progress: Progress
     # The checkpoint that `progress` is from, if the run has one.
     saved_step: int | None
@@ -59,6 +61,7 @@ class Trainer:
             collective,
             accumulate_steps=config.accumulate_steps,
             compress=config.gradient_compression,
+            scale_setting=policy.scale_setting,
         )
         with contextlib.ExitStack() as self._cleanup, contextlib.ExitStack() as self._in_model_fn:
             self._cleanup.callback(tf.compat.v1.summary.FileWriterCache.clear)
@@ -72,6 +75,10 @@ class Trainer:
                 )
             except tf.compat.v1.train.NanLossDuringTrainingError:
                 raise nan_loss(self._stepper.step + 1) from None
+            except tf.errors.InvalidArgumentError as error:
+                if is_own_check(error):
+                    raise RunError(f"{gist(error)}.") from None
+                raise
         is_whole = self.progress.stop_reason and self.progress.is_validated
         if self._duties.signal_number and not is_whole:
             raise Interrupted(self._duties.signal_number)
@@ -87,14 +94,16 @@ class Trainer:
                 "batch; pass shard_dataset=False if you shard it yourself."
             )
         self._in_model_fn.enter_context(self._path.active())
+        self._tables = TrainingTables(self.wiring.collective, self.wiring.config.seed)
         return self._input.features, self._input.labels, [self._input]
 
     def _complete_spec(self, spec: Any) -> Any:
         self._in_model_fn.close()
         config, collective = self.wiring.config, self.wiring.collective
-        if self.max_steps is not None:
+        if self.wiring.max_steps is not None:
             self._input.repeat()
-        self.recorder.check_variables(train_graph.variable_signature())
+        self._tables.finish(spec)
+        self.recorder.check_variables(train_graph.variable_signature() | self._tables.signature())
         self._graph = train_graph.TrainGraph(spec, self._path, config, collective.rank)
         chief_hooks = self._usable(spec.training_chief_hooks if collective.rank == 0 else ())
         user_hooks = self._usable([*self.definition.train_spec.hooks, *spec.training_hooks])
@@ -105,6 +114,7 @@ class Trainer:
         broadcast = [BroadcastHook(collective)] if collective.size > 1 else []
         return spec._replace(
             train_op=self._graph.idle_op,
+            loss=self._graph.loss_for_estimator,
             training_chief_hooks=[*self._warm_start_hooks(), *chief_hooks],
             training_hooks=[*user_hooks, StopRequestHook(self.wiring), *broadcast, control],
         )
@@ -132,7 +142,7 @@ class Trainer:
     def _schedule(self) -> Schedule:
         config, run_config = self.wiring.config, self.definition.estimator.config
         return Schedule(
-            max_steps=self.max_steps,
+            max_steps=self.wiring.max_steps,
             report_every=run_config.log_step_count_steps or _DEFAULT_REPORT_EVERY,
             validate_every=config.validate_every,
             checkpoint_every=config.checkpoint_every,
@@ -146,14 +156,16 @@ class Trainer:
             self._cleanup.callback(hook.on_trial_close)
         roots = filter(None, [graph.train_op, self._input.initializer])
         calls_python = ancestry.calls_python(roots)
-        validator = Validator(self.definition, self.wiring, training_calls_python=calls_python)
+        validator = Validator(
+            self.definition, self.wiring, self._tables, training_calls_python=calls_python
+        )
         self._cleanup.callback(validator.close)
         validator.check_can_rank()
         self._position = InputPosition(
             self._input,
             graph.ops,
             config,
-            repeated=self.max_steps is not None,
+            repeated=self.wiring.max_steps is not None,
             check_signal=self._check_signal,
         )
         variables = state.WorkerVariables(graph.worker_variables(collective.rank), collective.size)
@@ -164,7 +176,7 @@ class Trainer:
             self.recorder,
             scaffold=scaffold,
             hooks=hook_state,
-            parts=[self._position, variables],
+            parts=[self._tables, self._position, variables],
             listeners=self.definition.train_spec.saving_listeners,
             saved_step=self.saved_step,
         )
@@ -180,7 +192,7 @@ class Trainer:
             checkpointer=checkpointer,
             recorder=self.recorder,
             exporting=self.exporting,
-            model_summary_tags=graph.summary_tags,
+            graph=graph,
         )
         control = ControlHook(
             graph=graph,
@@ -198,6 +210,8 @@ class Trainer:
     def _start(self, session: Any) -> None:
         """Brings a new session to where the run stands."""
         self._position.probe(session)
+        if self.saved_step is None:
+            self._tables.start(session, self._warm_prefix)
         self._duties.checkpointer.restore(session)
         self._graph.start(session, self._position.batches)
         parts = self._graph, self._position, self._duties.validator

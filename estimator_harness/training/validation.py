@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from estimator_harness.compat import estimators
+from estimator_harness.embedding.tables import TrainingTables
 from estimator_harness.errors import RunError, UsageError, suggest
 from estimator_harness.logs import logger
 from estimator_harness.training import seeding
@@ -36,11 +37,17 @@ class Validator:
     """Builds its graph at once, so that a mistake in it shows before any training."""
 
     def __init__(
-        self, definition: Definition, wiring: Wiring, *, training_calls_python: bool = False
+        self,
+        definition: Definition,
+        wiring: Wiring,
+        tables: TrainingTables | None = None,
+        *,
+        training_calls_python: bool = False,
     ) -> None:
         # A training input that calls Python may draw random numbers at any time, from its threads.
         self._may_reseed = not training_calls_python
         self.inexact_causes: list[str] = []
+        self._tables = tables
         self._estimator = definition.estimator
         self._spec = definition.eval_spec
         self._wiring = wiring
@@ -84,7 +91,7 @@ class Validator:
         self._wiring.shards_input = self._is_sharded
         try:
             with seeding.apart_from_training(self._wiring.config.seed):
-                return ValidationGraph(self._estimator, input_fn, hooks, self._wiring)
+                return ValidationGraph(self._estimator, input_fn, hooks, self._wiring, self._tables)
         finally:
             self._wiring.shards_input = True
 

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.compat import estimators
+from estimator_harness.embedding.tables import BorrowedTables, TrainingTables
 from estimator_harness.errors import UsageError
 from estimator_harness.graphs import ancestry, random_ops
 from estimator_harness.training.inputs import ModelInput
@@ -23,7 +24,12 @@ _RESHUFFLING = ("ShuffleDataset", "ShuffleAndRepeatDataset", "RandomDataset", "S
 
 class ValidationGraph:
     def __init__(
-        self, estimator: Any, input_fn: Callable[..., Any], hooks: Sequence[Any], wiring: Wiring
+        self,
+        estimator: Any,
+        input_fn: Callable[..., Any],
+        hooks: Sequence[Any],
+        wiring: Wiring,
+        tables: TrainingTables | None,
     ) -> None:
         self._session_config = estimator.config.session_config
         self._resident: Any = None
@@ -33,6 +39,7 @@ class ValidationGraph:
             global_step = estimators.create_global_step(estimator)
             mode = tf.estimator.ModeKeys.EVAL
             self.input = ModelInput(estimator, input_fn, mode, wiring)
+            self._tables = BorrowedTables(tables) if tables else None
             spec = estimators.call_model_fn(estimator, self.input.features, self.input.labels, mode)
             self._hooks = [*hooks, *spec.evaluation_hooks]
             self.is_weighted = bool(self.graph.get_collection(BATCH_WEIGHT))
@@ -41,8 +48,10 @@ class ValidationGraph:
             self.values["global_step"] = global_step
             counted = tf.compat.v1.assign_add(estimators.create_evaluation_step(), 1)
             updates = tf.group(*(update for _, update in metrics.values()))
-            self._update = tf.group(updates, counted)
             self._ops = ancestry.ancestors([updates])
+            if self._tables:
+                updates = self._tables.finish(updates, self.input.tensors)
+            self._update = tf.group(updates, counted)
             self.state = MetricState(self._ops, reducers.in_graph(self.graph))
             self._reset = tf.compat.v1.local_variables_initializer()
             self._has_own_init = spec.scaffold.local_init_op is not None
@@ -122,6 +131,8 @@ class ValidationGraph:
                 for _ in itertools.takewhile(lambda _: not is_aborted(), range(limit)):
                     update()
                     batches += 1
+            if self._tables:
+                self._tables.serve_others(session)
             return finish(session, batches)
 
     @contextlib.contextmanager

@@ -11,9 +11,10 @@ from estimator_harness.config.schema import Config
 from estimator_harness.distributed import gradients, optimizers
 from estimator_harness.distributed.collective import Collective
 from estimator_harness.errors import UsageError, suggest
-from estimator_harness.trial import reducers
+from estimator_harness.trial import compiling, reducers
 
 _Optimizer = TypeVar("_Optimizer")
+_Model = TypeVar("_Model")
 
 
 @dataclasses.dataclass
@@ -22,7 +23,10 @@ class Wiring:
 
     config: Config
     collective: Collective
+    # The run's step limit, from the config or the TrainSpec, once both are known.
+    max_steps: int | None = None
     stop_requested: bool = False
+    has_wrapped_optimizer: bool = False
     # Turned off while every worker is to read a whole input.
     shards_input: bool = True
     # The `shard_dataset` of each call of `wrap_dataset`, since the list was last cleared.
@@ -78,12 +82,23 @@ class TrialContext:
 
     def wrap_optimizer(self, optimizer: _Optimizer) -> _Optimizer:
         """Has an optimizer, or a function that makes one, apply the global batch's gradients."""
+        self._wiring.has_wrapped_optimizer = True
         return optimizers.wrap(optimizer)
 
+    def wrap_model(self, model: _Model) -> _Model:
+        """Has a Keras model's `compile` checked and recorded, for the harness to finish."""
+        compiling.record_compile(model)
+        return model
+
     def gradients(self, loss: tf.Tensor, variables: Sequence[tf.Variable]) -> list[Any]:
-        """Like `tf.gradients`, but of the global batch, for a model that changes them itself."""
-        local, path = tf.gradients(loss, variables), gradients.active_path()
-        return path.reduce(local) if path else local
+        """Like `tf.gradients`, but loss-scaled and averaged, for a model that clips them."""
+        variables = tf.nest.flatten(variables)
+        pairs = gradients.take(
+            lambda scale: zip(
+                tf.gradients(optimizers.scaled(loss, scale), variables), variables, strict=True
+            )
+        )
+        return [gradient for gradient, _ in pairs]
 
     def wrap_dataset(self, dataset: tf.data.Dataset, shard_dataset: bool = True) -> tf.data.Dataset:
         """Returns this worker's share: every n-th element, starting at its rank.
@@ -125,3 +140,9 @@ class TrialContext:
 
     def get_stop_requested(self) -> bool:
         return self._wiring.stop_requested
+
+
+def wiring_of(context: TrialContext) -> Wiring:
+    if not isinstance(context, TrialContext):
+        raise UsageError(f"Expected the trial's context, but got a {type(context).__name__}.")
+    return context._wiring

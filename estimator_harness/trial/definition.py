@@ -34,6 +34,15 @@ def build_rest(trial: EstimatorTrial, estimator: Any) -> Definition:
         _build(trial, "build_validation_spec", tf.estimator.EvalSpec, "tf.estimator.EvalSpec"),
         _build(trial, "build_serving_input_receiver_fns", Mapping, "dict of names to functions"),
     )
+    names_its_exports = (
+        type(trial).build_serving_input_receiver_fns
+        is not EstimatorTrial.build_serving_input_receiver_fns
+    )
+    if hasattr(estimator, "default_serving_fns") and not (
+        names_its_exports or definition.eval_spec.exporters
+    ):
+        defaults = estimator.default_serving_fns(definition.eval_spec.input_fn)  # A Keras model's.
+        definition = dataclasses.replace(definition, serving_fns=defaults)
     method = f"{type(trial).__name__}.build_serving_input_receiver_fns"
     for name, function in definition.serving_fns.items():
         if not callable(function):

@@ -25,7 +25,7 @@ class Digits(eh.EstimatorTrial):
         training = mode == tf.estimator.ModeKeys.TRAIN
         hidden = tf.keras.layers.Dense(hparams["hidden_units"], "relu")(features["pixels"] / 16)
         hidden = tf.keras.layers.Dropout(hparams["dropout"])(hidden, training=training)
-        logits = tf.keras.layers.Dense(10)(hidden)
+        logits = tf.keras.layers.Dense(10, dtype="float32")(hidden)  # In any precision.
         digit = tf.argmax(logits, axis=1)
         if mode == tf.estimator.ModeKeys.PREDICT:
             confidence = tf.reduce_max(tf.nn.softmax(logits), axis=1)

@@ -1,0 +1,49 @@
+"""Adam that moves only the rows that a step has looked up. Dense variables get plain Adam.
+
+It stands here because an optimizer is extended through its private methods.
+"""
+
+from typing import Any
+
+import tensorflow as tf
+
+
+def _update_rows(
+    variable: Any, moments: list[Any], gradient: Any, rows: Any, rate: Any, betas: Any, epsilon: Any
+) -> tf.Operation:
+    first, second = (
+        beta * moment.sparse_read(rows) + (1 - beta) * value
+        for moment, beta, value in zip(moments, betas, (gradient, tf.square(gradient)), strict=True)
+    )
+    step = rate * first / (tf.sqrt(second) + epsilon)
+    return tf.group(
+        tf.raw_ops.ResourceScatterUpdate(resource=moments[0].handle, indices=rows, updates=first),
+        tf.raw_ops.ResourceScatterUpdate(resource=moments[1].handle, indices=rows, updates=second),
+        tf.raw_ops.ResourceScatterSub(resource=variable.handle, indices=rows, updates=step),
+    )
+
+
+class LazyAdam(tf.keras.optimizers.legacy.Adam):
+    """For canned Estimators and Keras models."""
+
+    def _resource_apply_sparse(
+        self, grad: Any, var: Any, indices: Any, apply_state: Any = None
+    ) -> Any:
+        if self.amsgrad:
+            raise ValueError("LazyAdam has no amsgrad. Turn it off.")
+        known = apply_state[var.device, var.dtype.base_dtype]
+        moments, betas = (
+            [self.get_slot(var, name) for name in "mv"],
+            (known["beta_1_t"], known["beta_2_t"]),
+        )
+        return _update_rows(var, moments, grad, indices, known["lr"], betas, known["epsilon"])
+
+
+class LazyAdamOptimizer(tf.compat.v1.train.AdamOptimizer):
+    """For a model_fn in the style of `tf.compat.v1.train`."""
+
+    def _resource_apply_sparse(self, grad: Any, var: Any, indices: Any) -> Any:
+        first_power, second_power = self._get_beta_accumulators()
+        rate = self._lr_t * tf.sqrt(1 - second_power) / (1 - first_power)
+        moments, betas = [self.get_slot(var, name) for name in "mv"], (self._beta1_t, self._beta2_t)
+        return _update_rows(var, moments, grad, indices, rate, betas, self._epsilon_t)

@@ -1,0 +1,127 @@
+"""Moves a shard's rows between a session and Python, a piece at a time."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from estimator_harness.compat.errors import gist
+from estimator_harness.embedding import initial, storage
+from estimator_harness.embedding.storage import VECTORS, Array, Piece
+from estimator_harness.embedding.table import DynamicShard, Shard, owners_of, scatter
+from estimator_harness.errors import UsageError
+
+# On the calling thread: a validation calls from inside an op, which may hold the only other one.
+_INLINE = tf.compat.v1.RunOptions(inter_op_thread_pool=-1)
+
+
+class ShardAccess:
+    def __init__(self, shard: Shard, rank: int) -> None:
+        self._shard = shard
+        self._spec = shard.spec
+        self._rank = rank
+        self.columns = {VECTORS: shard.variable, **{slot.op.name: slot for slot in shard.slots}}
+        placeholder = tf.compat.v1.placeholder
+        self._keys = placeholder(shard.key_dtype, [None])
+        self._rows = placeholder(tf.int64, [None])
+        self._values = placeholder(tf.float32, [None, self._spec.dimension])
+        self._peek = shard.gather(self._keys, insert=False)
+        self._own = tf.where(tf.equal(owners_of(self._keys, shard.workers), rank))[:, 0]
+        shard.finish()
+        self._own_rows = shard.rows_of(tf.gather(self._keys, self._own), insert=True)
+        shard.finish()
+        self._reads = {name: each.sparse_read(self._rows) for name, each in self.columns.items()}
+        self._writes = {
+            name: scatter(each, self._rows, self._values) for name, each in self.columns.items()
+        }
+        self._reset = shard.reset_op()
+        self._index = shard.index.export() if isinstance(shard, DynamicShard) else None
+
+    def peek(self, session: Any, keys: Array) -> Array:
+        return session.run(self._peek, {self._keys: keys}, _INLINE)
+
+    def start(self, session: Any, seed: int) -> None:
+        """Gives the shard the values of a new run."""
+        spec = self._spec
+        session.run(self._reset)
+        if not spec.is_dynamic:
+            blocks = initial.blocks(spec, seed, spec.rows)
+            self.put(
+                session,
+                ((np.arange(at, at + len(block)), {VECTORS: block}) for at, block in blocks),
+            )
+        if spec.initial_rows is not None:
+            self.put_vectors(session, *spec.initial_rows)
+        session.run(
+            [slot.initializer for slot, value in self._shard.slots.items() if value is None]
+        )
+
+    def put_vectors(self, session: Any, keys: Any, vectors: Any) -> None:
+        step, is_text = storage.piece_rows(self._spec.dimension), self._shard.key_dtype == tf.string
+        if len(keys) and isinstance(keys[0], str | bytes) != is_text:
+            raise self._spec.error(
+                "has initial_rows with another kind of key than it is looked up by"
+            )
+        keys, vectors = np.asarray(keys, object if is_text else np.int64), np.asarray(vectors)
+        starts = range(0, len(keys), step)
+        self.put(
+            session, ((keys[at : at + step], {VECTORS: vectors[at : at + step]}) for at in starts)
+        )
+
+    def put(self, session: Any, pieces: Iterable[Piece]) -> None:
+        """Takes this worker's share of rows."""
+        for keys, columns in pieces:
+            try:
+                own, rows = session.run([self._own, self._own_rows], {self._keys: keys})
+            except tf.errors.InvalidArgumentError as error:
+                raise UsageError(gist(error)) from None
+            for name, values in columns.items():
+                session.run(self._writes[name], {self._rows: rows, self._values: values[own]})
+
+    def fits(self, saved: storage.SavedTable) -> bool:
+        header = saved.header
+        same_keys = header.key_type == self._key_type and (
+            self._spec.is_dynamic or saved.rows == self._spec.rows
+        )
+        return same_keys and header.dimension == self._spec.dimension
+
+    def load(self, session: Any, saved: storage.SavedTable) -> None:
+        """Takes the columns that were saved, by any number of workers."""
+        is_same_split = saved.header.workers == self._shard.workers
+        columns = [name for name in saved.header.columns if name in self.columns]
+        self.put(session, saved.pieces(columns, self._rank if is_same_split else None))
+
+    def restore(self, session: Any, checkpoint: Path) -> None:
+        saved = storage.SavedTable(storage.table_folder(checkpoint, self._spec.name))
+        if not self.fits(saved):
+            raise self._spec.error(f"has other keys or another size than the one in {checkpoint}")
+        session.run(self._reset)
+        session.run(
+            [slot.initializer for slot, value in self._shard.slots.items() if value is None]
+        )
+        self.load(session, saved)
+
+    def save(self, session: Any, checkpoint: Path) -> None:
+        keys, count = None, len(range(self._rank, self._spec.rows, self._shard.workers))
+        if self._index is not None:
+            unordered, rows = session.run(self._index)
+            keys, count = unordered[np.argsort(rows)], len(rows)
+        header = storage.ShardHeader(
+            self._shard.workers,
+            count,
+            int(self._spec.dimension),
+            self._key_type,
+            list(self.columns),
+        )
+        storage.write_shard(
+            storage.table_folder(checkpoint, self._spec.name) / str(self._rank),
+            header,
+            keys,
+            lambda column, rows: session.run(self._reads[column], {self._rows: rows}),
+        )
+
+    @property
+    def _key_type(self) -> str | None:
+        return self._shard.key_dtype.name if self._spec.is_dynamic else None

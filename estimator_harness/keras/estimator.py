@@ -1,0 +1,216 @@
+"""A compiled Keras model as an Estimator.
+
+`model_to_estimator` is not used: it can't clone subclassed models, takes no sample weights with
+current optimizers, and weights each validation batch alike.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from estimator_harness.compat import estimators
+from estimator_harness.compat import optimizers as stock
+from estimator_harness.distributed import gradients, optimizers
+from estimator_harness.embedding.deferred import DeferredLookups
+from estimator_harness.errors import UsageError
+from estimator_harness.keras import tracing, weights
+from estimator_harness.keras.optimizer import OptimizerRecipe
+from estimator_harness.logs import logger
+from estimator_harness.training.validation_graph import BATCH_WEIGHT
+from estimator_harness.trial import compiling
+from estimator_harness.trial.context import TrialContext, wiring_of
+
+# The keys under which features can bring sample weights, as with `model_to_estimator`.
+FEATURES, SAMPLE_WEIGHTS = "features", "sample_weights"
+
+_Modes = tf.estimator.ModeKeys
+
+
+def to_estimator(model: tf.keras.Model, context: TrialContext) -> tf.estimator.Estimator:
+    """Converts a compiled model, with the weights that it has now as the first ones.
+
+    The input_fns give `(x, y)`, or `({"features": x, "sample_weights": w}, y)`.
+    """
+    _check(model)
+    recipe = OptimizerRecipe(model, user_has_wrapped_one=wiring_of(context).has_wrapped_optimizer)
+    model.reset_metrics()
+    return KerasEstimator(_Bridge(model, recipe))
+
+
+def _check(model: Any) -> None:
+    compiling.check_model(model, "The model to convert")
+    if not tf.executing_eagerly():
+        raise UsageError(
+            "The Keras bridge needs a model that was made in eager mode. With eager execution "
+            "turned off, return tf.keras.estimator.model_to_estimator(model) from build_estimator."
+        )
+    if getattr(model, "optimizer", None) is None:
+        raise UsageError("The Keras model was never compiled. Call model.compile(optimizer, loss).")
+    for step, instead in (("train_step", "compute_loss"), ("test_step", "compute_metrics")):
+        if getattr(getattr(model, step), "__func__", None) is not getattr(tf.keras.Model, step):
+            raise UsageError(
+                f"{type(model).__name__} overrides {step}, which the bridge does not call. "
+                f"Override {instead} instead, or write the step as a model_fn."
+            )
+    if stock.runs_eagerly(model):
+        raise UsageError(
+            "The Keras model runs eagerly, and an Estimator is a graph. Remove run_eagerly and "
+            "dynamic=True, and put Python code in a tf.numpy_function."
+        )
+    if model.jit_compile:
+        logger.warning("compile's jit_compile has no effect here: the model runs without XLA.")
+
+
+class KerasEstimator(tf.estimator.Estimator):
+    def __init__(self, bridge: "_Bridge") -> None:
+        super().__init__(bridge.model_fn)
+        self._bridge = bridge
+
+    def default_serving_fns(self, input_fn: Callable[[], Any]) -> dict[str, Callable[[], Any]]:
+        return {
+            "model": lambda: self._bridge.receiver(
+                lambda: estimators.call_input_fn(self, input_fn, _Modes.EVAL)
+            )
+        }
+
+
+class _Bridge:
+    def __init__(self, model: Any, optimizer: OptimizerRecipe) -> None:
+        self._model = model
+        self._optimizer = optimizer
+
+    def model_fn(self, features: Any, labels: Any, mode: str) -> tf.estimator.EstimatorSpec:
+        x, sample_weights = _unpacked(features)
+        twins = tracing.Twins(self._model)
+        if mode == _Modes.PREDICT:
+            fields = self._predict(twins, x)
+        else:
+            build = self._train if mode == _Modes.TRAIN else self._evaluate
+            fields = build(twins, [x, labels, sample_weights])
+        scaffold = tf.compat.v1.train.Scaffold(init_feed_dict=twins.initial_values)
+        return tf.estimator.EstimatorSpec(mode, scaffold=scaffold, **fields)
+
+    def _train(self, twins: tracing.Twins, batch: list[Any]) -> dict[str, Any]:
+        model, lookups = self._model, DeferredLookups()
+        loss = None
+
+        def step(x: Any, y: Any, sample_weights: Any, scale: tf.Tensor | None) -> Any:
+            with tf.GradientTape() as tape, lookups.recording(tape):
+                loss = model.compute_loss(x, y, model(x, training=True), sample_weights)
+                scaled = optimizers.scaled(loss, scale)
+            return loss, *tape.gradient(scaled, (model.trainable_weights, lookups.stand_ins))
+
+        def compute(scale: tf.Tensor | None) -> gradients.Pairs:
+            nonlocal loss
+            copy = tracing.Transplant(step, [*batch, scale], twins)
+            loss, of_weights, of_lookups = copy.outputs
+            pairs = list(zip(of_weights, map(twins.of, twins.trainable), strict=True))
+            lookups.connect(copy.copy_of)
+            return [pair for pair in pairs + lookups.pairs(of_lookups) if pair[0] is not None]
+
+        pairs = gradients.take(compute)
+        if not pairs:
+            raise UsageError("No weight of the Keras model has a gradient. Give compile a loss.")
+        weights.record_order(twins, model)
+        optimizer = self._optimizer.make(twins)
+        with tf.control_dependencies([loss]):  # Which must read the weights before they change.
+            return {"loss": loss, "train_op": tf.group(optimizer.apply_gradients(pairs))}
+
+    def _evaluate(self, twins: tracing.Twins, batch: list[Any]) -> dict[str, Any]:
+        model = self._model
+
+        def step(x: Any, y: Any, sample_weights: Any) -> Any:
+            predicted = model(x, training=False)
+            loss = model.compute_loss(x, y, predicted, sample_weights)
+            model.compute_metrics(x, y, predicted, sample_weights)
+            first = tf.nest.flatten(predicted)[0]
+            is_ragged = isinstance(first, tf.RaggedTensor)
+            return loss, tf.cast(first.nrows() if is_ragged else tf.shape(first)[0], tf.float32)
+
+        loss, size = _with_lookups(step, batch, twins)
+        tf.compat.v1.add_to_collection(BATCH_WEIGHT, size)
+        results = tracing.Transplant(model.get_metrics_result, [], twins).outputs
+        # The traced loss waits for all of the step's updates.
+        metrics = {name: (value, loss.op) for name, value in results.items() if name != "loss"}
+        return {"loss": loss, "eval_metric_ops": metrics}
+
+    def _predict(self, twins: tracing.Twins, x: Any) -> dict[str, Any]:
+        outputs = _with_lookups(lambda x: self._model.predict_step((x,)), [x], twins)
+        named = _named(outputs, self._model.output_names, "output")
+        # Clients should not see the precision that the model computes in.
+        is_half = lambda tensor: tensor.dtype in (tf.float16, tf.bfloat16)  # noqa: E731
+        return {
+            "predictions": {
+                k: tf.cast(v, tf.float32) if is_half(v) else v for k, v in named.items()
+            }
+        }
+
+    def receiver(self, input_fn: Callable[[], Any]) -> Any:
+        """A serving input of raw tensors: the model's inputs, or else what its data holds."""
+        like, names = (
+            getattr(self._model, "input", None) if self._model.inputs else None,
+            self._model.input_names,
+        )
+        if like is None:
+            with tf.Graph().as_default():
+                data = input_fn()
+            batch = getattr(data, "element_spec", data)
+            like, _ = _unpacked(batch[0] if isinstance(batch, tuple) else batch)
+
+        def placeholder(each: Any) -> Any:
+            spec = getattr(each, "type_spec", each)
+            shape = [None, *spec.shape[1:]] if spec.shape.rank else None
+            is_sparse, is_ragged = (
+                isinstance(spec, t) for t in (tf.SparseTensorSpec, tf.RaggedTensorSpec)
+            )
+            if is_sparse or is_ragged:
+                return tf.keras.backend.placeholder(
+                    shape, dtype=spec.dtype, sparse=is_sparse, ragged=is_ragged
+                )
+            return tf.compat.v1.placeholder(spec.dtype, shape)
+
+        inputs = tf.nest.map_structure(placeholder, like)
+        named = _named(inputs, names, "input")
+        features = _Served(named)
+        features.nested = inputs
+        return tf.estimator.export.ServingInputReceiver(named, named)._replace(features=features)
+
+
+class _Served(dict[str, Any]):
+    """A receiver's features must be a flat dict, and a model's input may be any structure."""
+
+    nested: Any
+
+
+def _with_lookups(function: Callable[..., Any], arguments: list[Any], twins: tracing.Twins) -> Any:
+    lookups = DeferredLookups()
+
+    def recorded(*values: Any) -> Any:
+        with lookups.recording():
+            return function(*values)
+
+    copy = tracing.Transplant(recorded, arguments, twins)
+    lookups.connect(copy.copy_of)
+    return copy.outputs
+
+
+def _unpacked(features: Any) -> tuple[Any, Any]:
+    if isinstance(features, _Served):
+        return features.nested, None
+    if (
+        isinstance(features, Mapping)
+        and FEATURES in features
+        and len(features.keys() - {SAMPLE_WEIGHTS}) == 1
+    ):
+        return features[FEATURES], features.get(SAMPLE_WEIGHTS)
+    return features, None
+
+
+def _named(values: Any, names: list[str] | None, kind: str) -> dict[str, Any]:
+    flat = tf.nest.flatten(values)
+    if isinstance(values, Mapping) and len(values) == len(flat):
+        return dict(values)
+    if not names or len(names) != len(flat):
+        names = [f"{kind}_{number}" for number in range(1, len(flat) + 1)]
+    return dict(zip(names, flat, strict=True))

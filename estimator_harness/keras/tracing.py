@@ -1,0 +1,131 @@
+"""Carries a Keras model, which lives in eager mode, into one of Estimator's graphs.
+
+The model is traced with tf.function, just as `fit` traces it, and the traced ops are copied into
+the graph with twins in place of its variables. So nothing is cloned from a config, which custom
+layers and subclassed models may lack, and the ops lie open to the loop like any model_fn's.
+"""
+
+import concurrent.futures
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from estimator_harness.errors import UsageError
+
+_Result = TypeVar("_Result")
+
+
+def eagerly(function: Callable[[], _Result]) -> _Result:
+    """Calls `function` outside Estimator's graph mode, which a new thread knows nothing of."""
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+class Twins:
+    """The current graph's copies of a model's variables and lookup tables."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._variables: dict[int, tf.Variable] = {}
+        self._tables: dict[int, Any] = {}
+        self.trainable: list[tf.Variable] = []
+        self.initial_values: dict[tf.Tensor, Any] = {}
+
+    def of(self, variable: tf.Variable) -> tf.Variable:
+        return self._variables[id(variable.handle)]
+
+    def add(self, variables: Sequence[tf.Variable]) -> None:
+        model = self._model
+        of_metrics = {id(v.handle): v for metric in model.metrics for v in metric.variables}
+        # Eagerly, since in a graph a table's layer would list its shard too.
+        weights, self.trainable = eagerly(lambda: (model.weights, model.trainable_weights))
+        trainable = {id(each.handle) for each in self.trainable}
+        by_key = {id(each.handle): each for each in (*weights, *of_metrics.values(), *variables)}
+        new = {key: each for key, each in by_key.items() if key not in self._variables}
+        values = eagerly(lambda: [each.numpy() for each in new.values()])
+        with tf.compat.v1.get_default_graph().name_scope(None):
+            for (key, variable), value in zip(new.items(), values, strict=True):
+                initial: Any = value
+                collections: list[str] | None = [tf.compat.v1.GraphKeys.LOCAL_VARIABLES]
+                if key not in of_metrics:
+                    # Fed, since constants would be copied with the graph and count towards 2 GB.
+                    initial, collections = (
+                        tf.compat.v1.placeholder(variable.dtype, variable.shape),
+                        None,
+                    )
+                    self.initial_values[initial] = value
+                self._variables[key] = tf.compat.v1.Variable(
+                    initial,
+                    name=variable.name.rpartition(":")[0],
+                    dtype=variable.dtype,
+                    trainable=key in trainable,
+                    collections=collections,
+                    constraint=variable.constraint,
+                    use_resource=True,
+                )
+
+    def captured(self, tensor: tf.Tensor) -> tf.Tensor:
+        """What stands in the graph for an eager tensor that a traced function uses."""
+        if tensor.dtype != tf.resource:
+            return tf.constant(eagerly(tensor.numpy), tensor.dtype)
+        if id(tensor) in self._variables:
+            return self._variables[id(tensor)].handle
+        if id(tensor) not in self._tables:
+            self._tables[id(tensor)] = self._copy_table(tensor)
+        return self._tables[id(tensor)].resource_handle
+
+    def _copy_table(self, handle: tf.Tensor) -> Any:
+        held = (
+            each
+            for layer in (self._model, *self._model.submodules)
+            for each in vars(layer).values()
+        )
+        for table in (each for each in held if isinstance(each, tf.lookup.StaticHashTable)):
+            if table.resource_handle is handle:
+                keys, values = eagerly(lambda table=table: [x.numpy() for x in table.export()])  # type: ignore[misc]
+                pairs = tf.lookup.KeyValueTensorInitializer(
+                    keys, values, table.key_dtype, table.value_dtype
+                )
+                # The default is an input of each lookup, so this one is never used.
+                return tf.lookup.StaticHashTable(pairs, tf.zeros([], table.value_dtype))
+        raise UsageError(
+            "The Keras model uses a resource that is neither a variable nor a StaticHashTable held "
+            "by a layer, and so can't be carried into an Estimator. Move that step into the input."
+        )
+
+
+class Transplant:
+    """A function of eager objects, traced and copied into the current graph."""
+
+    def __init__(
+        self, function: Callable[..., Any], arguments: Sequence[Any], twins: Twins
+    ) -> None:
+        specs = tf.nest.map_structure(
+            lambda each: None if each is None else tf.type_spec_from_value(each), list(arguments)
+        )
+        traced = eagerly(lambda: tf.function(function).get_concrete_function(*specs))
+        twins.add(traced.variables)
+        given = tf.nest.flatten(list(arguments), expand_composites=True)
+        inputs = [each for each in given if each is not None]
+        inputs += map(twins.captured, traced.captured_inputs)
+        definition = traced.graph.as_graph_def()
+        for node in definition.node:
+            node.attr.pop("_class", None)  # Ties to the placeholders that the twins replace.
+        self._graph = tf.compat.v1.get_default_graph()
+        self._inputs = dict(zip((each.name for each in traced.inputs), inputs, strict=True))
+        with self._graph.name_scope("keras") as self._scope:
+            pass
+        tf.graph_util.import_graph_def(definition, self._inputs, name=self._scope)
+        # Python functions in the model stay registered only while their trace lives.
+        self._graph.harness_traces = [*getattr(self._graph, "harness_traces", []), traced]
+        self.outputs = tf.nest.map_structure(
+            self.copy_of, traced.graph.structured_outputs, expand_composites=True
+        )
+
+    def copy_of(self, tensor: tf.Tensor | None) -> tf.Tensor | None:
+        if tensor is None:
+            return None
+        if tensor.name in self._inputs:
+            return self._inputs[tensor.name]
+        return self._graph.get_tensor_by_name(self._scope + tensor.name)

@@ -1,0 +1,73 @@
+"""A trial that is given as a compiled Keras model and its data."""
+
+import abc
+from typing import Any
+
+import tensorflow as tf
+
+from estimator_harness.errors import UsageError
+from estimator_harness.keras import data
+from estimator_harness.keras.estimator import to_estimator
+from estimator_harness.trial import compiling
+from estimator_harness.trial.base import EstimatorTrial
+from estimator_harness.trial.context import TrialContext, wiring_of
+
+
+class KerasTrial(EstimatorTrial):
+    """The loaders return a Dataset of batches, a Sequence, or arrays as `(x, y[, weights])`."""
+
+    # Whether training arrays, or the batches of a Sequence, come in a new order each epoch.
+    shuffle: bool = False
+
+    def __new__(cls, context: TrialContext, *args: Any, **kwargs: Any) -> "KerasTrial":
+        trial = super().__new__(cls)
+        trial.__context = context  # A subclass's __init__ need not call ours.
+        return trial
+
+    __context: TrialContext
+
+    @abc.abstractmethod
+    def build_model(self) -> tf.keras.Model: ...
+
+    @abc.abstractmethod
+    def build_training_data_loader(self) -> Any: ...
+
+    @abc.abstractmethod
+    def build_validation_data_loader(self) -> Any: ...
+
+    def build_estimator(self) -> tf.estimator.Estimator:
+        for name in ("keras_callbacks", "callbacks"):
+            callbacks = getattr(self, name, None)
+            if callbacks() if callable(callbacks) else callbacks:
+                raise UsageError(
+                    f"{type(self).__name__} has {name}, but `fit` is never called. Use the "
+                    "config's early_stopping and checkpoint keys, a LearningRateSchedule, or an "
+                    "eh.RunHook in build_train_spec."
+                )
+        model = self.build_model()
+        compiling.check_model(model, f"The result of {type(self).__name__}.build_model")
+        return to_estimator(model, self.__context)
+
+    def build_train_spec(self) -> tf.estimator.TrainSpec:
+        def input_fn() -> tf.data.Dataset:
+            return data.to_dataset(
+                self.build_training_data_loader(),
+                self.__context,
+                method="build_training_data_loader",
+                repeat=wiring_of(self.__context).max_steps is not None,
+                shuffle=self.shuffle,
+            )
+
+        return tf.estimator.TrainSpec(input_fn)
+
+    def build_validation_spec(self) -> tf.estimator.EvalSpec:
+        def input_fn() -> tf.data.Dataset:
+            return data.to_dataset(
+                self.build_validation_data_loader(),
+                self.__context,
+                method="build_validation_data_loader",
+                repeat=False,
+                shuffle=False,
+            )
+
+        return tf.estimator.EvalSpec(input_fn)
