@@ -60,7 +60,7 @@ def command(*arguments):
 
 
 def run_process(*arguments, **options):
-    options = {"capture_output": True, "text": True, "timeout": 300, **options}
+    options = {"capture_output": True, "text": True, "timeout": 240, **options}
     return subprocess.run([str(each) for each in arguments], **options)
 
 

@@ -30,10 +30,12 @@ class Tables(Flexible):
             variable = v1.get_variable(name, initializer=start)
             return lambda ids: tf.nn.embedding_lookup(variable, ids)
         if kind == "sharded":
-            return embedding.ShardedEmbedding(*start.shape, name=name, initializer=start)
+            return embedding.ShardedEmbedding(
+                *start.shape, name=name, initializer=start, dtype="float32"
+            )
         if kind == "dynamic":
             rows = np.arange(len(start)) * -(2**40), start
-            table = embedding.DynamicEmbedding(3, name=name, initial_rows=rows)
+            table = embedding.DynamicEmbedding(3, name=name, initial_rows=rows, dtype="float32")
             return lambda ids: table(ids * -(2**40))
         table = embedding.DynamicEmbedding(3, name=name)
         return lambda ids: table(tf.gather(WORDS, ids))

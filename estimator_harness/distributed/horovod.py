@@ -75,17 +75,31 @@ class HorovodWorkers:
 
     def _op(self, function: Any, tensor: tf.Tensor, **arguments: Any) -> Any:
         # Horovod pairs ops by name, which must not depend on what else a worker has built.
+        # A copy of the op in another scope pairs with it too.
         count = self._counts.setdefault(function.__name__, itertools.count())
         # Horovod has no bfloat16, and float32 holds it exactly.
         sent = tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor
         with tf.compat.v1.get_default_graph().name_scope(None):
-            with tf.control_dependencies([sent]):
-                # A function of its own for each graph, which holds on to it.
-                arrival = tf.numpy_function(lambda: self._on_arrival(), [], [], name=BOOKKEEPING)
-            with tf.control_dependencies([arrival]):
-                name = f"harness_{function.__name__}_{next(count)}"
-                result = function(sent, name=name, **arguments)
+            name = f"harness_{function.__name__}_{next(count)}"
+            result = function(self._arriving(sent), name=name, ignore_name_scope=True, **arguments)
         return result if sent is tensor else tf.cast(result, tensor.dtype)
+
+    def _arriving(self, tensor: tf.Tensor) -> tf.Tensor:
+        """The same tensor, once this worker has noted that it is about to wait for the others.
+
+        Its value depends on that note. Horovod's ops claim to have no effects, so TensorFlow
+        would run one on a constant while it optimises the graph, and on this worker alone.
+        """
+
+        def note() -> np.int32:
+            self._on_arrival()
+            return np.int32(0)
+
+        with tf.control_dependencies([tensor]):
+            zero = tf.numpy_function(note, [], tf.int32, name=BOOKKEEPING)
+        same = tf.reshape(tensor, tf.shape(tensor) + zero)
+        same.set_shape(tensor.shape)
+        return same
 
     def close(self) -> None:
         self._session.close()

@@ -88,9 +88,9 @@ def _bags(ids: Any) -> tuple[tf.Tensor, tf.Tensor, Callable[[tf.Tensor], Any]]:
 
 
 class _TableLayer(tf.keras.layers.Layer):
-    def __init__(self, spec: TableSpec, combiner: str | None) -> None:
+    def __init__(self, spec: TableSpec, combiner: str | None, dtype: Any) -> None:
         check_combiner(spec, combiner)
-        super().__init__(name=spec.name, trainable=spec.trainable, autocast=False)
+        super().__init__(name=spec.name, trainable=spec.trainable, dtype=dtype, autocast=False)
         self._spec = spec
         self._combiner = combiner
 
@@ -117,6 +117,7 @@ class ShardedEmbedding(_TableLayer):
         combiner: "sum", "mean" or "sqrtn" over the last axis; None keeps a vector for each id.
         initializer: A TensorFlow or Keras initialiser, or a NumPy matrix.
         initial_rows: `(keys, vectors)` that a new run starts with.
+        dtype: Of the result; by default the precision in force. The table itself is float32.
     """
 
     def __init__(
@@ -129,6 +130,7 @@ class ShardedEmbedding(_TableLayer):
         initializer: Any = None,
         initial_rows: tuple[Any, Any] | None = None,
         trainable: bool = True,
+        dtype: Any = None,
     ) -> None:
         spec = TableSpec(
             name=name,
@@ -139,7 +141,7 @@ class ShardedEmbedding(_TableLayer):
             initializer=initializer,
             initial_rows=initial_rows,
         )
-        super().__init__(spec, combiner)
+        super().__init__(spec, combiner, dtype)
 
 
 class DynamicEmbedding(_TableLayer):
@@ -159,6 +161,7 @@ class DynamicEmbedding(_TableLayer):
         initializer: Any = None,
         initial_rows: tuple[Any, Any] | None = None,
         trainable: bool = True,
+        dtype: Any = None,
         capacity: int = DEFAULT_CAPACITY,
     ) -> None:
         spec = TableSpec(
@@ -170,4 +173,4 @@ class DynamicEmbedding(_TableLayer):
             initializer=initializer,
             initial_rows=initial_rows,
         )
-        super().__init__(spec, combiner)
+        super().__init__(spec, combiner, dtype)

@@ -18,6 +18,7 @@ from estimator_harness.embedding.spec import TableSpec
 from estimator_harness.embedding.table import DynamicShard, Shard
 from estimator_harness.errors import UsageError
 from estimator_harness.graphs import ancestry
+from estimator_harness.graphs.copying import copy_on
 from estimator_harness.logs import logger
 
 _ATTRIBUTE = "harness_tables"
@@ -55,7 +56,7 @@ class Tables:
     def lookup(self, spec: TableSpec, keys: tf.Tensor) -> tf.Tensor:
         """Returns the vectors of a flat tensor of int64 or string keys."""
         self.declare(spec)
-        keys = tf.compat.v1.placeholder_with_default(keys, [None])
+        keys = tf.compat.v1.placeholder_with_default(keys, [None])  # An op of its own to cut at.
         self._keys.append(keys)
         if not spec.is_dynamic:
             keys = _checked(spec, keys)
@@ -199,20 +200,23 @@ class BorrowedTables(Tables):
         if self.collective.size == 1 or not self._keys:
             return update
         arrivals = self._exchange.connect(ancestry.ancestors([update]))
-        self._has_batch = tf.compat.v1.placeholder_with_default([1], [1])
+        has_batch = tf.constant([1])
         # A worker whose input has ended must find that out before it joins any round.
-        for waiting in (self._has_batch, *self._keys):
+        for waiting in (has_batch, *self._keys):
             for tensor in batch:
                 internals.add_control_input(waiting.op, tensor.op)
-        self._idle_fetches = [self.collective.sum(tf.identity(self._has_batch)), *arrivals]
-        return tf.group(update, self._idle_fetches[0])
+        readers = self.collective.sum(has_batch)
+        nothing = {keys.op: tf.constant([], keys.dtype) for keys in self._keys}
+        self._idle_fetches = copy_on(
+            [readers, *arrivals], {**nothing, has_batch.op: tf.constant([0])}
+        )
+        # Its value is used, or TensorFlow would leave the sum out.
+        return tf.group(update, tf.raw_ops.Assert(condition=readers[0] > 0, data=[readers]))
 
     def serve_others(self, session: Any) -> None:
         """After this worker's last batch: answers the lookups of those that have more."""
-        if self._idle_fetches:
-            feed = {self._has_batch: [0], **{keys: [] for keys in self._keys}}
-            while session.run(self._idle_fetches, feed)[0].any():
-                pass
+        while self._idle_fetches and session.run(self._idle_fetches)[0].any():
+            pass
 
 
 class LoadedTables(Tables):

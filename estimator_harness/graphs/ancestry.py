@@ -10,7 +10,7 @@ from estimator_harness.compat import internals
 
 # Those that may keep state. The user has said of a PyFuncStateless that it keeps none.
 PYTHON_OPS = frozenset({"PyFunc", "EagerPyFunc"})
-# Control dependencies whose names start so are the harness's own, and no part of the model.
+# Ops whose names start so are the harness's own, and count as no part of the model.
 BOOKKEEPING = "harness_bookkeeping"
 
 _INPUT_PREFIXES = ("IteratorGetNext", "QueueDequeue", "ReaderRead")
@@ -44,10 +44,8 @@ def ancestors(
         if op in stop_at:
             continue
         parents = [tensor.op for tensor in op.inputs]
-        if control:
-            parents += [each for each in op.control_inputs if not each.name.startswith(BOOKKEEPING)]
-        for parent in parents:
-            if parent not in found:
+        for parent in parents + op.control_inputs if control else parents:
+            if parent not in found and not parent.name.startswith(BOOKKEEPING):
                 found.add(parent)
                 pending.append(parent)
     return found

@@ -1,0 +1,45 @@
+# STACK=legacy uses TensorFlow 2.15, which needs Python 3.11 or older.
+STACK ?= current
+PYTHON ?= python3
+
+VENV := $(if $(filter legacy,$(STACK)),.venv-legacy,.venv)
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: quickstart test lint horovod soak two-hosts bench-tables baselines
+
+quickstart: $(READY)
+	$(BIN)/estimator-harness train digits
+
+test: $(READY)
+	@$(MAKE) --no-print-directory horovod || { [ -z "$$CI" ] && \
+		echo "Horovod could not be built, so the tests of many workers are skipped."; }
+	$(BIN)/pytest -q -n 2 $(TESTS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+horovod: $(VENV)/.horovod
+
+soak: $(READY)
+	$(BIN)/python tests/soak.py
+
+two-hosts: horovod
+	tests/two_hosts.sh $(abspath $(BIN))
+
+bench-tables: horovod
+	$(BIN)/python benchmarks/tables.py
+
+baselines: $(READY)
+	$(BIN)/python benchmarks/baselines.py
+
+$(READY): pyproject.toml setup.py constraints/$(STACK).txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -c constraints/$(STACK).txt -e '.[dev,models]'
+	touch $@
+
+$(VENV)/.horovod: $(READY)
+	$(BIN)/estimator-harness install-horovod
+	touch $@
