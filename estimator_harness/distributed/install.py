@@ -136,6 +136,11 @@ def _adapt(source: Path, tensorflow: str) -> None:
     if not versions.has_estimator(tensorflow):
         # Horovod's ops inside XLA on GPUs: the one file that no longer compiles.
         (source / "horovod/tensorflow/xla_mpi_ops.cc").write_text("")
+    # The connections that carry the data ignore HOROVOD_GLOO_IFACE, and listen wherever the
+    # host's name points: not on loopback for local workers, and maybe only there for remote ones.
+    gloo = source / "horovod/common/gloo/gloo_context.cc"
+    start, line, end = gloo.read_text().rpartition("device_attr.iface = gloo_iface_;")
+    gloo.write_text(start + line.replace("= ", "= global_context.") + end)
     # One target and no debug symbols, which is three times as fast.
     script = source / "setup.py"
     text = script.read_text()

@@ -36,7 +36,9 @@ class ShardAccess:
         self._writes = {
             name: scatter(each, self._rows, self._values) for name, each in self.columns.items()
         }
-        self._reset = shard.reset_op()
+        # Fed, or TensorFlow would work the result out beforehand, which takes a second copy.
+        size = placeholder(tf.int64, [])
+        self._reset = shard.reset_op(size), {size: shard.first_size}
         self._index = shard.index.export() if isinstance(shard, DynamicShard) else None
 
     def peek(self, session: Any, keys: Array) -> Array:
@@ -45,7 +47,7 @@ class ShardAccess:
     def start(self, session: Any, seed: int) -> None:
         """Gives the shard the values of a new run."""
         spec = self._spec
-        session.run(self._reset)
+        session.run(*self._reset)
         if not spec.is_dynamic:
             blocks = initial.blocks(spec, seed, spec.rows)
             self.put(
@@ -97,7 +99,7 @@ class ShardAccess:
         saved = storage.SavedTable(storage.table_folder(checkpoint, self._spec.name))
         if not self.fits(saved):
             raise self._spec.error(f"has other keys or another size than the one in {checkpoint}")
-        session.run(self._reset)
+        session.run(*self._reset)
         session.run(
             [slot.initializer for slot, value in self._shard.slots.items() if value is None]
         )

@@ -73,23 +73,22 @@ class Shard:
     def gather(self, keys: tf.Tensor, *, insert: bool) -> tf.Tensor:
         return self.variable.sparse_read(self.rows_of(keys, insert=insert))
 
-    def reset_op(self) -> tf.Operation:
+    def reset_op(self, rows: tf.Tensor) -> tf.Operation:
         """Gives the variable, and the slots that start from a constant, their memory."""
         constants = {self.variable: 0.0, **self.slots}
         return tf.group(
             [
-                _assign(each, self._filled(self._first_size(), value))
+                _assign(each, self._filled(rows, value))
                 for each, value in constants.items()
                 if value is not None
             ]
         )
 
-    def _first_size(self) -> Any:
+    @property
+    def first_size(self) -> int:
         return self.size
 
     def _filled(self, rows: Any, value: float | None) -> tf.Tensor:
-        # Of a size that only shows when it runs, so that TensorFlow keeps no copy as a constant.
-        rows = tf.compat.v1.placeholder_with_default(tf.cast(rows, tf.int64), [])
         return tf.fill(tf.stack([rows, int(self.spec.dimension)]), value)
 
 
@@ -186,7 +185,8 @@ class DynamicShard(Shard):
         with tf.control_dependencies(grown):
             return tf.constant(True)
 
-    def _first_size(self) -> Any:
+    @property
+    def first_size(self) -> int:
         return _FEWEST_ROWS
 
 

@@ -23,6 +23,8 @@ def main() -> None:
 
             try:
                 request = Request.from_json(channel.payload)
+                # At once, since a crash would take with it what is still held back.
+                log.move_to(request.directory.worker_log(environment.job_rank()))
                 workers = horovod.HorovodWorkers(channel.note_arrival)
                 worker.work(request, workers, stop, log)
                 workers.exchange(None)  # Leaving would end Horovod for those still at work.

@@ -84,6 +84,8 @@ class RunDirectory:
             return
         # What a run leaves if it is killed before its first write, and what a new disk holds.
         harmless = {self._lock.name, f".{self._record.name}{files.PARTIAL_SUFFIX}", "lost+found"}
+        if self._lock.exists() and any(self.worker_log(0).parent.glob("worker-*.log")):
+            harmless.add("logs")  # Workers log from their start.
         others = sorted(set(os.listdir(self.path)) - harmless)
         if others:
             hint = " To start from its weights, set warm_start." if "checkpoint" in others else ""

@@ -1,0 +1,36 @@
+"""A run directory of each released format still opens, whole, and goes on.
+
+The folders in tests/runs never change. Each was written by the command in its NOTE.
+"""
+
+import shutil
+
+import pytest
+from support import TESTS, history, largest_difference
+from table_models import TABLES
+
+import estimator_harness as eh
+
+
+@pytest.mark.parametrize("saved", sorted((TESTS / "runs").glob("format-*")), ids=lambda p: p.name)
+def test_a_saved_run_opens_and_goes_on(saved, tmp_path, run_dir):
+    shutil.copytree(saved, run_dir)
+    run = eh.load_run(run_dir, TABLES)
+    assert (run.state, run.step, run.checkpoints) == ("completed", 7, [7])
+    assert run.metrics == history(run, "validation")[-1]["metrics"]
+    assert len(eh.embedding.read_table(run, "users")[0]) == 14
+
+    config = {"max_steps": 20, "hyperparameters": {"global_batch_size": 12, "kind": "words"}}
+    record = run_dir / "run.json"
+    record.write_text(record.read_text().replace("TESTS", str(TESTS)))
+    resumed = eh.train(TABLES, config, run_dir=run_dir)
+    straight = eh.train(TABLES, config, run_dir=tmp_path / "straight")
+    assert largest_difference(resumed, straight) < 1e-5
+
+
+def test_a_newer_format_is_refused(run_dir):
+    shutil.copytree(TESTS / "runs/format-1", run_dir)
+    record = run_dir / "run.json"
+    record.write_text(record.read_text().replace('"format_version": 1', '"format_version": 99'))
+    with pytest.raises(eh.UsageError, match=r"format version 99.*Upgrade"):
+        eh.load_run(run_dir)
