@@ -12,6 +12,8 @@ class HarnessError(Exception):
     """Base of the harness's errors. Errors in the user's own code are never turned into one."""
 
     exit_status = 1
+    # AutoGraph keeps the type of an error only if it can see that this is its constructor.
+    __init__ = Exception.__init__
 
 
 class UsageError(HarnessError, ValueError):

@@ -16,6 +16,7 @@ import re
 import shutil
 import sys
 import tempfile
+import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,6 +32,7 @@ class Log:
     """The file behind descriptor 2 during a capture."""
 
     def __init__(self) -> None:
+        self.started_at = time.monotonic()
         self._early_output = tempfile.TemporaryFile()  # noqa: SIM115
         os.dup2(self._early_output.fileno(), 2)
 

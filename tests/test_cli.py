@@ -198,3 +198,18 @@ def test_doctor_names_a_missing_compiler(monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert command("install-horovod") == 2
     assert "'no-such-compiler' was not found" in capsys.readouterr().err
+
+
+def test_a_runs_flags_hold_only_while_it_is_open(tmp_path):
+    program = f"""
+import estimator_harness as eh, flagged_binary, models
+from absl import flags
+plain = eh.train(flagged_binary.Flagged, run_dir="{tmp_path}/plain")
+flags.FLAGS.shift = 5.0
+shifted = eh.train(flagged_binary.Flagged, run_dir="{tmp_path}/shifted")
+flags.FLAGS.shift = 1.0
+estimators = [shifted.estimator(), plain.estimator()]
+print([int(each.evaluate(models.batches)["shifts"][0]) for each in estimators], flags.FLAGS.shift)
+"""
+    done = run_process(sys.executable, "-c", program, cwd=TESTS)
+    assert done.stdout == "[5, 0] 1.0\n", done.stderr

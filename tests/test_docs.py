@@ -18,7 +18,9 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(python|sh|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
+)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "example"}
@@ -59,7 +61,11 @@ def test_each_key_flag_and_field_is_documented():
 
 
 def test_imports_point_down_the_layers():
-    rows = [names for names in first_cells("architecture.md") if " " not in names[0] and "/" not in names[0]]
+    rows = [
+        names
+        for names in first_cells("architecture.md")
+        if " " not in names[0] and "/" not in names[0]
+    ]
     depth = {name: index for index, names in enumerate(rows) for name in names}
     package = ROOT / "estimator_harness"
     for path in package.rglob("*.py"):

@@ -151,7 +151,8 @@ def test_an_id_out_of_range_is_named(shift, run_dir):
 
 
 @pytest.mark.parametrize(
-    "initializer", [None, "normal", lambda: tf.keras.initializers.RandomNormal(seed=1)]
+    "initializer",
+    [None, "normal", "glorot_uniform", lambda: tf.keras.initializers.RandomNormal(seed=1)],
 )
 def test_each_block_of_a_large_table_has_its_own_values(initializer, run_dir, monkeypatch):
     monkeypatch.setattr(initial, "BLOCK_VALUES", 100)
@@ -164,7 +165,9 @@ def test_each_block_of_a_large_table_has_its_own_values(initializer, run_dir, mo
     keys, vectors = embedding.read_table(run_dir, "t")
     assert keys.tolist() == list(range(333))
     assert len(np.unique(vectors)) > 660
-    assert vectors[20:].std() == pytest.approx(0.05 if initializer else 0.029, rel=0.1)
+    assert vectors[20:].std() == pytest.approx(
+        {None: 0.029, "glorot_uniform": (2 / 335) ** 0.5}.get(initializer, 0.05), rel=0.1
+    )
 
 
 def test_a_dynamic_table_grows_up_to_its_capacity_and_only_in_training(tmp_path):
@@ -282,7 +285,7 @@ def test_many_workers_match_one(workers, tmp_path):
     assert_alike(eh.load_run(tmp_path / "grown"), eh.load_run(tmp_path / "one-sharded"))
     shrunk = eh.train(TABLES, config_of(cases["words"][0]), run_dir=tmp_path / "shrunk")
     assert_alike(shrunk, eh.load_run(tmp_path / "one-words"))
-    assert "clipped: Clipping by norm would see one worker's shard" in said
+    assert "clipped: Clipping would see one worker's share" in said
     assert "all-to-alls: 9" not in said
     # Keys, vectors and gradients: three rounds for three lookups.
     assert "all-to-alls: 3\n" in said
@@ -297,3 +300,51 @@ def test_a_keras_table_matches_the_embedding_layer(tmp_path):
         weights(plain)["users/embeddings"], abs=1e-6
     )
     assert ours.metrics == pytest.approx(plain.metrics, abs=1e-6)
+
+
+def test_validation_sees_new_rows_behind_constant_ids(run_dir):
+    trial = table_trial(
+        lambda: embedding.ShardedEmbedding(20, 2, name="t"),
+        lambda *_: tf.constant(IDS[:16]),
+        train_input=lambda: batches().take(1),
+        validation_input=lambda: batches().take(1),
+    )
+    run = eh.train(trial, {"max_steps": 9, "validate_every": 3}, run_dir=run_dir)
+    assert run.metrics["loss"] == run.estimator().evaluate(lambda: batches().take(1))["loss"]
+
+
+def test_a_v1_canned_estimator_trains_a_column(run_dir):
+    def make():
+        ids = tf.feature_column.categorical_column_with_identity("id", 20)
+        column = embedding.embedding_column(ids, 2, initializer="zeros")
+        return v1.estimator.DNNLinearCombinedClassifier(
+            linear_feature_columns=[ids],
+            dnn_feature_columns=[column],
+            dnn_hidden_units=[3],
+            dnn_activation_fn=tf.tanh,
+        )
+
+    run = eh.train(trial_of(estimator=make), {"max_steps": 9}, run_dir=run_dir)
+    assert embedding.read_table(run, "id_embedding")[1].any()
+    assert run.estimator().evaluate(batches)["auc"] == run.metrics["auc"]
+
+
+def test_current_keras_optimizers_on_a_dynamic_table(tmp_path, capsys):
+    def trial(optimizer):
+        class Trial(eh.KerasTrial):
+            def build_model(self):
+                model = tf.keras.Sequential([embedding.DynamicEmbedding(1, name="t")])
+                model.compile(optimizer, "mse")
+                return model
+
+            def build_training_data_loader(self):
+                return IDS, Y
+
+            build_validation_data_loader = build_training_data_loader
+
+        return Trial
+
+    eh.train(trial("sgd"), config_of(), run_dir=tmp_path / "sgd")
+    assert "sweeps" not in capsys.readouterr().err
+    with pytest.raises(eh.UsageError, match=r"Ftrl makes the gradient .* dense"):
+        eh.train(trial("ftrl"), config_of(), run_dir=tmp_path / "ftrl")

@@ -1,6 +1,6 @@
 """A run directory of each released format still opens, whole, and goes on.
 
-The folders in tests/runs never change. Each was written by the command in its NOTE.
+tests/runs/README.md says what they are.
 """
 
 import shutil

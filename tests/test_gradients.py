@@ -114,6 +114,33 @@ def test_updates_that_wait_for_each_other_are_refused(run_dir):
         accumulating(minimize, run_dir)
 
 
+def test_a_hook_that_looks_at_gradients_changes_nothing(tmp_path):
+    class Looking(Flexible):
+        def model_fn(self, features, labels, mode):
+            spec = super().model_fn(features, labels, mode)
+            if spec.train_op is None:
+                return spec
+            norm = v1.get_default_graph().get_tensor_by_name("global_norm/global_norm:0")
+            return spec._replace(training_hooks=[v1.train.LoggingTensorHook([norm], 1)])
+
+    config = config_of({"optimizer": "clipped"}, accumulate_steps=3)
+    runs = [
+        eh.train(each, config, run_dir=tmp_path / each.__name__) for each in (Flexible, Looking)
+    ]
+    assert largest_difference(*runs) < 1e-6
+
+
+def test_a_loss_that_waits_for_the_update_is_refused(run_dir):
+    class Waiting(Flexible):
+        def model_fn(self, features, labels, mode):
+            spec = super().model_fn(features, labels, mode)
+            with tf.control_dependencies([spec.train_op]):
+                return spec._replace(loss=tf.identity(spec.loss))
+
+    with pytest.raises(eh.UsageError, match="loss waits for the update"):
+        eh.train(Waiting, config_of(accumulate_steps=2), run_dir=run_dir)
+
+
 def test_sparse_gradients_stay_sparse_in_a_subclass(run_dir):
     kinds = {}
 

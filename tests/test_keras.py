@@ -275,6 +275,11 @@ class OwnStep(Subclassed):
         return super().train_step(data)
 
 
+class OwnMetric(Subclassed):
+    def compute_metrics(self, *args):
+        return {**super().compute_metrics(*args), "extra": tf.constant(1.0)}
+
+
 def compiled(make=Subclassed, **arguments):
     def build(wrap):
         model = wrap(make())
@@ -290,6 +295,7 @@ def compiled(make=Subclassed, **arguments):
     [
         (compiled(), "never compiled"),
         (compiled(OwnStep, optimizer="sgd"), "overrides train_step.*compute_loss"),
+        (compiled(OwnMetric, optimizer="sgd"), "returns 'extra'"),
         (compiled(run_eagerly=True), "Remove run_eagerly"),
         (compiled(optimizer=["sgd", "adam"]), "several optimizers"),
         (compiled(optimizer=object()), "compile takes an optimizer"),
@@ -331,3 +337,34 @@ def test_an_optimizer_that_the_user_wrapped(passes_it, tmp_path, capsys):
     pieces = eh.train(Wrapping, {**CONFIG, "accumulate_steps": 2}, run_dir=tmp_path / "pieces")
     assert largest_difference(whole, pieces) < 1e-5
     assert ("another, unwrapped optimizer" in capsys.readouterr().err) != passes_it
+
+
+def test_adapted_layers_and_batches_of_varying_length(run_dir):
+    tokens = np.stack([WORDS, WORDS[::-1], WORDS], 1)
+
+    def build(wrap, adapted=True):
+        normalize, look_up = layers.Normalization(), layers.StringLookup()
+        look_up.adapt(tokens)
+        if adapted:
+            normalize.adapt(3 * X + 5)
+        numbers, words = keras.Input([4]), keras.Input([None], dtype="string")
+        pooled = layers.GlobalAveragePooling1D()(layers.Embedding(5, 2)(look_up(words)))
+        model = keras.Model(
+            [numbers, words], layers.Dense(1)(layers.concatenate([normalize(numbers), pooled]))
+        )
+        wrap(model).compile("adam", "mse")
+        return model, ((3 * X + 5, tokens), Y)
+
+    class Ragged(Batches):
+        def __getitem__(self, index):
+            (numbers, words), labels = super().__getitem__(index)
+            return (numbers, words[:, : 2 if index == 2 else 3]), labels
+
+    class Trial(keras_trial(build)):
+        def build_validation_data_loader(self):
+            return Ragged(self.data)
+
+    run = eh.train(Trial, CONFIG, run_dir=run_dir)
+    fresh, data = build(lambda model: model, adapted=False)
+    loss = eh.keras.load_weights(fresh, run).evaluate(Ragged(data), verbose=0)
+    assert run.metrics["loss"] == pytest.approx(loss, abs=1e-5)

@@ -1,3 +1,5 @@
+import threading
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -5,6 +7,7 @@ from models import TRAIN, AtStep, batches, logits_of, model_fn, records, spec_of
 from support import event_steps, history, largest_difference, steps, weights
 
 import estimator_harness as eh
+from estimator_harness.training.stopwatch import Stopwatch
 
 
 @pytest.mark.parametrize(
@@ -144,13 +147,15 @@ def test_a_stop_request_validates_and_saves(way, run_dir):
     assert steps(run, "validation") == run.checkpoints == [7]
 
 
-def test_stock_early_stopping_fires_through_the_original_estimator(run_dir):
+def test_stock_early_stopping_fires_through_the_original_estimator(run_dir, capsys):
     estimator = tf.estimator.Estimator(model_fn)
     hook = tf.estimator.experimental.stop_if_higher_hook(
         estimator, "accuracy", 0.1, run_every_secs=None, run_every_steps=1
     )
     trial = trial_of(estimator=lambda: estimator, hooks=[hook])
     assert eh.train(trial, {"max_steps": 90, "validate_every": 10}, run_dir=run_dir).step == 11
+    eh.train(trial, {"max_steps": 2}, run_dir=run_dir.parent / "once")
+    assert capsys.readouterr().err.count("Set validate_every") == 1
 
 
 def test_max_steps_comes_from_the_config_then_the_spec_then_the_input(tmp_path, capsys):
@@ -224,3 +229,63 @@ def test_the_seed_reaches_keras_numpy_and_the_shuffle(tmp_path):
     )
     assert largest_difference(first, again) == 0
     assert largest_difference(first, other) > 0.01
+
+
+def test_time_goes_to_one_phase_at_a_time():
+    seconds, moments = {"steps": 100.0}, iter([3, 10, 12, 15])
+    stopwatch = Stopwatch(seconds, since=1, clock=lambda: next(moments))
+    stopwatch.switch("steps")
+    with stopwatch.timing("validation"):
+        stopwatch.switch("checkpoints")
+    assert seconds == {"startup": 2, "steps": 107, "validation": 2, "checkpoints": 3, "exports": 0}
+
+
+def test_a_profile_is_recorded_and_changes_nothing(tmp_path):
+    plain = eh.train(trial_of(), {"max_steps": 30}, run_dir=tmp_path / "plain")
+    run = eh.train(
+        trial_of(), {"max_steps": 30, "profile_steps": [11, 13]}, run_dir=tmp_path / "run"
+    )
+    (trace,) = (tmp_path / "run/plugins/profile").rglob("*.xplane.pb")
+    assert b"ResourceApplyAdam" in trace.read_bytes()
+    assert largest_difference(plain, run) == 0
+    assert all(
+        run.seconds[phase] > 0 for phase in ("startup", "steps", "validation", "checkpoints")
+    )
+
+
+def test_a_listener_can_swap_weights_for_each_save(run_dir):
+    class Swap(tf.estimator.CheckpointSaverListener):
+        def before_save(self, session, step):
+            self.variable = v1.trainable_variables("out")[0]
+            self.kept = session.run(self.variable)
+            self.variable.load(self.kept * 0 + 7, session)
+
+        def after_save(self, session, step):
+            self.variable.load(self.kept, session)
+
+    trial = trial_of(train_spec={"saving_listeners": [Swap()]})
+    run = eh.train(trial, {"max_steps": 9, "validate_every": 2, "keep_best": 0}, run_dir=run_dir)
+    plain = weights(eh.train(trial_of(), {"max_steps": 9}, run_dir=run_dir.parent / "plain"))
+    assert largest_difference(run, {**plain, "out": plain["out"] * 0 + 7}) == 0
+
+
+def test_the_coordinator_is_heeded_when_no_hook_watches_steps(run_dir):
+    class Later(v1.train.SessionRunHook):
+        def after_create_session(self, session, coord):
+            threading.Timer(1, coord.request_stop).start()
+
+    run = eh.train(trial_of(hooks=[Later()]), {"max_steps": 10**9}, run_dir=run_dir)
+    assert run.stop_reason == "stop_requested"
+
+
+def test_an_op_that_determinism_refuses_names_the_key(run_dir):
+    def model(features, labels, mode):
+        tf.image.sample_distorted_bounding_box([9, 9, 1], [[[0, 0, 1, 1]]])
+        return model_fn(features, labels, mode)
+
+    with pytest.raises(eh.RunError, match="`deterministic`"):
+        eh.train(trial_of(model), {"max_steps": 1}, run_dir=run_dir)
+    assert (
+        eh.train(trial_of(model), {"max_steps": 1, "deterministic": False}, run_dir=run_dir).step
+        == 1
+    )

@@ -83,7 +83,8 @@ def augmented():
 
 
 def one_shot():
-    return v1.data.make_one_shot_iterator(shuffled().repeat()).get_next()
+    features, labels = v1.data.make_one_shot_iterator(shuffled().repeat()).get_next()
+    return {**features, "x": features["x"] + tf.random.normal([4])}, labels
 
 
 @pytest.mark.parametrize("train_input", [generated, augmented, one_shot])
@@ -184,6 +185,21 @@ def test_an_input_that_does_not_replay_alike_is_reported(run_dir):
     interrupted_at(3, run_dir, CONFIG, train_input=unseeded)
     run = eh.train(trial_of(train_input=unseeded), CONFIG, run_dir=run_dir)
     assert "first batch" in run.inexact_resume_causes[0]
+
+
+def test_python_in_the_model_is_reported(run_dir):
+    def model(features, labels, mode):
+        noisy = tf.numpy_function(lambda y: y * np.random.random(), [labels], tf.float32)
+        return spec_of(logits_of(features), tf.reshape(noisy, [-1]), mode)
+
+    run = eh.train(trial_of(model), {"max_steps": 1}, run_dir=run_dir)
+    assert "calls a Python function" in run.inexact_resume_causes[0]
+
+
+def test_a_hook_that_counts_steps_does_not_count_anew(run_dir):
+    interrupted_at(4, run_dir, CONFIG, [v1.train.StopAtStepHook(num_steps=9)])
+    trial = trial_of(hooks=[v1.train.StopAtStepHook(num_steps=9)])
+    assert eh.train(trial, CONFIG, run_dir=run_dir).step == 9
 
 
 def test_local_variables_resume(tmp_path):

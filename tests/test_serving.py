@@ -167,10 +167,11 @@ GOOD = '"[1,2,3,4]",1\n'
         ("a.csv", f'x,id\n{GOOD * 9}"[1,2,3,4]",99\n{GOOD}', "line 11: the model refuses it"),
         ("a.csv", f"x,id\n{GOOD}\udce9,1\n", "line 3: it is not UTF-8"),
         ("a.csv", "", "is empty"),
+        ("a.csv", "x\n\n1\n", "line 2: in a file of one column"),
         ("a.jsonl", '{"x": [1,2,3,4], "id": 1}\n{"x": ', "line 2: it is not valid JSON"),
         ("a.jsonl", '{"x": [1,2,3,4], "id": null}', "line 1, column 'id': it is empty"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_row_is_named_and_the_output_is_kept(name, content, message, run, tmp_path, capsys):
     (tmp_path / name).write_bytes(content.encode(errors="surrogateescape"))

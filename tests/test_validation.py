@@ -135,6 +135,7 @@ def test_make_metric_reduces_over_all_batches(run_dir):
         return {
             "positives": make({"labels": labels}, Positives(), np.int64),
             "median": make(probability, lambda parts: np.median(np.concatenate(parts)), np.float32),
+            "nested": ({"a": tf.constant(1), "b": tf.constant([1, 2])}, tf.no_op()),
             "sizes": make([tf.size(labels)], lambda parts: [size for (size,) in parts], np.int32),
         }
 

@@ -26,6 +26,7 @@ def status(run: Status) -> str:
     if run.best_step is not None:
         rows.append(("best", f"step {run.best_step}: {metrics.describe(run.best_metrics)}"))
     rows += [("resume", f"not exact: {cause}") for cause in run.inexact_resume_causes]
+    rows.append(("time", ", ".join(f"{name} {secs:.1f} s" for name, secs in run.seconds.items())))
     rows += [("run", run.run_dir), ("checkpoint", run.checkpoint)]
     rows += [("export", f"{name}: {folder}") for name, folder in run.exports.items()]
     return _table([(label, text) for label, text in rows if text])

@@ -88,6 +88,16 @@ def around_model_fn(estimator: Any, around: Callable[[Callable[[], Any]], Any]) 
     return {"_call_model_fn": call}
 
 
+def call_model_fn_in(estimator: Any, scope: Callable[[], Any]) -> None:
+    former = estimator._call_model_fn
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with scope():
+            return former(*args, **kwargs)
+
+    estimator._call_model_fn = call
+
+
 def create_global_step(estimator: Any) -> Any:
     return estimator._create_and_assert_global_step(tf.compat.v1.get_default_graph())
 
@@ -154,16 +164,26 @@ def take_stop_request(run_context: Any) -> bool:
     return bool(requested)
 
 
-def redirect_early_stopping(hook: Any, eval_dir: str) -> None:
-    """Points a stock `stop_if_*` hook, which took its folder when it was made, at `eval_dir`."""
+def redirect_early_stopping(hook: Any, eval_dir: str) -> bool:
+    """Points a stock `stop_if_*` hook, which took its folder when it was made, at `eval_dir`.
+
+    Returns whether it is such a hook.
+    """
     if not isinstance(hook, early_stopping._StopOnPredicateHook):
-        return
+        return False
     predicate = hook._should_stop_fn
     if getattr(predicate, "__module__", None) != early_stopping.__name__:
-        return
+        return False
     cell = predicate.__closure__[predicate.__code__.co_freevars.index("eval_dir")]
     if os.path.basename(os.path.normpath(cell.cell_contents)) == os.path.basename(eval_dir):
         cell.cell_contents = eval_dir
+    return True
+
+
+def count_from_step_zero(hook: Any) -> None:
+    """A stock `StopAtStepHook(num_steps)` would count anew after each restart."""
+    if isinstance(hook, tf.compat.v1.train.StopAtStepHook) and hook._num_steps is not None:
+        hook._last_step = hook._num_steps
 
 
 def best_exporter_prefers(exporter: Any, best: dict[str, Any], current: dict[str, Any]) -> bool:

@@ -1,5 +1,6 @@
 """The config's keys, their defaults and what each accepts."""
 
+import contextlib
 import dataclasses
 import math
 import re
@@ -56,6 +57,14 @@ def _loss_scale(value: Any) -> str | float:
     if value == "dynamic" or (_is_number(value) and 0 < value < math.inf):
         return value
     raise _Expected("'dynamic' or a number above 0")
+
+
+def _step_range(value: Any) -> list[int]:
+    with contextlib.suppress(_Expected, TypeError, ValueError):
+        first, last = map(_integer(1), value)
+        if first <= last:
+            return [first, last]
+    raise _Expected("a first and a last step, such as [100, 110]")
 
 
 def _boolean(value: Any) -> bool:
@@ -135,6 +144,7 @@ class Config:
     precision: str = _key("float32", _one_of("float32", "float16", "bfloat16"), fixed=True)
     loss_scale: str | float = _key("dynamic", _loss_scale, fixed=True)
     graph_rewrite: bool = _key(False, _boolean, fixed=True)
+    profile_steps: list[int] | None = _key(None, _step_range)
 
     def __post_init__(self) -> None:
         if self.early_stopping.patience and not self.validate_every:

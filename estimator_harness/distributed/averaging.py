@@ -41,7 +41,7 @@ class Accumulator:
         self.keep_ops: list[tf.Operation] = []
 
     def total(self, gradient: Gradient) -> Gradient:
-        """Adds the step's earlier batches to `gradient`, and forgets them for the next step."""
+        """Adds the step's earlier batches to `gradient`."""
         if internals.is_in_control_flow():
             raise UsageError(
                 "accumulate_steps can't reach gradients inside a tf.cond, a loop or a tf.function. "
@@ -66,10 +66,13 @@ class Accumulator:
             flat = total = tf.ensure_shape(store.read_value() + part, part.shape)
         self.variables.append(store)
         self.keep_ops.append(store.assign(flat, read_value=False))
-        with tf.control_dependencies([total]):
-            cleared = store.assign(empty, read_value=False)
-        with tf.control_dependencies([cleared]):
-            return tf.identity(total)
+        return total
+
+    def clear(self) -> tf.Operation:
+        """An op of its own, so that a hook can fetch a total in mid-step and change nothing."""
+        return tf.group(
+            [each.assign(each.initial_value, read_value=False) for each in self.variables]
+        )
 
 
 def sum_over_workers(

@@ -1,4 +1,4 @@
-"""The one path that gradients take: unscale, accumulate, average, agree on overflow, apply.
+"""The one path that gradients take: accumulate, average, unscale, agree on overflow, apply.
 
 with GradientPath(...).active() as path:
     ...                    # the model_fn, whose wrapped optimizers call `take` and `apply`
@@ -152,8 +152,7 @@ class GradientPath:
                 if self._accumulates:
                     gradient = self.accumulator.total(gradient)
                 # Before the sum, which then stays within float16's range.
-                divisor = self.shares if scale is None else self.shares * scale
-                gradients[index] = averaging.divided(gradient, divisor)
+                gradients[index] = averaging.divided(gradient, self.shares)
             if self.workers > 1:
                 sums = averaging.sum_over_workers(
                     [gradients[index] for index in shared],
@@ -161,6 +160,8 @@ class GradientPath:
                     compress=self._compress,
                 )
                 gradients.update(zip(shared, sums, strict=True))
+            if scale is not None:  # After it, since small gradients need the scale if compressed.
+                gradients = {i: averaging.divided(each, scale) for i, each in gradients.items()}
             ops = [part.op for each in gradients.values() for part in averaging.parts_of(each)]
             self.reduced.update(ops)
             if gradients and (is_scaled or scale is not None):
@@ -213,9 +214,7 @@ class GradientPath:
 
     def accumulate_op(self, ops: set[tf.Operation]) -> tf.Operation:
         """What to run in place of a train_op, given as all its ops, until a step's last batch."""
-        stores = {store.op for store in self.accumulator.variables}
-        written = ancestry.writers(ops)
-        keep_ops = [op for op in self.accumulator.keep_ops if op.inputs[0].op in written]
+        keep_ops = [op for op in self.accumulator.keep_ops if op.inputs[0].op in ops]
         if ancestry.ancestors(keep_ops) & self.reduced:
             raise UsageError(
                 "accumulate_steps can't be used when one gradient waits for another's update, "
@@ -225,11 +224,9 @@ class GradientPath:
         # Such as batch norm's statistics, which should see every batch.
         side_effects = [
             op
-            for resource, writers in self.local_writers(ops).items()
+            for writers in self.local_writers(ops).values()
             for op in writers
-            if resource not in stores
-            and op.graph.is_fetchable(op)
-            and not ancestry.ancestors([op]) & self.reduced
+            if op.graph.is_fetchable(op) and not ancestry.ancestors([op]) & self.reduced
         ]
         return tf.group(*keep_ops, *ancestry.in_order(side_effects))
 

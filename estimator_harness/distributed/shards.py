@@ -25,8 +25,10 @@ def check_update(optimizer: Any, pairs: Pairs, *, has_own_scale: bool) -> None:
                 f"The table '{name}' has a dense gradient, as from a penalty on all its rows, but "
                 "a worker has only its shard. Put the penalty on the vectors that are looked up."
             )
-        if getattr(optimizer, "clipnorm", None) or getattr(optimizer, "global_clipnorm", None):
-            raise _no_norms(name)
+        if any(
+            getattr(optimizer, each, None) for each in ("clipnorm", "global_clipnorm", "clipvalue")
+        ):
+            raise _no_clipping(name)
         if has_own_scale:
             raise UsageError(
                 f"A stock loss-scale optimizer would see one shard of '{name}' alone. "
@@ -34,23 +36,20 @@ def check_update(optimizer: Any, pairs: Pairs, *, has_own_scale: bool) -> None:
             )
 
 
-def check_no_norms(
+def check_unclipped(
     name: str, gradient_ops: set[tf.Operation], train_ops: set[tf.Operation]
 ) -> None:
-    """Refuses a train_op that takes a norm of a shard's gradient, which `gradient_ops` give."""
+    """Refuses a train_op that clips the gradient that `gradient_ops` give, or takes its norm."""
     for op in ancestry.fed_by(gradient_ops.__contains__, train_ops):
-        if (
-            op.type in _NORMS
-            and op.outputs[0].dtype.is_floating
-            and op.outputs[0].shape.num_elements() == 1
-        ):
-            raise _no_norms(name)
+        is_norm = op.type in _NORMS and op.outputs[0].shape.num_elements() == 1
+        if (is_norm and op.outputs[0].dtype.is_floating) or "clip_by_value" in op.name:
+            raise _no_clipping(name)
 
 
-def _no_norms(name: str) -> UsageError:
+def _no_clipping(name: str) -> UsageError:
     return UsageError(
-        f"Clipping by norm would see one worker's shard of the table '{name}' alone. Clip the "
-        "other variables only (see split_embedding_variable_from_others), or clip by value."
+        f"Clipping would see one worker's share of the gradient of the table '{name}'. Clip the "
+        "other variables only; split_embedding_variable_from_others finds them."
     )
 
 
@@ -70,12 +69,22 @@ def warning_of_sweeps(optimizer: Any, pairs: Pairs) -> Iterator[None]:
     inputs = (tensor for op in new_ops - initializers for tensor in op.inputs)
     shapes = {tuple(each.shape) for each in inputs if each.shape.rank == 2}
     dense = [variable for _, variable in pairs if not is_shard(variable)]
+    # The other use of this op, to sum a gradient's duplicate rows, follows a Unique.
+    densifies = any(
+        op.type == "UnsortedSegmentSum" and op.inputs[1].op.type != "Unique" for op in new_ops
+    )
     for shard in shards:
+        if shard.grows and densifies:
+            raise UsageError(
+                f"{type(optimizer).__name__} makes the gradient of '{shard.op.name}' dense, "
+                "which a dynamic table's can't be. Use the one in tf.keras.optimizers.legacy."
+            )
         # A dense variable of the very same shape would be mistaken for it.
         if tuple(shard.shape) in shapes - {tuple(variable.shape) for variable in dense}:
             logger.warning(
-                "%s sweeps the whole table '%s' at every step. With SGD, Adagrad, a legacy Ftrl or "
-                "eh.embedding.LazyAdam, and no weight decay, a step costs only its own rows.",
+                "%s sweeps the whole table '%s' at every step. With Adagrad, "
+                "eh.embedding.LazyAdam, or the SGD and Ftrl of tf.keras.optimizers.legacy, a step "
+                "costs only its own rows.",
                 type(optimizer).__name__,
                 shard.op.name,
             )

@@ -1,6 +1,7 @@
 """A table's first values, which depend on the seed, its name and the key, and on nothing else."""
 
 import hashlib
+import math
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -54,10 +55,17 @@ def blocks(spec: TableSpec, run_seed: int, rows: int) -> Iterator[tuple[int, np.
         number = tf.compat.v1.placeholder(tf.int64, [])
         block = tf.convert_to_tensor(initializer([block_rows, spec.dimension], dtype=tf.float32))
         block = tf.ensure_shape(block, [block_rows, spec.dimension])
+        block *= _fan_correction(initializer, block_rows, rows, spec.dimension)
         _key_on(block, number)
     with tf.compat.v1.Session(graph=graph) as session:
         for index, at in enumerate(range(0, rows, block_rows)):
             yield at, session.run(block, {number: index})[: rows - at]
+
+
+def _fan_correction(initializer: Any, block_rows: int, rows: int, dimension: int) -> float:
+    """Glorot's initialiser and its kin scale by the number of rows, and have seen a block's."""
+    more = {"fan_in": 0, "fan_avg": dimension}.get(getattr(initializer, "mode", ""))
+    return 1.0 if more is None else math.sqrt((block_rows + more) / (rows + more))
 
 
 def _key_on(block: tf.Tensor, number: tf.Tensor) -> None:

@@ -1,6 +1,5 @@
 """One worker's shard of a table, in one graph."""
 
-import contextlib
 import math
 from typing import Any
 
@@ -20,6 +19,8 @@ class EmbeddingVariable(internals.ResourceVariable):
     """This worker's rows of a table. It is never averaged or broadcast."""
 
     is_shard = True
+    # Whether it holds fewer rows than its shape says.
+    grows = False
 
 
 def owners_of(keys: tf.Tensor, workers: int) -> tf.Tensor:
@@ -41,14 +42,17 @@ class Shard:
         # The same on all workers, so that their graphs are. A last row may be spare.
         self.size = math.ceil(spec.rows / workers)
         full = [self.size, int(spec.dimension)]
-        with contextlib.suppress(KeyError):
-            tf.compat.v1.get_default_graph().get_operation_by_name(spec.name)
-            raise spec.error("has the name of another op in the model. Choose another")
+        # In the variable scope, by which some models choose what an optimizer trains.
+        name = f"{tf.compat.v1.get_variable_scope().name}/{spec.name}".lstrip("/")
+        try:
+            tf.compat.v1.get_default_graph().get_operation_by_name(name)
+        except KeyError:
+            name += "/"  # Exactly this name, though the layer's name scope has it too.
         with tf.init_scope(), tf.compat.v1.get_default_graph().name_scope(None):
             self.variable = EmbeddingVariable(
                 lambda: (first or tf.zeros)(full, dtype=tf.float32),
                 trainable=spec.trainable,
-                name=f"{spec.name}/",  # Exactly this, though the layer's scope has it too.
+                name=name,
                 shape=shape,
             )
         # The optimizer's state for each row, each with the value that a new row starts with.
@@ -101,6 +105,7 @@ class DynamicShard(Shard):
 
     def __init__(self, spec: TableSpec, workers: int, seed: int, *, shape: Any = None) -> None:
         super().__init__(spec, workers, shape=shape)
+        self.variable.grows = True
         self.key_dtype = None
         self._seed = seed
         self._new_vectors: initial.VectorsByKey | None = None

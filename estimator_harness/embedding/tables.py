@@ -130,7 +130,7 @@ class TrainingTables(Tables):
             collection[:] = [each for each in collection if id(each) not in ours]
         ops = ancestry.ancestors(roots)
         for name, gradient_ops in self._exchange.gradient_ops.items():
-            shards.check_no_norms(name, gradient_ops, ops)
+            shards.check_unclipped(name, gradient_ops, ops)
         self._exchange.connect(ops)
 
     def signature(self) -> dict[str, str]:
@@ -190,8 +190,10 @@ class BorrowedTables(Tables):
     def _gather(self, spec: TableSpec, keys: tf.Tensor) -> tf.Tensor:
         owner = self._owner
         peek = owner.access[spec.name].peek
+        # With the step as an input, or TensorFlow would look constant ids up once and for all.
+        inputs = [keys, tf.compat.v1.train.get_global_step()]
         vectors = tf.numpy_function(
-            lambda own: peek(owner.session, own), [keys], tf.float32, stateful=False
+            lambda own, _: peek(owner.session, own), inputs, tf.float32, stateful=False
         )
         return tf.ensure_shape(vectors, [None, spec.dimension])
 

@@ -48,11 +48,6 @@ def check_model(directory: RunDirectory, new: ModelRecord) -> None:
         _refuse(directory, "another model", [f"{_label(old)} -> {_label(new)}"])
     old_flags, new_flags = ({f"--{k}": _values(v) for k, v in m.flags.items()} for m in (old, new))
     _refuse(directory, "other flags", differences(old_flags, new_flags))
-    if is_edited:
-        logger.warning(
-            "The model's file has been edited since the run last used it. The run goes on with "
-            "the new code, so its result may differ from that of either version."
-        )
 
 
 def admit(request: Request, model: ModelRecord, max_steps: int | None) -> Start | None:
@@ -73,6 +68,10 @@ def admit(request: Request, model: ModelRecord, max_steps: int | None) -> Start 
         store.set_aside_after(saved_step)
         record.restarts.append(saved_step)
         _note_other_versions(record.versions)
+        if record.model.source_sha256 != model.source_sha256:
+            edit = f"the model's file has been edited, and its new code runs from step {saved_step}"
+            logger.warning("This resume may not be exact: %s.", edit)
+            record.inexact_resume_causes.append(edit)
     record.model, record.versions, record.max_steps = model, versions.in_use(), max_steps
     record.state, record.error, record.step = states.RUNNING, None, progress.step
     record.has_saved = saved_step is not None

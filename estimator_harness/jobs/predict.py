@@ -58,6 +58,8 @@ def _choose_export(directory: RunDirectory, name: str | None) -> Path:
             f"The run has no export '{name}'.{suggest(name, status.exports)} "
             f"It has: {', '.join(status.exports)}."
         )
+    if status.state != "completed":
+        logs.logger.warning("The run has gone on, so its export is of an earlier end.")
     folder = Path(status.exports[name])
     if not any(folder.glob("saved_model.pb*")):
         raise UsageError(f"The export in {folder} is gone. Restore it from a backup.")

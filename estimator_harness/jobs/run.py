@@ -42,6 +42,7 @@ class Run(Status):
 
         Its model_dir is a temporary folder, so nothing that it does changes the run.
         """
+        from estimator_harness.compat import estimators
         from estimator_harness.training import rebuild
 
         directory = RunDirectory(self.run_dir)
@@ -50,6 +51,8 @@ class Run(Status):
             model_dir = Path(tempfile.mkdtemp(prefix="estimator-harness-"))
             fields = rebuild.fields_outside_run(estimator, wiring.config.seed, model_dir)
         vars(estimator).update(fields)
+        flags = directory.read_record().model.flags
+        estimators.call_model_fn_in(estimator, lambda: user_flags.as_recorded(flags))
         weakref.finalize(estimator, shutil.rmtree, model_dir, ignore_errors=True)
         checkpoints.point_tensorflow_at(directory.checkpoints.prefix(step), model_dir)
         return estimator
@@ -103,7 +106,8 @@ def _opened(
         from estimator_harness.trial.context import Wiring
 
         wiring = Wiring(config, OneWorker())
-        with tempfile.TemporaryDirectory() as model_dir:
+        flags = user_flags.as_recorded(directory.read_record().model.flags)
+        with flags, tempfile.TemporaryDirectory() as model_dir:
             checkpoints.point_tensorflow_at(directory.checkpoints.prefix(step), Path(model_dir))
             with rebuild.built(trial_class, wiring, Path(model_dir)) as definition:
                 yield definition, wiring, step
@@ -123,5 +127,4 @@ def _trial_class(directory: RunDirectory, model: loading.Model | None) -> Any:
     trial_class = source.load()
     if trial_class.__name__ != recorded.class_name.rpartition(".")[2]:
         raise UsageError(f"The run is of {recorded.class_name}, not of {trial_class.__name__}.")
-    user_flags.parse([argument for each in recorded.flags.values() for argument in each])
     return trial_class

@@ -1,11 +1,12 @@
 """One worker's part in a run, from the model's import to its exports."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 
 from estimator_harness import logs
 from estimator_harness.distributed.collective import Collective
-from estimator_harness.errors import HarnessError, Interrupted, UsageError
+from estimator_harness.errors import HarnessError, Interrupted, RunError, UsageError, user_traceback
 from estimator_harness.jobs import admission
 from estimator_harness.jobs.request import Request
 from estimator_harness.runs import files
@@ -27,6 +28,7 @@ def work(request: Request, collective: Collective, stop: StopSignal, log: logs.L
     from estimator_harness.serving.exports import Exports
     from estimator_harness.training import rebuild
     from estimator_harness.training.recorder import Recorder, SilentRecorder
+    from estimator_harness.training.stopwatch import EXPORTS, Stopwatch
     from estimator_harness.training.trainer import Trainer
     from estimator_harness.trial.context import Wiring
 
@@ -40,12 +42,13 @@ def work(request: Request, collective: Collective, stop: StopSignal, log: logs.L
                 "would end at different steps. Set max_steps, in the config or the TrainSpec."
             )
         wiring.max_steps = max_steps = None if max_steps is None else int(max_steps)
-        with files.explaining_full_disk(directory.path):
+        with files.explaining_full_disk(directory.path), _explaining_determinism():
             start = admission.admit(request, model, max_steps) if is_first else None
             start = collective.exchange(start)[0]
             if start is None:
                 return
             log.move_to(directory.worker_log(collective.rank))
+            stopwatch = Stopwatch(start.record.seconds, since=log.started_at)
             exports = Exports(definition, wiring, directory)
             Trainer(
                 definition=definition,
@@ -56,14 +59,33 @@ def work(request: Request, collective: Collective, stop: StopSignal, log: logs.L
                 else SilentRecorder(),
                 exporting=exports,
                 stop=stop,
+                stopwatch=stopwatch,
                 progress=start.progress,
                 saved_step=start.saved_step,
             ).run()
             if is_first:
-                record, folders = start.record, exports.export_finished_run(start.progress)
+                with stopwatch.timing(EXPORTS):
+                    record, folders = start.record, exports.export_finished_run(start.progress)
                 record.exports = {n: str(f.relative_to(directory.path)) for n, f in folders.items()}
                 record.state, record.step = states.COMPLETED, start.progress.step
                 directory.write_record(record)
+
+
+@contextlib.contextmanager
+def _explaining_determinism() -> Iterator[None]:
+    """TensorFlow refuses some ops under a setting that the user may not know is on."""
+    try:
+        yield
+    except HarnessError:
+        raise
+    except Exception as error:
+        cause = re.search(r"^.*determinism is enabled.*", str(error), re.MULTILINE)
+        if cause is None:
+            raise
+        raise RunError(
+            f"{cause[0].strip()}\nThe config's `deterministic`, which is on by default, enables "
+            f"it. Set it to false, or change this op:\n{user_traceback(error)}"
+        ) from None
 
 
 @contextlib.contextmanager

@@ -12,13 +12,24 @@ from estimator_harness.errors import UsageError
 from estimator_harness.keras.estimator import FEATURES, SAMPLE_WEIGHTS
 from estimator_harness.trial.context import TrialContext
 
-# How many of a Sequence's batches are read to find which of their sizes vary.
+# How many of a Sequence's batches are read to find the sizes for a model that is not built.
 _SAMPLED_BATCHES = 8
 
 
 def to_dataset(
-    data: Any, context: TrialContext, *, method: str, repeat: bool, shuffle: bool
+    load: Callable[[], Any], context: TrialContext, *, repeat: bool, shuffle: bool, is_built: bool
 ) -> tf.data.Dataset:
+    """`is_built` says that the model needs no sizes from the data to make its weights."""
+    method = load.__name__
+    try:
+        data = load()
+    except RuntimeError as error:
+        if "capture an EagerTensor" not in str(error):
+            raise
+        raise UsageError(
+            f"{method} uses a layer or a tensor that was made outside it, and so outside "
+            "Estimator's graph. Put the layer into the model, or make it inside that method."
+        ) from error
     if isinstance(data, tf.data.Dataset):
         if internals.is_eager_dataset(data):
             raise UsageError(
@@ -27,7 +38,7 @@ def to_dataset(
             )
         dataset = data
     elif isinstance(data, tf.keras.utils.Sequence):
-        dataset = _from_sequence(data, context, repeat=repeat, shuffle=shuffle)
+        dataset = _from_sequence(data, context, repeat=repeat, shuffle=shuffle, is_built=is_built)
     elif isinstance(data, tuple) and 1 <= len(data) <= 3:
         dataset = _from_arrays(data, context, method=method, repeat=repeat, shuffle=shuffle)
     else:
@@ -95,7 +106,7 @@ def _from_arrays(
 
 
 def _from_sequence(
-    sequence: Any, context: TrialContext, *, repeat: bool, shuffle: bool
+    sequence: Any, context: TrialContext, *, repeat: bool, shuffle: bool, is_built: bool
 ) -> tf.data.Dataset:
     if not len(sequence):
         raise UsageError(f"The Sequence {type(sequence).__name__} is empty.")
@@ -107,7 +118,8 @@ def _from_sequence(
     def spec_of(*arrays: Any) -> tf.TensorSpec:
         sizes = zip(*(array.shape[1:] for array in arrays), strict=True)
         return tf.TensorSpec(
-            [None, *(x[0] if len(set(x)) == 1 else None for x in sizes)], _dtype(arrays[0])
+            [None, *(None if is_built or len(set(x)) > 1 else x[0] for x in sizes)],
+            _dtype(arrays[0]),
         )
 
     sampled = sorted(set(np.linspace(0, len(sequence) - 1, _SAMPLED_BATCHES, dtype=int)))

@@ -113,17 +113,18 @@ class _Bridge:
         if not pairs:
             raise UsageError("No weight of the Keras model has a gradient. Give compile a loss.")
         weights.record_order(twins, model)
-        optimizer = self._optimizer.make(twins)
+        optimizer = self._optimizer.make(twins, has_tables=bool(lookups.stand_ins))
         with tf.control_dependencies([loss]):  # Which must read the weights before they change.
             return {"loss": loss, "train_op": tf.group(optimizer.apply_gradients(pairs))}
 
     def _evaluate(self, twins: tracing.Twins, batch: list[Any]) -> dict[str, Any]:
         model = self._model
+        returned: set[str] = set()
 
         def step(x: Any, y: Any, sample_weights: Any) -> Any:
             predicted = model(x, training=False)
             loss = model.compute_loss(x, y, predicted, sample_weights)
-            model.compute_metrics(x, y, predicted, sample_weights)
+            returned.update(model.compute_metrics(x, y, predicted, sample_weights) or ())
             first = tf.nest.flatten(predicted)[0]
             is_ragged = isinstance(first, tf.RaggedTensor)
             return loss, tf.cast(first.nrows() if is_ragged else tf.shape(first)[0], tf.float32)
@@ -131,6 +132,11 @@ class _Bridge:
         loss, size = _with_lookups(step, batch, twins)
         tf.compat.v1.add_to_collection(BATCH_WEIGHT, size)
         results = tracing.Transplant(model.get_metrics_result, [], twins).outputs
+        for name in sorted(returned - results.keys()):
+            raise UsageError(
+                f"compute_metrics returns '{name}', which is of one batch alone. Keep it in a "
+                "tf.keras.metrics.Mean that is an attribute of the model."
+            )
         # The traced loss waits for all of the step's updates.
         metrics = {name: (value, loss.op) for name, value in results.items() if name != "loss"}
         return {"loss": loss, "eval_metric_ops": metrics}

@@ -43,19 +43,30 @@ class OptimizerRecipe:
                 "makes it anew. Give it one that returns its constructor's arguments."
             ) from None
 
-    def make(self, twins: Twins) -> Any:
+    def make(self, twins: Twins, *, has_tables: bool) -> Any:
+        optimizer = self._sparse_sgd() if has_tables else None
         with tf.keras.utils.custom_object_scope(self._custom_objects):
-            optimizer = type(self._optimizer).from_config(dict(self._config))
+            optimizer = optimizer or type(self._optimizer).from_config(dict(self._config))
         optimizer.iterations = tf.compat.v1.train.get_global_step()
         # What a config leaves out.
         if isinstance(optimizer, tf.keras.optimizers.legacy.Optimizer):
-            optimizer.gradient_transformers = self._optimizer.gradient_transformers
+            optimizer.gradient_transformers = getattr(self._optimizer, "gradient_transformers", [])
         elif optimizer.weight_decay is not None:
             spared = [
                 each for each in twins.trainable if not stock.is_decayed(self._optimizer, each)
             ]
             optimizer.exclude_from_weight_decay([twins.of(each) for each in spared])
         return optimizers.wrap(optimizer)
+
+    def _sparse_sgd(self) -> Any:
+        """The current SGD sweeps a table even with no momentum, when the legacy one equals it."""
+        given, config, current = self._optimizer, self._config, tf.keras.optimizers.SGD
+        is_sgd = isinstance(given, current) and type(given).__module__ == current.__module__
+        if not is_sgd or config["momentum"] or config["weight_decay"]:
+            return None
+        clipping = {name: config[name] for name in ("clipnorm", "global_clipnorm", "clipvalue")}
+        rate = stock.schedule_of(given) or config["learning_rate"]
+        return tf.keras.optimizers.legacy.SGD(rate, **clipping)
 
 
 def _check(optimizer: Any) -> None:

@@ -6,6 +6,7 @@ layers and subclassed models may lack, and the ops lie open to the loop like any
 """
 
 import concurrent.futures
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -22,12 +23,18 @@ def eagerly(function: Callable[[], _Result]) -> _Result:
         return pool.submit(function).result()
 
 
+def variables_of(model: Any) -> list[tf.Variable]:
+    """A model's weights, without the vocabularies that adapted lookup layers list among them."""
+    return [each for each in model.weights if isinstance(each, tf.Variable)]
+
+
 class Twins:
     """The current graph's copies of a model's variables and lookup tables."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
         self._variables: dict[int, tf.Variable] = {}
+        self._names: set[str] = set()
         self._tables: dict[int, Any] = {}
         self.trainable: list[tf.Variable] = []
         self.initial_values: dict[tf.Tensor, Any] = {}
@@ -39,7 +46,7 @@ class Twins:
         model = self._model
         of_metrics = {id(v.handle): v for metric in model.metrics for v in metric.variables}
         # Eagerly, since in a graph a table's layer would list its shard too.
-        weights, self.trainable = eagerly(lambda: (model.weights, model.trainable_weights))
+        weights, self.trainable = eagerly(lambda: (variables_of(model), model.trainable_weights))
         trainable = {id(each.handle) for each in self.trainable}
         by_key = {id(each.handle): each for each in (*weights, *of_metrics.values(), *variables)}
         new = {key: each for key, each in by_key.items() if key not in self._variables}
@@ -57,13 +64,21 @@ class Twins:
                     self.initial_values[initial] = value
                 self._variables[key] = tf.compat.v1.Variable(
                     initial,
-                    name=variable.name.rpartition(":")[0],
+                    name="keras_metric" if key in of_metrics else f"{self._name_for(variable)}/",
                     dtype=variable.dtype,
                     trainable=key in trainable,
                     collections=collections,
                     constraint=variable.constraint,
                     use_resource=True,
                 )
+
+    def _name_for(self, variable: tf.Variable) -> str:
+        """The same in every graph, whatever other ops that has."""
+        stem = variable.name.rpartition(":")[0]
+        stem = stem if "/" in stem else f"weights/{stem}"
+        names = (f"{stem}_{number}" if number else stem for number in itertools.count())
+        self._names.add(name := next(each for each in names if each not in self._names))
+        return name
 
     def captured(self, tensor: tf.Tensor) -> tf.Tensor:
         """What stands in the graph for an eager tensor that a traced function uses."""
@@ -91,7 +106,7 @@ class Twins:
                 return tf.lookup.StaticHashTable(pairs, tf.zeros([], table.value_dtype))
         raise UsageError(
             "The Keras model uses a resource that is neither a variable nor a StaticHashTable held "
-            "by a layer, and so can't be carried into an Estimator. Move that step into the input."
+            "by a layer, and so can't be carried into an Estimator. Do that step before the model."
         )
 
 

@@ -25,6 +25,7 @@ class KerasTrial(EstimatorTrial):
         return trial
 
     __context: TrialContext
+    __is_built = False
 
     @abc.abstractmethod
     def build_model(self) -> tf.keras.Model: ...
@@ -46,14 +47,15 @@ class KerasTrial(EstimatorTrial):
                 )
         model = self.build_model()
         compiling.check_model(model, f"The result of {type(self).__name__}.build_model")
+        self.__is_built = model.built
         return to_estimator(model, self.__context)
 
     def build_train_spec(self) -> tf.estimator.TrainSpec:
         def input_fn() -> tf.data.Dataset:
             return data.to_dataset(
-                self.build_training_data_loader(),
+                self.build_training_data_loader,
                 self.__context,
-                method="build_training_data_loader",
+                is_built=self.__is_built,
                 repeat=wiring_of(self.__context).max_steps is not None,
                 shuffle=self.shuffle,
             )
@@ -63,9 +65,9 @@ class KerasTrial(EstimatorTrial):
     def build_validation_spec(self) -> tf.estimator.EvalSpec:
         def input_fn() -> tf.data.Dataset:
             return data.to_dataset(
-                self.build_validation_data_loader(),
+                self.build_validation_data_loader,
                 self.__context,
-                method="build_validation_data_loader",
+                is_built=self.__is_built,
                 repeat=False,
                 shuffle=False,
             )

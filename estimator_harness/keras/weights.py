@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from estimator_harness.errors import UsageError
-from estimator_harness.keras.tracing import Twins, eagerly
+from estimator_harness.keras.tracing import Twins, eagerly, variables_of
 from estimator_harness.runs.directory import RunDirectory
 from estimator_harness.runs.status import Status, choose_checkpoint
 from estimator_harness.trial import compiling
@@ -19,7 +19,7 @@ _ORDER = "keras_weight_names"
 
 def _weights(model: Any) -> list[tf.Variable]:
     of_metrics = {id(each) for metric in model.metrics for each in metric.variables}
-    return [each for each in model.weights if id(each) not in of_metrics]
+    return [each for each in variables_of(model) if id(each) not in of_metrics]
 
 
 def record_order(twins: Twins, model: Any) -> None:
@@ -59,4 +59,7 @@ def load_weights(
             )
     for variable, value in zip(variables, values, strict=True):
         variable.assign(value)
+    for layer in model.submodules:
+        if isinstance(layer, tf.keras.layers.Normalization):
+            layer.finalize_state()  # It computes with copies of its weights.
     return model

@@ -41,6 +41,8 @@ class RunRecord:
     inexact_resume_causes: list[str] = dataclasses.field(default_factory=list)
     # The steps at which the run was resumed.
     restarts: list[int] = dataclasses.field(default_factory=list)
+    # Where the time has gone, over all restarts, by phase.
+    seconds: dict[str, float] = dataclasses.field(default_factory=dict)
     # SavedModel folders, relative to the run directory.
     exports: dict[str, str] = dataclasses.field(default_factory=dict)
 

@@ -30,6 +30,7 @@ class Status:
     exports: dict[str, str]
     exact_resume: bool
     inexact_resume_causes: list[str]
+    seconds: dict[str, float]
     versions: dict[str, str]
 
 
@@ -65,6 +66,7 @@ def read_status(directory: RunDirectory) -> Status:
         exports={name: str(directory.path / path) for name, path in record.exports.items()},
         exact_resume=not record.inexact_resume_causes,
         inexact_resume_causes=record.inexact_resume_causes,
+        seconds={phase: round(secs, 3) for phase, secs in record.seconds.items()},
         versions=record.versions,
     )
 

@@ -32,9 +32,7 @@ class Exports:
     def names(self) -> list[str]:
         return [*self._definition.serving_fns, *(exporter.name for exporter in self._exporters)]
 
-    def wants_checkpoint(self, progress: Progress) -> bool:
-        current = progress.last_validation
-        assert current is not None
+    def wants_checkpoint(self, progress: Progress, current: Validation) -> bool:
         for exporter in self._best:
             best = progress.chosen_for_export.get(exporter.name)
             is_better = best is None or estimators.best_exporter_prefers(

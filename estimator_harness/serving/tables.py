@@ -107,6 +107,7 @@ class TableReader:
     def _records(self, separator: str) -> Iterator[tuple[int, list[str]]]:
         reader = csv.reader(self._rest, delimiter=separator, strict=True)
         offset = self._line - 1 + self._first.startswith("sep=")
+        blank = width = None
         while True:
             start = offset + reader.line_num + 1
             try:
@@ -117,8 +118,16 @@ class TableReader:
                 raise self.error(
                     start, f": it is not valid CSV ({error}). Check its quotes."
                 ) from None
-            if len(cells) > 1 or (cells and not cells[0].isspace()):
-                yield start, cells
+            if len(cells) <= 1 and (not cells or cells[0].isspace()):
+                blank = blank or start
+                continue
+            if blank and width == 1:
+                raise self.error(
+                    blank,
+                    ': in a file of one column, a blank line may be a row. Remove it, or write "".',
+                )
+            blank, width = None, width or len(cells)
+            yield start, cells
 
     def _json_rows(self) -> Iterator[Row]:
         for text in filter(str.strip, self._rest):

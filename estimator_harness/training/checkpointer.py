@@ -37,6 +37,8 @@ class Checkpointer:
         self._scaffold = scaffold
         self._hooks = hooks
         self._parts = parts
+        # If so, each step that is staged must be saved, since `after_save` may undo `before_save`.
+        self.has_listeners = bool(listeners)
         self._listeners = listeners if self._is_first else ()
         self._drift = DriftCheck(collective, bit_exact=config.deterministic)
         self._staged_step: int | None = None
@@ -66,6 +68,8 @@ class Checkpointer:
             self._staged_step = step
             self._drift.run(session, step)
             if self._is_first:
+                for listener in self._listeners:
+                    listener.before_save(session, step)
                 self._store.clear_staging()
                 self._store.stage(step)
                 self._scaffold.saver.save(
@@ -79,8 +83,6 @@ class Checkpointer:
         step = progress.step
         is_new = step != self.saved_step
         if is_new:
-            for listener in self._listeners:
-                listener.before_save(session, step)
             self.weights(session, step)
             folder = CheckpointFolder(self._store.staged_folder(step), self._collective.rank)
             folder.harness_files().mkdir(parents=True)

@@ -16,6 +16,7 @@ from estimator_harness.logs import logger
 from estimator_harness.runs import progress as reasons
 from estimator_harness.training.duties import Duties
 from estimator_harness.training.stepper import Stepper
+from estimator_harness.training.stopwatch import STEPS
 from estimator_harness.training.train_graph import NEVER_ADVANCES, TrainGraph
 from estimator_harness.trial.context import Wiring
 
@@ -85,6 +86,7 @@ class ControlHook(_Hook):  # type: ignore[misc,valid-type]
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
         self.slow_start_timer.cancel()
+        self._duties.stopwatch.switch(STEPS)
         stepper, session = self._stepper, run_context.session
         stepper.record(run_values.results)
         while True:
@@ -99,11 +101,18 @@ class ControlHook(_Hook):  # type: ignore[misc,valid-type]
             stepper.run_to(session, target, self._should_pause)
 
     def _should_pause(self) -> bool:
+        self._heed_coordinator()
         return self._duties.agreement.should_pause()
+
+    def _heed_coordinator(self) -> None:
+        if self._coordinator.should_stop():
+            self._coordinator.raise_requested_exception()
+            self._wiring.stop_requested = True
 
     def _between_steps(self, session: Any) -> bool:
         duties = self._duties
         duties.progress.step = self._stepper.step
+        self._heed_coordinator()
         news = duties.agreement.reach(self._stepper.take_losses(), every_step=self._is_watched)
         self._stride = news.stride
         self._check_global_step(session)
@@ -122,6 +131,7 @@ class ControlHook(_Hook):  # type: ignore[misc,valid-type]
 
     def _end_early(self, session: Any) -> None:
         step = self._stepper.step
+        self._heed_coordinator()
         was_stopped = self._coordinator.should_stop()
         if step == 0 and not was_stopped:
             raise RunError(

@@ -8,20 +8,22 @@ from typing import Any, Protocol
 from estimator_harness.config.schema import Config
 from estimator_harness.errors import HarnessError
 from estimator_harness.runs import progress as reasons
-from estimator_harness.runs.progress import Progress
+from estimator_harness.runs.progress import Progress, Validation
 from estimator_harness.signals import StopSignal
 from estimator_harness.training import validation
 from estimator_harness.training.agreement import Agreement, News
 from estimator_harness.training.checkpointer import Checkpointer
+from estimator_harness.training.profiling import Profiler
 from estimator_harness.training.recorder import SilentRecorder
 from estimator_harness.training.schedule import Schedule
+from estimator_harness.training.stopwatch import CHECKPOINTS, EXPORTS, VALIDATION, Stopwatch
 from estimator_harness.training.train_graph import TrainGraph
 
 
 class Exporting(Protocol):
     """The part that exporters play while a run goes on."""
 
-    def wants_checkpoint(self, progress: Progress) -> bool:
+    def wants_checkpoint(self, progress: Progress, current: Validation) -> bool:
         """Called on every worker after each validation."""
 
     def after_checkpoint(self, progress: Progress) -> None: ...
@@ -39,6 +41,8 @@ class Duties:
     recorder: SilentRecorder
     exporting: Exporting
     graph: TrainGraph
+    stopwatch: Stopwatch
+    profiler: Profiler
     # The signal that has stopped the run, if one has.
     signal_number: int | None = None
 
@@ -49,18 +53,22 @@ class Duties:
         does only what is still to be done.
         """
         progress, schedule, step = self.progress, self.schedule, self.progress.step
+        self.profiler.before_step(step + 1)
         self._note(news)
         if progress.loss_count and (schedule.reports(step) or progress.stop_reason):
             self._report(session)
         must_save = schedule.checkpoints(step) or news.checkpoint_is_old
         if (schedule.validates(step) or progress.stop_reason) and not progress.is_validated:
-            must_save |= self._validate(session)
+            with self.stopwatch.timing(VALIDATION):
+                must_save |= self._validate(session)
         is_over = bool(progress.stop_reason or self.signal_number)
         if is_over or (must_save and step):
-            listener_stops = self.checkpointer.save(session, progress)
+            with self.stopwatch.timing(CHECKPOINTS):
+                listener_stops = self.checkpointer.save(session, progress)
             self.agreement.note_checkpoint()
             if not is_over:
-                self.exporting.after_checkpoint(progress)
+                with self.stopwatch.timing(EXPORTS):
+                    self.exporting.after_checkpoint(progress)
                 return self._stops_after_save(session, listener_stops)
         return is_over
 
@@ -102,10 +110,14 @@ class Duties:
         progress, must_save = self.progress, False
         if self.signal_number:
             return False
-        weights = self.checkpointer.weights(session, progress.step)
+        with self.stopwatch.timing(CHECKPOINTS):
+            weights = self.checkpointer.weights(session, progress.step)
         try:
             values = self.validator.validate(weights, lambda: self.stop.signal_number is not None)
             metrics = validation.recorded_metrics(values, self.config.metric)
+            wants_export = self.exporting.wants_checkpoint(
+                progress, Validation(progress.step, metrics)
+            )
         except validation.Aborted:
             pass
         except Exception as error:
@@ -116,7 +128,7 @@ class Duties:
         else:
             progress.record_validation(metrics, self.config)
             self.recorder.validation(progress.step, values, metrics)
-            must_save = self.exporting.wants_checkpoint(progress)
+            must_save = wants_export or self.checkpointer.has_listeners
         # A signal, or a stop request from a hook or a reducer of the validation.
         self._note(self.agreement.reach())
         return must_save or progress.step in progress.steps_to_keep(self.config)

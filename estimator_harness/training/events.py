@@ -42,6 +42,8 @@ class EventWriter:
                     for index, each in enumerate(tf.compat.v1.Summary.FromString(value).value):
                         each.tag = f"{name}/{index}"
                         summary.value.append(each)
+            elif tf.nest.is_nested(value):
+                continue
             elif np.ndim(value):
                 summary.value.add(tag=name, tensor=tf.make_tensor_proto(value))
             elif name != "global_step":

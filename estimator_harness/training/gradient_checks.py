@@ -34,6 +34,11 @@ def check(path: GradientPath, config: Config, ops: set[tf.Operation], loss: tf.T
                 f"With {need}, but the gradients that train {which} go round that. "
                 "Wrap each optimizer: optimizer = context.wrap_optimizer(optimizer)"
             )
+    if config.accumulate_steps > 1 and ancestry.ancestors([loss.op]) & path.reduced:
+        raise UsageError(
+            "With accumulate_steps, the loss is read for each batch and the update is made once, "
+            "but this loss waits for the update. Return the loss without that control dependency."
+        )
     written = ancestry.writers(ops)
     if trainable and not any(variable.op in written for variable in trainable):
         logger.warning(

@@ -10,6 +10,8 @@ class Schedule:
     validate_every: int | None
     checkpoint_every: int | None
     summarize_every: int | None
+    # Other steps after which the loop must pause.
+    pauses: tuple[int, ...] = ()
 
     def is_last(self, step: int) -> bool:
         return self.max_steps is not None and step >= self.max_steps
@@ -28,10 +30,12 @@ class Schedule:
         return self.summarize_every is not None and (step - 1) % self.summarize_every == 0
 
     def next_event(self, step: int) -> int:
-        """The first step after `step` at which a report, a validation or a checkpoint is due."""
+        """The first step after `step` at which something is due."""
         periods = filter(None, (self.report_every, self.validate_every, self.checkpoint_every))
         nearest = min(step + period - step % period for period in periods)
-        return min(nearest, self.max_steps or nearest)
+        return min(
+            nearest, self.max_steps or nearest, *(each for each in self.pauses if each > step)
+        )
 
 
 def _falls_on(step: int, period: int | None) -> bool:

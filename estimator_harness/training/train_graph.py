@@ -53,7 +53,8 @@ class TrainGraph:
         batch = self._batch.read_value()
         with tf.control_dependencies([batch]):
             count = self._batch.assign_add(1, read_value=False)
-        self.train_op = tf.group(model_op, count)
+        with tf.control_dependencies([model_op]):
+            self.train_op = tf.group(count, path.accumulator.clear())
         self.accumulate_op = None
         if config.accumulate_steps > 1:
             self.accumulate_op = tf.group(path.accumulate_op(self.ops), count)
@@ -65,6 +66,13 @@ class TrainGraph:
                 f"the model has random ops whose state can't be saved ({', '.join(unreached)}), "
                 "such as samplers and those in a tf.function, a tf.cond or a loop; use "
                 "tf.random.stateless_* ops keyed on the global step there"
+                + (", and on the rank, since all workers draw alike" if config.workers > 1 else "")
+            )
+        in_model = (op for op in self.ops if not ancestry.reads_input(op))
+        if ancestry.op_types(in_model) & ancestry.PYTHON_OPS:
+            self.inexact_causes.append(
+                "the model calls a Python function, whose state can't be saved (if it has none, "
+                "use tf.numpy_function with stateful=False)"
             )
         if any(op.type == "Placeholder" for op in self.ops):
             self.inexact_causes.append(

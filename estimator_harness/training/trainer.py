@@ -26,9 +26,11 @@ from estimator_harness.training.control import ControlHook, StopRequestHook
 from estimator_harness.training.duties import Duties, Exporting
 from estimator_harness.training.input_position import InputPosition
 from estimator_harness.training.inputs import ModelInput
+from estimator_harness.training.profiling import Profiler
 from estimator_harness.training.recorder import SilentRecorder
 from estimator_harness.training.schedule import Schedule
 from estimator_harness.training.stepper import Stepper, nan_loss
+from estimator_harness.training.stopwatch import Stopwatch
 from estimator_harness.training.validation import Validator
 from estimator_harness.trial.context import Wiring
 from estimator_harness.trial.definition import Definition
@@ -44,6 +46,7 @@ class Trainer:
     recorder: SilentRecorder
     exporting: Exporting
     stop: StopSignal
+    stopwatch: Stopwatch
     progress: Progress
     # The checkpoint that `progress` is from, if the run has one.
     saved_step: int | None
@@ -109,6 +112,9 @@ class Trainer:
         user_hooks = self._usable([*self.definition.train_spec.hooks, *spec.training_hooks])
         if not user_hooks:  # One of them might advance it.
             self._graph.check_advances_global_step()
+        exporters = self.definition.eval_spec.exporters
+        if any(isinstance(each, tf.estimator.BestExporter) for each in exporters):
+            self._warn_if_never_validated("A BestExporter")
         hooks = [*chief_hooks, *user_hooks]
         control = self._build_control(spec.scaffold, hooks)
         broadcast = [BroadcastHook(collective)] if collective.size > 1 else []
@@ -125,9 +131,18 @@ class Trainer:
             if isinstance(hook, tf.data.experimental.CheckpointInputPipelineHook):
                 logger.info("CheckpointInputPipelineHook is left out: checkpoints hold the input.")
                 continue
-            estimators.redirect_early_stopping(hook, str(self._eval_dir()))
+            estimators.count_from_step_zero(hook)
+            if estimators.redirect_early_stopping(hook, str(self._eval_dir())):
+                self._warn_if_never_validated("A stop_if_* hook")
             kept.append(hook)
         return kept
+
+    def _warn_if_never_validated(self, reader: str) -> None:
+        if not self.wiring.config.validate_every:
+            logger.warning(
+                "%s acts on validations, and only the last step has one. Set validate_every.",
+                reader,
+            )
 
     def _eval_dir(self) -> Path:
         name = self.definition.eval_spec.name
@@ -147,6 +162,9 @@ class Trainer:
             validate_every=config.validate_every,
             checkpoint_every=config.checkpoint_every,
             summarize_every=run_config.save_summary_steps or None,
+            pauses=(config.profile_steps[0] - 1, config.profile_steps[1])
+            if config.profile_steps
+            else (),
         )
 
     def _build_control(self, scaffold: Any, user_hooks: list[Any]) -> ControlHook:
@@ -193,7 +211,12 @@ class Trainer:
             recorder=self.recorder,
             exporting=self.exporting,
             graph=graph,
+            stopwatch=self.stopwatch,
+            profiler=Profiler(
+                config.profile_steps if collective.rank == 0 else None, self.directory.path
+            ),
         )
+        self._cleanup.callback(self._duties.profiler.close)
         control = ControlHook(
             graph=graph,
             stepper=self._stepper,
@@ -209,6 +232,7 @@ class Trainer:
 
     def _start(self, session: Any) -> None:
         """Brings a new session to where the run stands."""
+        self._graph.start(session, 0)  # An input that is skipped ahead may have random ops.
         self._position.probe(session)
         if self.saved_step is None:
             self._tables.start(session, self._warm_prefix)

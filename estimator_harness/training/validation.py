@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from estimator_harness.compat import estimators
 from estimator_harness.embedding.tables import TrainingTables
@@ -197,7 +198,11 @@ def _check_metric(metric: str, names: Sequence[str]) -> None:
 
 def recorded_metrics(values: dict[str, Any], metric: str | None = None) -> dict[str, Any]:
     """The numbers and small arrays among a validation's values, as plain Python."""
-    arrays = {name: np.asarray(value) for name, value in values.items() if name != "global_step"}
+    arrays = {
+        name: np.asarray(value)
+        for name, value in values.items()
+        if name != "global_step" and not tf.nest.is_nested(value)
+    }
     metrics = {
         name: array.tolist()
         for name, array in arrays.items()

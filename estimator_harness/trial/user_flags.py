@@ -1,5 +1,6 @@
 """The absl flags that a model defines for itself. They are part of what a run is of."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 
 from absl import flags
@@ -22,6 +23,21 @@ def parse(arguments: Sequence[str]) -> None:
                 raise UsageError(f"Unexpected argument '{rest[0]}'. See --help.")
     except flags.Error as error:
         raise _refusal(error) from None
+
+
+@contextlib.contextmanager
+def as_recorded(values: dict[str, list[str]]) -> Iterator[None]:
+    """Gives the user's flags the values of a run for a while, and the others their defaults."""
+    changed = {*values, *recorded()}
+    saved = {name: dict(vars(flags.FLAGS[name])) for name in changed if name in flags.FLAGS}
+    try:
+        for name in saved:
+            flags.FLAGS[name].unparse()
+        parse([argument for each in values.values() for argument in each])
+        yield
+    finally:
+        for name, fields in saved.items():
+            vars(flags.FLAGS[name]).update(fields)
 
 
 def take_from(arguments: Sequence[str]) -> list[str]:

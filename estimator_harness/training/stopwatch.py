@@ -1,0 +1,40 @@
+"""Where a run's time goes."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+STARTUP, STEPS, VALIDATION, CHECKPOINTS, EXPORTS = (
+    "startup",
+    "steps",
+    "validation",
+    "checkpoints",
+    "exports",
+)
+
+
+class Stopwatch:
+    """Adds each moment to one phase of `seconds`. Start-up lasts until the first batch ends."""
+
+    def __init__(
+        self, seconds: dict[str, float], since: float, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._seconds = seconds
+        for phase in (STARTUP, STEPS, VALIDATION, CHECKPOINTS, EXPORTS):
+            seconds.setdefault(phase, 0.0)
+        self._clock = clock
+        self._phase, self._since = STARTUP, since
+
+    def switch(self, phase: str) -> None:
+        now = self._clock()
+        self._seconds[self._phase] += now - self._since
+        self._phase, self._since = phase, now
+
+    @contextlib.contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        former = self._phase
+        self.switch(phase)
+        try:
+            yield
+        finally:
+            self.switch(former)

@@ -1,0 +1,30 @@
+hyperparameters:
+  global_batch_size: 12
+  kind: words
+data: {}
+seed: 0
+deterministic: true
+max_steps: 7
+validate_every: null
+validation_steps: null
+input_resume: auto
+checkpoint_every: null
+checkpoint_every_secs: 600
+metric: loss
+mode: min
+keep_latest: 2
+keep_best: 1
+early_stopping:
+  patience: null
+  min_delta: 0
+warm_start: null
+workers: 1
+hosts: null
+max_restarts: 3
+worker_timeout_secs: 600
+accumulate_steps: 1
+gradient_compression: false
+precision: float32
+loss_scale: dynamic
+graph_rewrite: false
+profile_steps: null
