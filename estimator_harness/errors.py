@@ -37,8 +37,9 @@ class Interrupted(BaseException):
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Returns ' Did you mean ...?' with the nearest choice, or '' if none is near."""
-    nearest = difflib.get_close_matches(word, list(choices), n=1)
-    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return f" Did you mean '{by_lower_case[nearest[0]]}'?" if nearest else ""
 
 
 def user_traceback(error: BaseException) -> str:

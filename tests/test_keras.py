@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from models import IDS, X, Y, trial_of
-from support import command, largest_difference
+from support import command, largest_difference, under_horovodrun
 
 import estimator_harness as eh
 
@@ -368,3 +368,27 @@ def test_adapted_layers_and_batches_of_varying_length(run_dir):
     fresh, data = build(lambda model: model, adapted=False)
     loss = eh.keras.load_weights(fresh, run).evaluate(Ragged(data), verbose=0)
     assert run.metrics["loss"] == pytest.approx(loss, abs=1e-5)
+
+
+class OnWorkers(keras_trial(subclassed)):
+    def __init__(self, context):
+        self.wrap, self.form = context.wrap_model, context.get_hparam("form")
+
+    def build_training_data_loader(self):
+        return FORMS[self.form](head(self.data))
+
+
+@pytest.mark.horovod
+def test_two_workers_match_one(tmp_path):
+    # A Sequence's batches are each worker's own, so two of them make a global batch.
+    configs = {
+        form: {"max_steps": 20, "hyperparameters": {"global_batch_size": 2 * BATCH, "form": form}}
+        for form in ("arrays", "sequence")
+    }
+    under_horovodrun(2, f"{__file__}:OnWorkers", configs.items(), tmp_path)
+    one = eh.train(OnWorkers, configs["arrays"], run_dir=tmp_path / "one")
+    for form in configs:
+        assert largest_difference(eh.load_run(tmp_path / form), one) < 1e-5
+        assert eh.load_run(tmp_path / form).metrics["mae"] == pytest.approx(
+            one.metrics["mae"], abs=1e-5
+        )

@@ -120,6 +120,7 @@ def write_csv(path, separator=",", **options):
         writer.writerow(["note", "x[0]", "x[1]", "x[2]", "x[3]", "id"])
         writer.writerows(["a, b\nc", *x, id_] for x, id_ in zip(X, IDS, strict=True))
         file.write("\r\n")
+        writer.writerow([""] * 6)
 
 
 def write_json_lines(path):
@@ -162,7 +163,7 @@ GOOD = '"[1,2,3,4]",1\n'
         ("a.csv", f'x,id\n{GOOD}"[1,2,3,4]",1.5\n', "line 3, column 'id'"),
         ("a.csv", f'x,id\n{GOOD}"[1,2,3,1e99]",1\n', "line 3, column 'x'"),
         ("a.csv", f"x,id\n{GOOD}1\n", "line 3: it has 1 cells"),
-        ("a.csv", f"x,ids\n{GOOD}", "column 'id': it is missing. Is it 'ids'?"),
+        ("a.csv", f"x,ID\n{GOOD}", "column 'id': it is missing. Is it 'ID'?"),
         ("a.csv", f"x,id,id\n{GOOD}", "appears twice"),
         ("a.csv", f'x,id\n{GOOD * 9}"[1,2,3,4]",99\n{GOOD}', "line 11: the model refuses it"),
         ("a.csv", f"x,id\n{GOOD}\udce9,1\n", "line 3: it is not UTF-8"),

@@ -69,9 +69,11 @@ def warning_of_sweeps(optimizer: Any, pairs: Pairs) -> Iterator[None]:
     inputs = (tensor for op in new_ops - initializers for tensor in op.inputs)
     shapes = {tuple(each.shape) for each in inputs if each.shape.rank == 2}
     dense = [variable for _, variable in pairs if not is_shard(variable)]
-    # The other use of this op, to sum a gradient's duplicate rows, follows a Unique.
+    # The other use of this op, to sum a gradient's duplicate rows, takes a Unique's second output.
     densifies = any(
-        op.type == "UnsortedSegmentSum" and op.inputs[1].op.type != "Unique" for op in new_ops
+        op.type == "UnsortedSegmentSum"
+        and (op.inputs[1].op.type, op.inputs[1].value_index) != ("Unique", 1)
+        for op in new_ops
     )
     for shard in shards:
         if shard.grows and densifies:

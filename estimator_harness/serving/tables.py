@@ -118,7 +118,8 @@ class TableReader:
                 raise self.error(
                     start, f": it is not valid CSV ({error}). Check its quotes."
                 ) from None
-            if len(cells) <= 1 and (not cells or cells[0].isspace()):
+            # Spreadsheets save a blank row as its separators. A lone "" is an empty value.
+            if cells != [""] and not "".join(cells).strip():
                 blank = blank or start
                 continue
             if blank and width == 1:
