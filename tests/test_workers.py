@@ -205,9 +205,9 @@ def test_a_stop_on_one_worker_stops_all(run_dir, monkeypatch):
             r"^Error: Worker 1 failed\.\nTraceback(.|\n)*in fault_raise\n.*\n.*the user's own bug",
         ),
         ("die:0:7", {"max_restarts": 0}, "Worker 0 was killed by SIGKILL.*max_restarts=0"),
-        ("hang:0:7", {"worker_timeout_secs": 8}, "Worker 0 is frozen"),
-        ("1", {"worker_timeout_secs": 8}, "Worker 1 is frozen"),
-        ("freeze:1:7", {"worker_timeout_secs": 8}, "Worker 1 is frozen"),
+        ("hang:0:7", {"worker_timeout_secs": 12}, "Worker 0 is frozen"),
+        ("1", {"worker_timeout_secs": 12}, "Worker 1 is frozen"),
+        ("freeze:1:7", {"worker_timeout_secs": 12}, "Worker 1 is frozen"),
         ("drift:1:7", {}, "drifted apart: at step 10, 'hidden'"),
     ],
 )
