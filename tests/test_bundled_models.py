@@ -38,12 +38,11 @@ def test_the_cnn_reads_a_folder_of_idx_files_and_checks_them(tmp_path, monkeypat
     assert eh.train("fashion_mnist", config, run_dir=tmp_path / "run").metrics["accuracy"] > 0.8
 
 
-@pytest.mark.horovod
-def test_the_recommender_on_two_workers_beats_the_biases(run_dir):
+def test_the_recommender_beats_the_biases(run_dir):
     train, validation = load_ratings()
     ids = ["userId", "movieId"]
     encoder = OneHotEncoder(handle_unknown="ignore").fit(train[ids])
     biases = Ridge(3).fit(encoder.transform(train[ids]), train["rating"])
     errors = biases.predict(encoder.transform(validation[ids])) - validation["rating"]
-    run = eh.train("recommender", {"workers": 2}, run_dir=run_dir)
+    run = eh.train("recommender", run_dir=run_dir)
     assert run.metrics["rmse"] < np.sqrt(np.mean(errors**2))

@@ -6,7 +6,8 @@ from models import FLEXIBLE, AtStep, Flexible, logits_of, records, spec_of, tria
 from support import history, largest_difference, weights
 
 import estimator_harness as eh
-from estimator_harness.graphs import losses
+from estimator_harness.distributed import optimizers
+from estimator_harness.graphs import ancestry, losses
 
 
 def config_of(options=None, **changes):
@@ -46,6 +47,15 @@ def test_a_current_keras_optimizer_trains_as_the_legacy_one_does(tmp_path, capsy
         FLEXIBLE, config_of({"optimizer": "current", "unwrapped": True}), run_dir=tmp_path / "c"
     )
     assert "changes no trainable" in capsys.readouterr().err
+
+
+def test_no_initialiser_of_a_scheduled_optimizer_reads_a_variable():
+    with tf.Graph().as_default():
+        schedule = tf.keras.optimizers.schedules.CosineDecay(0.1, 9)
+        optimizer = optimizers.wrap(tf.keras.optimizers.SGD(schedule))
+        optimizer.apply_gradients([(tf.constant(1.0), tf.Variable(1.0))])
+        ops = ancestry.ancestors(each.initializer for each in v1.global_variables())
+    assert "ReadVariableOp" not in {op.type for op in ops}
 
 
 def test_accumulation_resumes_exactly(tmp_path):

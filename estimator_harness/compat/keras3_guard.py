@@ -9,6 +9,7 @@ from typing import Any
 
 import wrapt
 
+from estimator_harness.compat.versions import is_keras3
 from estimator_harness.errors import UsageError
 
 _in_model_fn = contextvars.ContextVar("in_model_fn", default=False)
@@ -37,10 +38,6 @@ def _wrap_on_import(module: str, name: str, wrapper: Any) -> None:
     )
 
 
-def _is_keras3(value: object) -> bool:
-    return any(base.__module__.startswith("keras.src.") for base in type(value).__mro__)
-
-
 def _refusal(value: object) -> UsageError:
     return UsageError(
         f"The model uses a Keras 3 {type(value).__name__}, and Estimator only works with Keras 2. "
@@ -56,7 +53,7 @@ def _refuse_in_model_fn(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> 
 
 
 def _refuse_keras3_arguments(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-    for value in filter(_is_keras3, (*args, *kwargs.values())):
+    for value in filter(is_keras3, (*args, *kwargs.values())):
         raise _refusal(value)
     return wrapped(*args, **kwargs)
 
@@ -69,7 +66,7 @@ def _watch_model_fn(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
         # An object made earlier, such as a canned Estimator's optimizer, fails a type check.
         *_, (failing_frame, _) = traceback.walk_tb(error.__traceback__)
         suspects = [getattr(error, "obj", None), *failing_frame.f_locals.values()]
-        culprit = next(filter(_is_keras3, suspects), None)
+        culprit = next(filter(is_keras3, suspects), None)
         if culprit is None or isinstance(error, UsageError):
             raise
         raise _refusal(culprit) from error

@@ -56,6 +56,16 @@ def schedule_of(optimizer: Any) -> Any:
     return rate if isinstance(rate, tf.keras.optimizers.schedules.LearningRateSchedule) else None
 
 
+def untie_first_rate(optimizer: Any) -> None:
+    """A scheduled rate's variable starts from the step's, which may not be initialised by then.
+
+    Each update sets it anew before using it, so any first value will do.
+    """
+    rate = getattr(optimizer, "_current_learning_rate", None)
+    if rate is not None:
+        rate.initializer._update_input(1, tf.zeros([], rate.dtype))
+
+
 def is_decayed(optimizer: Any, variable: Any) -> bool:
     """Whether a current Keras optimizer's weight decay applies to a variable."""
     return bool(optimizer._use_weight_decay(variable))

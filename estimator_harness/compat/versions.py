@@ -2,6 +2,7 @@
 
 import platform
 import re
+import sys
 from importlib import metadata
 
 from estimator_harness.errors import UsageError
@@ -66,3 +67,9 @@ def in_use() -> dict[str, str]:
         **{name: installed(name) for name in others},
     }
     return {name: version for name, version in versions.items() if version}
+
+
+def is_keras3(value: object) -> bool:
+    """On TensorFlow 2.15, the package `keras` is Keras 2."""
+    is_from_keras = any(base.__module__.startswith("keras.src.") for base in type(value).__mro__)
+    return is_from_keras and minor(sys.modules["keras"].__version__) >= (3,)

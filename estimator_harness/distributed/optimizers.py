@@ -13,6 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.compat import optimizers as stock
+from estimator_harness.compat import versions
 from estimator_harness.distributed import gradients, shards
 from estimator_harness.errors import UsageError
 from estimator_harness.logs import logger
@@ -89,6 +90,7 @@ def _in_order(optimizer: Any, run: Callable[[gradients.Pairs], Any], pairs: grad
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     with tf.init_scope(), tf.name_scope(inner.name):
         inner.build([variable for _, variable in pairs])
+        stock.untie_first_rate(inner)
 
     def update() -> tf.Tensor:
         run(pairs)
@@ -145,7 +147,7 @@ def is_wrapped(optimizer: object) -> bool:
 
 def refusal(value: object, taker: str) -> UsageError:
     kind = type(value)
-    hint = " Keras 3 is not supported." if kind.__module__.startswith("keras.src") else ""
+    hint = " Keras 3 is not supported." if versions.is_keras3(value) else ""
     return UsageError(
         f"{taker} takes an optimizer of tf.compat.v1.train or tf.keras, but got a "
         f"{kind.__module__}.{kind.__name__}.{hint}"

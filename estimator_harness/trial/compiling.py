@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_harness.compat import versions
 from estimator_harness.distributed import optimizers
 from estimator_harness.errors import UsageError
 
@@ -14,7 +15,7 @@ _RECORD = "_harness_compile_arguments"
 def check_model(model: object, role: str) -> None:
     if isinstance(model, tf.keras.Model):
         return
-    is_keras3 = any(base.__module__.startswith("keras.src.") for base in type(model).__mro__)
+    is_keras3 = versions.is_keras3(model)
     hint = " Write `from tensorflow import keras` in place of `import keras`." if is_keras3 else ""
     kind = "a Keras 3 " if is_keras3 else "a "
     raise UsageError(f"{role} must be a tf.keras.Model, but is {kind}{type(model).__name__}.{hint}")
