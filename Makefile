@@ -14,7 +14,7 @@ quickstart: $(READY)
 test: $(READY)
 	@$(MAKE) --no-print-directory horovod || { [ -z "$$CI" ] && \
 		echo "Horovod could not be built, so the tests of many workers are skipped."; }
-	$(BIN)/pytest -q -n 2 $(TESTS)
+	$(BIN)/pytest -q -n 2 --dist worksteal $(TESTS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
