@@ -6,7 +6,7 @@ VENV := $(if $(filter legacy,$(STACK)),.venv-legacy,.venv)
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: quickstart test lint horovod soak two-hosts bench-tables baselines
+.PHONY: quickstart test lint horovod soak two-hosts bench bench-tables baselines
 
 quickstart: $(READY)
 	$(BIN)/estimator-harness train digits
@@ -28,6 +28,9 @@ soak: $(READY)
 
 two-hosts: horovod
 	tests/two_hosts.sh $(abspath $(BIN))
+
+bench: horovod
+	$(BIN)/python benchmarks/speed/compare.py $(BENCH)
 
 bench-tables: horovod
 	$(BIN)/python benchmarks/tables.py

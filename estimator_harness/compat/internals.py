@@ -4,15 +4,32 @@ import contextlib
 import functools
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.framework import auto_control_deps_utils, config, op_def_registry
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.training import saver as saver_lib
 
 ResourceVariable = resource_variable_ops.ResourceVariable
+
+
+def fast_callable(session: Any, fetches: dict[str, Any]) -> Callable[[], dict[str, Any]]:
+    """Like `session.make_callable`, which looks its graph up anew in each call.
+
+    The result holds only those fetches that are single dense tensors; the rest are just run.
+    """
+    tensors = {name: each for name, each in fetches.items() if isinstance(each, tf.Tensor)}
+    others = tf.nest.flatten([each for name, each in fetches.items() if name not in tensors])
+    ops = [each if isinstance(each, tf.Operation) else each.op for each in others]
+    call = session._make_callable_from_options(
+        config_pb2.CallableOptions(
+            fetch=[each.name for each in tensors.values()], target=[op.name for op in ops]
+        )
+    )
+    return lambda: dict(zip(tensors, call(), strict=True))
 
 
 def add_control_input(op: tf.Operation, first: tf.Operation) -> None:

@@ -6,6 +6,7 @@ that could be saved, or from its beginning, and skips the batches in between.
 
 import hashlib
 import json
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,8 @@ from estimator_harness.training.state import CheckpointFolder
 
 # Beyond this, `auto` skips ahead: every checkpoint would pay for what only a restart needs.
 MAX_STATE_BYTES = 16 * 2**20
+# A larger state than this is taken so seldom that it costs this share of the time.
+_SMALL_STATE_BYTES, _STATE_SHARE_OF_TIME = 2**17, 0.01
 
 _POSITION, _STATE = "input.json", "iterator.bin"
 _SEEDED_DATASETS = ("ShuffleDataset", "RandomDataset")
@@ -54,6 +57,7 @@ class InputPosition:
         }
         self._first_batch: str | None = None
         self._anchor: tuple[int, bytes] | None = None
+        self._next_state_at = 0.0
         self._find_readers(train_ops)
         self._saves_state = self._mode != "replay" and source.iterator is not None
         if source.iterator is not None:
@@ -99,11 +103,12 @@ class InputPosition:
         self._first_batch = _digest(values)
 
     def probe(self, session: Any) -> None:
-        """Finds out before the first step whether the iterator's state can be saved."""
-        if self._saves_state:
+        """Finds out before the first step whether a state that is required can be saved."""
+        if self._mode == "state":
             self._take_state(session)
 
     def _take_state(self, session: Any) -> bytes | None:
+        start = time.monotonic()
         try:
             state = session.run(self._serialized)
         except tf.errors.OpError as error:
@@ -114,6 +119,8 @@ class InputPosition:
         if self._mode == "auto" and len(state) > MAX_STATE_BYTES:
             self._give_up_on_state(f"is large ({len(state) / 2**20:.0f} MiB)")
             return None
+        if self._mode == "auto" and len(state) > _SMALL_STATE_BYTES:
+            self._next_state_at = start + (time.monotonic() - start) / _STATE_SHARE_OF_TIME
         return state
 
     def _give_up_on_state(self, cause: str) -> None:
@@ -121,7 +128,8 @@ class InputPosition:
         logger.info("The input's state %s, so a resume skips ahead to its position.", cause)
 
     def save(self, session: Any, folder: CheckpointFolder) -> None:
-        state = self._take_state(session) if self._saves_state and self.batches else None
+        is_due = self._saves_state and self.batches and time.monotonic() >= self._next_state_at
+        state = self._take_state(session) if is_due else None
         if state is not None and state.count(_SEED_KEY) == self._seeded_datasets:
             self._anchor = self.batches, state
         if self._anchor:

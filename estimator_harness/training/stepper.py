@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_harness.compat import internals
 from estimator_harness.errors import RunError
 from estimator_harness.training.input_position import InputPosition
 from estimator_harness.training.schedule import Schedule
@@ -107,7 +108,7 @@ class Stepper:
             fetches = self.fetches()
             key = tuple(fetches)
             if key not in self._callables:
-                self._callables[key] = session.make_callable(fetches)
+                self._callables[key] = internals.fast_callable(session, fetches)
             self.record(self._callables[key]())
             if self.is_between_steps and should_pause():
                 return

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat import estimators
+from estimator_harness.compat import autotuner, estimators
 from estimator_harness.compat.errors import gist, is_own_check
 from estimator_harness.distributed.gradients import GradientPath
 from estimator_harness.distributed.replicas import BroadcastHook
@@ -232,6 +232,7 @@ class Trainer:
 
     def _start(self, session: Any) -> None:
         """Brings a new session to where the run stands."""
+        autotuner.close_promptly(session)
         self._graph.start(session, 0)  # An input that is skipped ahead may have random ops.
         self._position.probe(session)
         if self.saved_step is None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat import estimators
+from estimator_harness.compat import autotuner, estimators, internals
 from estimator_harness.embedding.tables import BorrowedTables, TrainingTables
 from estimator_harness.errors import UsageError
 from estimator_harness.graphs import ancestry, random_ops
@@ -59,6 +59,7 @@ class ValidationGraph:
             self._cardinality = None
             if self.input.dataset is not None:
                 self._cardinality = self.input.dataset.cardinality()
+                self._ender = autotuner.IteratorEnder(self.input.iterator)
 
     def _with_loss(self, spec: Any) -> dict[str, tuple[Any, Any]]:
         metrics = {name: _as_pair(metric) for name, metric in spec.eval_metric_ops.items()}
@@ -145,11 +146,15 @@ class ValidationGraph:
             return
         if self._resident is None:
             self._resident = creator.create_session()
+            self._run_batch = internals.fast_callable(self._resident, {"update": self._update})
+            autotuner.close_promptly(self._resident)
         else:
             self._scaffold.saver.restore(self._resident, prefix)
             self._resident.run(self._reset)
+        self._ender.wait()
         self._resident.run(self.input.initializer)
-        yield self._resident, self._resident.make_callable(self._update)
+        yield self._resident, self._run_batch
+        self._ender.start(self._resident)
 
     def _monitored(self, creator: Any) -> Iterator[tuple[Any, Callable[[], Any]]]:
         """A session that serves hooks and queue runners, and lasts for one pass."""
@@ -165,12 +170,14 @@ class ValidationGraph:
 
     def close(self) -> None:
         if self._resident is not None:
+            self._ender.wait()
             self._resident.close()
 
 
 class _SessionKeeper(tf.compat.v1.train.SessionRunHook):
     def after_create_session(self, session: Any, coord: Any) -> None:
         self.session = session
+        autotuner.close_promptly(session)
 
 
 def _as_pair(metric: Any) -> tuple[Any, Any]:

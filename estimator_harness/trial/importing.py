@@ -1,9 +1,12 @@
 """Imports a model's file, so that it finds its siblings and no other model's."""
 
+import contextlib
+import gc
 import hashlib
 import importlib
 import importlib.util
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
@@ -21,6 +24,23 @@ def file_of(module: ModuleType | None) -> Path | None:
     # Not getattr, which would wake a lazy module.
     name = vars(module).get("__file__") if isinstance(module, ModuleType) else None
     return Path(name).resolve() if isinstance(name, str) and Path(name).is_file() else None
+
+
+@contextlib.contextmanager
+def sparing_the_collector() -> Iterator[None]:
+    """Keeps the garbage collector off the objects of TensorFlow's import, which stay for good.
+
+    It would walk them in each full collection, and for about a second at exit.
+    """
+    if "tensorflow" in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def import_file(path: Path) -> ModuleType:

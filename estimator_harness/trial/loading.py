@@ -50,7 +50,9 @@ class ModelSource:
         return path if path.exists() else None
 
     def load(self) -> type[EstimatorTrial]:
-        return _checked(self.given_class or self._pick_class(self._import()), str(self.reference))
+        with importing.sparing_the_collector():
+            found = self.given_class or self._pick_class(self._import())
+        return _checked(found, str(self.reference))
 
     def _import(self) -> ModuleType:
         try:

@@ -1,0 +1,114 @@
+"""Prints the table of docs/performance.md: `compare.py [--pairs=N] [PART ...]`."""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+
+from measure import HERE, job
+
+from estimator_harness.compat import versions
+from estimator_harness.distributed import environment
+
+SCALES = {"step": (1000, "ms"), "peak": (1, "MiB")}
+# The seeds of a peer's initial weights and shuffles can't all be made ours.
+METRIC_TOLERANCE = 0.02
+
+
+def config_of(workload, data, steps=4000, **others):
+    cadence = {"max_steps": steps, "validate_every": 200, "checkpoint_every": 200}
+    if workload == "cnn":
+        rates = {"learning_rate": 4e-3, "decay_steps": steps}
+        return {**cadence, "hyperparameters": {"global_batch_size": 64, "dropout": 0.2, **rates}}
+    size = {"global_batch_size": 128 if workload == "wide_deep" else 64}
+    return {**cadence, "hyperparameters": size, "data": {"folder": data}, **others}
+
+
+def in_turn(pairs, *jobs):
+    """Runs the jobs `pairs` times, in an order that flips. Returns each one's results."""
+    results = [[] for _ in jobs]
+    for number in range(pairs):
+        for index in sorted(range(len(jobs)), reverse=number % 2):
+            results[index].append(job(*jobs[index]))
+    return results
+
+
+def show(title, key, above, below):
+    ratios = [a[key] / b[key] for a, b in zip(above, below, strict=True)]
+    scale, unit = SCALES.get(key, (1, "s"))
+    first, second = (scale * statistics.median(e[key] for e in side) for side in (above, below))
+    print(
+        f"{title}: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}); "
+        f"{first:.3g} {unit} against {second:.3g} {unit}",
+        flush=True,
+    )
+
+
+def check_metric(workload, theirs, ours):
+    phases = {name: [each["seconds"][name] for each in ours] for name in ours[0]["seconds"]}
+    spent = ", ".join(f"{name} {statistics.median(secs):.1f}" for name, secs in phases.items())
+    print(f"{workload}, our seconds: {spent}")
+    name = "auc" if workload == "wide_deep" else "accuracy"
+    theirs, ours = (statistics.median(e["metrics"][name] for e in side) for side in (theirs, ours))
+    print(f"{workload}, {name}: theirs {theirs:.4f}, ours {ours:.4f}", flush=True)
+    if abs(theirs - ours) > METRIC_TOLERANCE:
+        sys.exit("The two don't reach the same metric, so their times say nothing.")
+
+
+def estimator(workload, pairs, data):
+    config, contenders = config_of(workload, data), ("train_and_evaluate", "harness", "bare_loop")
+    stock, ours, bare = in_turn(pairs, *((each, workload, config) for each in contenders))
+    check_metric(workload, stock, ours)
+    show(f"{workload}, whole job, stock over ours", "whole", stock, ours)
+    show(f"{workload}, a step, bare loop over ours", "step", bare, ours)
+    show(f"{workload}, a step, stock over ours", "step", stock, ours)
+    show(f"{workload}, a validation, stock over ours", "validation", stock, ours)
+    show(f"{workload}, to the first step, ours over stock", "first_step", ours, stock)
+
+
+def keras(pairs, data):
+    config = config_of("cnn", data, steps=600)
+    fit, ours = in_turn(pairs, ("fit", "cnn", config), ("harness", "cnn", config))
+    check_metric("cnn", fit, ours)
+    show("cnn, whole job, fit over ours", "whole", fit, ours)
+
+
+def workers(pairs, data):
+    if not versions.has_estimator(versions.installed_tensorflow()):
+        print("Two workers are compared on TensorFlow 2.15: make bench STACK=legacy")
+        return
+    config = config_of("mlp", data, steps=800, workers=2, validate_every=800)
+    del config["checkpoint_every"]
+    script, ours = in_turn(pairs, ("horovod_script", "mlp", config), ("harness", "mlp", config))
+    check_metric("mlp", script, ours)
+    show("mlp, a step on two workers, Horovod script over ours", "step", script, ours)
+
+
+def growth(pairs, data):
+    jobs = (("harness", "mlp", config_of("mlp", data, steps)) for steps in (6000, 600))
+    long, short = in_turn(pairs, *jobs)
+    show("mlp, peak memory, 6,000 steps over 600", "peak", long, short)
+    show("mlp, a step, 6,000 steps over 600", "step", long, short)
+
+
+PARTS = {
+    "mlp": lambda *arguments: estimator("mlp", *arguments),
+    "wide_deep": lambda *arguments: estimator("wide_deep", *arguments),
+    "keras": keras,
+    "workers": workers,
+    "growth": growth,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pairs", type=int, default=5)
+    parser.add_argument("parts", nargs="*", help=f"Any of {', '.join(PARTS)}. Default: all.")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(PARTS):
+        parser.error(f"there is no part {unknown.pop()}")
+    print(f"TensorFlow {versions.installed_tensorflow()}, {environment.core_count()} cores")
+    with tempfile.TemporaryDirectory() as data:
+        subprocess.run([sys.executable, HERE / "prepare.py", data], check=True)
+        for part in arguments.parts or PARTS:
+            PARTS[part](arguments.pairs, data)

@@ -1,0 +1,132 @@
+"""One job in one process: `contenders.py CONTENDER WORKLOAD FOLDER CONFIG`.
+
+It leaves the job's last metrics, and what it has timed itself, in FOLDER.json.
+"""
+
+import json
+import re
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import wrapt
+
+import estimator_harness as eh
+
+
+def _timing(owner, method):
+    """Returns a list that gets the seconds of each call of a method."""
+    function, seconds = getattr(owner, method), []
+
+    def timed(*arguments, **keywords):
+        start = time.perf_counter()
+        result = function(*arguments, **keywords)
+        seconds.append(time.perf_counter() - start)
+        return result
+
+    setattr(owner, method, timed)
+    return seconds
+
+
+def harness(workload, folder, config):
+    timings = []
+    wrapt.register_post_import_hook(
+        lambda module: timings.append(_timing(module.Validator, "validate")),
+        "estimator_harness.training.validation",
+    )
+    model = f"{Path(__file__).with_name('workloads.py')}:{workload.title().replace('_', '')}"
+    run = eh.train("fashion_mnist" if workload == "cnn" else model, config, run_dir=folder)
+    validation = statistics.mean(timings[0][1:]) if timings else None  # Not of other processes.
+    return {"metrics": run.metrics, "validation": validation, "seconds": run.seconds}
+
+
+def _trial(workload, config, **replaced):
+    import workloads
+
+    return workloads.trial_class(workload)(workloads.stock_context(config, **replaced))
+
+
+def train_and_evaluate(workload, folder, config):
+    import tensorflow as tf
+
+    trial = _trial(workload, config)
+    estimator = trial.build_estimator(
+        tf.estimator.RunConfig(
+            folder, tf_random_seed=0, save_checkpoints_steps=config["checkpoint_every"]
+        )
+    )
+    seconds = _timing(estimator, "evaluate")
+    metrics, _ = tf.estimator.train_and_evaluate(
+        estimator,
+        trial.build_train_spec()._replace(max_steps=config["max_steps"]),
+        trial.build_validation_spec()._replace(start_delay_secs=0, throttle_secs=0),
+    )
+    assert len(seconds) == config["max_steps"] // config["validate_every"]
+    return {"metrics": metrics, "validation": statistics.mean(seconds[1:])}
+
+
+def bare_loop(workload, folder, config):
+    import tensorflow as tf
+
+    v1, trial = tf.compat.v1, _trial(workload, config)
+    estimator = trial.build_estimator(tf.estimator.RunConfig(folder))
+    with tf.Graph().as_default():
+        v1.train.create_global_step()
+        iterator = v1.data.make_initializable_iterator(trial.build_train_spec().input_fn())
+        spec = estimator.model_fn(*iterator.get_next(), "train", estimator.config)
+        session = v1.Session(config=estimator.config.session_config)
+        session.run([v1.global_variables_initializer(), iterator.initializer])
+        step, windows = session.make_callable(spec.train_op), []
+    for _ in range(11):
+        start = time.perf_counter()
+        for _ in range(100):
+            step()
+        windows.append((time.perf_counter() - start) / 100)
+    return {"step": statistics.median(windows)}
+
+
+def fit(workload, folder, config):
+    import tensorflow as tf
+
+    tf.keras.utils.set_random_seed(0)
+    trial, size = _trial(workload, config), config["hyperparameters"]["global_batch_size"]
+    records = tf.data.Dataset.from_tensor_slices(trial.build_training_data_loader())
+    history = trial.build_model().fit(
+        records.shuffle(len(records)).repeat().batch(size).prefetch(2),
+        steps_per_epoch=config["validate_every"],
+        epochs=config["max_steps"] // config["validate_every"],
+        validation_data=trial.build_validation_data_loader(),
+        validation_batch_size=size,
+        callbacks=[tf.keras.callbacks.ModelCheckpoint(folder + "/{epoch}", save_weights_only=True)],
+        verbose=0,
+    )
+    return {"metrics": {"accuracy": history.history["val_accuracy"][-1]}}
+
+
+def horovod_script(workload, folder, config):
+    import horovod.tensorflow as hvd
+    import tensorflow as tf
+
+    hvd.init()
+    trial = _trial(
+        workload,
+        config,
+        wrap_optimizer=hvd.DistributedOptimizer,
+        wrap_dataset=lambda records: records.shard(hvd.size(), hvd.rank()),
+    )
+    own_folder = f"{folder}-{hvd.rank()}" if hvd.rank() else folder
+    estimator = trial.build_estimator(tf.estimator.RunConfig(own_folder, 0))
+    hooks = [hvd.BroadcastGlobalVariablesHook(0)]
+    estimator.train(trial.build_train_spec().input_fn, hooks, config["max_steps"])
+    metrics = estimator.evaluate(trial.build_validation_spec().input_fn)
+    return None if hvd.rank() else {"metrics": metrics}
+
+
+if __name__ == "__main__":
+    contender, workload, folder, config = sys.argv[1:]
+    if result := globals()[contender](workload, folder, json.loads(config)):
+        # Not getrusage, which counts the parent's memory up to the start of this program.
+        peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+        result["peak"] = int(peak[1]) / 1024
+        Path(f"{folder}.json").write_text(json.dumps(result, default=float))

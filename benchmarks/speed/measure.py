@@ -1,0 +1,46 @@
+"""Runs one job, and reads its times from outside."""
+
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import tensorflow as tf
+
+HERE = Path(__file__).parent
+
+
+def job(contender, workload, config):
+    """Returns the job's metrics, its times in seconds, and its peak memory in MiB."""
+    with tempfile.TemporaryDirectory() as scratch, open(f"{scratch}/log", "w+") as log:
+        folder = f"{scratch}/job"
+        command = [sys.executable, HERE / "contenders.py", contender, workload, folder]
+        if contender == "horovod_script":
+            command[:0] = [Path(sys.executable).with_name("horovodrun"), "-np", "2"]
+        start = time.time()
+        process = subprocess.run([*command, json.dumps(config)], stdout=log, stderr=log)
+        whole = time.time() - start
+        if process.returncode:
+            log.seek(0)
+            sys.exit(f"{contender} failed on {workload}:\n{log.read()[-4000:]}")
+        result = json.loads(Path(f"{folder}.json").read_text())
+        return {"whole": whole, **_from_events(folder, start), **result}
+
+
+def _from_events(folder, start):
+    """Both loops write the model's summaries at steps 1, 101 and so on, so no hook is needed."""
+    times = {}
+    for path in Path(folder).glob("events.out.tfevents.*"):
+        for event in tf.compat.v1.train.summary_iterator(os.fspath(path)):
+            if event.summary.value and event.step % 100 == 1:
+                times.setdefault(event.step, event.wall_time)
+    if not times:
+        return {}
+    # Validations fall on multiples of 200, so every other window holds steps alone.
+    windows = [times[b] - times[a] for a, b in itertools.pairwise(sorted(times)) if a % 200 == 1]
+    return {"first_step": times[1] - start, "step": statistics.median(windows) / 100}

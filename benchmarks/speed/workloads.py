@@ -1,0 +1,109 @@
+"""The models of `make bench`. The harness and its peers build them from the same classes.
+
+Data that is streamed from files suits stock Estimator best, since it keeps the graph small.
+"""
+
+import os
+import types
+
+import tensorflow as tf
+
+import estimator_harness as eh
+
+v1 = tf.compat.v1
+CATEGORIES = ["carrier", "origin", "dest", "month", "day", "hour"]
+
+
+class FromFiles(eh.EstimatorTrial):
+    def records(self, part):
+        path = os.path.join(self.context.get_data_config()["folder"], f"{self.name}.{part}")
+        return tf.data.FixedLengthRecordDataset(path, self.record_bytes)
+
+    def batches(self, records):
+        share = self.context.wrap_dataset(records)
+        return share.batch(self.context.get_per_slot_batch_size()).map(self.decode).prefetch(2)
+
+    def build_train_spec(self):
+        return tf.estimator.TrainSpec(
+            lambda: self.batches(self.records("train").shuffle(2000).repeat())
+        )
+
+    def build_validation_spec(self):
+        return tf.estimator.EvalSpec(lambda: self.batches(self.records("test")), steps=None)
+
+
+class Mlp(FromFiles):
+    """784-128-10 on Fashion-MNIST."""
+
+    name, record_bytes = "fashion", 1 + 784
+
+    def decode(self, records):
+        rows = tf.reshape(tf.io.decode_raw(records, tf.uint8), [-1, 1 + 784])
+        return rows[:, 1:], tf.cast(rows[:, 0], tf.int64)
+
+    def model_fn(self, features, labels, mode):
+        hidden = tf.keras.layers.Dense(128, "relu")(tf.cast(features, tf.float32) / 255)
+        logits = tf.keras.layers.Dense(10)(hidden)
+        loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
+        if mode == tf.estimator.ModeKeys.EVAL:
+            metrics = {"accuracy": v1.metrics.accuracy(labels, tf.argmax(logits, 1))}
+            return tf.estimator.EstimatorSpec(mode, loss=loss, eval_metric_ops=metrics)
+        v1.summary.scalar("loss", loss)
+        optimizer = self.context.wrap_optimizer(v1.train.AdamOptimizer(1e-3))
+        train_op = optimizer.minimize(loss, v1.train.get_global_step())
+        return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
+
+    def build_estimator(self, run_config=None):
+        return tf.estimator.Estimator(self.model_fn, config=run_config)
+
+
+class WideDeep(FromFiles):
+    """The bundled wide_deep's columns and optimizers, on the flights."""
+
+    name, record_bytes = "flights", 4 * 8
+
+    def decode(self, records):
+        late, miles, *codes = tf.unstack(tf.io.decode_raw(records, tf.int32), 8, axis=1)
+        distance = tf.cast(miles, tf.float32) / 1000
+        return {"distance": distance, **dict(zip(CATEGORIES, codes, strict=True))}, late
+
+    def build_estimator(self, run_config=None):
+        columns, optimizers = tf.feature_column, tf.keras.optimizers.legacy
+        categories = [columns.categorical_column_with_identity(name, 128) for name in CATEGORIES]
+        crosses = [["month", "day"], ["month", "day", "hour"], ["month", "day", "carrier"]]
+        return tf.estimator.DNNLinearCombinedClassifier(
+            linear_feature_columns=[
+                *categories,
+                *(columns.crossed_column(keys, 50_000) for keys in crosses),
+            ],
+            linear_optimizer=lambda: optimizers.Ftrl(1.0),
+            dnn_feature_columns=[
+                *(columns.embedding_column(category, 8) for category in categories),
+                columns.numeric_column("distance"),
+            ],
+            dnn_optimizer=lambda: optimizers.Adam(3e-3),
+            dnn_hidden_units=[64, 32],
+            config=run_config,
+        )
+
+
+def trial_class(name):
+    if name == "cnn":
+        from estimator_harness_models.fashion_mnist.model_def import FashionMnist
+
+        return FashionMnist
+    return {"mlp": Mlp, "wide_deep": WideDeep}[name]
+
+
+def stock_context(config, **replaced):
+    """What a peer builds a trial with: the config's values, and wrappers that do nothing."""
+    hyperparameters = config["hyperparameters"]
+    calls = {
+        "get_hparams": lambda: hyperparameters,
+        "get_data_config": lambda: config.get("data", {}),
+        "get_per_slot_batch_size": lambda: (
+            hyperparameters["global_batch_size"] // config.get("workers", 1)
+        ),
+        **dict.fromkeys(("wrap_dataset", "wrap_optimizer", "wrap_model"), lambda same: same),
+    }
+    return types.SimpleNamespace(**{**calls, **replaced})
