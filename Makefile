@@ -6,7 +6,7 @@ VENV := $(if $(filter legacy,$(STACK)),.venv-legacy,.venv)
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: quickstart test lint horovod soak two-hosts bench bench-tables baselines
+.PHONY: quickstart test lint horovod soak two-hosts bazel-test test-matrix bench bench-search bench-tables baselines
 
 quickstart: $(READY)
 	$(BIN)/estimator-harness train digits
@@ -28,6 +28,15 @@ soak: $(READY)
 
 two-hosts: horovod
 	tests/two_hosts.sh $(abspath $(BIN))
+
+bazel-test: horovod
+	PATH="$(abspath $(BIN)):$$PATH" "$$(bazel/find)" test --config=offline $(or $(TARGETS),//...)
+
+test-matrix: $(READY)
+	$(BIN)/python tests/matrix.py $(PAIRS)
+
+bench-search: $(READY)
+	$(BIN)/python benchmarks/search.py
 
 bench: horovod
 	$(BIN)/python benchmarks/speed/compare.py $(BENCH)

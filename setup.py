@@ -12,5 +12,5 @@ setup(
         *(f"{MODELS}.{name}" for name in find_packages("model_defs")),
     ],
     package_dir={MODELS: "model_defs"},
-    package_data={"": ["config.yaml", "py.typed"]},
+    package_data={"": ["*.yaml", "py.typed", "template/*.in", "templates/*"]},
 )

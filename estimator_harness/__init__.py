@@ -8,10 +8,10 @@ import importlib as _importlib
 import typing as _typing
 
 from estimator_harness.compat import activation as _activation
-from estimator_harness.errors import HarnessError, RunError, UsageError
+from estimator_harness.errors import HarnessError, InvalidHP, RunError, UsageError
 
 if _typing.TYPE_CHECKING:
-    from estimator_harness import embedding, keras, precision
+    from estimator_harness import determined, embedding, keras, precision, testing
     from estimator_harness.cli.main import main
     from estimator_harness.jobs.run import Run, load_run
     from estimator_harness.jobs.train import train
@@ -20,10 +20,12 @@ if _typing.TYPE_CHECKING:
     from estimator_harness.trial.context import TrialContext
     from estimator_harness.trial.hooks import RunHook
     from estimator_harness.trial.reducers import MetricReducer
+    from estimator_harness.tuning.search import search
 
 __all__ = [
     "EstimatorTrial",
     "HarnessError",
+    "InvalidHP",
     "KerasTrial",
     "MetricReducer",
     "Run",
@@ -31,11 +33,14 @@ __all__ = [
     "RunHook",
     "TrialContext",
     "UsageError",
+    "determined",
     "embedding",
     "keras",
     "load_run",
     "main",
     "precision",
+    "search",
+    "testing",
     "train",
 ]
 
@@ -48,6 +53,7 @@ _HOMES = {
     "TrialContext": "trial.context",
     "load_run": "jobs.run",
     "main": "cli.main",
+    "search": "tuning.search",
     "train": "jobs.train",
 }
 

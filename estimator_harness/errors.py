@@ -1,5 +1,6 @@
 """The errors that the harness raises on purpose. Each message gives the cause and the fix."""
 
+import contextlib
 import difflib
 import os
 import traceback
@@ -22,8 +23,16 @@ class UsageError(HarnessError, ValueError):
     exit_status = 2
 
 
+class InvalidHP(UsageError):
+    """Raised by a model to reject its hyperparameters. A search draws others in their place."""
+
+
 class RunError(HarnessError, RuntimeError):
     """The run could not go on."""
+
+
+class DiskFull(RunError):
+    """No fault of the model's, so it stops a whole search and not one trial."""
 
 
 class Interrupted(BaseException):
@@ -46,7 +55,7 @@ def user_traceback(error: BaseException) -> str:
     """Formats an error without the harness's frames that lead up to the user's code."""
     start = error.__traceback__
     while start is not None and start.tb_frame.f_code.co_filename.startswith(
-        (_PACKAGE_FOLDER, "<frozen")
+        (_PACKAGE_FOLDER, "<frozen", contextlib.__file__)
     ):
         start = start.tb_next
     return "".join(traceback.format_exception(type(error), error, start)).rstrip()

@@ -33,6 +33,7 @@ class Log:
 
     def __init__(self) -> None:
         self.started_at = time.monotonic()
+        self.warnings: list[str] = []
         self._early_output = tempfile.TemporaryFile()  # noqa: SIM115
         os.dup2(self._early_output.fileno(), 2)
 
@@ -61,6 +62,16 @@ class _FileHandler(logging.Handler):
             write_to_file(_FILE_FORMAT.format(record))
 
 
+class _WarningsHandler(logging.Handler):
+    def __init__(self, log: Log) -> None:
+        super().__init__()
+        self._log = log
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno == logging.WARNING:
+            self._log.warnings.append(record.getMessage())
+
+
 class _ScreenHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
@@ -84,9 +95,7 @@ def capture(*, to_screen: bool = True) -> Iterator[Log]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(_screen_on_its_own_descriptor())
         log = stack.enter_context(contextlib.closing(Log()))
-        ours: list[logging.Handler] = (
-            [_FileHandler(), _ScreenHandler()] if to_screen else [_FileHandler()]
-        )
+        ours = [_FileHandler(), _WarningsHandler(log), *([_ScreenHandler()] if to_screen else [])]
         stack.enter_context(_routed(logger, ours, logging.INFO))
         stack.enter_context(_routed(logging.getLogger("tensorflow"), [_FileHandler()]))
         stack.enter_context(_library_warnings_in_file())
@@ -120,13 +129,23 @@ def _screen_on_its_own_descriptor() -> Iterator[None]:
         os.dup2(descriptor, 2)
 
 
+def silence_screen() -> None:
+    """During a capture, sends prints and the user's logging to the file too."""
+    file = open(2, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
+    _replace_stderr(sys.stderr, file)
+    sys.stdout = file
+
+
 def _replace_stderr(old: Any, new: Any) -> None:
     if sys.stderr is old:
         sys.stderr = new
-    for each in (logging.root, *logging.root.manager.loggerDict.values()):
-        for handler in getattr(each, "handlers", ()):
-            if type(handler) is logging.StreamHandler and handler.stream is old:
-                handler.stream = new
+    loggers = (logging.root, *logging.root.manager.loggerDict.values())
+    handlers = [handler for each in loggers for handler in getattr(each, "handlers", ())]
+    if "absl.logging" in sys.modules:
+        handlers.append(sys.modules["absl.logging"].get_absl_handler().python_handler)
+    for handler in handlers:
+        if isinstance(handler, logging.StreamHandler) and vars(handler).get("stream") is old:
+            handler.stream = new
 
 
 @contextlib.contextmanager
@@ -168,6 +187,8 @@ def _library_warnings_in_file() -> Iterator[None]:
         from_library = bool(_LIBRARY_FILE.search(record.pathname))
         if from_library:
             _FileHandler().handle(record)
+            if str(record.msg).startswith("`lr` is deprecated"):
+                logger.warning("A Keras optimizer ignores its `lr`. Write learning_rate instead.")
         return not from_library
 
     absl_logger = _absl_logger()

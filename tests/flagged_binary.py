@@ -2,7 +2,7 @@
 
 import numpy as np
 import tensorflow as tf
-from absl import flags
+from absl import flags, logging
 from models import Flexible, batches
 
 import estimator_harness as eh
@@ -25,6 +25,8 @@ class Flagged(Flexible):
         return {name: make(tf.constant(each), Each(), np.float32) for name, each in values.items()}
 
     def build_train_spec(self):
+        logging.info("In brief")
+        logging.debug("In detail: %s", flags.FLAGS.shift)
         return tf.estimator.TrainSpec(lambda: self.context.wrap_dataset(batches()), max_steps=3)
 
     def build_validation_spec(self):

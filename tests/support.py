@@ -1,11 +1,17 @@
 """Reading runs, and running the command. Loads without TensorFlow."""
 
 import contextlib
+import fcntl
 import json
 import os
+import pty
+import re
+import shutil
 import signal
+import struct
 import subprocess
 import sys
+import termios
 import time
 from pathlib import Path
 
@@ -54,6 +60,26 @@ def event_steps(folder, tag):
     ]
 
 
+def first_cells(page):
+    rows = re.findall(r"^\| (.*?) \|", (ROOT / "docs" / page).read_text(), re.MULTILINE)
+    return [re.findall(r"`(.*?)`", row) for row in rows if "`" in row]
+
+
+def missing_tool(cause):
+    import pytest
+
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(cause)
+
+
+def copy_of_checkout(target):
+    """Without what git ignores."""
+    names = run_process("git", "ls-files", "-z", "-co", "--exclude-standard", cwd=ROOT).stdout
+    for name in filter(lambda name: (ROOT / name).is_file(), names.split("\0")):
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, target / name)
+    return target
+
+
 def command(*arguments):
     """Runs a command in this process, and returns its exit status."""
     return main.exit_status(lambda: main.dispatch([str(each) for each in arguments]))
@@ -72,6 +98,19 @@ def background(*arguments, **options):
             yield process
         finally:
             process.kill()
+
+
+def on_a_terminal(*arguments):
+    """Returns a program's exit status, and all that it wrote to its terminal."""
+    screen, terminal = pty.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
+    variables, shown = {**os.environ, "TERM": "xterm"}, b""
+    with background(*arguments, stdout=terminal, stderr=terminal, env=variables) as process:
+        os.close(terminal)
+        with contextlib.suppress(OSError), open(screen, "rb", buffering=0) as reader:
+            while text := reader.read(4096):
+                shown += text
+        return process.wait(), shown.decode()
 
 
 def wait_until(condition, process=None, seconds=180):

@@ -1,14 +1,9 @@
-import fcntl
 import json
-import os
-import pty
-import struct
 import sys
-import termios
 
 import pytest
 from models import FLEXIBLE
-from support import COMMAND, TESTS, background, command, run_process
+from support import COMMAND, TESTS, command, on_a_terminal, run_process
 
 import estimator_harness as eh
 
@@ -35,6 +30,7 @@ def model_folder(parent, name):
     return folder
 
 
+@pytest.mark.any_stack
 def test_quick_answers_need_no_tensorflow(tmp_path, run_dir):
     eh.train(
         FLEXIBLE, {"max_steps": 1, "hyperparameters": {"global_batch_size": 8}}, run_dir=run_dir
@@ -48,6 +44,8 @@ def test_quick_answers_need_no_tensorflow(tmp_path, run_dir):
         ["train", "digitz"],
         ["train", FLEXIBLE, f"--run_dir={run_dir}"],
         ["predict", str(run_dir), "--input=x"],
+        ["search", FLEXIBLE],
+        ["report", str(run_dir)],
     ]
     program = (
         "import sys; from support import command; from absl import flags\n"
@@ -55,7 +53,7 @@ def test_quick_answers_need_no_tensorflow(tmp_path, run_dir):
         "'tensorflow' in sys.modules, 'set' in flags.FLAGS)"
     )
     done = run_process(sys.executable, "-c", program, cwd=tmp_path, env={"PYTHONPATH": str(TESTS)})
-    assert done.stdout.endswith("[0, 0, 0, 2, 2, 2, 2, 2] False False\n"), done.stderr
+    assert done.stdout.endswith("[0, 0, 0, 2, 2, 2, 2, 2, 2, 0] False False\n"), done.stderr
     for hint in ("'max_steps'", "'--run_dir'", "'digits'"):
         assert f"Did you mean {hint}?" in done.stderr
     assert not (tmp_path / "runs").exists()
@@ -160,6 +158,7 @@ def test_wrong_usage(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.any_stack
 def test_a_binary_records_its_own_flags(run_dir):
     binary = [sys.executable, TESTS / "flagged_binary.py"]
     done = run_process(*binary, "--shift=2", "--verbosity=0", f"--run_dir={run_dir}")
@@ -172,22 +171,11 @@ def test_a_binary_records_its_own_flags(run_dir):
 
 
 def test_digits_on_a_terminal_shows_a_bar_and_no_noise(run_dir):
-    screen, terminal = pty.openpty()
-    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 30, 100, 0, 0))
-    with background(
-        *COMMAND, "train", "digits", f"--run_dir={run_dir}", stderr=terminal
-    ) as process:
-        os.close(terminal)
-        shown = b""
-        with open(screen, "rb", buffering=0) as stream, pytest.raises(OSError):
-            while True:
-                shown += stream.read(4096)
-        summary, _ = process.communicate()
-    assert all(part in shown for part in (b"/2000 [", b"step/s", b"loss="))
-    assert b"tensorflow" not in shown.lower()
+    status, shown = on_a_terminal(*COMMAND, "train", "digits", f"--run_dir={run_dir}")
+    assert status == 0
+    assert all(part in shown for part in ("/2000 [", "step/s", "loss=", str(run_dir)))
+    assert "tensorflow" not in shown.lower()
     assert "deprecated" in (run_dir / "logs/worker-0.log").read_text()
-    assert process.returncode == 0
-    assert str(run_dir) in summary
     assert eh.load_run(run_dir).metrics["accuracy"] >= 0.95
 
 

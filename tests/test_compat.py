@@ -1,12 +1,13 @@
 """tf.estimator on whichever TensorFlow is installed. Import order is the point, hence processes."""
 
 import json
+import os
 import sys
 
 import pytest
 import tensorflow as tf
 from models import batches, model_fn, trial_of, v1
-from support import COMMAND, run_process
+from support import COMMAND, TESTS, run_process
 
 import estimator_harness as eh
 from estimator_harness.compat import versions
@@ -128,3 +129,18 @@ def test_the_input_pipeline_hook_is_left_out_of_a_trial(run_dir):
     trial = trial_of(None, batches, estimator=lambda: estimator, hooks=[hook])
     assert eh.train(trial, {"max_steps": 2}, run_dir=run_dir).step == 2
     assert not list(run_dir.glob("input*"))
+
+
+def test_a_model_that_turns_v2_behaviour_off(tmp_path):
+    (tmp_path / "old.py").write_text(
+        "import tensorflow.compat.v1 as tf, models\n"
+        "tf.disable_v2_behavior()\n"
+        "class Old(models.Flexible): pass"
+    )
+    settings = "--set=hyperparameters={global_batch_size: 8, dropout: 0.5, export: true}"
+    variables = {**os.environ, "PYTHONPATH": str(TESTS)}
+    done = run_process(
+        *COMMAND, "check", "old.py", settings, "--set=max_steps=9", cwd=tmp_path, env=variables
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.split()[-6:] == ["exports", "raw", "resume", "exact", "workers", "ready"]

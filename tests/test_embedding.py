@@ -249,7 +249,7 @@ def test_the_scope_puts_everything_back():
 
 
 @pytest.mark.horovod
-@pytest.mark.parametrize("workers", [2, 3])
+@pytest.mark.parametrize("workers", [2, pytest.param(3, marks=pytest.mark.any_stack)])
 def test_many_workers_match_one(workers, tmp_path):
     half = {"precision": "float16", "loss_scale": 1024}
     # What the workers run, and what one worker runs to compare.

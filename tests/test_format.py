@@ -6,7 +6,7 @@ tests/runs/README.md says what they are.
 import shutil
 
 import pytest
-from support import TESTS, history, largest_difference
+from support import TESTS, command, history, largest_difference
 from table_models import TABLES
 
 import estimator_harness as eh
@@ -34,3 +34,21 @@ def test_a_newer_format_is_refused(run_dir):
     record.write_text(record.read_text().replace('"format_version": 1', '"format_version": 99'))
     with pytest.raises(eh.UsageError, match=r"format version 99.*Upgrade"):
         eh.load_run(run_dir)
+
+
+@pytest.mark.any_stack
+@pytest.mark.parametrize("saved", sorted((TESTS / "runs").glob("search-*")), ids=lambda p: p.name)
+def test_a_saved_search_opens_and_goes_on(saved, run_dir):
+    shutil.copytree(saved, run_dir)
+    for record in run_dir.rglob("*.json"):
+        record.write_text(record.read_text().replace("TESTS", str(TESTS)))
+    search = eh.load_run(run_dir)
+    assert {trial["state"] for trial in search.trials} == {"completed", "pruned", "failed"}
+    best = search.trials[search.best_trial]
+    assert search.best_metrics["loss"] == best["score"]
+    assert search.estimator().get_variable_value("global_step") == best["step"]
+
+    more = f"--set=search.max_trials={len(search.trials) + 1}"
+    arguments = f"--run_dir={run_dir}", f"--config={run_dir / 'config.yaml'}", more
+    assert command("search", search.model, *arguments) == 0
+    assert eh.load_run(run_dir).trials[:-1] == search.trials

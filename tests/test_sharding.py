@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import estimator_harness as eh
 from estimator_harness.config import sources
-from estimator_harness.trial.context import Wiring
+from estimator_harness.trial.wiring import Wiring
 
 
 def first_batches(rank, workers, count, batch_size, epochs):

@@ -59,7 +59,7 @@ SAME_ANSWER = {
 }
 
 
-@pytest.mark.parametrize("workers", [2, 3])
+@pytest.mark.parametrize("workers", [2, pytest.param(3, marks=pytest.mark.any_stack)])
 def test_the_same_answer_as_one_worker(workers, tmp_path):
     cases = (
         SAME_ANSWER
@@ -190,12 +190,14 @@ def test_a_killed_worker_and_a_signal_leave_the_result_alone(tmp_path, monkeypat
     assert largest_difference(straight, stopped) == 0
 
 
+@pytest.mark.any_stack
 def test_a_stop_on_one_worker_stops_all(run_dir, monkeypatch):
     monkeypatch.setenv("FAULT", "stop:1:7")
     run = eh.train(FLEXIBLE, config_of(workers=2), run_dir=run_dir)
     assert (run.state, run.checkpoints, weights(run)["global_step"]) == ("completed", [7], 7)
 
 
+@pytest.mark.any_stack
 @pytest.mark.parametrize(
     ("fault", "changes", "message"),
     [
@@ -224,6 +226,7 @@ def test_a_fault_ends_the_job_with_its_cause(fault, changes, message, run_dir, m
     assert (eh.load_run(run_dir).state, saved_steps(run_dir)) == ("failed", [5])
 
 
+@pytest.mark.any_stack
 def test_workers_end_when_the_launcher_is_killed(run_dir):
     with background(
         *train_command(run_dir, config_of(max_steps=10**6, checkpoint_every=5))
@@ -234,6 +237,7 @@ def test_workers_end_when_the_launcher_is_killed(run_dir):
     assert eh.load_run(run_dir).state == "interrupted"
 
 
+@pytest.mark.any_stack
 def test_a_binarys_flags_reach_every_worker(tmp_path):
     done = run_process(
         sys.executable,

@@ -1,9 +1,11 @@
 """The commands. Each one's docstring is its help."""
 
+import contextlib
 import dataclasses
 import json as json_module
+import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +14,20 @@ from estimator_harness.cli import summaries
 from estimator_harness.cli.parsing import Command
 from estimator_harness.config import sources
 from estimator_harness.distributed import environment, install
-from estimator_harness.errors import Interrupted
+from estimator_harness.errors import Interrupted, UsageError
+from estimator_harness.jobs import check as check_job
 from estimator_harness.jobs import doctor as doctor_job
 from estimator_harness.jobs import predict as predict_job
 from estimator_harness.jobs import run as run_job
+from estimator_harness.jobs import scaffold
 from estimator_harness.jobs import train as train_job
 from estimator_harness.jobs.request import Request
 from estimator_harness.runs import metrics
-from estimator_harness.runs.directory import RunDirectory
-from estimator_harness.runs.status import read_status
+from estimator_harness.runs.search import SearchDirectory
+from estimator_harness.runs.status import run_in, status_of
+from estimator_harness.trial import plugins
 from estimator_harness.trial.loading import Model
+from estimator_harness.tuning import search as search_job
 
 
 def train(
@@ -37,30 +43,68 @@ def train(
     MODEL is a plug-in's name, a folder with a model_def.py, a .py file with one trial,
     file.py:Class or package.module:Class. Flags that the model defines are passed on to it.
     """
-    assignments = map(sources.parse_assignment, set)
-    request = Request.resolve(model, [config, *assignments], run_dir, user_flags)
+    request = Request.resolve(model, _sources(config, set), run_dir, user_flags)
+    _carry_out(train_job.carry_out, request)
+
+
+def search(
+    model: Model,
+    /,
+    *user_flags: str,
+    run_dir: str | None = None,
+    config: str | None = None,
+    set: Sequence[str] = (),
+) -> None:
+    """Search a model's hyperparameter ranges, or go on with its search.
+
+    A range is, for example: --set='hyperparameters.rate={type: log, min: 1e-4, max: 0.1}'
+    With none, the model's search.yaml is used. The default folder is runs/NAME-search.
+    """
+    request = search_job.resolve(model, _sources(config, set), run_dir, user_flags)
+    _carry_out(search_job.carry_out, request)
+
+
+def _sources(config: str | None, assignments: Sequence[str]) -> list[sources.Source | None]:
+    return [config, *map(sources.parse_assignment, assignments)]
+
+
+def _carry_out(job: Callable[[Request], None], request: Request) -> None:
     is_first = environment.job_rank() == 0
     try:
-        train_job.carry_out(request)
+        job(request)
     except Interrupted:
-        if is_first and request.directory.find_record():
-            print(summaries.interruption(read_status(request.directory)), file=sys.stderr)
+        if is_first:
+            with contextlib.suppress(UsageError):  # It had not written anything.
+                print(summaries.interruption(status_of(request.directory.path)), file=sys.stderr)
         raise
     if is_first:
-        print(summaries.status(read_status(request.directory)))
+        status(str(request.directory.path))
 
 
 def status(run_dir: str, /, *, json: bool = False) -> None:
-    """Show a run's state, metrics, checkpoints and exports."""
-    found = read_status(RunDirectory(run_dir))
-    print(_as_json(dataclasses.asdict(found)) if json else summaries.status(found))
+    """Show a run's state, metrics, checkpoints and exports, or a search's trials."""
+    found, search_dir = status_of(run_dir), SearchDirectory(run_dir)
+    is_search, fields = search_dir.find_record() is not None, dataclasses.asdict(found)
+    if not is_search:
+        del fields["trials"], fields["best_trial"]
+    if json:
+        print(_as_json(fields))
+    else:
+        print(summaries.search(found, search_dir) if is_search else summaries.status(found))
+
+
+def report(run_dir: str, /, *, output: str | None = None) -> None:
+    """Write one HTML page about a run or a search. The default is RUN_DIR/report.html."""
+    from estimator_harness.report import pages  # Matplotlib takes a moment.
+
+    print(pages.write(run_dir, Path(output).expanduser() if output else None))
 
 
 def evaluate(
     run_dir: str, /, *, checkpoint: str = "latest", model: Model | None = None, json: bool = False
 ) -> None:
     """Validate one of a run's checkpoints."""
-    result = run_job.evaluate(RunDirectory(run_dir), model, checkpoint)
+    result = run_job.evaluate(run_in(run_dir), model, checkpoint)
     text = f"step {result.step}: {metrics.describe(result.metrics)}"
     print(_as_json(dataclasses.asdict(result)) if json else text)
 
@@ -69,7 +113,7 @@ def export(
     run_dir: str, /, *, output: str, checkpoint: str = "latest", model: Model | None = None
 ) -> None:
     """Write SavedModels of one of a run's checkpoints, to OUTPUT/NAME/VERSION."""
-    folders = run_job.export(RunDirectory(run_dir), model, checkpoint, Path(output).expanduser())
+    folders = run_job.export(run_in(run_dir), model, checkpoint, Path(output).expanduser())
     for name, folder in folders.items():
         print(f"{name}: {folder}")
 
@@ -89,10 +133,31 @@ def predict(
     """
     target = Path(output).expanduser() if output else None
     count = predict_job.predict(
-        RunDirectory(run_dir), Path(input).expanduser(), target, export=export, signature=signature
+        run_in(run_dir), Path(input).expanduser(), target, export=export, signature=signature
     )
     if target:
         print(f"Wrote {count:,} rows to {target}.", file=sys.stderr)
+
+
+def list_() -> None:
+    """List the models that installed packages add."""
+    print(summaries.plugins(plugins.installed()))
+
+
+def init(name: str, /) -> None:
+    """Write a small working model into the folder NAME, with its config, test and BUILD file."""
+    folder = Path(name).expanduser()
+    for path in scaffold.write(folder):
+        print(path)
+    print(f"Try it with: estimator-harness train {shlex.quote(str(folder))}", file=sys.stderr)
+
+
+def check(
+    model: Model, /, *user_flags: str, config: str | None = None, set: Sequence[str] = ()
+) -> None:
+    """Try a model on a few steps, and say if it resumes exactly and is ready for workers."""
+    request = Request.resolve(model, _sources(config, set), None, user_flags)
+    print(summaries.check(check_job.check(request)))
 
 
 def doctor() -> int:
@@ -113,8 +178,13 @@ def _as_json(value: Any) -> str:
     return json_module.dumps(metrics.strict_json(value), indent=2)
 
 
-_FUNCTIONS = (train, status, evaluate, export, predict, doctor, install_horovod)
+_FUNCTIONS = (
+    *(train, search, status, report, evaluate, export, predict),
+    *(list_, init, check, doctor, install_horovod),
+)
 COMMANDS = {
     command.name: command
-    for command in (Command(each.__name__.replace("_", "-"), each) for each in _FUNCTIONS)
+    for command in (
+        Command(each.__name__.rstrip("_").replace("_", "-"), each) for each in _FUNCTIONS
+    )
 }

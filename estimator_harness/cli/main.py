@@ -1,5 +1,6 @@
 """The two entry points: the `estimator-harness` command, and `eh.main` for a model's own binary."""
 
+import importlib
 import os
 import select
 import signal
@@ -16,6 +17,7 @@ from estimator_harness.errors import HarnessError, Interrupted, UsageError, sugg
 from estimator_harness.jobs.script import run_script
 from estimator_harness.trial import user_flags
 from estimator_harness.trial.base import EstimatorTrial
+from estimator_harness.trial.loading import Model, locate
 
 _PROGRAM = "estimator-harness"
 _HELP = {"-h", "--help", "-help", "--helpshort", "--helpfull"}
@@ -60,7 +62,8 @@ def _stdout_is_gone() -> bool:
     return is_gone
 
 
-def dispatch(arguments: Sequence[str], trial: type[EstimatorTrial] | None = None) -> int | None:
+def dispatch(arguments: Sequence[str], trial: Model | None = None) -> int | None:
+    """`trial` is that of a binary, whose file has been imported."""
     program = os.path.basename(sys.argv[0]) if trial else _PROGRAM
     if not trial and arguments[:1] == ["exec"]:
         return _exec(arguments[1:])
@@ -70,7 +73,9 @@ def dispatch(arguments: Sequence[str], trial: type[EstimatorTrial] | None = None
     arguments = parsing.expand_flagfiles(arguments)
     wants_help = bool(_HELP & set(arguments))
     if trial and not wants_help:
+        importlib.import_module("absl.logging")  # Which defines its flags.
         arguments = user_flags.take_from(arguments)
+        user_flags.start_logging()
     name = next(iter(arguments[:1]), "-")
     if name.startswith("-") and (wants_help or not trial):
         print(_overview(program, trial), file=sys.stdout if wants_help else sys.stderr)
@@ -114,7 +119,7 @@ def _exec(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _overview(program: str, trial: type[EstimatorTrial] | None) -> str:
+def _overview(program: str, trial: Model | None) -> str:
     summaries = {name: command.summary for name, command in COMMANDS.items()}
     if trial is None:
         summaries["exec"] = _EXEC_SUMMARY
@@ -124,6 +129,6 @@ def _overview(program: str, trial: type[EstimatorTrial] | None) -> str:
         f"\n`{program} COMMAND --help` shows a command's flags.",
     ]
     if trial:
-        lines.append(f"With no command, it trains {trial.__name__}.")
+        lines.append(f"With no command, it trains {locate(trial).load().__name__}.")
         lines.append(user_flags.help_text(full="--helpfull" in sys.argv))
     return "\n".join(lines).rstrip()

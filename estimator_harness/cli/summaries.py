@@ -1,14 +1,22 @@
 """Results, as text for people."""
 
+import collections
+from collections.abc import Sequence
+
+from estimator_harness.jobs.check import TrialCheck
 from estimator_harness.jobs.doctor import Diagnosis
 from estimator_harness.runs import metrics, progress
-from estimator_harness.runs.status import Status
+from estimator_harness.runs.search import SearchDirectory, cause_in_short, describe
+from estimator_harness.runs.status import Status, trial_statuses
+from estimator_harness.trial.plugins import Plugin
 
 _ENDINGS = {
     progress.EARLY_STOPPING: "stopped early",
     progress.STOP_REQUESTED: "a stop was requested",
     progress.INPUT_ENDED: "the input ended",
+    progress.PRUNED: "pruned by its search",
 }
+_RANKED_TRIALS = 10
 
 
 def status(run: Status) -> str:
@@ -32,8 +40,59 @@ def status(run: Status) -> str:
     return _table([(label, text) for label, text in rows if text])
 
 
+def search(found: Status, directory: SearchDirectory) -> str:
+    record, config = directory.find_record(), directory.read_config()
+    assert record is not None
+    counts = collections.Counter(trial["state"] for trial in found.trials)
+    rows = [
+        ("model", found.model),
+        ("state", found.state),
+        ("error", found.error),
+        ("trials", ", ".join(f"{count} {state}" for state, count in counts.items())),
+    ]
+    if found.best_trial is not None:
+        rows.append(("best", f"trial {found.best_trial}: {metrics.describe(found.best_metrics)}"))
+        rows.append(("config", str(directory.best_config)))
+    rows += [("time", f"{record.seconds:.1f} s"), ("search", found.run_dir)]
+    ranked = trial_statuses(directory, record, config, is_running=found.state == "running")
+    ranking = [("trial", "state", "step", config.metric, "hyperparameters")]
+    for each in ranked[:_RANKED_TRIALS]:
+        score = "" if each["score"] is None else f"{each['score']:.5g}"
+        values = describe(each["hyperparameters"])
+        ranking.append((str(each["number"]), each["state"], str(each["step"]), score, values))
+    failures = [
+        f"Trial {each['number']} failed: {cause_in_short(each['error'])}"
+        for each in ranked
+        if each["error"]
+    ]
+    parts = [
+        _table([(label, text) for label, text in rows if text]),
+        _table(ranking) * bool(ranked),
+    ]
+    return "\n\n".join(filter(None, [*parts, "\n".join(failures[:_RANKED_TRIALS])]))
+
+
+def check(found: TrialCheck) -> str:
+    rows = [
+        ("training", f"{found.steps} steps, saved and resumed"),
+        ("validation", metrics.describe(found.metrics)),
+        ("exports", ", ".join(found.exports) or "none"),
+        *([("resume", "exact")] if found.exact_resume else []),
+        *(("resume", f"not exact: {cause}") for cause in found.inexact_resume_causes),
+        ("workers", "ready" if found.ready_for_workers else f"not ready: {found.workers_problem}"),
+        *(("warning", warning) for warning in found.warnings),
+    ]
+    return _table(rows)
+
+
+def plugins(found: Sequence[Plugin]) -> str:
+    rows = [(each.name, each.package, each.describe()) for each in found]
+    return _table(rows) if rows else "No installed package adds a model."
+
+
 def interruption(run: Status) -> str:
     saved = f"Step {run.step} is saved." if run.checkpoint else "Nothing was saved yet."
+    saved = "The trials are saved." if run.trials else saved
     return f"Stopped. {saved} Run the same command to go on."
 
 
@@ -44,6 +103,6 @@ def diagnosis(found: Diagnosis) -> str:
     return _table(rows)
 
 
-def _table(rows: list[tuple[str, str]]) -> str:
-    width = max(len(label) for label, _ in rows) + 2
-    return "\n".join(f"{label:{width}}{text}" for label, text in rows)
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
+    return "\n".join("".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -9,11 +9,19 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2
+from tensorflow.python.client import session as session_lib
+from tensorflow.python.eager import context
 from tensorflow.python.framework import auto_control_deps_utils, config, op_def_registry
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.training import saver as saver_lib
 
 ResourceVariable = resource_variable_ops.ResourceVariable
+
+
+def has_thread_pools() -> bool:
+    """Whether TensorFlow has made the pools that it then keeps for the life of the process."""
+    has_run_eagerly = getattr(context.context_safe(), "_initialized", False)
+    return bool(has_run_eagerly or session_lib._python_session_create_counter.get_cell().value())
 
 
 def fast_callable(session: Any, fetches: dict[str, Any]) -> Callable[[], dict[str, Any]]:

@@ -7,11 +7,13 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from estimator_harness.config import ranges
 from estimator_harness.errors import UsageError, suggest
 
 MAX_SEED = 2**32 - 1
 MAX_COUNT = 2**53
 MAX_WORKERS = 4096
+MAX_TRIALS = 10_000
 
 
 class _Expected(Exception):
@@ -109,8 +111,21 @@ class EarlyStopping:
     min_delta: float = _key(0, _non_negative)
 
 
-def _early_stopping(value: Any) -> EarlyStopping:
-    return _build(EarlyStopping, _mapping(value), "early_stopping.")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Search:
+    method: str = _key("asha", _one_of("grid", "random", "tpe", "asha"))
+    max_trials: int = _key(16, _integer(1, MAX_TRIALS))
+    parallel: int = _key(1, _integer(1, MAX_WORKERS))
+    reduction_factor: int = _key(3, _integer(2))
+    min_steps: int | None = _key(None, _integer(1))
+
+
+SECTIONS = {"early_stopping": EarlyStopping, "search": Search}
+
+
+def _section(name: str) -> Any:
+    cls = SECTIONS[name]
+    return _key(cls, lambda value: _build(cls, _mapping(value), f"{name}."))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -133,7 +148,7 @@ class Config:
     mode: str = _key("min", _one_of("min", "max"), fixed=True)
     keep_latest: int = _key(2, _integer(1))
     keep_best: int = _key(1, _integer(0))
-    early_stopping: EarlyStopping = _key(EarlyStopping, _early_stopping)
+    early_stopping: EarlyStopping = _section("early_stopping")
     warm_start: str | None = _key(None, _text)
     workers: int = _key(1, _integer(1, MAX_WORKERS))
     hosts: str | None = _key(None, _hosts)
@@ -144,7 +159,10 @@ class Config:
     precision: str = _key("float32", _one_of("float32", "float16", "bfloat16"), fixed=True)
     loss_scale: str | float = _key("dynamic", _loss_scale, fixed=True)
     graph_rewrite: bool = _key(False, _boolean, fixed=True)
+    threads: int | None = _key(None, _integer(1, MAX_WORKERS), fixed=True)
     profile_steps: list[int] | None = _key(None, _step_range)
+    search: Search = _section("search")
+    determined: dict[Any, Any] = _key(dict, _mapping)
 
     def __post_init__(self) -> None:
         if self.early_stopping.patience and not self.validate_every:
@@ -162,7 +180,8 @@ class Config:
                 f"Config key 'workers' is {self.workers}, but 'hosts' has room for only "
                 f"{host_slots(self.hosts)}. Give each host its number of workers, as in 'node1:2'."
             )
-        if "global_batch_size" in self.hyperparameters:
+        size = self.hyperparameters.get("global_batch_size")
+        if "global_batch_size" in self.hyperparameters and not ranges.is_range(size):
             self.per_slot_batch_size()
 
     @classmethod
@@ -224,7 +243,7 @@ def _parse(key: str, parse: Callable[[Any], Any], value: Any) -> Any:
 
 def _hint(key: str) -> str:
     known = [field.name for field in dataclasses.fields(Config)]
-    known += [f"early_stopping.{field.name}" for field in dataclasses.fields(EarlyStopping)]
+    known += [f"{name}.{f.name}" for name, cls in SECTIONS.items() for f in dataclasses.fields(cls)]
     if key in known:
         return " Write it nested, with one key a line."
     nested = [name for name in known if name.endswith(f".{key}")]

@@ -1,11 +1,13 @@
 """Merges a config's sources: files, mappings and `--set` assignments."""
 
+import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from estimator_harness.config import text
+from estimator_harness.config import ranges, text
+from estimator_harness.config.determined import experiment
 from estimator_harness.config.schema import Config
 from estimator_harness.errors import UsageError
 
@@ -15,18 +17,48 @@ MAX_VALUES = 200_000
 Source = Mapping[str, Any] | str | os.PathLike[str]
 
 
+@dataclasses.dataclass
+class Merged:
+    """What the sources say together, later ones winning key by key. Not yet checked."""
+
+    values: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    # What the translation of an experiment file has to tell the user.
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+
 def resolve(sources: Iterable[Source | None]) -> Config:
-    """Returns the config that the sources give, later ones winning key by key."""
-    merged: dict[Any, Any] = {}
-    for source in sources:
-        if source is None:
+    return Config.from_mapping(merge(sources).values)
+
+
+def read(source: Source | None) -> dict[Any, Any]:
+    if isinstance(source, str | os.PathLike):
+        source = text.read_file(Path(source).expanduser())
+    elif not isinstance(source, Mapping | None):
+        raise UsageError(f"The config must be a mapping or a path, not {source!r:.80}.")
+    return _plain(source or {}, (), iter(range(MAX_VALUES)))
+
+
+def merge(sources: Iterable[Source | None]) -> Merged:
+    merged, pending = Merged(), [read(source) for source in sources]
+    experiments = [
+        index for index, values in enumerate(pending) if experiment.is_experiment(values)
+    ]
+    for index, values in enumerate(pending):
+        if index in experiments[:-1]:  # An experiment is whole, so a later one replaces it.
             continue
-        if isinstance(source, str | os.PathLike):
-            source = text.read_file(Path(source).expanduser())
-        elif not isinstance(source, Mapping):
-            raise UsageError(f"The config must be a mapping or a path, not {source!r:.80}.")
-        merged = _merge(merged, _plain(source, (), iter(range(MAX_VALUES))))
-    return Config.from_mapping(merged)
+        if index in experiments:
+            translation = experiment.translate(values, _pinned_batch_size(pending[index + 1 :]))
+            values, merged.notes = translation.values, translation.notes
+        merged.values = _merge(merged.values, values)
+    return merged
+
+
+def _pinned_batch_size(sources: list[dict[Any, Any]]) -> Any:
+    for values in reversed(sources):
+        hyperparameters = values.get("hyperparameters")
+        if isinstance(hyperparameters, dict) and "global_batch_size" in hyperparameters:
+            return hyperparameters["global_batch_size"]
+    return None
 
 
 def parse_assignment(assignment: str) -> dict[str, Any]:
@@ -61,9 +93,32 @@ class _Unset:
 def _merge(earlier: dict[Any, Any], later: dict[Any, Any]) -> dict[Any, Any]:
     merged = dict(earlier)
     for key, value in later.items():
-        both_mappings = isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = _merge(merged[key], value) if both_mappings else value
+        merged[key] = _merged(merged.get(key), value, has_ranges=key == "hyperparameters")
     return merged
+
+
+def _merged(earlier: Any, later: Any, *, has_ranges: bool) -> Any:
+    if not isinstance(later, dict) or (has_ranges and _replaces(earlier, later)):
+        return later
+    if isinstance(earlier, list) and has_ranges and ranges.names({"": earlier}):
+        by_place = {str(index): item for index, item in enumerate(earlier)}
+        if later.keys() <= by_place.keys():  # As in --set=hyperparameters.units.0=8
+            return list(_merged(by_place, later, has_ranges=True).values())
+    if not isinstance(earlier, dict):
+        return later
+    merged = dict(earlier)
+    # --set has no way to write a key that is a number.
+    numbered = {str(key): key for key in earlier if has_ranges and ranges.is_range(earlier[key])}
+    for name, value in later.items():
+        key = numbered.get(name, name)
+        merged[key] = _merged(merged.get(key), value, has_ranges=has_ranges)
+    return merged
+
+
+def _replaces(earlier: Any, later: dict[Any, Any]) -> bool:
+    """A range is one value, though a later source may change a part of it, such as its max."""
+    is_part = later and later.keys() <= ranges.KEYS and later.get("type") in (None, *ranges.TYPES)
+    return ranges.is_range(later) or (ranges.is_range(earlier) and not is_part)
 
 
 def _plain(value: Any, path: tuple[Any, ...], budget: Iterator[int]) -> Any:

@@ -14,6 +14,7 @@ class Collective(Protocol):
     rank: int
     size: int
     local_rank: int
+    host_count: int
 
     def exchange(self, value: _Value) -> list[_Value]:
         """Returns every worker's Python value, by rank, once all of them have called."""
@@ -34,7 +35,8 @@ class Collective(Protocol):
 
 class OneWorker:
     rank = local_rank = 0
-    size = 1
+    size: int = 1
+    host_count = 1
 
     def exchange(self, value: _Value) -> list[_Value]:
         return [value]
@@ -48,3 +50,13 @@ class OneWorker:
         self, values: "tf.Tensor", counts: "tf.Tensor"
     ) -> tuple["tf.Tensor", "tf.Tensor"]:
         return values, counts
+
+
+class Rehearsal(OneWorker):
+    """The first of `size` workers that all hold the same, for `check` to build their graphs."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def exchange(self, value: _Value) -> list[_Value]:
+        return [value] * self.size

@@ -34,6 +34,7 @@ class HorovodWorkers:
         self.rank: int = hvd.rank()
         self.size: int = hvd.size()
         self.local_rank: int = hvd.local_rank()
+        self.host_count: int = hvd.cross_size()
         if self.size != environment.job_size():
             raise UsageError(
                 "This job was started by mpirun, but Horovod was built without MPI. "

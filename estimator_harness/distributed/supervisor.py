@@ -6,7 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from estimator_harness.distributed.process import WorkerProcess
-from estimator_harness.errors import HarnessError, Interrupted, RunError, UsageError, user_traceback
+from estimator_harness.errors import (
+    DiskFull,
+    HarnessError,
+    Interrupted,
+    InvalidHP,
+    RunError,
+    UsageError,
+    user_traceback,
+)
 from estimator_harness.signals import StopSignal
 
 _POLL_SECS = 0.05
@@ -14,6 +22,8 @@ _POLL_SECS = 0.05
 _ECHO_SECS = 10
 # Python's own start, before the first heartbeat, on a busy machine.
 _MIN_SILENCE_SECS = 5
+# A worker's errors that the launcher raises as they are.
+_PASSED_ON = {"invalid": InvalidHP, "usage": UsageError, "disk": DiskFull}
 
 
 class WorkerKilled(RunError):
@@ -27,7 +37,8 @@ def outcome_of(error: BaseException | None, *, is_echo: bool = False) -> dict[st
     if isinstance(error, Interrupted):
         return {"kind": "interrupted", "signal": error.signal_number}
     if isinstance(error, HarnessError):
-        return {"kind": "usage" if isinstance(error, UsageError) else "run", "text": str(error)}
+        kinds = (kind for kind, cls in _PASSED_ON.items() if isinstance(error, cls))
+        return {"kind": next(kinds, "run"), "text": str(error)}
     return {"kind": "echo" if is_echo else "raised", "text": user_traceback(error)}
 
 
@@ -87,15 +98,18 @@ def _kind(worker: WorkerProcess) -> str | None:
 def _raise_failure(workers: list[WorkerProcess], statuses: list[int | None]) -> None:
     for worker in workers:
         text = (worker.outcome or {}).get("text")
-        if _kind(worker) == "usage":
-            raise UsageError(text)
+        if error := _PASSED_ON.get(str(_kind(worker))):
+            raise error(text)
         if _kind(worker) == "run":
             raise RunError(f"Worker {worker.rank}: {text}")
         if _kind(worker) == "raised":
             raise RunError(f"Worker {worker.rank} failed.\n{text}")
     for worker, status in zip(workers, statuses, strict=True):
         if status is not None and worker.outcome is None:
-            how = f"exited with status {status}"
-            if -status in list(signal.Signals):
-                how = f"was killed by {signal.Signals(-status).name}"
-            raise WorkerKilled(f"Worker {worker.rank} {how}.")
+            raise WorkerKilled(f"Worker {worker.rank} {describe_exit(status)}.")
+
+
+def describe_exit(status: int) -> str:
+    if -status in list(signal.Signals):
+        return f"was killed by {signal.Signals(-status).name}"
+    return f"exited with status {status}"

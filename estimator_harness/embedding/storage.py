@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from estimator_harness.errors import RunError, UsageError, suggest
-from estimator_harness.runs.directory import RunDirectory
-from estimator_harness.runs.status import Status, choose_checkpoint
+from estimator_harness.runs.status import Status, choose_checkpoint, run_in
 
 Array = np.ndarray[Any, Any]
 # Keys, and for each of some columns (the vectors, or a slot's name) the keys' rows.
@@ -112,7 +111,7 @@ def read_table(
     Args:
         run: An `eh.Run`, or a run directory.
     """
-    directory = RunDirectory(run.run_dir if isinstance(run, Status) else run)
+    directory = run_in(run)
     folder = table_folder(
         directory.checkpoints.folder(choose_checkpoint(directory, checkpoint)), name
     )

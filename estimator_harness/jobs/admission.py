@@ -4,12 +4,13 @@ import dataclasses
 from collections.abc import Iterable
 
 from estimator_harness.compat import versions
+from estimator_harness.config import ranges
 from estimator_harness.config.sources import differences
 from estimator_harness.errors import UsageError
 from estimator_harness.jobs.request import Request
 from estimator_harness.logs import logger
 from estimator_harness.runs import record as states
-from estimator_harness.runs.directory import RunDirectory
+from estimator_harness.runs.directory import OwnedDirectory, RunDirectory
 from estimator_harness.runs.progress import Progress
 from estimator_harness.runs.record import ModelRecord, RunRecord
 from estimator_harness.trial import importing, loading, user_flags
@@ -30,7 +31,15 @@ def check_config(request: Request) -> None:
     directory.check_is_ours_or_empty()
     if _has_work(directory):
         old, new = directory.read_config().fixed_values(), request.config.fixed_values()
-        _refuse(directory, "another config", differences(old, new))
+        refuse(directory, "another config", differences(old, new))
+    elif request.has_ranges:
+        first, *others = ranges.names(request.config.hyperparameters)
+        also = f" So are: {', '.join(others)}." if others else ""
+        raise UsageError(
+            f"hyperparameters.{first} is a range, and `train` needs one value.{also} Pin it with "
+            f"--set=hyperparameters.{first}=VALUE, or run `search`. A mapping that is not meant "
+            "as a range can go under 'data'."
+        )
 
 
 def describe_model(source: loading.ModelSource, trial_class: type) -> ModelRecord:
@@ -39,15 +48,17 @@ def describe_model(source: loading.ModelSource, trial_class: type) -> ModelRecor
 
 
 def check_model(directory: RunDirectory, new: ModelRecord) -> None:
-    if not _has_work(directory):
-        return
-    old = directory.read_record().model
+    if _has_work(directory):
+        compare_models(directory, directory.read_record().model, new)
+
+
+def compare_models(directory: OwnedDirectory, old: ModelRecord, new: ModelRecord) -> None:
     is_edited = old.source_sha256 != new.source_sha256
     is_moved = _place(old) != _place(new)
     if old.class_name != new.class_name or (is_edited and is_moved):
-        _refuse(directory, "another model", [f"{_label(old)} -> {_label(new)}"])
+        refuse(directory, "another model", [f"{_label(old)} -> {_label(new)}"])
     old_flags, new_flags = ({f"--{k}": _values(v) for k, v in m.flags.items()} for m in (old, new))
-    _refuse(directory, "other flags", differences(old_flags, new_flags))
+    refuse(directory, "other flags", differences(old_flags, new_flags))
 
 
 def admit(request: Request, model: ModelRecord, max_steps: int | None) -> Start | None:
@@ -110,9 +121,9 @@ def _values(arguments: list[str]) -> str:
     return " ".join(argument.partition("=")[2] or argument for argument in arguments)
 
 
-def _refuse(directory: RunDirectory, what: str, changes: Iterable[str]) -> None:
+def refuse(directory: OwnedDirectory, what: str, changes: Iterable[str]) -> None:
     if listed := "\n  ".join(changes):
         raise UsageError(
-            f"The run in {directory.path} was started with {what}:\n  {listed}\n"
+            f"The {directory.kind} in {directory.path} was started with {what}:\n  {listed}\n"
             "Undo the change, or choose a new run directory; warm_start can bring the weights."
         )

@@ -1,9 +1,7 @@
 """Predicts a file's rows with one of a run's exports."""
 
 import contextlib
-import io
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
@@ -66,24 +64,11 @@ def _choose_export(directory: RunDirectory, name: str | None) -> Path:
     return folder
 
 
-@contextlib.contextmanager
-def _opened_output(path: Path | None, input_path: Path) -> Iterator[IO[str]]:
+def _opened_output(
+    path: Path | None, input_path: Path
+) -> contextlib.AbstractContextManager[IO[str]]:
     if path is None:
-        yield sys.stdout
-        return
+        return contextlib.nullcontext(sys.stdout)
     if path.exists() and path.samefile(input_path):
         raise UsageError(f"The output {path} is the input. Choose another file.")
-    if path.is_dir():
-        raise UsageError(f"The output {path} is a folder. Name a file.")
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(files.explaining_full_disk(path))
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            # A file appears only once it is whole. A pipe or a device can't be replaced.
-            is_stream = path.exists() and not path.is_file()
-            file = stack.enter_context(
-                path.open("wb") if is_stream else files.replacing(path.resolve())
-            )
-        except OSError as error:
-            raise UsageError(f"Can't write to {path}: {error.strerror}.") from None
-        yield stack.enter_context(io.TextIOWrapper(file, "utf-8", newline=""))
+    return files.user_output(path)

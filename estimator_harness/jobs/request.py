@@ -4,12 +4,15 @@ import dataclasses
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from estimator_harness.config import sources, text
+from estimator_harness.config import ranges, sources, text
+from estimator_harness.config.determined import experiment
 from estimator_harness.config.schema import Config
 from estimator_harness.distributed import environment
 from estimator_harness.errors import UsageError
+from estimator_harness.logs import logger
 from estimator_harness.runs.directory import RunDirectory
 from estimator_harness.trial import loading, user_flags
 
@@ -21,6 +24,13 @@ class Request:
     directory: RunDirectory
     # The user's own flags, to be parsed once the model has defined them.
     flag_arguments: Sequence[str] = ()
+    # What the config's translation has to tell the user.
+    notes: Sequence[str] = ()
+    # For a search's trial: the folder in which it asks whether to go on.
+    questions: Path | None = None
+    batches_to_check: int | None = None
+    # For another process: whether the user's binary has set up absl's logging.
+    starts_logging: bool = False
 
     @classmethod
     def resolve(
@@ -30,18 +40,41 @@ class Request:
         run_dir: str | os.PathLike[str] | None,
         flag_arguments: Sequence[str] = (),
     ) -> "Request":
-        source = loading.locate(model)
-        all_sources = [source.config_file, *config_sources]
-        config = sources.resolve(all_sources)
+        given = [sources.read(each) for each in config_sources]
+        source, default_config = locate(model, given)
+        merged = sources.merge([default_config, *given])
+        config = Config.from_mapping(merged.values)
         if (size := environment.job_size()) > 1:
             if config.workers not in (1, size):
                 raise UsageError(
                     f"Config key 'workers' is {config.workers}, but this job was started with "
                     f"{size}. Leave the key out under horovodrun and mpirun."
                 )
-            config = sources.resolve([*all_sources, {"workers": size, "hosts": None}])
+            config = Config.from_mapping({**merged.values, "workers": size, "hosts": None})
         directory = RunDirectory(os.path.join("runs", source.name) if run_dir is None else run_dir)
-        return cls(source, config, directory, flag_arguments)
+        return cls(source, config, directory, flag_arguments, merged.notes)
+
+    @property
+    def has_ranges(self) -> bool:
+        return bool(ranges.names(self.config.hyperparameters))
+
+    def tell_notes(self) -> None:
+        for note in self.notes:
+            logger.warning("%s", note)
+
+    def parse_flags(self, *, with_logging: bool = True) -> None:
+        """Once the model has been imported."""
+        user_flags.parse(self.flag_arguments)
+        asks_for_logging = self.starts_logging or user_flags.has_logging_flags()
+        if with_logging and asks_for_logging and not user_flags.logs_as_a_binary():
+            user_flags.start_logging()
+
+    def check_can_be_imported(self, importers: str) -> None:
+        if self.model.reference is None:
+            raise UsageError(
+                f"{importers} can't import the trial {self.model.class_name}. "
+                "Define it at the top level of a .py file."
+            )
 
     def to_json(self) -> dict[str, Any]:
         """For a worker's process."""
@@ -49,8 +82,10 @@ class Request:
             "model": self.model.reference,
             "config": text.dump(self.config.to_mapping()),  # JSON would turn number keys to text.
             "run_dir": str(self.directory.path),
-            "flags": [*user_flags.for_workers(), *self.flag_arguments],
+            "flags": user_flags.for_workers(self.flag_arguments),
             "sys_path": [os.path.abspath(each) for each in sys.path],
+            "questions": self.questions and str(self.questions),
+            "starts_logging": self.starts_logging or user_flags.logs_as_a_binary(),
         }
 
     @classmethod
@@ -61,4 +96,29 @@ class Request:
             Config.from_mapping(text.parse_yaml(values["config"], "The launcher's config")),
             RunDirectory(values["run_dir"]),
             values["flags"],
+            questions=values["questions"] and Path(values["questions"]),
+            starts_logging=values["starts_logging"],
         )
+
+
+def locate(
+    model: loading.Model, given: list[dict[Any, Any]]
+) -> tuple[loading.ModelSource, sources.Source | None]:
+    """The model and its own config. An experiment file's entrypoint picks the trial."""
+    own_config = None
+    if isinstance(model, str | os.PathLike):
+        path = Path(model).expanduser()
+        if (
+            path.is_file()
+            and path.suffix in (".yaml", ".yml")
+            and _entrypoint([sources.read(path)])
+        ):
+            model, own_config = path.parent, path
+        elif (path / "config.yaml").is_file() and _entrypoint([sources.read(path / "config.yaml")]):
+            own_config = path / "config.yaml"
+    source = loading.locate(model, _entrypoint([sources.read(own_config), *given]))
+    return source, own_config or source.config_file
+
+
+def _entrypoint(configs: list[dict[Any, Any]]) -> str | None:
+    return next(filter(None, map(experiment.entrypoint, reversed(configs))), None)

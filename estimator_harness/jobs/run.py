@@ -13,19 +13,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from estimator_harness import logs
+from estimator_harness.config.determined import experiment
 from estimator_harness.distributed.collective import OneWorker
 from estimator_harness.errors import UsageError
 from estimator_harness.runs import checkpoints, files
 from estimator_harness.runs.directory import RunDirectory
 from estimator_harness.runs.progress import Validation
-from estimator_harness.runs.status import Status, choose_checkpoint, read_status
+from estimator_harness.runs.status import Status, choose_checkpoint, run_in, status_of
 from estimator_harness.trial import loading, user_flags
 
 if TYPE_CHECKING:
     import tensorflow as tf
 
-    from estimator_harness.trial.context import Wiring
     from estimator_harness.trial.definition import Definition
+    from estimator_harness.trial.wiring import Wiring
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Run(Status):
         from estimator_harness.compat import estimators
         from estimator_harness.training import rebuild
 
-        directory = RunDirectory(self.run_dir)
+        directory = run_in(self)
         with _opened(directory, vars(self)["_model"], checkpoint) as (definition, wiring, step):
             estimator = definition.estimator
             model_dir = Path(tempfile.mkdtemp(prefix="estimator-harness-"))
@@ -59,8 +60,8 @@ class Run(Status):
 
 
 def load_run(run_dir: str | os.PathLike[str], model: loading.Model | None = None) -> Run:
-    """Reads a run, without TensorFlow. `model` names its MODEL again where that has moved."""
-    return Run(**vars(read_status(RunDirectory(run_dir))), _model=model)
+    """Reads a run or a search, without TensorFlow. `model` names a MODEL that has moved."""
+    return Run(**vars(status_of(run_dir)), _model=model)
 
 
 def evaluate(
@@ -103,9 +104,9 @@ def _opened(
         config = dataclasses.replace(directory.read_config(), workers=1, hosts=None)
 
         from estimator_harness.training import rebuild
-        from estimator_harness.trial.context import Wiring
+        from estimator_harness.trial.wiring import Wiring
 
-        wiring = Wiring(config, OneWorker())
+        wiring = Wiring(config, OneWorker(), directory.path, step)
         flags = user_flags.as_recorded(directory.read_record().model.flags)
         with flags, tempfile.TemporaryDirectory() as model_dir:
             checkpoints.point_tensorflow_at(directory.checkpoints.prefix(step), Path(model_dir))
@@ -124,6 +125,8 @@ def _trial_class(directory: RunDirectory, model: loading.Model | None) -> Any:
         if model is not None:
             raise
         raise UsageError(f"The run's model, {recorded.reference}, is gone. {again}") from None
+    if source.file and (entrypoint := experiment.entrypoint(directory.read_config().determined)):
+        loading.open_context(source.file, entrypoint)
     trial_class = source.load()
     if trial_class.__name__ != recorded.class_name.rpartition(".")[2]:
         raise UsageError(f"The run is of {recorded.class_name}, not of {trial_class.__name__}.")

@@ -3,10 +3,12 @@
 import contextlib
 import os
 import signal
+import sys
+from collections.abc import Iterator
 
 from estimator_harness import logs, signals
 from estimator_harness.config.sources import Source
-from estimator_harness.distributed import environment
+from estimator_harness.distributed import environment, launcher, supervisor
 from estimator_harness.distributed.collective import OneWorker
 from estimator_harness.errors import Interrupted, RunError, UsageError
 from estimator_harness.jobs import admission, worker
@@ -28,22 +30,37 @@ def train(model: Model, config: Source | None = None, *, run_dir: str | os.PathL
         config: A mapping, or the path of a YAML or JSON file.
     """
     request = Request.resolve(model, [config], run_dir)
-    try:
+    with interruptions_as_pythons():
         carry_out(request)
+    return load_run(request.directory.path, model)
+
+
+@contextlib.contextmanager
+def interruptions_as_pythons() -> Iterator[None]:
+    try:
+        yield
     except Interrupted as interruption:
         if interruption.signal_number == signal.SIGINT:
             raise KeyboardInterrupt from None
         raise SystemExit(interruption.exit_status) from None
-    return load_run(request.directory.path, model)
 
 
-def carry_out(request: Request) -> None:
+def refuse_in_a_worker() -> None:
     if is_launched_worker:
         raise UsageError(
             "A worker imported the model's file, which began to train. "
             'Put that call under `if __name__ == "__main__":`.'
         )
+
+
+def carry_out(request: Request) -> None:
+    refuse_in_a_worker()
     with signals.handled() as stop:
+        carry_out_under(request, stop)
+
+
+def carry_out_under(request: Request, stop: signals.StopSignal) -> None:
+    with environment.using_threads(request.config.threads):
         if environment.job_size() > 1:
             _join(request, stop)
             return
@@ -52,20 +69,34 @@ def carry_out(request: Request) -> None:
             _launch(request, stop)
             return
         with worker.owning(request.directory), logs.capture() as log:
+            request.tell_notes()
+            _warn_if_threads_are_settled(request.config.threads)
             worker.work(request, OneWorker(), stop, log)
 
 
-def _launch(request: Request, stop: signals.StopSignal) -> None:
-    from estimator_harness.distributed import launcher, supervisor
+def _warn_if_threads_are_settled(threads: int | None) -> None:
+    if threads and "tensorflow" in sys.modules:
+        from estimator_harness.compat import internals
 
+        if internals.has_thread_pools():
+            logs.logger.warning(
+                "TensorFlow has already run in this process and keeps its threads, so threads=%d "
+                "has no effect. Train in a new process to have it.",
+                threads,
+            )
+
+
+def check_can_launch(request: Request) -> None:
+    if request.config.workers > 1 or request.config.hosts:
+        request.check_can_be_imported("Workers")
+        launcher.check_can_launch(request.config)
+
+
+def _launch(request: Request, stop: signals.StopSignal) -> None:
     config, directory = request.config, request.directory
-    if request.model.reference is None:
-        raise UsageError(
-            f"Workers can't import the trial {request.model.class_name}. "
-            "Define it at the top level of a .py file."
-        )
-    launcher.check_can_launch(config)
+    check_can_launch(request)
     with worker.owning(directory), logs.capture(), stop.deferred():
+        request.tell_notes()
         for restarts in range(config.max_restarts + 1):
             try:
                 with launcher.started(
@@ -104,6 +135,7 @@ def _join(request: Request, stop: signals.StopSignal) -> None:
             with worker.owning(request.directory) if is_first else contextlib.nullcontext():
                 if is_first:
                     admission.check_config(request)
+                    request.tell_notes()
                 worker.work(request, workers, stop, log)
             workers.exchange(None)  # The run's record is final before any worker reads it.
         except Exception as error:

@@ -2,25 +2,26 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from estimator_harness import logs
 from estimator_harness.distributed.collective import Collective
-from estimator_harness.errors import HarnessError, Interrupted, RunError, UsageError, user_traceback
+from estimator_harness.errors import HarnessError, RunError, UsageError, user_traceback
 from estimator_harness.jobs import admission
+from estimator_harness.jobs.referee import Referee
 from estimator_harness.jobs.request import Request
 from estimator_harness.runs import files
 from estimator_harness.runs import record as states
 from estimator_harness.runs.directory import RunDirectory
+from estimator_harness.runs.progress import PRUNED, Validation
 from estimator_harness.signals import StopSignal
-from estimator_harness.trial import user_flags
 
 
 def work(request: Request, collective: Collective, stop: StopSignal, log: logs.Log) -> None:
     """The caller holds the run directory's lock."""
     directory, config, is_first = request.directory, request.config, collective.rank == 0
     trial_class = request.model.load()
-    user_flags.parse(request.flag_arguments)
+    request.parse_flags()
     model = admission.describe_model(request.model, trial_class)
     if is_first:
         admission.check_model(directory, model)
@@ -30,9 +31,12 @@ def work(request: Request, collective: Collective, stop: StopSignal, log: logs.L
     from estimator_harness.training.recorder import Recorder, SilentRecorder
     from estimator_harness.training.stopwatch import EXPORTS, Stopwatch
     from estimator_harness.training.trainer import Trainer
-    from estimator_harness.trial.context import Wiring
+    from estimator_harness.trial.wiring import Wiring
 
-    wiring = Wiring(config, collective)
+    wiring = Wiring(
+        config, collective, directory.path, max(directory.checkpoints.steps(), default=0)
+    )
+    wiring.batches_to_check = request.batches_to_check
     model_dir = directory.model_dir(collective.rank)
     with rebuild.built(trial_class, wiring, model_dir, announce=True) as definition:
         max_steps = config.max_steps or definition.train_spec.max_steps
@@ -47,6 +51,7 @@ def work(request: Request, collective: Collective, stop: StopSignal, log: logs.L
             start = collective.exchange(start)[0]
             if start is None:
                 return
+            wiring.first_step = start.progress.step
             log.move_to(directory.worker_log(collective.rank))
             stopwatch = Stopwatch(start.record.seconds, since=log.started_at)
             exports = Exports(definition, wiring, directory)
@@ -58,17 +63,25 @@ def work(request: Request, collective: Collective, stop: StopSignal, log: logs.L
                 if is_first
                 else SilentRecorder(),
                 exporting=exports,
+                is_pruned=_pruning(request, collective),
                 stop=stop,
                 stopwatch=stopwatch,
                 progress=start.progress,
                 saved_step=start.saved_step,
             ).run()
             if is_first:
+                record, is_pruned = start.record, start.progress.stop_reason == PRUNED
                 with stopwatch.timing(EXPORTS):
-                    record, folders = start.record, exports.export_finished_run(start.progress)
+                    folders = {} if is_pruned else exports.export_finished_run(start.progress)
                 record.exports = {n: str(f.relative_to(directory.path)) for n, f in folders.items()}
                 record.state, record.step = states.COMPLETED, start.progress.step
                 directory.write_record(record)
+
+
+def _pruning(request: Request, collective: Collective) -> Callable[[Validation], bool]:
+    if request.questions is None:
+        return lambda validation: False
+    return Referee(request.questions, request.config.metric, collective).stops_at
 
 
 @contextlib.contextmanager
@@ -108,9 +121,5 @@ def _record_end(directory: RunDirectory, error: BaseException) -> None:
         if record is None or record.state != states.RUNNING:
             return
         directory.checkpoints.clear_staging()  # Which makes room on a full disk.
-        if isinstance(error, Interrupted | KeyboardInterrupt):
-            record.state = states.INTERRUPTED
-        else:
-            kind = "" if isinstance(error, HarnessError) else f"{type(error).__name__}: "
-            record.state, record.error = states.FAILED, f"{kind}{error}"
+        record.state, record.error = states.ending(error)
         directory.write_record(record)

@@ -18,7 +18,7 @@ def main() -> None:
         channel = LauncherChannel(stop)
         with logs.capture(to_screen=environment.job_rank() == 0) as log:
             if environment.job_rank():
-                sys.stdout = sys.stderr = open(2, "w", buffering=1, closefd=False)  # noqa: SIM115
+                logs.silence_screen()
             from estimator_harness.distributed import horovod
 
             try:

@@ -51,18 +51,23 @@ class KerasTrial(EstimatorTrial):
         return to_estimator(model, self.__context)
 
     def build_train_spec(self) -> tf.estimator.TrainSpec:
+        wiring = wiring_of(self.__context)
+
         def input_fn() -> tf.data.Dataset:
             return data.to_dataset(
                 self.build_training_data_loader,
                 self.__context,
                 is_built=self.__is_built,
-                repeat=wiring_of(self.__context).max_steps is not None,
-                shuffle=self.shuffle,
+                repeat=wiring.max_steps is not None,
+                shuffle=self.shuffle if wiring.fit_shuffle is None else wiring.fit_shuffle,
             )
 
         return tf.estimator.TrainSpec(input_fn)
 
     def build_validation_spec(self) -> tf.estimator.EvalSpec:
+        # The default means the whole set, or 100 batches of an endless one; but not to Determined.
+        is_determined = bool(wiring_of(self.__context).config.determined)
+
         def input_fn() -> tf.data.Dataset:
             return data.to_dataset(
                 self.build_validation_data_loader,
@@ -72,4 +77,4 @@ class KerasTrial(EstimatorTrial):
                 shuffle=False,
             )
 
-        return tf.estimator.EvalSpec(input_fn)
+        return tf.estimator.EvalSpec(input_fn, steps=None if is_determined else 100)

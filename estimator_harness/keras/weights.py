@@ -8,8 +8,7 @@ import tensorflow as tf
 
 from estimator_harness.errors import UsageError
 from estimator_harness.keras.tracing import Twins, eagerly, variables_of
-from estimator_harness.runs.directory import RunDirectory
-from estimator_harness.runs.status import Status, choose_checkpoint
+from estimator_harness.runs.status import Status, choose_checkpoint, run_in
 from estimator_harness.trial import compiling
 
 # The weights' names in the model's order, as UTF-8. A model that is built a second time in one
@@ -37,7 +36,7 @@ def load_weights(
         run: An `eh.Run`, or a run directory.
     """
     compiling.check_model(model, "The model to load into")
-    directory = RunDirectory(run.run_dir if isinstance(run, Status) else run)
+    directory = run_in(run)
     reader = tf.train.load_checkpoint(
         directory.checkpoints.prefix(choose_checkpoint(directory, checkpoint))
     )

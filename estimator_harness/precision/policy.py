@@ -53,7 +53,7 @@ def set_mixed_precision_policy(
     setting = parse_scale("dynamic" if loss_scale is None else loss_scale)
     if name != "float32" and _current.graph_rewrite:
         raise rewrite_conflict()
-    tf.keras.mixed_precision.set_global_policy(_KERAS_POLICIES[name])
+    _set_keras_policy(tf.keras.mixed_precision.Policy(_KERAS_POLICIES[name]))
     _current.policy_scale = setting if name == "float16" else None
 
 
@@ -102,16 +102,22 @@ def applied(precision: Precision) -> Iterator[None]:
     mixed = tf.keras.mixed_precision
     former, former_policy = _current, mixed.global_policy()
     _current = precision
-    mixed.set_global_policy(precision.keras_policy or former_policy)
+    _set_keras_policy(precision.keras_policy or former_policy)
     try:
         yield
     finally:
         precision.keras_policy = mixed.global_policy()
         _current = former
-        # None, so that the default goes on following `floatx`.
-        mixed.set_global_policy(
-            None if former_policy.name == tf.keras.backend.floatx() else former_policy
-        )
+        _set_keras_policy(former_policy, may_follow_floatx=True)
+
+
+def _set_keras_policy(policy: Any, *, may_follow_floatx: bool = False) -> None:
+    mixed = tf.keras.mixed_precision
+    # With TensorFlow 2's behaviour off, Keras has this policy, and refuses to set any.
+    if mixed.global_policy().name == "_infer" and policy.name in ("_infer", "float32"):
+        return
+    is_default = policy.name in ("_infer", tf.keras.backend.floatx())
+    mixed.set_global_policy(None if may_follow_floatx and is_default else policy)
 
 
 @contextlib.contextmanager

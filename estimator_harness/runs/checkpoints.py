@@ -73,7 +73,7 @@ class CheckpointStore:
         self.point_at(step, self._run_path)  # Syncs the run's folder, and so `checkpoints` too.
 
     def update_progress(self, step: int, progress: Progress) -> None:
-        _write_manifest(self.folder(step), self._manifest(step)["files"], progress)
+        _write_manifest(self.folder(step), self.checksums(step), progress)
 
     def point_at(self, step: int | None, model_dir: Path) -> None:
         """Makes a step, or none, what `tf.train.latest_checkpoint(model_dir)` finds."""
@@ -91,8 +91,11 @@ class CheckpointStore:
     def progress(self, step: int) -> Progress:
         return Progress.from_json(self._manifest(step)["progress"])
 
+    def checksums(self, step: int) -> dict[str, str]:
+        return self._manifest(step)["files"]
+
     def verify(self, step: int) -> None:
-        for name, checksum in self._manifest(step)["files"].items():
+        for name, checksum in self.checksums(step).items():
             path = self.folder(step) / name
             if not path.is_file():
                 raise self._damaged(step, f"{name} is missing")

@@ -1,5 +1,6 @@
 """Where things are in a run directory, and who may write to it."""
 
+import abc
 import contextlib
 import os
 import re
@@ -10,12 +11,18 @@ from estimator_harness.config import sources, text
 from estimator_harness.config.schema import Config
 from estimator_harness.errors import RunError, UsageError
 from estimator_harness.runs import files, lock
+from estimator_harness.runs import record as records
 from estimator_harness.runs.checkpoints import CheckpointStore
 from estimator_harness.runs.metrics import MetricsFile
-from estimator_harness.runs.record import RunRecord
+from estimator_harness.runs.record import ModelRecord, RunRecord
 
 
-class RunDirectory:
+class OwnedDirectory(abc.ABC):
+    """What the directories of a run and of a search have in common."""
+
+    record_name: str
+    kind: str
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         name = os.fspath(path)
         # One slash is enough: pathlib has already folded the two of a URL given as a Path.
@@ -32,44 +39,22 @@ class RunDirectory:
                 f"The run directory {self.path} has a '{wildcard[0]}' in its path, which "
                 "TensorFlow would take for a wildcard. Choose a path without one."
             )
-        self.checkpoints = CheckpointStore(self.path)
-        self.metrics = MetricsFile(self.path / "metrics.jsonl")
-        self.exports = self.path / "exports"
-        self._record = self.path / "run.json"
+        self._record = self.path / self.record_name
         self._config = self.path / "config.yaml"
         self._lock = self.path / "lock"
+
+    @abc.abstractmethod
+    def find_record(self) -> object | None: ...
 
     def log(self, name: str) -> Path:
         return self.path / "logs" / f"{name}.log"
 
-    def worker_log(self, rank: int) -> Path:
-        return self.log(f"worker-{rank}")
-
-    def worker_folder(self, rank: int) -> Path:
-        """A worker's scratch folder, which holds nothing that a resume needs."""
-        return self.path / "workers" / str(rank)
-
-    def model_dir(self, rank: int) -> Path:
-        """The Estimator's model_dir: one each, so that the workers' hooks don't collide."""
-        return self.worker_folder(rank) if rank else self.path
-
-    def find_record(self) -> RunRecord | None:
-        return RunRecord.read(self._record)
-
-    def read_record(self) -> RunRecord:
-        record = self.find_record()
-        if record is None:
-            cause = "it has no run.json of ours" if self.path.exists() else "it does not exist"
-            raise UsageError(
-                f"{self.path} is not a run directory: {cause}. Name the folder that `train` wrote."
-            )
-        return record
-
-    def write_record(self, record: RunRecord, *, durable: bool = True) -> None:
-        record.write(self._record, durable=durable)
-
     def read_config(self) -> Config:
-        return sources.resolve([self._config])
+        """The defaults, for a job that was killed between its record and its config."""
+        return sources.resolve([self._config] if self._config.exists() or self._has_work() else [])
+
+    def _has_work(self) -> bool:
+        return any((self.path / name).exists() for name in ("checkpoints", "trials"))
 
     def write_config(self, config: Config) -> None:
         files.write_text(self._config, text.dump(config.to_mapping()))
@@ -84,14 +69,16 @@ class RunDirectory:
             return
         # What a run leaves if it is killed before its first write, and what a new disk holds.
         harmless = {self._lock.name, f".{self._record.name}{files.PARTIAL_SUFFIX}", "lost+found"}
-        if self._lock.exists() and any(self.worker_log(0).parent.glob("worker-*.log")):
+        if self._lock.exists() and any((self.path / "logs").glob("worker-*.log")):
             harmless.add("logs")  # Workers log from their start.
         others = sorted(set(os.listdir(self.path)) - harmless)
         if others:
             hint = " To start from its weights, set warm_start." if "checkpoint" in others else ""
+            for name, command in (("run.json", "train"), ("search.json", "search")):
+                hint = f" `{command}` goes on with it.{hint}" if name in others else hint
             raise UsageError(
-                f"{self.path} is not empty (it holds {others[0]}) and is not a run directory, so "
-                f"it is left alone. Choose a new or empty folder.{hint}"
+                f"{self.path} is not empty (it holds {others[0]}) and is not a {self.kind} "
+                f"directory, so it is left alone. Choose a new or empty folder.{hint}"
             )
 
     @contextlib.contextmanager
@@ -109,6 +96,47 @@ class RunDirectory:
                     "Choose another."
                 ) from None
             yield
+
+
+class RunDirectory(OwnedDirectory):
+    record_name = "run.json"
+    kind = "run"
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        super().__init__(path)
+        self.checkpoints = CheckpointStore(self.path)
+        self.metrics = MetricsFile(self.path / "metrics.jsonl")
+        self.exports = self.path / "exports"
+
+    def worker_log(self, rank: int) -> Path:
+        return self.log(f"worker-{rank}")
+
+    def worker_folder(self, rank: int) -> Path:
+        """A worker's scratch folder, which holds nothing that a resume needs."""
+        return self.path / "workers" / str(rank)
+
+    def model_dir(self, rank: int) -> Path:
+        """The Estimator's model_dir: one each, so that the workers' hooks don't collide."""
+        return self.worker_folder(rank) if rank else self.path
+
+    def find_record(self) -> RunRecord | None:
+        return records.read_versioned(
+            self._record,
+            records.FORMAT,
+            lambda values: RunRecord(**{**values, "model": ModelRecord(**values["model"])}),
+        )
+
+    def read_record(self) -> RunRecord:
+        record = self.find_record()
+        if record is None:
+            cause = "it has no run.json of ours" if self.path.exists() else "it does not exist"
+            raise UsageError(
+                f"{self.path} is not a run directory: {cause}. Name the folder that `train` wrote."
+            )
+        return record
+
+    def write_record(self, record: RunRecord) -> None:
+        records.write_versioned(self._record, records.FORMAT, record)
 
     def step_to_resume(self) -> int | None:
         """The newest whole checkpoint's step, or None if the run has never saved."""

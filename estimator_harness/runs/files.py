@@ -2,13 +2,14 @@
 
 import contextlib
 import errno
+import io
 import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from estimator_harness.errors import HarnessError, RunError
+from estimator_harness.errors import DiskFull, HarnessError, UsageError
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -50,6 +51,22 @@ def write_json(path: Path, value: Any, *, durable: bool = True) -> None:
 
 
 @contextlib.contextmanager
+def user_output(path: Path) -> Iterator[IO[str]]:
+    """Opens a file that the user has named. It appears only once it is whole."""
+    if path.is_dir():
+        raise UsageError(f"The output {path} is a folder. Name a file.")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(explaining_full_disk(path))
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            is_stream = path.exists() and not path.is_file()  # A pipe can't be replaced.
+            file = stack.enter_context(path.open("wb") if is_stream else replacing(path.resolve()))
+        except OSError as error:
+            raise UsageError(f"Can't write to {path}: {error.strerror}.") from None
+        yield stack.enter_context(io.TextIOWrapper(file, "utf-8", "backslashreplace", newline=""))
+
+
+@contextlib.contextmanager
 def explaining_full_disk(folder: Path) -> Iterator[None]:
     try:
         yield
@@ -60,7 +77,7 @@ def explaining_full_disk(folder: Path) -> Iterator[None]:
         cause = next((text for text in _NO_ROOM if text in str(error)), None)
         if cause is None:
             raise
-        raise RunError(
+        raise DiskFull(
             f"The disk is full: writing to {folder} failed ({cause}). All that was saved before "
             "is whole. Free some space, then run the same command again."
         ) from error

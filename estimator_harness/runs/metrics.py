@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ TRAIN = "train"
 VALIDATION = "validation"
 
 _TAIL_BYTES = 2**20
+_FIELDS = {"step", "kind", "metrics"}
 
 
 def strict_json(value: Any) -> Any:
@@ -36,6 +38,17 @@ class MetricsFile:
 
     def sync(self) -> None:
         files.sync(self._path)
+
+    def rows(self, kind: str | None = None) -> Iterator[dict[str, Any]]:
+        """All whole rows, or those of one kind. The run may be adding to them."""
+        with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
+            while lines := file.readlines(_TAIL_BYTES):
+                if kind is not None:
+                    lines = [line for line in lines if kind.encode() in line]
+                for row in _parsed(lines):
+                    is_ours = type(row) is dict and row.keys() >= _FIELDS
+                    if is_ours and type(row["metrics"]) is dict and kind in (None, row["kind"]):
+                        yield row
 
     def last_validation(self) -> dict[str, Any] | None:
         """The newest validation's metrics, if it is among the last rows."""
@@ -63,6 +76,14 @@ class MetricsFile:
                     break
                 length += len(line)
         os.truncate(self._path, length)
+
+
+def _parsed(lines: list[bytes]) -> list[Any]:
+    """Many lines at once, which is several times faster, and without those that are no JSON."""
+    try:
+        return json.loads(b"[" + b",".join(lines) + b"]")
+    except ValueError:
+        return [row for line in lines for row in _parsed([line])] if len(lines) > 1 else []
 
 
 def is_saved(step: int, kind: str, progress: Progress) -> bool:

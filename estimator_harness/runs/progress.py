@@ -11,6 +11,7 @@ MAX_STEPS = "max_steps"
 EARLY_STOPPING = "early_stopping"
 STOP_REQUESTED = "stop_requested"
 INPUT_ENDED = "input_ended"
+PRUNED = "pruned"
 
 
 @dataclasses.dataclass

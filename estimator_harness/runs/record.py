@@ -2,9 +2,11 @@
 
 import dataclasses
 import json
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
-from estimator_harness.errors import RunError, UsageError
+from estimator_harness.errors import HarnessError, Interrupted, RunError, UsageError
 from estimator_harness.runs import files
 
 FORMAT = "estimator-harness run"
@@ -14,6 +16,8 @@ RUNNING = "running"
 INTERRUPTED = "interrupted"
 FAILED = "failed"
 COMPLETED = "completed"
+
+_Record = TypeVar("_Record")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,28 +50,39 @@ class RunRecord:
     # SavedModel folders, relative to the run directory.
     exports: dict[str, str] = dataclasses.field(default_factory=dict)
 
-    def write(self, path: Path, *, durable: bool = True) -> None:
-        header = {"format": FORMAT, "format_version": FORMAT_VERSION}
-        files.write_json(path, {**header, **dataclasses.asdict(self)}, durable=durable)
 
-    @classmethod
-    def read(cls, path: Path) -> "RunRecord | None":
-        """Returns None if the file is missing or some other program's."""
-        try:
-            text = path.read_bytes()
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            return None
-        if FORMAT.encode() not in text:
-            return None
-        try:
-            values = json.loads(text)
-            del values["format"]
-            version = values.pop("format_version")
-            if version <= FORMAT_VERSION:
-                return cls(**{**values, "model": ModelRecord(**values["model"])})
-        except (ValueError, KeyError, TypeError) as error:
-            raise RunError(f"{path} is damaged ({error}). Restore it from a backup.") from None
-        raise UsageError(
-            f"{path.parent} has format version {version}, and this release reads up to "
-            f"{FORMAT_VERSION}. Upgrade estimator-harness."
-        )
+def ending(error: BaseException) -> tuple[str, str | None]:
+    """The state, and the error's text, of a job that has raised."""
+    if isinstance(error, Interrupted | KeyboardInterrupt):
+        return INTERRUPTED, None
+    kind = "" if isinstance(error, HarnessError) else f"{type(error).__name__}: "
+    return FAILED, f"{kind}{error}"
+
+
+def write_versioned(path: Path, format_name: str, record: Any) -> None:
+    header = {"format": format_name, "format_version": FORMAT_VERSION}
+    files.write_json(path, {**header, **dataclasses.asdict(record)})
+
+
+def read_versioned(
+    path: Path, format_name: str, build: Callable[[dict[str, Any]], _Record]
+) -> _Record | None:
+    """Returns None if the file is missing or some other program's."""
+    try:
+        text = path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return None
+    if format_name.encode() not in text:
+        return None
+    try:
+        values = json.loads(text)
+        del values["format"]
+        version = values.pop("format_version")
+        if version <= FORMAT_VERSION:
+            return build(values)
+    except (ValueError, KeyError, TypeError) as error:
+        raise RunError(f"{path} is damaged ({error}). Restore it from a backup.") from None
+    raise UsageError(
+        f"{path.parent} has format version {version}, and this release reads up to "
+        f"{FORMAT_VERSION}. Upgrade estimator-harness."
+    )

@@ -2,48 +2,68 @@
 
 import contextlib
 import dataclasses
+import os
 from typing import Any
 
+from estimator_harness.config.schema import Config
 from estimator_harness.errors import UsageError
 from estimator_harness.runs import record as states
 from estimator_harness.runs.checkpoints import DamagedCheckpoint
 from estimator_harness.runs.directory import RunDirectory
 from estimator_harness.runs.progress import Progress
+from estimator_harness.runs.search import SearchDirectory, SearchRecord
 
 
 @dataclasses.dataclass(frozen=True)
 class Status:
     """The fields of `status --json`, which docs/commands.md describes."""
 
-    run_dir: str
-    model: str
-    state: str
-    step: int
-    max_steps: int | None
-    stop_reason: str | None
-    error: str | None
-    metrics: dict[str, Any]
-    best_step: int | None
-    best_metrics: dict[str, Any]
-    checkpoint: str | None
-    checkpoints: list[int]
-    exports: dict[str, str]
-    exact_resume: bool
-    inexact_resume_causes: list[str]
-    seconds: dict[str, float]
-    versions: dict[str, str]
+    run_dir: str = ""
+    model: str = ""
+    state: str = states.RUNNING
+    step: int = 0
+    max_steps: int | None = None
+    stop_reason: str | None = None
+    error: str | None = None
+    metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
+    best_step: int | None = None
+    best_metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
+    checkpoint: str | None = None
+    checkpoints: list[int] = dataclasses.field(default_factory=list)
+    exports: dict[str, str] = dataclasses.field(default_factory=dict)
+    exact_resume: bool = True
+    inexact_resume_causes: list[str] = dataclasses.field(default_factory=list)
+    seconds: dict[str, float] = dataclasses.field(default_factory=dict)
+    versions: dict[str, str] = dataclasses.field(default_factory=dict)
+    # Of a search, whose fields from `step` to `seconds` are its best trial's.
+    trials: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    best_trial: int | None = None
+
+
+def status_of(path: str | os.PathLike[str]) -> Status:
+    """Of a run or of a search."""
+    search = SearchDirectory(path)
+    return _search_status(search) if search.find_record() else read_status(RunDirectory(path))
+
+
+def run_in(place: Status | str | os.PathLike[str]) -> RunDirectory:
+    """A run's directory, or a search's best trial's."""
+    status = place if isinstance(place, Status) else status_of(place)
+    search = SearchDirectory(status.run_dir)
+    if status.best_trial is not None:
+        return search.trial(status.best_trial)
+    if search.find_record():
+        raise UsageError(
+            f"The search in {search.path} has no finished trial yet. Wait for one, or name a "
+            "trial's own folder, in trials/."
+        )
+    return RunDirectory(status.run_dir)
 
 
 def read_status(directory: RunDirectory) -> Status:
-    # On both sides of the read: a run may start or end in between.
     was_in_use = directory.is_in_use()
     record = directory.read_record()
-    state = record.state
-    is_in_use = directory.is_in_use()
-    if state == states.RUNNING and not was_in_use and not is_in_use:
-        state = states.INTERRUPTED
-    elif state != states.COMPLETED and was_in_use and is_in_use:
-        state = states.RUNNING  # A restart that has not yet come to its first step.
+    state = _state(record.state, was_in_use, directory.is_in_use())
     saved_step, saved = _newest_readable(directory)
     step, last = saved.step, saved.last_validation
     metrics = last.metrics if last else {}
@@ -69,6 +89,60 @@ def read_status(directory: RunDirectory) -> Status:
         seconds={phase: round(secs, 3) for phase, secs in record.seconds.items()},
         versions=record.versions,
     )
+
+
+def _state(recorded: str, was_in_use: bool, is_in_use: bool) -> str:
+    """The lock is looked at on both sides of the record's read: a job may start or end between."""
+    if recorded == states.RUNNING and not was_in_use and not is_in_use:
+        return states.INTERRUPTED
+    if recorded != states.COMPLETED and was_in_use and is_in_use:
+        return states.RUNNING  # A restart that has not yet come to its first step.
+    return recorded
+
+
+def _search_status(directory: SearchDirectory) -> Status:
+    was_in_use, record = directory.is_in_use(), directory.find_record()
+    assert record is not None
+    state, config = _state(record.state, was_in_use, directory.is_in_use()), directory.read_config()
+    trials = trial_statuses(directory, record, config, is_running=state == states.RUNNING)
+    best = record.best(config.mode)
+    return dataclasses.replace(
+        read_status(directory.trial(best.number)) if best else Status(),
+        run_dir=str(directory.path),
+        model=record.model.reference or record.model.class_name,
+        state=state,
+        error=record.error,
+        versions=record.versions,
+        trials=sorted(trials, key=lambda trial: trial["number"]),
+        best_trial=best.number if best else None,
+    )
+
+
+def trial_statuses(
+    directory: SearchDirectory, record: SearchRecord, config: Config, *, is_running: bool
+) -> list[dict[str, Any]]:
+    """The `trials` of a search's status, best first."""
+    trials = []
+    for draw in record.ranking(config.mode):
+        run = directory.trial(draw.number)
+        state, step, score = draw.state, draw.step, draw.score
+        if state == states.RUNNING:
+            state = states.RUNNING if is_running else states.INTERRUPTED
+            with contextlib.suppress(UsageError):  # It has not yet written anything.
+                so_far = read_status(run)
+                step, score = so_far.step, so_far.best_metrics.get(config.metric)
+        trials.append(
+            {
+                "number": draw.number,
+                "state": state,
+                "hyperparameters": draw.hyperparameters,
+                "score": score,
+                "step": step,
+                "error": draw.error,
+                "run_dir": str(run.path),
+            }
+        )
+    return trials
 
 
 def _newest_readable(directory: RunDirectory) -> tuple[int | None, Progress]:

@@ -12,8 +12,8 @@ from estimator_harness.logs import logger
 from estimator_harness.runs.directory import RunDirectory
 from estimator_harness.runs.progress import Progress, Validation
 from estimator_harness.training import seeding
-from estimator_harness.trial.context import Wiring
 from estimator_harness.trial.definition import Definition
+from estimator_harness.trial.wiring import Wiring
 
 
 class Exports:

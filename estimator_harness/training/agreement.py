@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from estimator_harness.signals import StopSignal
-from estimator_harness.trial.context import Wiring
+from estimator_harness.trial.wiring import Wiring
 
 # About how long the workers run between two agreements, and so how soon a signal is answered.
 _STRIDE_SECS = 0.25

@@ -18,7 +18,7 @@ from estimator_harness.training.duties import Duties
 from estimator_harness.training.stepper import Stepper
 from estimator_harness.training.stopwatch import STEPS
 from estimator_harness.training.train_graph import NEVER_ADVANCES, TrainGraph
-from estimator_harness.trial.context import Wiring
+from estimator_harness.trial.wiring import Wiring
 
 _Hook = tf.compat.v1.train.SessionRunHook
 _SLOW_FIRST_BATCH_SECS = 60

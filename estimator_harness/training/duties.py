@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from estimator_harness.config.schema import Config
@@ -40,6 +41,8 @@ class Duties:
     checkpointer: Checkpointer
     recorder: SilentRecorder
     exporting: Exporting
+    # A search's verdict. Every worker asks for it.
+    is_pruned: Callable[[Validation], bool]
     graph: TrainGraph
     stopwatch: Stopwatch
     profiler: Profiler
@@ -61,6 +64,9 @@ class Duties:
         if (schedule.validates(step) or progress.stop_reason) and not progress.is_validated:
             with self.stopwatch.timing(VALIDATION):
                 must_save |= self._validate(session)
+        last = progress.last_validation
+        if last and last.step == step and not progress.stop_reason and self.is_pruned(last):
+            self.end_because(reasons.PRUNED)
         is_over = bool(progress.stop_reason or self.signal_number)
         if is_over or (must_save and step):
             with self.stopwatch.timing(CHECKPOINTS):
@@ -131,4 +137,6 @@ class Duties:
             must_save = wants_export or self.checkpointer.has_listeners
         # A signal, or a stop request from a hook or a reducer of the validation.
         self._note(self.agreement.reach())
+        if not (progress.stop_reason or self.signal_number):
+            self.validator.expect_another()
         return must_save or progress.step in progress.steps_to_keep(self.config)

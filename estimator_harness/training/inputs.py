@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.compat import estimators
-from estimator_harness.trial.context import Wiring
+from estimator_harness.trial.wiring import Wiring
 
 
 class ModelInput(tf.compat.v1.train.SessionRunHook):

@@ -21,7 +21,8 @@ from estimator_harness.precision import policy
 from estimator_harness.training import seeding
 from estimator_harness.trial import definition as definitions
 from estimator_harness.trial.base import EstimatorTrial
-from estimator_harness.trial.context import TrialContext, Wiring
+from estimator_harness.trial.context import TrialContext
+from estimator_harness.trial.wiring import Wiring
 
 _CHECKPOINT_DEFAULTS = {
     "save_checkpoints_steps": None,
@@ -37,7 +38,8 @@ def built(
 ) -> Iterator[definitions.Definition]:
     """Yields the checked definition, and on leaving gives the Estimator its own config back."""
     config = wiring.config
-    with internals.op_determinism(config.deterministic), policy.for_run(config):
+    behavior = _v1_behavior() if trial_class._has_v1_behavior else contextlib.nullcontext()
+    with behavior, internals.op_determinism(config.deterministic), policy.for_run(config):
         seeding.seed_globals(config.seed)
         tf.random.set_seed(config.seed)
         tf.keras.backend.reset_uids()  # Layers get the names that a new process would give them.
@@ -49,6 +51,18 @@ def built(
         # Before the specs are built, whose hooks may take the model_dir at once.
         with estimators.overriding(estimator, **_run_fields(estimator, config.seed, model_dir)):
             yield definitions.build_rest(trial, estimator)
+
+
+@contextlib.contextmanager
+def _v1_behavior() -> Iterator[None]:
+    was_on = not tf.executing_eagerly()
+    tf.compat.v1.disable_v2_behavior()
+    try:
+        yield
+    finally:
+        if not was_on:
+            tf.compat.v1.reset_default_graph()  # Or eager execution would refuse to come back.
+            tf.compat.v1.enable_v2_behavior()
 
 
 def fields_outside_run(estimator: Any, seed: int, model_dir: Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from estimator_harness.graphs import ancestry
 from estimator_harness.logs import logger
 from estimator_harness.precision import policy
 from estimator_harness.runs.directory import RunDirectory
-from estimator_harness.runs.progress import Progress
+from estimator_harness.runs.progress import Progress, Validation
 from estimator_harness.signals import StopSignal
 from estimator_harness.training import seeding, state, train_graph, warm_start
 from estimator_harness.training.agreement import Agreement
@@ -32,8 +33,8 @@ from estimator_harness.training.schedule import Schedule
 from estimator_harness.training.stepper import Stepper, nan_loss
 from estimator_harness.training.stopwatch import Stopwatch
 from estimator_harness.training.validation import Validator
-from estimator_harness.trial.context import Wiring
 from estimator_harness.trial.definition import Definition
+from estimator_harness.trial.wiring import Wiring
 
 _DEFAULT_REPORT_EVERY = 100
 
@@ -45,6 +46,7 @@ class Trainer:
     directory: RunDirectory
     recorder: SilentRecorder
     exporting: Exporting
+    is_pruned: Callable[[Validation], bool]
     stop: StopSignal
     stopwatch: Stopwatch
     progress: Progress
@@ -210,6 +212,7 @@ class Trainer:
             checkpointer=checkpointer,
             recorder=self.recorder,
             exporting=self.exporting,
+            is_pruned=self.is_pruned,
             graph=graph,
             stopwatch=self.stopwatch,
             profiler=Profiler(

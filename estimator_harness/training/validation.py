@@ -14,8 +14,8 @@ from estimator_harness.errors import RunError, UsageError, suggest
 from estimator_harness.logs import logger
 from estimator_harness.training import seeding
 from estimator_harness.training.validation_graph import ValidationGraph
-from estimator_harness.trial.context import Wiring
 from estimator_harness.trial.definition import Definition
+from estimator_harness.trial.wiring import Wiring
 
 # An input that gives this many batches, with no limit set, is taken to be endless.
 MAX_BATCHES = 100_000
@@ -116,7 +116,9 @@ class Validator:
     def _steps(self) -> int | None:
         steps = self._spec.steps
         is_default = steps == _EVAL_SPEC_DEFAULT_STEPS and not self._is_endless
-        return self._wiring.config.validation_steps or (None if is_default else steps)
+        is_default &= not self._wiring.config.determined  # Which took it at its word.
+        chosen = self._wiring.config.validation_steps or self._wiring.fit_validation_steps
+        return chosen or (None if is_default else steps)
 
     def _limit(self, steps: int | None) -> _Limit:
         if steps is None and self._is_endless:
@@ -124,6 +126,8 @@ class Validator:
                 "The validation input never ends, and the EvalSpec's steps is None. "
                 "Take the repeat() out of it, or set validation_steps."
             )
+        if most := self._wiring.batches_to_check:
+            steps = min(steps or most, most)
         if steps is None:
             return _Limit(MAX_BATCHES + 1, is_cap=True)
         # A worker that reads all the shards takes all their batches.
@@ -173,6 +177,11 @@ class Validator:
             return collective.exchange(session.run(self._graph.values))[0]
 
         return self._graph.run(prefix, limit.batches, self._is_aborted, finish)
+
+    def expect_another(self) -> None:
+        """Uses the time until the next validation to make it start sooner."""
+        if self._is_resident:
+            self._graph.end_input_meanwhile()
 
     def close(self) -> None:
         self._graph.close()

@@ -14,7 +14,7 @@ from estimator_harness.graphs import ancestry, random_ops
 from estimator_harness.training.inputs import ModelInput
 from estimator_harness.training.merging import MetricState
 from estimator_harness.trial import reducers
-from estimator_harness.trial.context import Wiring
+from estimator_harness.trial.wiring import Wiring
 
 # A model that puts a scalar into this collection has each batch's loss weighted by it.
 BATCH_WEIGHT = "estimator_harness_batch_weight"
@@ -45,6 +45,10 @@ class ValidationGraph:
             self.is_weighted = bool(self.graph.get_collection(BATCH_WEIGHT))
             metrics = dict(sorted(self._with_loss(spec).items()))
             self.values = {name: value for name, (value, _) in metrics.items()}
+            ranked = wiring.config.metric
+            if wiring.config.determined and ranked.removeprefix("val_") in self.values:
+                # Determined gives a Keras model's validation metrics that prefix.
+                self.values.setdefault(ranked, self.values[ranked.removeprefix("val_")])
             self.values["global_step"] = global_step
             counted = tf.compat.v1.assign_add(estimators.create_evaluation_step(), 1)
             updates = tf.group(*(update for _, update in metrics.values()))
@@ -96,8 +100,9 @@ class ValidationGraph:
 
     def is_endless(self) -> bool:
         """Whether the input is known to have no end."""
-        if self._cardinality is None:
-            return not any(map(ancestry.reads_input, self._ops))
+        is_read = any(map(ancestry.reads_input, self._ops))
+        if self._cardinality is None or not is_read:
+            return not is_read
         with (
             tf.compat.v1.Session(graph=self.graph, config=self._session_config) as session,
             contextlib.suppress(tf.errors.OpError),  # Such as a table that is not yet filled.
@@ -154,7 +159,10 @@ class ValidationGraph:
         self._ender.wait()
         self._resident.run(self.input.initializer)
         yield self._resident, self._run_batch
-        self._ender.start(self._resident)
+
+    def end_input_meanwhile(self) -> None:
+        if self._resident is not None:
+            self._ender.start(self._resident)
 
     def _monitored(self, creator: Any) -> Iterator[tuple[Any, Callable[[], Any]]]:
         """A session that serves hooks and queue runners, and lasts for one pass."""

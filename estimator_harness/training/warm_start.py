@@ -10,7 +10,8 @@ from estimator_harness.compat import internals
 from estimator_harness.errors import UsageError
 from estimator_harness.logs import logger, write_to_file
 from estimator_harness.runs.directory import RunDirectory
-from estimator_harness.runs.status import choose_checkpoint
+from estimator_harness.runs.search import SearchDirectory
+from estimator_harness.runs.status import choose_checkpoint, run_in
 
 _MAX_NAMES_ON_SCREEN = 10
 
@@ -18,7 +19,9 @@ _MAX_NAMES_ON_SCREEN = 10
 def find_checkpoint(source: str) -> str:
     """The prefix behind `warm_start`: a run, an Estimator's model_dir, or a prefix itself."""
     source = os.path.expanduser(source)
-    if os.path.isdir(source) and (run := RunDirectory(source)).find_record():
+    kinds = RunDirectory, SearchDirectory
+    if os.path.isdir(source) and any(kind(source).find_record() for kind in kinds):
+        run = run_in(source)
         return run.checkpoints.prefix(choose_checkpoint(run, "latest"))
     prefix = tf.train.latest_checkpoint(source) if tf.io.gfile.isdir(source) else source
     if not prefix or not tf.compat.v1.train.checkpoint_exists(prefix):

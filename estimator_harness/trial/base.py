@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 class EstimatorTrial(abc.ABC):
     """Says what the model and the data are. The harness owns the loop."""
 
+    _has_v1_behavior = False
+
     def __init__(self, context: TrialContext) -> None:
         self.context = context
 

@@ -1,46 +1,23 @@
 """What a trial receives: its config, its place among the workers, and the `wrap_*` calls."""
 
 import copy
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from estimator_harness.config.schema import Config
 from estimator_harness.distributed import gradients, optimizers
-from estimator_harness.distributed.collective import Collective
 from estimator_harness.errors import UsageError, suggest
 from estimator_harness.trial import compiling, reducers
+from estimator_harness.trial.determined_calls import DeterminedCalls, aggregation_frequency
+from estimator_harness.trial.wiring import Wiring
+from estimator_harness.trial.workers import Distributed
 
 _Optimizer = TypeVar("_Optimizer")
 _Model = TypeVar("_Model")
 
 
-@dataclasses.dataclass
-class Wiring:
-    """The harness's side of a context."""
-
-    config: Config
-    collective: Collective
-    # The run's step limit, from the config or the TrainSpec, once both are known.
-    max_steps: int | None = None
-    stop_requested: bool = False
-    has_wrapped_optimizer: bool = False
-    # Turned off while every worker is to read a whole input.
-    shards_input: bool = True
-    # The `shard_dataset` of each call of `wrap_dataset`, since the list was last cleared.
-    wrapped_datasets: list[bool] = dataclasses.field(default_factory=list)
-
-
-@dataclasses.dataclass(frozen=True)
-class Distributed:
-    rank: int
-    size: int
-    local_rank: int
-
-
-class TrialContext:
+class TrialContext(DeterminedCalls):
     """Made by the harness, and passed to a trial's constructor."""
 
     def __init__(self, wiring: Wiring) -> None:
@@ -49,8 +26,10 @@ class TrialContext:
         # The user's copies: a change to them must not reach the config that the run records.
         self._hparams = copy.deepcopy(wiring.config.hyperparameters)
         self._data = copy.deepcopy(wiring.config.data)
+        if aggregation_frequency(self._config) > 1 and "global_batch_size" in self._hparams:
+            self._hparams["global_batch_size"] = self.get_global_batch_size()
         workers = wiring.collective
-        self.distributed = Distributed(workers.rank, workers.size, workers.local_rank)
+        self.distributed = Distributed(workers.rank, workers.size, workers.local_rank, workers)
 
     def __deepcopy__(self, memo: Any) -> "TrialContext":
         return self  # Estimator copies its `params`, which may hold the context.
@@ -74,7 +53,7 @@ class TrialContext:
         return self._config.seed
 
     def get_global_batch_size(self) -> int:
-        return self._config.global_batch_size()
+        return self._config.global_batch_size() // aggregation_frequency(self._config)
 
     def get_per_slot_batch_size(self) -> int:
         """The global batch size, divided by workers x `accumulate_steps`."""

@@ -5,6 +5,7 @@ import gc
 import hashlib
 import importlib
 import importlib.util
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,10 +21,17 @@ def checksum(path: Path) -> str:
     return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
 
 
+def real_path(path: Path) -> Path:
+    """Follows links, but not out of Bazel's runfiles: generated siblings are only there."""
+    absolute = Path(os.path.abspath(path))
+    is_runfile = any(part.endswith(".runfiles") for part in absolute.parts)
+    return absolute if is_runfile else path.resolve()
+
+
 def file_of(module: ModuleType | None) -> Path | None:
     # Not getattr, which would wake a lazy module.
     name = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-    return Path(name).resolve() if isinstance(name, str) and Path(name).is_file() else None
+    return real_path(Path(name)) if isinstance(name, str) and Path(name).is_file() else None
 
 
 @contextlib.contextmanager

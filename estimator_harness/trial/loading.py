@@ -10,18 +10,14 @@ import importlib.util
 import inspect
 import os
 import sys
-from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 
 from estimator_harness.errors import HarnessError, UsageError, suggest, user_traceback
-from estimator_harness.trial import importing
+from estimator_harness.trial import importing, plugins
 from estimator_harness.trial.base import EstimatorTrial
 
-PLUGIN_GROUP = "estimator_harness.models"
 _MODEL_FILE = "model_def.py"
-
-Model = str | os.PathLike[str] | type[EstimatorTrial]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,21 +28,28 @@ class ModelSource:
     module_name: str | None = None
     class_name: str | None = None
     given_class: type[EstimatorTrial] | None = None
+    own_name: str | None = None
+    # In the place of the config.yaml beside a model_def.py.
+    own_config: Path | None = None
 
     @property
     def name(self) -> str:
         """A short name, for the default run directory."""
-        if self.reference and self.reference in plugins():
-            return self.reference
+        if self.own_name:
+            return self.own_name
         if self.file is None:
             return str(self.class_name)
         return self.file.parent.name if self.file.name == _MODEL_FILE else self.file.stem
 
     @property
     def config_file(self) -> Path | None:
+        return self.own_config or self.beside("config.yaml")
+
+    def beside(self, name: str) -> Path | None:
+        """A file of a model's folder, if the model has one."""
         if self.file is None or self.file.name != _MODEL_FILE:
             return None
-        path = self.file.with_name("config.yaml")
+        path = self.file.with_name(name)
         return path if path.exists() else None
 
     def load(self) -> type[EstimatorTrial]:
@@ -90,11 +93,13 @@ class ModelSource:
         return candidates.pop()
 
 
-def plugins() -> dict[str, metadata.EntryPoint]:
-    return {entry.name: entry for entry in metadata.entry_points(group=PLUGIN_GROUP)}
+Model = str | os.PathLike[str] | type[EstimatorTrial] | ModelSource
 
 
-def locate(model: Model) -> ModelSource:
+def locate(model: Model, entrypoint: str | None = None) -> ModelSource:
+    """`entrypoint`, as `module:Class`, chooses within a folder or a file that names no class."""
+    if isinstance(model, ModelSource):
+        return model
     if not isinstance(model, str | os.PathLike):
         return _locate_class(_checked(model, "The model"))
     text = os.path.expanduser(model)
@@ -102,10 +107,13 @@ def locate(model: Model) -> ModelSource:
     if not colon or os.path.exists(text):
         place, class_name = text, ""
     path = Path(place)
+    if entrypoint and not class_name:
+        path, class_name = _at_entrypoint(path, entrypoint)
+    installed = plugins.installed()
+    named = [each for each in installed if each.name == model]
     # A plug-in wins over a folder of its name, which is often just its data or its runs.
-    if isinstance(model, str) and text in plugins() and not (path / _MODEL_FILE).is_file():
-        entry = plugins()[text]
-        return ModelSource(text, _module_file(entry.module), entry.module, entry.attr)
+    if named and not (class_name or (path / _MODEL_FILE).is_file()):
+        return _plugin_source(named)
     if place and path.is_dir() and (not class_name or (path / _MODEL_FILE).exists()):
         path /= _MODEL_FILE
         if not path.is_file():
@@ -113,16 +121,54 @@ def locate(model: Model) -> ModelSource:
     if path.is_file():
         if path.suffix != ".py":
             raise UsageError(f"The model {place} is not a .py file. A config goes in --config.")
-        return _file_source(path.resolve(), class_name or None)
+        return _file_source(importing.real_path(path), class_name or None)
     if class_name and path.suffix != ".py" and all(map(str.isidentifier, place.split("."))):
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())  # As `python -m` would have it.
         return _module_source(place, _module_file(place), class_name)
+    names = [each.name for each in installed]
     raise UsageError(
-        f"There is no model '{text}'.{suggest(text, plugins())} MODEL is a plug-in "
-        f"({', '.join(sorted(plugins())) or 'none is installed'}), a folder with a {_MODEL_FILE}, "
+        f"There is no model '{text}'.{suggest(text, names)} MODEL is a plug-in "
+        f"({', '.join(names) or 'none is installed'}), a folder with a {_MODEL_FILE}, "
         "a .py file, file.py:Class or package.module:Class."
     )
+
+
+def _at_entrypoint(path: Path, entrypoint: str) -> tuple[Path, str]:
+    module, _, class_name = entrypoint.partition(":")
+    parts = module.split(".")
+    if not path.is_dir():
+        return path, class_name if path.is_file() and path.stem == parts[-1] else ""
+    for file in (path.joinpath(*parts).with_suffix(".py"), path.joinpath(*parts, "__init__.py")):
+        if file.is_file():
+            open_context(file, entrypoint)
+            return file, class_name
+    raise UsageError(f"The entrypoint is {entrypoint}, but {path} has no {'/'.join(parts)}.py.")
+
+
+def open_context(file: Path, entrypoint: str) -> None:
+    """Lets a model import from the folder that its entrypoint starts in, as in Determined."""
+    depth = entrypoint.partition(":")[0].count(".") + (file.name == "__init__.py")
+    folders = importing.real_path(file).parents
+    if 0 < depth < len(folders) and str(folders[depth]) not in sys.path:
+        sys.path.append(str(folders[depth]))
+
+
+def _plugin_source(named: list[plugins.Plugin]) -> ModelSource:
+    plugin = named[0]
+    if len({each.target for each in named}) > 1:
+        choices = " or ".join(f"{each.target} ({each.package})" for each in named)
+        raise UsageError(f"Several packages add the model '{plugin.name}'. Name {choices}.")
+    try:
+        if plugin.module_and_class is None:
+            raise UsageError(f"Its entry point, '{plugin.target}', is not module:Class.")
+        module, class_name = plugin.module_and_class
+        file = _module_file(module)
+    except UsageError as error:
+        raise UsageError(
+            f"The plug-in {plugin.name} of {plugin.package} is broken. {error}"
+        ) from None
+    return ModelSource(plugin.name, file, module, class_name, own_name=plugin.name)
 
 
 def _file_source(file: Path, class_name: str | None) -> ModelSource:
@@ -150,7 +196,7 @@ def _locate_class(trial_class: type[EstimatorTrial]) -> ModelSource:
 
 def _module_file(name: str) -> Path | None:
     try:
-        spec = importlib.util.find_spec(name)
+        spec = plugins.find_spec(name) or importlib.util.find_spec(name)
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
@@ -159,7 +205,7 @@ def _module_file(name: str) -> Path | None:
         raise UsageError(
             f"There is no module '{name}'. Install its package, or give a file's path."
         )
-    return Path(spec.origin).resolve() if spec.has_location and spec.origin else None
+    return importing.real_path(Path(spec.origin)) if spec.has_location and spec.origin else None
 
 
 def _is_trial(value: object) -> bool:

@@ -1,6 +1,9 @@
 """The absl flags that a model defines for itself. They are part of what a run is of."""
 
 import contextlib
+import logging
+import os
+import sys
 from collections.abc import Iterator, Sequence
 
 from absl import flags
@@ -48,6 +51,31 @@ def take_from(arguments: Sequence[str]) -> list[str]:
         raise _refusal(error) from None
 
 
+def logs_as_a_binary() -> bool:
+    absl_logging = sys.modules.get("absl.logging")
+    return absl_logging is not None and absl_logging.get_absl_handler() in logging.root.handlers
+
+
+def has_logging_flags() -> bool:
+    defined = flags.FLAGS.flags_by_module_dict().get("absl.logging", ())
+    return any(flag.present for flag in defined)
+
+
+def start_logging() -> None:
+    """Does for absl's logging what `app.run` would, once the flags are parsed."""
+    from absl import logging as absl_logging
+
+    absl_logging.use_absl_handler()
+    if flags.FLAGS["verbosity"].using_default_value:
+        absl_logging.set_verbosity(absl_logging.INFO)
+    if flags.FLAGS["log_dir"].present and not flags.FLAGS.logtostderr:
+        try:
+            os.makedirs(flags.FLAGS.log_dir, exist_ok=True)
+            absl_logging.get_absl_handler().use_absl_log_file()
+        except OSError as error:
+            raise UsageError(f"Can't write to --log_dir={flags.FLAGS.log_dir}: {error}.") from None
+
+
 def help_text(*, full: bool) -> str:
     modules = [name for name in flags.FLAGS.flags_by_module_dict() if full or _is_users(name)]
     return "".join(map(flags.FLAGS.module_help, modules))
@@ -71,14 +99,17 @@ def recorded() -> dict[str, list[str]]:
     }
 
 
-def for_workers() -> list[str]:
-    """The arguments that give another process the user's flags, and absl's for logging."""
-    return [
-        argument
-        for module, flag in _changed()
-        if module == "absl.logging" or _is_users(module)
-        for argument in _arguments(flag)
-    ]
+def for_workers(given: Sequence[str]) -> list[str]:
+    """The arguments that give another process the user's flags, and absl's for logging.
+
+    `given` are those for the model's import to define, which may or may not have happened.
+    """
+    names = {each.lstrip("-").partition("=")[0] for each in given if each.startswith("-")}
+    logging_flags = flags.FLAGS.flags_by_module_dict().get("absl.logging", ())
+    passed = [flag for module, flag in _changed() if _is_users(module)]
+    passed += [flag for flag in logging_flags if flag.present or flag.value != flag.default]
+    others = (flag for flag in passed if not names & {flag.name, flag.short_name})
+    return [*(argument for flag in others for argument in _arguments(flag)), *given]
 
 
 def _changed() -> Iterator[tuple[str, flags.Flag]]:

@@ -1,0 +1,15 @@
+alias(
+    name = "estimator-harness",
+    actual = "//estimator_harness:command",
+    visibility = ["//visibility:public"],
+)
+
+# What the suite reads.
+filegroup(
+    name = "docs",
+    srcs = glob(["docs/**"]) + [
+        "README.md",
+        "pyproject.toml",
+    ],
+    visibility = ["//tests:__pkg__"],
+)

@@ -1,0 +1,2 @@
+# Not the package's name: in runfiles, a folder of that name would hide it.
+workspace(name = "harness")

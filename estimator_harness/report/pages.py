@@ -1,0 +1,119 @@
+"""Gathers what a page shows, and fills its template. Jinja escapes all but the charts."""
+
+import datetime
+import math
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import yaml
+
+from estimator_harness.config import ranges
+from estimator_harness.config.schema import Config
+from estimator_harness.errors import UsageError
+from estimator_harness.report import charts, curves
+from estimator_harness.runs import files, metrics, search
+from estimator_harness.runs.directory import RunDirectory
+from estimator_harness.runs.status import Status, status_of, trial_statuses
+
+MAX_CHARTS = 24
+_POINTS_OF_A_TRIAL = 100
+
+
+def write(run_dir: str, output: Path | None) -> Path:
+    status = status_of(run_dir)
+    target = output or Path(status.run_dir, "report.html")
+    is_inside = target.resolve().is_relative_to(Path(status.run_dir).resolve())
+    if is_inside and target.is_file() and target.suffix != ".html":
+        raise UsageError(f"The output {target} is one of the run's own files. Choose another.")
+    with files.user_output(target) as file:
+        is_search = search.SearchDirectory(run_dir).find_record() is not None
+        file.write(_search_page(status) if is_search else _run_page(status))
+    return target
+
+
+def _run_page(status: Status) -> str:
+    directory = RunDirectory(status.run_dir)
+    config, record = directory.read_config(), directory.read_record()
+    by_name: dict[str, dict[str, curves.Curve]] = {}
+    for (kind, name), curve in curves.from_rows(directory.metrics.rows()).items():
+        by_name.setdefault(name, {})[kind] = curve
+    names = sorted(by_name, key=lambda name: (name != config.metric, name != "loss"))
+    return _render(
+        "run.html",
+        status,
+        config,
+        restarts=record.restarts,
+        flags=[argument for each in record.model.flags.values() for argument in each],
+        charts={
+            name: charts.history(by_name[name], status.best_step, record.restarts)
+            for name in names[:MAX_CHARTS]
+        },
+        left_out=names[MAX_CHARTS:],
+    )
+
+
+def _search_page(status: Status) -> str:
+    directory = search.SearchDirectory(status.run_dir)
+    config, record = directory.read_config(), directory.find_record()
+    assert record is not None
+    trials = trial_statuses(directory, record, config, is_running=status.state == "running")
+    draws = record.ranking(config.mode)
+    ranking = [{**trial, "drawn": draw.drawn} for trial, draw in zip(trials, draws, strict=True)]
+    histories = []
+    for trial in ranking:
+        rows = directory.trial(trial["number"]).metrics.rows(metrics.VALIDATION)
+        found = curves.from_rows(rows, _POINTS_OF_A_TRIAL)
+        if curve := found.get((metrics.VALIDATION, config.metric)):
+            histories.append((trial, curve))
+    found_ranges = ranges.find(config.hyperparameters)
+    scored = [trial for trial in ranking if trial["state"] in ("completed", search.PRUNED)]
+    shown = found_ranges[:MAX_CHARTS] if scored else []
+    return _render(
+        "search.html",
+        status,
+        config,
+        ranking=ranking,
+        names=[each.name for each in found_ranges],
+        rejected=sum(draw.number is None for draw in record.draws),
+        seconds=record.seconds,
+        curves=charts.trials(histories, status.best_trial) if histories else None,
+        charts={each.name: charts.against(each, scored, status.best_trial) for each in shown},
+        left_out=[each.name for each in found_ranges[MAX_CHARTS:]],
+    )
+
+
+def _render(template: str, status: Status, config: Config, **values: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "number": _number,
+        "duration": _duration,
+        "value": search.show_value,
+        "in_short": search.cause_in_short,
+    }
+    return environment.get_template(template).render(
+        run=status,
+        title=Path(status.run_dir).name,
+        config=config,
+        config_text=yaml.safe_dump(config.to_mapping(), sort_keys=False, allow_unicode=True),
+        written=datetime.datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
+        **values,
+    )
+
+
+def _number(value: Any) -> str:
+    if isinstance(value, list):
+        return "an array"
+    if isinstance(value, int):
+        return f"{value:,}"
+    return "" if value is None else "NaN" if math.isnan(value) else f"{value:.5g}"
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 100 else str(datetime.timedelta(seconds=round(seconds)))

@@ -1,0 +1,1 @@
+"""Hyperparameter search: Optuna chooses, and each trial is an ordinary run."""

@@ -1,0 +1,100 @@
+"""Decides whether a search makes sense, and whether it may go on with the one in its directory."""
+
+import dataclasses
+import shutil
+from typing import Any
+
+from estimator_harness.config import ranges, sources
+from estimator_harness.config.schema import Config
+from estimator_harness.config.sources import differences
+from estimator_harness.distributed import environment
+from estimator_harness.errors import UsageError
+from estimator_harness.jobs import admission
+from estimator_harness.jobs.request import Request
+from estimator_harness.logs import logger
+from estimator_harness.runs import record as states
+from estimator_harness.runs.search import SearchDirectory, SearchRecord
+
+# Keys that a single run may change, but that would make a search's trials unfair to each other.
+_ALSO_FIXED = (
+    "max_steps",
+    "validate_every",
+    "validation_steps",
+    "warm_start",
+    "workers",
+    "accumulate_steps",
+)
+
+
+def check_request(request: Request) -> None:
+    config = request.config
+    found = ranges.find(config.hyperparameters)
+    if not found and not config.determined:  # Whose `single` searcher is one trial.
+        raise UsageError(
+            "There is nothing to search: no hyperparameter is a range. Give one, as in "
+            "--set='hyperparameters.learning_rate={type: log, min: 1e-4, max: 1e-1}'"
+        )
+    if config.search.method == "grid":
+        ranges.grid_size(found)
+    if environment.job_size() > 1:
+        raise UsageError("A search starts its own workers. Run it without horovodrun or mpirun.")
+    request.check_can_be_imported("A search's processes")
+
+
+def warn_of_surprises(config: Config) -> None:
+    search = config.search
+    if search.method == "asha" and not config.validate_every:
+        logger.warning(
+            "asha stops trials at their validations, and only the last step has one, so this is "
+            "a random search. Set validate_every."
+        )
+    size = ranges.grid_size(ranges.find(config.hyperparameters)) if search.method == "grid" else 0
+    if size > search.max_trials:
+        logger.warning(
+            "The grid has %d points, and search.max_trials=%d of them are tried.",
+            size,
+            search.max_trials,
+        )
+
+
+def warn_if_best_config_differs(request: Request, directory: SearchDirectory) -> None:
+    """A drawn mapping may lack keys that `train` would add from the model's config.yaml."""
+    alone, merged = (
+        sources.merge([defaults, directory.best_config]).values["hyperparameters"]
+        for defaults in (None, request.model.config_file)
+    )
+    if changes := list(differences(alone, merged)):
+        logger.warning(
+            "`train` with best_config.yaml takes more from the model's config.yaml: %s.",
+            "; ".join(changes),
+        )
+
+
+def record_to_go_on_with(directory: SearchDirectory, config: Config) -> SearchRecord | None:
+    """None if the directory holds no work. Refuses a config that is at odds with the work."""
+    record = directory.find_record()
+    if record is None:
+        return None
+    has_saved = any(directory.trial(each.number).checkpoints.steps() for each in record.trials)
+    if not (has_saved or record.has_succeeded):
+        return None
+    changes = differences(_fixed_values(directory.read_config()), _fixed_values(config))
+    admission.refuse(directory, "another config", changes)
+    if not record.has_succeeded:  # The cause of the failures may have been mended.
+        for trial in record.trials:
+            run = directory.trial(trial.number)
+            if (ended := run.find_record()) and ended.state == states.COMPLETED:  # It diverged.
+                shutil.rmtree(run.path)
+                trial.rungs, trial.pruned_at = [], None
+            trial.state, trial.error = states.RUNNING, None
+    return record
+
+
+def _fixed_values(config: Config) -> dict[str, Any]:
+    search = dataclasses.asdict(config.search)
+    return {
+        **config.fixed_values(),
+        **{name: getattr(config, name) for name in _ALSO_FIXED},
+        "early_stopping": dataclasses.asdict(config.early_stopping),
+        "search": {name: search[name] for name in ("method", "reduction_factor", "min_steps")},
+    }

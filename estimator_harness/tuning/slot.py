@@ -1,0 +1,62 @@
+"""A process that runs trials one after another, as the search sees it. slot_main.py is its code."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from estimator_harness.distributed import environment
+from estimator_harness.errors import RunError
+from estimator_harness.jobs.request import Request
+from estimator_harness.runs.search import Draw
+from estimator_harness.tuning.shares import Share
+
+_EXIT_SECS = 1
+
+
+class Slot:
+    def __init__(self, request: Request, share: Share, log: Path) -> None:
+        self.share = share
+        self.draw: Draw | None = None
+        # The last word of the trial that it runs.
+        self.outcome: dict[str, Any] | None = None
+        self.connection, theirs = multiprocessing.Pipe()
+        self._log = log
+        log.parent.mkdir(exist_ok=True)
+        variables = {**os.environ, **environment.thread_variables(share.threads), **share.variables}
+        with contextlib.closing(theirs), log.open("ab") as output:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", f"{__package__}.slot_main", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[theirs.fileno()],
+                env={**variables, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                start_new_session=True,  # Ctrl-C reaches the search alone.
+            )
+        self.send(request=request.to_json())
+
+    def send(self, **message: Any) -> None:
+        with contextlib.suppress(OSError):  # `receive` reports its death.
+            self.connection.send(message)
+
+    def receive(self) -> dict[str, Any]:
+        try:
+            return self.connection.recv()
+        except (EOFError, OSError):
+            raise RunError(
+                f"The process that starts the trials has died. Its log is {self._log}. "
+                "Run the same command to go on."
+            ) from None
+
+    def close(self) -> None:
+        self.connection.close()  # Which ends its trial too.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_SECS)
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()

@@ -1,0 +1,127 @@
+"""Imports the model once, and forks for each trial, which so starts from a clean state.
+
+A fork copies no threads, and shares open files. If the model's import has left either, this
+program starts over with TensorFlow alone, and each trial imports the model for itself.
+"""
+
+import contextlib
+import dataclasses
+import importlib
+import os
+import signal
+import sys
+import threading
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+from estimator_harness import logs, signals
+from estimator_harness.distributed import supervisor
+from estimator_harness.errors import user_traceback
+from estimator_harness.jobs import admission, train
+from estimator_harness.jobs.request import Request
+from estimator_harness.trial import importing
+
+_MODEL, _TENSORFLOW, _NOTHING = "model", "tensorflow", "nothing"
+_LOOP_MODULES = ("training.trainer", "training.rebuild", "serving.exports")
+
+
+def main(descriptor: str, preload: str = _MODEL) -> None:
+    search = Connection(int(descriptor))
+    # A scheduler signals every process. The search and the trial see to it.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    files_before = _open_files()
+    if preload == _MODEL:
+        _introduce_model(search)
+    if preload != _NOTHING:
+        with importing.sparing_the_collector():
+            for name in _LOOP_MODULES:
+                importlib.import_module(f"estimator_harness.{name}")
+        if cause := _cause_not_to_fork(files_before):
+            less = _TENSORFLOW if preload == _MODEL else _NOTHING
+            search.send({"note": f"Each trial imports the {preload} anew, because {cause}."})
+            os.execv(sys.executable, [sys.executable, "-m", __spec__.name, descriptor, less])
+    os.set_inheritable(search.fileno(), False)
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            message = search.recv()
+            if "trial" in message:
+                search.send({"exit_status": _fork(search, message)})
+    os._exit(0)
+
+
+def _introduce_model(search: Connection) -> None:
+    try:
+        train.is_launched_worker = True
+        request = Request.from_json(search.recv()["request"])
+        trial_class = request.model.load()
+        request.parse_flags(with_logging=False)
+        model = admission.describe_model(request.model, trial_class)
+        train.is_launched_worker = False
+    except BaseException as error:
+        search.send({"refusal": supervisor.outcome_of(error)})
+        os._exit(1)
+    search.send({"model": dataclasses.asdict(model)})
+
+
+def _open_files() -> set[str]:
+    shared = (e for e in Path("/proc/self/fd").glob("*") if e.is_file() or e.is_socket())
+    return {os.path.realpath(each) for each in shared}
+
+
+def _cause_not_to_fork(files_before: set[str]) -> str | None:
+    if not os.path.isdir("/proc/self/task"):
+        return "this system does not show whether a fork is safe"
+    if child := os.fork():  # Libraries that are ready for forks, such as BLAS, end their threads.
+        os.waitpid(child, 0)
+    else:
+        os._exit(0)
+    names = [each.read_text() for each in Path("/proc/self/task").glob("*/comm")]
+    if sum(not name.startswith("jemalloc") for name in names) > 1:  # Arrow's, which is ready too.
+        return "its import starts threads, as running a TensorFlow op does"
+    if opened := _open_files() - files_before:
+        return f"its import leaves {min(opened)} open"
+    return None
+
+
+def _fork(search: Connection, message: dict[str, Any]) -> int:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    child = os.fork()
+    if not child:
+        _run_trial(search, message)
+    _, status = os.waitpid(child, 0)
+    with contextlib.suppress(OSError):
+        os.killpg(child, signal.SIGKILL)  # Data loaders that it has left behind.
+    return os.waitstatus_to_exitcode(status)
+
+
+def _run_trial(search: Connection, message: dict[str, Any]) -> NoReturn:
+    try:
+        os.setpgid(0, 0)
+        with open(message["log"], "ab") as log:
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+        with signals.handled() as stop, logs.capture() as captured:
+            threading.Thread(target=_listen, args=[search, stop], daemon=True).start()
+            train.carry_out_under(Request.from_json(message["trial"]), stop)
+        search.send({"outcome": {**supervisor.outcome_of(None), "warnings": captured.warnings}})
+    except BaseException as error:
+        search.send({"outcome": supervisor.outcome_of(error)})
+        print(user_traceback(error), file=sys.stderr)
+    finally:
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(0)  # What the model's import has set up for the exit is the other trials' too.
+
+
+def _listen(search: Connection, stop: signals.StopSignal) -> None:
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            stop.signal_number = search.recv()["signal"]
+    os.killpg(0, signal.SIGKILL)  # The search is gone.
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,30 @@
+py_library(
+    name = "support",
+    testonly = True,
+    srcs = glob(
+        ["*.py"],
+        exclude = ["test_*.py"],
+    ),
+    data = glob(["runs/**"]) + [
+        "//:docs",
+        "//estimator_harness:BUILD",
+    ],
+    deps = ["//estimator_harness"],
+)
+
+# Those in outside/ run Bazel and pip on a copy of the checkout, so `make test` alone has them.
+[
+    py_test(
+        name = file.removesuffix(".py"),
+        size = "large",
+        srcs = [
+            "bazel_main.py",
+            file,
+        ],
+        args = ["tests/" + file],
+        legacy_create_init = False,
+        main = "bazel_main.py",
+        deps = [":support"],
+    )
+    for file in glob(["test_*.py"])
+]

@@ -1,0 +1,88 @@
+"""Real Bazel, on a copy of this workspace and on a second one that depends on it."""
+
+import contextlib
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from support import ROOT, command, copy_of_checkout, missing_tool, run_process
+
+import estimator_harness as eh
+
+pytestmark = pytest.mark.any_stack
+
+
+@contextlib.contextmanager
+def bazel_in(workspace, scratch):
+    found = run_process(ROOT / "bazel/find", timeout=900)
+    if found.returncode:
+        missing_tool(found.stderr)
+    startup = [found.stdout.strip(), f"--output_base={scratch / 'output'}"]
+    offline = [
+        f"--override_repository={each.name}={each}" for each in (ROOT / "bazel/offline").iterdir()
+    ]
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+
+    def bazel(verb, *arguments, cwd=workspace, status=0):
+        flags = [] if verb == "shutdown" else offline
+        done = run_process(
+            *startup, verb, *flags, *arguments, cwd=cwd, env={**os.environ, "PATH": path}
+        )
+        assert done.returncode == status, done.stdout + done.stderr
+        return done.stdout + done.stderr
+
+    try:
+        yield bazel
+    finally:
+        bazel("shutdown")
+
+
+def test_this_workspace(tmp_path):
+    checkout = copy_of_checkout(tmp_path / "checkout")
+    with bazel_in(checkout, tmp_path) as bazel:
+        bazel("build", "//...")
+        bazel("test", "//model_defs:digits_test", "//tests:test_ranges")
+        bazel("run", "//:estimator-harness", "--", "init", "new", cwd=checkout / "docs")
+        assert (checkout / "docs/new/model_def.py").exists()
+        targets = bazel("query", "//model_defs:all")
+    for model in ROOT.glob("model_defs/*/model_def.py"):
+        assert {f"//model_defs:{model.parent.name}_{kind}" for kind in ("train", "test")} <= {
+            *targets.split()
+        }
+
+
+FROM_RUNFILES = """
+import sys
+
+strays = [name for name, each in sys.modules.items() if name.startswith("estimator_harness")
+          and ".runfiles/" not in each.__file__]
+assert not strays, strays
+"""
+
+TOO_STRICT = """
+estimator_trial_test(
+    name = "strict", at_most = {"average_loss": 1e-3}, steps = 1, deps = [":reading"]
+)
+"""
+
+
+def test_a_second_workspace(tmp_path):
+    workspace = shutil.copytree(ROOT / "examples/bazel", tmp_path / "workspace", symlinks=True)
+    file = workspace / "WORKSPACE"
+    file.write_text(file.read_text().replace("../..", str(copy_of_checkout(tmp_path / "harness"))))
+    for name, addition in (("model_def.py", FROM_RUNFILES), ("BUILD", TOO_STRICT)):
+        with (workspace / "line" / name).open("a") as file:
+            file.write(addition)
+    assert command("init", workspace / "circle") == 0
+    (workspace / "here").mkdir()
+
+    with bazel_in(workspace, tmp_path) as bazel:
+        said = bazel("test", "--test_output=errors", "//...", status=3)
+        assert "2 tests pass and 1 fails" in said
+        assert "but must be at most 0.001" in said
+        assert "_tmp/" in (workspace / "bazel-testlogs/line/line_test/test.log").read_text()
+        bazel("run", "//line", "--", "--rate=0.1", "--set=max_steps=5", cwd=workspace / "here")
+    assert eh.load_run(workspace / "here/runs/line").step == 5
+    assert "--rate=0.1" in (workspace / "here/runs/line/run.json").read_text()
