@@ -1,38 +1,42 @@
 load("//bazel:defs.bzl", "estimator_trial_binary", "estimator_trial_test")
 
-# Each model's test: its steps, its settings, and what they must reach.
-TESTS = {
-    "digits": dict(
-        at_least = {"accuracy": 0.9},
-        steps = 200,
-    ),
-    "fashion_mnist": dict(
-        at_least = {"accuracy": 0.7},
-        steps = 100,
-        # It downloads its data, unless Debian's dataset-fashion-mnist is installed.
-        tags = ["requires-network"],
-    ),
-    "recommender": dict(
-        at_most = {"rmse": 1.1},
-        set = ["workers=1"],
-        steps = 100,
-    ),
-    "wide_deep": dict(
-        at_least = {"auc": 0.65},
-        steps = 100,
-    ),
-}
-
 [
-    macro(
-        name = name + suffix,
-        srcs = glob([name + "/*.py"]),
-        model = name + "/model_def.py",
-        **arguments
+    estimator_trial_binary(
+        name = model.split("/")[0] + "_train",
+        srcs = glob([model.replace("model_def.py", "*.py")]),
+        model = model,
     )
-    for name, test in TESTS.items()
-    for macro, suffix, arguments in [
-        (estimator_trial_binary, "_train", {}),
-        (estimator_trial_test, "_test", test),
-    ]
+    for model in glob(["*/model_def.py"])
 ]
+
+estimator_trial_test(
+    name = "digits_test",
+    model = "digits/model_def.py",
+    at_least = {"accuracy": 0.9},
+    steps = 200,
+)
+
+estimator_trial_test(
+    name = "fashion_mnist_test",
+    srcs = glob(["fashion_mnist/*.py"]),
+    model = "fashion_mnist/model_def.py",
+    at_least = {"accuracy": 0.7},
+    steps = 100,
+    # It downloads its data, unless Debian's dataset-fashion-mnist is installed.
+    tags = ["requires-network"],
+)
+
+estimator_trial_test(
+    name = "recommender_test",
+    model = "recommender/model_def.py",
+    at_most = {"rmse": 1.1},
+    set = ["workers=1"],
+    steps = 100,
+)
+
+estimator_trial_test(
+    name = "wide_deep_test",
+    model = "wide_deep/model_def.py",
+    at_least = {"auc": 0.65},
+    steps = 100,
+)

@@ -56,6 +56,7 @@ def built(
 @contextlib.contextmanager
 def _v1_behavior() -> Iterator[None]:
     was_on = not tf.executing_eagerly()
+    tf.config.get_soft_device_placement()  # A context that is made later would never be eager.
     tf.compat.v1.disable_v2_behavior()
     try:
         yield

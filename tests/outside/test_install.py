@@ -29,9 +29,10 @@ def test_each_way_of_installing_trains_digits(tmp_path):
     assert [each.suffix for each in sources[:2]] == [".whl", ".gz"]
 
     for number, source in enumerate(sources):
-        url = source if isinstance(source, str) else source.as_uri()
+        # The extra's packages stay for the later ones.
+        wanted = f"{source}[models]" if number == 0 else source
         pins = f"--constraint={ROOT / 'constraints/current.txt'}"
-        succeed(*pip, "install", "--no-compile", pins, f"estimator-harness[models] @ {url}")
+        succeed(*pip, "install", "--no-compile", pins, wanted)
         elsewhere = tmp_path / f"elsewhere-{number}"
         (elsewhere / "model_defs").mkdir(parents=True)
         (elsewhere / "model_defs/__init__.py").write_text("raise ImportError('not ours')")
