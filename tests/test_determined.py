@@ -234,6 +234,7 @@ def test_a_grid_of_exponents_runs(tmp_path, run_dir):
         ({"searcher": {"name": "random"}}, "max_trials' must be a whole number"),
         ({"records_per_epoch": None}, "needs 'records_per_epoch'"),
         ({"hyperparameters": RANGES}, "needs one global_batch_size"),
+        ({"hyperparameters": {"rate": {"type": "Log"}}}, "rate.type' must be one of int, double"),
         ({"entrypoint": "python3 train.py"}, "must name a trial"),
         ({"entrypoint": "elsewhere:Mine"}, "has no elsewhere.py"),
         ({"serchers": {}}, "unknown key 'serchers'"),

@@ -64,6 +64,8 @@ def test_a_later_source_pins_narrows_or_replaces_a_range(later, result):
         ({"type": "log", "min": -4, "max": -1}, "needs a min above 0"),
         ({"type": "log", "minval": -4, "maxval": -1}, "can't have the key 'm..val'. Did you mean"),
         ({"type": "double", "min": 0, "max": 1}, "use one of int, float"),
+        ({"type": "Categorical", "values": [1, 2]}, "use one of int, float"),
+        ({"type": "choice", "values": [1, 2]}, "use one of int, float"),
         ({"type": "int", "min": 0.5, "max": 2}, "whole numbers"),
         ({"type": "int", "min": 3, "max": 2}, "above its max"),
         ({"type": "float", "min": 0}, "needs `max`"),

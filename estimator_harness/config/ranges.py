@@ -15,6 +15,7 @@ INT, FLOAT, LOG, CATEGORICAL = TYPES = ("int", "float", "log", "categorical")
 KEYS = frozenset({"type", "min", "max", "values", "count"})
 MAX_GRID_POINTS = 100_000
 _MAX_INT = 2**53
+_FOREIGN_TYPES = ("choice", "double", "loguniform")
 _FOREIGN_KEYS = {"minval": "min", "maxval": "max", "vals": "values", "low": "min", "high": "max"}
 
 
@@ -60,7 +61,8 @@ class Range:
 
 
 def is_range(value: Any) -> bool:
-    return _has_type(value) and value.keys() <= KEYS and not value.keys() <= {"type", "count"}
+    has_type = isinstance(value, dict) and value.get("type") in TYPES
+    return has_type and value.keys() <= KEYS and not value.keys() <= {"type", "count"}
 
 
 def names(hyperparameters: Mapping[Any, Any]) -> list[str]:
@@ -106,14 +108,17 @@ def pin(value: Any, chosen: Mapping[str, Any], prefix: str = "") -> Any:
     return value
 
 
-def _has_type(value: Any) -> bool:
-    return isinstance(value, dict) and value.get("type") in TYPES
+def _is_meant_as_range(value: Any) -> bool:
+    if not isinstance(value, dict) or "type" not in value:
+        return False
+    names_a_range = str(value["type"]).lower() in (*TYPES, *_FOREIGN_TYPES)
+    has_fields = value.keys() & {*KEYS, *_FOREIGN_KEYS} != {"type"}
+    return value.keys() >= {"min", "max"} or (names_a_range and has_fields)
 
 
 def _candidates(container: Any, prefix: str = "") -> Iterator[tuple[str, dict[Any, Any]]]:
     for key, value in container.items() if isinstance(container, dict) else enumerate(container):
-        has_bounds = isinstance(value, dict) and "type" in value and value.keys() >= {"min", "max"}
-        if has_bounds or (_has_type(value) and value.keys() & {*KEYS, *_FOREIGN_KEYS} != {"type"}):
+        if _is_meant_as_range(value):
             yield f"{prefix}{key}", value
         elif isinstance(value, dict | list):
             yield from _candidates(value, f"{prefix}{key}.")

@@ -12,11 +12,10 @@ _TYPES = {"int": ranges.INT, "double": ranges.FLOAT, "log": ranges.LOG}
 def translate(value: Any, name: str = "hyperparameters") -> Any:
     if not isinstance(value, dict):
         return value
-    kind = value.get("type") if name != "hyperparameters" else None
-    if kind not in (*_TYPES, "const", "categorical"):
+    if name == "hyperparameters" or value.get("type") is None:
         return {key: translate(item, f"{name}.{key}") for key, item in value.items()}
     fields = Section(value, name, [])
-    fields.take("type")
+    kind = fields.choice("type", *_TYPES, "categorical", "const")
     if kind == "const":
         if "val" not in value:
             raise fields.refusal("val", "is missing")
