@@ -90,6 +90,7 @@ KERAS = """
 import models
 from tensorflow import keras
 
+import estimator_harness.determined as det
 from estimator_harness.determined.keras import InputData, TFKerasTrial, TFKerasTrialContext
 
 
@@ -106,7 +107,7 @@ class Mine(TFKerasTrial):
         return model
 
     def keras_callbacks(self):
-        return []
+        return [det.keras.callbacks.TensorBoard(update_freq="batch", profile_batch=0)]
 
     def build_training_data_loader(self) -> InputData:
         return models.X, models.Y
@@ -148,7 +149,7 @@ def test_an_estimator_trial_runs_from_its_experiment_file(tmp_path, run_dir, cap
     assert "such as max_steps" in capsys.readouterr().err
 
 
-def test_a_keras_trial_ranks_by_its_val_metric_and_shuffles(tmp_path):
+def test_a_keras_trial_ranks_by_its_val_metric_and_shuffles(tmp_path, capsys):
     (tmp_path / "trials.py").write_text(KERAS)
 
     def train(name, **fit):
@@ -157,10 +158,27 @@ def test_a_keras_trial_ranks_by_its_val_metric_and_shuffles(tmp_path):
         return eh.train(tmp_path, config, run_dir=tmp_path / name)
 
     run = train("default")
+    assert "The TensorBoard callback is left out" in capsys.readouterr().err
     assert run.best_metrics["val_accuracy"] == run.best_metrics["accuracy"] > 0.7
     assert largest_difference(run, train("in_order", shuffle=False)) > 1e-3
     with pytest.raises(eh.UsageError, match="class_weight"):
         train("weighted", class_weight={0: 2})
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("from determined import keras", "write estimator_harness.determined for determined"),
+        (
+            "from estimator_harness.determined.keras.callbacks import EarlyStopping",
+            "callbacks.EarlyStopping, but `fit` is never called",
+        ),
+    ],
+)
+def test_an_import_that_cannot_work_says_why(line, message, tmp_path, run_dir):
+    (tmp_path / "trials.py").write_text(line)
+    with pytest.raises(eh.UsageError, match=message):
+        eh.train(tmp_path, experiment(), run_dir=run_dir)
 
 
 def test_the_keys_translate():

@@ -18,7 +18,8 @@ PUBLIC = {
     eh.determined: "InvalidHP TrialContext estimator keras",
     eh.determined.estimator: """EstimatorTrial EstimatorTrialContext MetricReducer RunHook
         ServingInputReceiverFn""",
-    eh.determined.keras: "InputData TFKerasTrial TFKerasTrialContext",
+    eh.determined.keras: "InputData TFKerasTensorBoard TFKerasTrial TFKerasTrialContext callbacks",
+    eh.determined.keras.callbacks: "TensorBoard",
     eh.embedding: """DynamicEmbedding EmbeddingVariable LazyAdam LazyAdamOptimizer
         OptimizerScope ShardedEmbedding embedding_column read_table
         split_embedding_variable_from_others""",

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 from search_models import BOWL
 from support import (
     COMMAND,
+    TESTS,
     background,
     command,
     history,
@@ -183,6 +185,24 @@ def test_trials_of_two_workers_are_pruned_together(run_dir):
     )
     assert [trial["state"] for trial in search.trials] == ["completed", "pruned"]
     assert search.metrics["workers"] == 2
+
+
+def test_the_summary_and_the_best_config_leave_nothing_out(run_dir, capsys):
+    directory = SearchDirectory(shutil.copytree(TESTS / "runs/search-1", run_dir))
+    record = directory.find_record()
+    record.model.flags["note"] = ["--note=a b"]
+    spare = {"hyperparameters": {"x": 1}, "drawn": {"x": 1}, "threads": None, "score": 1e9}
+    record.draws += [Draw(number, **spare, state="pruned") for number in range(10, 20)]
+    record.draws.append(Draw(None, **spare, state="rejected"))
+    Ledger(directory, directory.read_config(), record).save()
+    assert directory.best_config.read_text().startswith(
+        "# Give `train` these flags too: '--note=a b'"
+    )
+    assert command("status", run_dir) == 0
+    said = capsys.readouterr().out
+    rejected = sum(each.state == "rejected" for each in record.draws)
+    more = f"and {len(record.trials) - 10} more"
+    assert all(each in said for each in ("'--note=a b'", f"{rejected} rejected", "lowest", more))
 
 
 def test_a_value_with_number_keys_survives_the_record(run_dir):

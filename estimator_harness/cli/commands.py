@@ -41,7 +41,8 @@ def train(
     """Train a model, or go on with its run.
 
     MODEL is a plug-in's name, a folder with a model_def.py, a .py file with one trial,
-    file.py:Class or package.module:Class. Flags that the model defines are passed on to it.
+    file.py:Class, package.module:Class, or an experiment file of Determined's. Flags that the
+    model defines are passed on to it.
     """
     request = Request.resolve(model, _sources(config, set), run_dir, user_flags)
     _carry_out(train_job.carry_out, request)

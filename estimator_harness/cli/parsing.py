@@ -104,4 +104,5 @@ def expand_flagfiles(arguments: Sequence[str]) -> list[str]:
     try:
         return flags.FlagValues().read_flags_from_files(list(arguments), force_gnu=True)
     except (flags.Error, UnicodeDecodeError) as error:
-        raise UsageError(f"Can't read a flagfile: {error}") from None
+        cause = str(error).removeprefix("ERROR:: Unable to open flagfile: ")
+        raise UsageError(f"Can't read a flagfile: {cause}") from None

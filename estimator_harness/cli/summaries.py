@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from estimator_harness.jobs.check import TrialCheck
 from estimator_harness.jobs.doctor import Diagnosis
 from estimator_harness.runs import metrics, progress
-from estimator_harness.runs.search import SearchDirectory, cause_in_short, describe
+from estimator_harness.runs.search import REJECTED, SearchDirectory, cause_in_short, describe
 from estimator_harness.runs.status import Status, trial_statuses
 from estimator_harness.trial.plugins import Plugin
 
@@ -44,15 +44,20 @@ def search(found: Status, directory: SearchDirectory) -> str:
     record, config = directory.find_record(), directory.read_config()
     assert record is not None
     counts = collections.Counter(trial["state"] for trial in found.trials)
+    counts.update(each.state for each in record.draws if each.state == REJECTED)
     rows = [
         ("model", found.model),
+        ("flags", record.flag_line),
         ("state", found.state),
         ("error", found.error),
         ("trials", ", ".join(f"{count} {state}" for state, count in counts.items())),
     ]
     if found.best_trial is not None:
-        rows.append(("best", f"trial {found.best_trial}: {metrics.describe(found.best_metrics)}"))
-        rows.append(("config", str(directory.best_config)))
+        best = f"trial {found.best_trial}, with the {config.best_end} {config.metric}"
+        rows.append(("best", best))
+        rows.append(("metrics", f"step {found.best_step}: {metrics.describe(found.best_metrics)}"))
+        with_flags = ", for `train` with the same flags" if record.flag_line else ""
+        rows.append(("config", f"{directory.best_config}{with_flags}"))
     rows += [("time", f"{record.seconds:.1f} s"), ("search", found.run_dir)]
     ranked = trial_statuses(directory, record, config, is_running=found.state == "running")
     ranking = [("trial", "state", "step", config.metric, "hyperparameters")]
@@ -65,9 +70,11 @@ def search(found: Status, directory: SearchDirectory) -> str:
         for each in ranked
         if each["error"]
     ]
+    unlisted = len(ranked) - _RANKED_TRIALS
+    more = f"\nand {unlisted} more, which `report` shows" if unlisted > 0 else ""
     parts = [
         _table([(label, text) for label, text in rows if text]),
-        _table(ranking) * bool(ranked),
+        _table(ranking) * bool(ranked) + more,
     ]
     return "\n\n".join(filter(None, [*parts, "\n".join(failures[:_RANKED_TRIALS])]))
 

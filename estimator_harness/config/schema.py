@@ -198,6 +198,10 @@ class Config:
         fields = dataclasses.fields(self)
         return {each.name: getattr(self, each.name) for each in fields if each.metadata["fixed"]}
 
+    @property
+    def best_end(self) -> str:
+        return "lowest" if self.mode == "min" else "highest"
+
     def global_batch_size(self) -> int:
         if "global_batch_size" not in self.hyperparameters:
             raise UsageError(

@@ -125,5 +125,6 @@ def refuse(directory: OwnedDirectory, what: str, changes: Iterable[str]) -> None
     if listed := "\n  ".join(changes):
         raise UsageError(
             f"The {directory.kind} in {directory.path} was started with {what}:\n  {listed}\n"
-            "Undo the change, or choose a new run directory; warm_start can bring the weights."
+            "Undo the change, or choose a new run directory with --run_dir; warm_start can bring "
+            "the weights."
         )

@@ -12,6 +12,7 @@ from estimator_harness.config.determined import experiment
 from estimator_harness.config.schema import Config
 from estimator_harness.distributed import environment
 from estimator_harness.errors import UsageError
+from estimator_harness.jobs import cautions
 from estimator_harness.logs import logger
 from estimator_harness.runs.directory import RunDirectory
 from estimator_harness.trial import loading, user_flags
@@ -24,7 +25,7 @@ class Request:
     directory: RunDirectory
     # The user's own flags, to be parsed once the model has defined them.
     flag_arguments: Sequence[str] = ()
-    # What the config's translation has to tell the user.
+    # What the user should be told of the config.
     notes: Sequence[str] = ()
     # For a search's trial: the folder in which it asks whether to go on.
     questions: Path | None = None
@@ -42,7 +43,8 @@ class Request:
     ) -> "Request":
         given = [sources.read(each) for each in config_sources]
         source, default_config = locate(model, given)
-        merged = sources.merge([default_config, *given])
+        own_config = sources.read(default_config)
+        merged = sources.merge([own_config, *given])
         config = Config.from_mapping(merged.values)
         if (size := environment.job_size()) > 1:
             if config.workers not in (1, size):
@@ -52,7 +54,8 @@ class Request:
                 )
             config = Config.from_mapping({**merged.values, "workers": size, "hosts": None})
         directory = RunDirectory(os.path.join("runs", source.name) if run_dir is None else run_dir)
-        return cls(source, config, directory, flag_arguments, merged.notes)
+        notes = [*merged.notes, *cautions.about(config, source, own_config)]
+        return cls(source, config, directory, flag_arguments, notes)
 
     @property
     def has_ranges(self) -> bool:

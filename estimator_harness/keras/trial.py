@@ -8,6 +8,7 @@ import tensorflow as tf
 from estimator_harness.errors import UsageError
 from estimator_harness.keras import data
 from estimator_harness.keras.estimator import to_estimator
+from estimator_harness.logs import logger
 from estimator_harness.trial import compiling
 from estimator_harness.trial.base import EstimatorTrial
 from estimator_harness.trial.context import TrialContext, wiring_of
@@ -37,14 +38,7 @@ class KerasTrial(EstimatorTrial):
     def build_validation_data_loader(self) -> Any: ...
 
     def build_estimator(self) -> tf.estimator.Estimator:
-        for name in ("keras_callbacks", "callbacks"):
-            callbacks = getattr(self, name, None)
-            if callbacks() if callable(callbacks) else callbacks:
-                raise UsageError(
-                    f"{type(self).__name__} has {name}, but `fit` is never called. Use the "
-                    "config's early_stopping and checkpoint keys, a LearningRateSchedule, or an "
-                    "eh.RunHook in build_train_spec."
-                )
+        _check_callbacks(self)
         model = self.build_model()
         compiling.check_model(model, f"The result of {type(self).__name__}.build_model")
         self.__is_built = model.built
@@ -78,3 +72,20 @@ class KerasTrial(EstimatorTrial):
             )
 
         return tf.estimator.EvalSpec(input_fn, steps=None if is_determined else 100)
+
+
+def _check_callbacks(trial: KerasTrial) -> None:
+    for name in ("keras_callbacks", "callbacks"):
+        given = getattr(trial, name, None)
+        callbacks = tf.nest.flatten((given() if callable(given) else given) or [])
+        if not all(isinstance(each, tf.keras.callbacks.TensorBoard) for each in callbacks):
+            raise refusal_of_callbacks(f"{type(trial).__name__} has {name}")
+        if callbacks:
+            logger.warning("The TensorBoard callback is left out: the run writes its own events.")
+
+
+def refusal_of_callbacks(cause: str) -> UsageError:
+    return UsageError(
+        f"{cause}, but `fit` is never called. Use the config's early_stopping and checkpoint keys, "
+        "a LearningRateSchedule, or an eh.RunHook in build_train_spec."
+    )

@@ -74,8 +74,12 @@ class OwnedDirectory(abc.ABC):
         others = sorted(set(os.listdir(self.path)) - harmless)
         if others:
             hint = " To start from its weights, set warm_start." if "checkpoint" in others else ""
-            for name, command in (("run.json", "train"), ("search.json", "search")):
-                hint = f" `{command}` goes on with it.{hint}" if name in others else hint
+            for kind, command in (("run", "train"), ("search", "search")):
+                if f"{kind}.json" in others:
+                    raise UsageError(
+                        f"{self.path} holds a {kind}, and `{command}` goes on with it. For a "
+                        f"{self.kind}, choose a new or empty folder.{hint}"
+                    )
             raise UsageError(
                 f"{self.path} is not empty (it holds {others[0]}) and is not a {self.kind} "
                 f"directory, so it is left alone. Choose a new or empty folder.{hint}"

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ class Draw:
     error: str | None = None
 
     def describe(self) -> str:
-        return describe(self.hyperparameters)
+        return describe(self.hyperparameters) or "no range"
 
 
 @dataclasses.dataclass
@@ -57,6 +58,11 @@ class SearchRecord:
     @property
     def has_succeeded(self) -> bool:
         return any(draw.state in (states.COMPLETED, PRUNED) for draw in self.draws)
+
+    @property
+    def flag_line(self) -> str:
+        """The model's own flags, as they are typed."""
+        return shlex.join(each for values in self.model.flags.values() for each in values)
 
     def ranking(self, mode: str) -> list[Draw]:
         """Best first. One that ran to its end comes before any that was pruned."""

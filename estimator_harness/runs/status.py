@@ -53,9 +53,10 @@ def run_in(place: Status | str | os.PathLike[str]) -> RunDirectory:
     if status.best_trial is not None:
         return search.trial(status.best_trial)
     if search.find_record():
+        advice = "Wait for one" if status.state == states.RUNNING else "Run it again"
         raise UsageError(
-            f"The search in {search.path} has no finished trial yet. Wait for one, or name a "
-            "trial's own folder, in trials/."
+            f"The search in {search.path} ({status.state}) has no finished trial. {advice}, or "
+            "name a trial's own folder, in trials/."
         )
     return RunDirectory(status.run_dir)
 

@@ -66,8 +66,11 @@ class ModelSource:
         except HarnessError:
             raise
         except Exception as error:
+            hint = ""
+            if isinstance(error, ModuleNotFoundError) and error.name == "determined":
+                hint = "\nIn its import lines, write estimator_harness.determined for determined."
             raise UsageError(
-                f"Importing the model {self.reference} failed.\n{user_traceback(error)}"
+                f"Importing the model {self.reference} failed.\n{user_traceback(error)}{hint}"
             ) from None
 
     def _pick_class(self, module: ModuleType) -> object:

@@ -82,7 +82,11 @@ def help_text(*, full: bool) -> str:
 
 
 def _refusal(error: Exception) -> UsageError:
-    return UsageError(f"{str(error).rstrip('.')}. See --help.")
+    cause = str(error).rstrip(" .")
+    cause = f"{cause.rstrip(' ?')}?" if cause.endswith("?") else f"{cause}."
+    if isinstance(error, flags.UnrecognizedFlagError):
+        cause += " The config is changed with --set=KEY=VALUE or --set=hyperparameters.NAME=VALUE."
+    return UsageError(f"{cause} See --help.")
 
 
 def _is_users(module: str) -> bool:

@@ -12,7 +12,14 @@ from estimator_harness.errors import RunError, UsageError
 from estimator_harness.logs import logger
 from estimator_harness.runs import files
 from estimator_harness.runs import record as states
-from estimator_harness.runs.search import PRUNED, REJECTED, Draw, SearchDirectory, SearchRecord
+from estimator_harness.runs.search import (
+    PRUNED,
+    REJECTED,
+    Draw,
+    SearchDirectory,
+    SearchRecord,
+    show_value,
+)
 from estimator_harness.runs.status import read_status
 from estimator_harness.tuning.advisor import Advisor
 
@@ -110,8 +117,9 @@ class Ledger:
         if not self.record.has_succeeded:
             raise RunError(
                 f"The first {len(trials)} trials all failed, so the search has stopped. Mend the "
-                f"cause, and run it again. Trial {trials[0].number} ({trials[0].describe()}):\n"
-                f"{trials[0].error}"
+                "cause, and run it again. If their values are the cause, narrow the ranges or have "
+                f"the model raise eh.InvalidHP. Trial {trials[0].number} ({trials[0].describe()}):"
+                f"\n{trials[0].error}"
             )
         self.record.state = states.COMPLETED
         self.save()
@@ -123,7 +131,9 @@ class Ledger:
         if best := self.record.best(self._config.mode):
             values = self.config_of(best).to_mapping()
             del values["search"]
-            files.write_text(self._directory.best_config, text.dump(values))
+            flags = self.record.flag_line
+            heading = f"# Give `train` these flags too: {show_value(flags)}\n" if flags else ""
+            files.write_text(self._directory.best_config, heading + text.dump(values))
         self._directory.write_record(self.record)
 
     def _may_draw(self) -> bool:

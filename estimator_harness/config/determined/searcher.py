@@ -50,7 +50,9 @@ class Lengths:
 def translate(searcher: Section, lengths: Lengths, hyperparameters: Any) -> dict[str, Any]:
     if not searcher.has("name"):
         raise searcher.refusal(
-            "name", "is missing. To change a part of an experiment, set our keys, such as max_steps"
+            "name",
+            "is missing. A later `searcher` replaces the whole experiment; to change a part, set "
+            "our keys, such as max_steps",
         )
     name = searcher.choice("name", *_METHODS)
     for key in ("source_trial_id", "source_checkpoint_uuid"):

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+from estimator_harness.determined.keras import callbacks
 from estimator_harness.keras.trial import KerasTrial
 from estimator_harness.trial.context import TrialContext as TFKerasTrialContext
 
-__all__ = ["InputData", "TFKerasTrial", "TFKerasTrialContext"]
+__all__ = ["InputData", "TFKerasTensorBoard", "TFKerasTrial", "TFKerasTrialContext", "callbacks"]
 
 InputData = Any
+TFKerasTensorBoard = callbacks.TensorBoard
 
 
 class TFKerasTrial(KerasTrial):
