@@ -1,4 +1,4 @@
-"""The figures of docs/search.md: a search against `train` commands, and ASHA against random."""
+"""The figures of docs/search.md and docs/report.md."""
 
 import concurrent.futures
 import json
@@ -51,7 +51,22 @@ def accuracy_and_steps(method, seed):
         return found.best_metrics["accuracy"], sum(trial["step"] for trial in found.trials)
 
 
+def seconds_of_reports():
+    """Of a short run, and of the same with a million rows more."""
+    with tempfile.TemporaryDirectory() as folder:
+        harness("train", "digits", f"--run_dir={folder}", max_steps=100)
+        for rows in (0, 10**6):
+            with open(f"{folder}/metrics.jsonl", "a") as file:
+                for step in range(101, 101 + rows):
+                    row = {"step": step, "kind": "train", "metrics": {"loss": 1 / step}}
+                    print(json.dumps(row), file=file)
+            start = time.monotonic()
+            harness("report", folder)
+            yield time.monotonic() - start
+
+
 if __name__ == "__main__":
+    print("A report: {:.1f} s; with a million rows: {:.1f} s".format(*seconds_of_reports()))
     pairs = [seconds_of_a_pair() for _ in range(PAIRS)]
     ratios = [commands / searched for commands, searched in pairs]
     commands, searched = map(statistics.median, zip(*pairs, strict=True))
