@@ -67,6 +67,14 @@ def estimator(workload, pairs, data):
     show(f"{workload}, to the first step, ours over stock", "first_step", ours, stock)
 
 
+def turns(pairs, data):
+    for workload in ("mlp", "wide_deep"):
+        config = config_of(workload, data, 2000, validate_every=None, checkpoint_every=None)
+        (both,) = in_turn(pairs, ("taking_turns", workload, config))
+        bare, ours = ([{"step": each[side]} for each in both] for side in ("bare", "ours"))
+        show(f"{workload}, a step in one process, bare loop over ours", "step", bare, ours)
+
+
 def keras(pairs, data):
     config = config_of("cnn", data, steps=600)
     fit, ours = in_turn(pairs, ("fit", "cnn", config), ("harness", "cnn", config))
@@ -95,6 +103,7 @@ def growth(pairs, data):
 PARTS = {
     "mlp": lambda *arguments: estimator("mlp", *arguments),
     "wide_deep": lambda *arguments: estimator("wide_deep", *arguments),
+    "turns": turns,
     "keras": keras,
     "workers": workers,
     "growth": growth,

@@ -37,7 +37,8 @@ def harness(workload, folder, config):
     )
     model = f"{Path(__file__).with_name('workloads.py')}:{workload.title().replace('_', '')}"
     run = eh.train("fashion_mnist" if workload == "cnn" else model, config, run_dir=folder)
-    validation = statistics.mean(timings[0][1:]) if timings else None  # Not of other processes.
+    later = timings[0][1:] if timings else []  # Other processes are not timed.
+    validation = statistics.mean(later) if later else None
     return {"metrics": run.metrics, "validation": validation, "seconds": run.seconds}
 
 
@@ -66,7 +67,8 @@ def train_and_evaluate(workload, folder, config):
     return {"metrics": metrics, "validation": statistics.mean(seconds[1:])}
 
 
-def bare_loop(workload, folder, config):
+def _bare_steps(workload, folder, config):
+    """Returns a function that takes 100 steps, and gives the seconds of one."""
     import tensorflow as tf
 
     v1, trial = tf.compat.v1, _trial(workload, config)
@@ -77,13 +79,41 @@ def bare_loop(workload, folder, config):
         spec = estimator.model_fn(*iterator.get_next(), "train", estimator.config)
         session = v1.Session(config=estimator.config.session_config)
         session.run([v1.global_variables_initializer(), iterator.initializer])
-        step, windows = session.make_callable(spec.train_op), []
-    for _ in range(11):
+        step = session.make_callable(spec.train_op)
+
+    def window():
         start = time.perf_counter()
         for _ in range(100):
             step()
-        windows.append((time.perf_counter() - start) / 100)
-    return {"step": statistics.median(windows)}
+        return (time.perf_counter() - start) / 100
+
+    return window
+
+
+def bare_loop(workload, folder, config):
+    window = _bare_steps(workload, folder, config)
+    return {"step": statistics.median(window() for _ in range(11))}
+
+
+def taking_turns(workload, folder, config):
+    """A run that lets a bare loop take 100 steps at each of its reports, 100 steps apart.
+
+    Both then meet the same spells of a machine whose speed drifts.
+    """
+    from estimator_harness.training.recorder import Recorder
+
+    window, report = _bare_steps(workload, f"{folder}-bare", config), Recorder.training
+    bare, ours, resumed_at = [], [], [time.perf_counter()]
+
+    def report_and_yield(*arguments, **keywords):
+        report(*arguments, **keywords)
+        ours.append((time.perf_counter() - resumed_at[-1]) / 100)
+        bare.append(window())
+        resumed_at.append(time.perf_counter())
+
+    Recorder.training = report_and_yield
+    harness(workload, folder, config)
+    return {"bare": statistics.median(bare[1:]), "ours": statistics.median(ours[1:])}
 
 
 def fit(workload, folder, config):
