@@ -102,9 +102,9 @@ def test_a_coordinator_cluster_is_refused_where_it_is_gone(monkeypatch):
         assert tf.estimator.RunConfig(train_distribute=strategy).train_distribute is strategy
 
 
-@pytest.mark.parametrize("version", ["2.14.1", "2.22.0", "3.0.0rc1"])
+@pytest.mark.parametrize("version", ["2.14.1", "2.23.0"])
 def test_an_unsupported_tensorflow_gets_the_fix(version):
-    with pytest.raises(eh.UsageError, match=r"runs on 2\.15 to 2\.21.*pip install"):
+    with pytest.raises(eh.UsageError, match=r"runs on 2\.15 to 2\.22.*pip install"):
         versions.check_tensorflow(version)
 
 

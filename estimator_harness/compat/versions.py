@@ -8,7 +8,7 @@ from importlib import metadata
 from estimator_harness.errors import UsageError
 
 OLDEST = (2, 15)
-NEWEST = (2, 21)
+NEWEST = (2, 22)
 LAST_WITH_ESTIMATOR = (2, 15)
 
 _DISTRIBUTIONS = ("tensorflow", "tensorflow-cpu", "tensorflow-macos", "tensorflow-aarch64")
