@@ -27,6 +27,7 @@ py_library(
         "__init__.py",
         "errors.py",
         "logs.py",
+        "scratch.py",
         "signals.py",
     ],
     imports = [".."],

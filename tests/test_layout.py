@@ -9,7 +9,7 @@ from support import ROOT, first_cells
 import estimator_harness as eh
 
 PACKAGE = ROOT / "estimator_harness"
-BASE = {"compat", "errors", "logs", "signals"}
+BASE = {"compat", "errors", "logs", "scratch", "signals"}
 
 PUBLIC = {
     eh: """EstimatorTrial HarnessError InvalidHP KerasTrial MetricReducer Run RunError RunHook

@@ -3,11 +3,9 @@
 import contextlib
 import dataclasses
 import signal
-import tempfile
-from pathlib import Path
 from typing import Any
 
-from estimator_harness import logs
+from estimator_harness import logs, scratch
 from estimator_harness.config import ranges
 from estimator_harness.config.schema import EarlyStopping
 from estimator_harness.distributed.collective import Rehearsal
@@ -50,10 +48,10 @@ def check(request: Request) -> TrialCheck:
         profile_steps=None,
     )
     request = dataclasses.replace(request, batches_to_check=VALIDATION_BATCHES)
-    with tempfile.TemporaryDirectory() as folder, logs.capture(to_screen=False) as log:
+    with scratch.temporary_folder() as folder, logs.capture(to_screen=False) as log:
 
         def varied(name: str, **changes: Any) -> Request:
-            changed, directory = dataclasses.replace(config, **changes), Path(folder, name)
+            changed, directory = dataclasses.replace(config, **changes), folder / name
             return dataclasses.replace(request, config=changed, directory=RunDirectory(directory))
 
         def trained(name: str, steps: int) -> Status:

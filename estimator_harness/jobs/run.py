@@ -12,12 +12,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from estimator_harness import logs
+from estimator_harness import logs, scratch
+from estimator_harness.compat import temporary_files
 from estimator_harness.config.determined import experiment
 from estimator_harness.distributed.collective import OneWorker
 from estimator_harness.errors import UsageError
-from estimator_harness.runs import checkpoints, files
-from estimator_harness.runs.directory import RunDirectory
+from estimator_harness.runs import checkpoints, files, lock
+from estimator_harness.runs.directory import RunDirectory, remove_unfinished_exports
 from estimator_harness.runs.progress import Validation
 from estimator_harness.runs.status import Status, choose_checkpoint, run_in, status_of
 from estimator_harness.trial import loading, user_flags
@@ -49,7 +50,7 @@ class Run(Status):
         directory = run_in(self)
         with _opened(directory, vars(self)["_model"], checkpoint) as (definition, wiring, step):
             estimator = definition.estimator
-            model_dir = Path(tempfile.mkdtemp(prefix="estimator-harness-"))
+            model_dir = Path(tempfile.mkdtemp(dir=scratch.folder()))
             fields = rebuild.fields_outside_run(estimator, wiring.config.seed, model_dir)
         vars(estimator).update(fields)
         flags = directory.read_record().model.flags
@@ -89,8 +90,24 @@ def export(
                 "The model has nothing to export. Give its trial build_serving_input_receiver_fns."
             )
         last = directory.checkpoints.progress(step).last_validation
-        with files.explaining_full_disk(output):
+        with files.explaining_full_disk(output), _exporting_to(output, exports.names, directory):
             return exports.export(output.absolute(), Validation(step, last.metrics if last else {}))
+
+
+def _exporting_to(
+    output: Path, names: list[str], directory: RunDirectory
+) -> contextlib.AbstractContextManager[None]:
+    """Removes what a killed `export` has left, unless it may be another's work in progress."""
+
+    def clean() -> None:
+        if not output.resolve().is_relative_to(directory.path.resolve()):
+            remove_unfinished_exports(p for name in names for p in (output / name).glob("temp-*"))
+
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"Can't write to {output}: {error.strerror}.") from None
+    return lock.share(output, if_alone=clean)
 
 
 @contextlib.contextmanager
@@ -98,7 +115,7 @@ def _opened(
     directory: RunDirectory, model: loading.Model | None, checkpoint: str | int
 ) -> Iterator[tuple[Definition, Wiring, int]]:
     """Builds a run's model as one worker, whatever number trained it."""
-    with logs.capture():
+    with logs.capture(), temporary_files.in_scratch():
         step = choose_checkpoint(directory, checkpoint)
         trial_class = _trial_class(directory, model)
         config = dataclasses.replace(directory.read_config(), workers=1, hosts=None)
@@ -108,9 +125,9 @@ def _opened(
 
         wiring = Wiring(config, OneWorker(), directory.path, step)
         flags = user_flags.as_recorded(directory.read_record().model.flags)
-        with flags, tempfile.TemporaryDirectory() as model_dir:
-            checkpoints.point_tensorflow_at(directory.checkpoints.prefix(step), Path(model_dir))
-            with rebuild.built(trial_class, wiring, Path(model_dir)) as definition:
+        with flags, scratch.temporary_folder() as model_dir:
+            checkpoints.point_tensorflow_at(directory.checkpoints.prefix(step), model_dir)
+            with rebuild.built(trial_class, wiring, model_dir) as definition:
                 yield definition, wiring, step
 
 

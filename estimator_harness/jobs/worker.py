@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 
 from estimator_harness import logs
+from estimator_harness.compat import temporary_files
 from estimator_harness.distributed.collective import Collective
 from estimator_harness.errors import HarnessError, RunError, UsageError, user_traceback
 from estimator_harness.jobs import admission
@@ -17,6 +18,7 @@ from estimator_harness.runs.progress import PRUNED, Validation
 from estimator_harness.signals import StopSignal
 
 
+@temporary_files.in_scratch()
 def work(request: Request, collective: Collective, stop: StopSignal, log: logs.Log) -> None:
     """The caller holds the run directory's lock."""
     directory, config, is_first = request.directory, request.config, collective.rank == 0

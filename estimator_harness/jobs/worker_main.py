@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 
-from estimator_harness import logs, signals
+from estimator_harness import logs, scratch, signals
 from estimator_harness.distributed import environment, supervisor
 from estimator_harness.distributed.channel import LauncherChannel
 from estimator_harness.errors import user_traceback
@@ -33,6 +33,7 @@ def main() -> None:
                 channel.send(outcome=supervisor.outcome_of(error, is_echo=horovod.is_echo(error)))
                 with contextlib.suppress(OSError):
                     sys.stdout.flush()
+                scratch.remove()
                 os._exit(1)  # Horovod's own exit would wait for the others.
             channel.send(outcome=supervisor.outcome_of(None))
             workers.close()

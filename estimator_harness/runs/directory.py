@@ -4,9 +4,10 @@ import abc
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from estimator_harness import scratch
 from estimator_harness.config import sources, text
 from estimator_harness.config.schema import Config
 from estimator_harness.errors import RunError, UsageError
@@ -22,6 +23,8 @@ class OwnedDirectory(abc.ABC):
 
     record_name: str
     kind: str
+    # The files that are replaced whole, as patterns.
+    _replaced: tuple[str, ...]
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         name = os.fspath(path)
@@ -68,7 +71,7 @@ class OwnedDirectory(abc.ABC):
         if not self.path.exists() or self.find_record() is not None:
             return
         # What a run leaves if it is killed before its first write, and what a new disk holds.
-        harmless = {self._lock.name, f".{self._record.name}{files.PARTIAL_SUFFIX}", "lost+found"}
+        harmless = {self._lock.name, files.partial_path(self._record).name, "lost+found"}
         if self._lock.exists() and any((self.path / "logs").glob("worker-*.log")):
             harmless.add("logs")  # Workers log from their start.
         others = sorted(set(os.listdir(self.path)) - harmless)
@@ -99,18 +102,34 @@ class OwnedDirectory(abc.ABC):
                     f"Can't write to the run directory {self.path}: {error.strerror}. "
                     "Choose another."
                 ) from None
+            stack.callback(self._remove_leftovers)
             yield
+
+    def _remove_leftovers(self) -> None:
+        """What killed processes have left: earlier ones, and this job's workers and trials."""
+        scratch.remove_abandoned()
+        for name in self._replaced:
+            for path in self.path.glob(str(files.partial_path(Path(name)))):
+                files.remove(path)
 
 
 class RunDirectory(OwnedDirectory):
     record_name = "run.json"
     kind = "run"
+    _replaced = (
+        *(record_name, "config.yaml", "checkpoint"),
+        *("checkpoints/*/manifest.json", "workers/*/checkpoint"),
+    )
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__(path)
         self.checkpoints = CheckpointStore(self.path)
         self.metrics = MetricsFile(self.path / "metrics.jsonl")
         self.exports = self.path / "exports"
+
+    def _remove_leftovers(self) -> None:
+        super()._remove_leftovers()
+        remove_unfinished_exports(self.exports.rglob("temp-*"))
 
     def worker_log(self, rank: int) -> Path:
         return self.log(f"worker-{rank}")
@@ -152,3 +171,10 @@ class RunDirectory(OwnedDirectory):
                 "from a backup, or start over in another run directory."
             )
         return step
+
+
+def remove_unfinished_exports(candidates: Iterable[Path]) -> None:
+    """Estimator writes an export as temp-VERSION, and renames it once it is whole."""
+    for path in list(candidates):
+        if re.fullmatch(r"temp-\d{10,}", path.name):
+            files.remove(path)

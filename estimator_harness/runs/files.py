@@ -5,13 +5,12 @@ import errno
 import io
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from estimator_harness.errors import DiskFull, HarnessError, UsageError
-
-PARTIAL_SUFFIX = ".partial"
 
 _NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
@@ -25,10 +24,20 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def remove(path: Path) -> None:
+    """Removes a file or a folder, if it can."""
+    with contextlib.suppress(OSError):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def partial_path(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
 @contextlib.contextmanager
 def replacing(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
     """Yields a file that takes the place of `path` once it is whole."""
-    partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    partial = partial_path(path)
     try:
         with partial.open("wb") as file:
             yield file
@@ -38,6 +47,33 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
     finally:
         partial.unlink(missing_ok=True)
     if durable:
+        sync(path.parent)
+
+
+@contextlib.contextmanager
+def _replacing_without_trace(path: Path) -> Iterator[IO[bytes]]:
+    """Like `replacing`, but on Linux the file has no name while it is written.
+
+    That is for the user's folders, where no resume comes to clear up after a kill.
+    """
+    with contextlib.ExitStack() as stack:
+        try:
+            own_files = os.open("/proc/self/fd", os.O_RDONLY)
+            stack.callback(os.close, own_files)
+            descriptor = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
+            stack.callback(os.close, descriptor)
+        except (OSError, AttributeError):
+            descriptor = None
+        if descriptor is None:
+            yield stack.enter_context(replacing(path))
+            return
+        with open(descriptor, "wb", closefd=False) as file:
+            yield file
+        os.fsync(descriptor)
+        partial = partial_path(path)
+        partial.unlink(missing_ok=True)
+        os.link(str(descriptor), partial, src_dir_fd=own_files)  # A link can't replace a file.
+        partial.replace(path)
         sync(path.parent)
 
 
@@ -60,7 +96,8 @@ def user_output(path: Path) -> Iterator[IO[str]]:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             is_stream = path.exists() and not path.is_file()  # A pipe can't be replaced.
-            file = stack.enter_context(path.open("wb") if is_stream else replacing(path.resolve()))
+            opened = path.open("wb") if is_stream else _replacing_without_trace(path.resolve())
+            file = stack.enter_context(opened)
         except OSError as error:
             raise UsageError(f"Can't write to {path}: {error.strerror}.") from None
         yield stack.enter_context(io.TextIOWrapper(file, "utf-8", "backslashreplace", newline=""))

@@ -5,7 +5,7 @@ import fcntl
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from estimator_harness.errors import UsageError
@@ -38,6 +38,20 @@ def hold(path: Path) -> Iterator[None]:
         if descriptor in _held_descriptors:
             _held_descriptors.remove(descriptor)
             os.close(descriptor)
+
+
+@contextlib.contextmanager
+def share(folder: Path, if_alone: Callable[[], None]) -> Iterator[None]:
+    """Marks a folder as being written to, having called `if_alone` if no one else had."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # Some file systems have no locks.
+            if _try_lock(descriptor, fcntl.LOCK_EX):
+                if_alone()
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def is_held(path: Path) -> bool:

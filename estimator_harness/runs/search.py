@@ -7,7 +7,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from estimator_harness.runs import progress
+from estimator_harness.runs import files, progress
 from estimator_harness.runs import record as states
 from estimator_harness.runs.directory import OwnedDirectory, RunDirectory
 from estimator_harness.runs.record import ModelRecord
@@ -79,6 +79,7 @@ class SearchRecord:
 class SearchDirectory(OwnedDirectory):
     record_name = "search.json"
     kind = "search"
+    _replaced = (record_name, "config.yaml", "best_config.yaml")
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__(path)
@@ -90,6 +91,15 @@ class SearchDirectory(OwnedDirectory):
     def questions(self, number: int | None) -> Path:
         """Scratch space, in which a trial asks whether to go on."""
         return self.path / "questions" / str(number)
+
+    def _remove_leftovers(self) -> None:
+        super()._remove_leftovers()
+        files.remove(self.questions(0).parent)
+        for path in self.path.glob("trials/*"):
+            trial = RunDirectory(path)
+            if not trial.is_in_use():  # One that was killed counts as failed, and is not resumed.
+                trial._remove_leftovers()
+                trial.checkpoints.clear_staging()
 
     def find_record(self) -> SearchRecord | None:
         def build(values: dict[str, Any]) -> SearchRecord:

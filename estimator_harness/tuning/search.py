@@ -139,5 +139,3 @@ def _recording_its_end(directory: SearchDirectory) -> Iterator[None]:
                 record.state, record.error = states.ending(error)
                 directory.write_record(record)
         raise
-    finally:
-        shutil.rmtree(directory.questions(0).parent, ignore_errors=True)

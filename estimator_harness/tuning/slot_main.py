@@ -15,7 +15,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
-from estimator_harness import logs, signals
+from estimator_harness import logs, scratch, signals
+from estimator_harness.compat import temporary_files
 from estimator_harness.distributed import supervisor
 from estimator_harness.errors import user_traceback
 from estimator_harness.jobs import admission, train
@@ -40,6 +41,7 @@ def main(descriptor: str, preload: str = _MODEL) -> None:
         if cause := _cause_not_to_fork(files_before):
             less = _TENSORFLOW if preload == _MODEL else _NOTHING
             search.send({"note": f"Each trial imports the {preload} anew, because {cause}."})
+            scratch.remove()
             os.execv(sys.executable, [sys.executable, "-m", __spec__.name, descriptor, less])
     os.set_inheritable(search.fileno(), False)
     with contextlib.suppress(EOFError, OSError):
@@ -47,9 +49,11 @@ def main(descriptor: str, preload: str = _MODEL) -> None:
             message = search.recv()
             if "trial" in message:
                 search.send({"exit_status": _fork(search, message)})
+    scratch.remove()
     os._exit(0)
 
 
+@temporary_files.in_scratch()
 def _introduce_model(search: Connection) -> None:
     try:
         train.is_launched_worker = True
@@ -60,6 +64,7 @@ def _introduce_model(search: Connection) -> None:
         train.is_launched_worker = False
     except BaseException as error:
         search.send({"refusal": supervisor.outcome_of(error)})
+        scratch.remove()
         os._exit(1)
     search.send({"model": dataclasses.asdict(model)})
 
@@ -113,6 +118,7 @@ def _run_trial(search: Connection, message: dict[str, Any]) -> NoReturn:
         with contextlib.suppress(OSError):
             sys.stdout.flush()
             sys.stderr.flush()
+        scratch.remove()
         os._exit(0)  # What the model's import has set up for the exit is the other trials' too.
 
 
