@@ -9,18 +9,23 @@ the file, while `sys.stderr` keeps leading to the screen.
 """
 
 import contextlib
+import errno
 import faulthandler
+import functools
 import logging
 import os
 import re
 import shutil
+import stat
 import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+import wrapt
 
 logger = logging.getLogger("estimator_harness")
 
@@ -54,6 +59,56 @@ class Log:
 def write_to_file(text: str) -> None:
     with contextlib.suppress(OSError):  # A full disk is reported where it matters: on a save.
         os.write(2, f"{text}\n".encode(errors="backslashreplace"))
+
+
+class Tolerant(wrapt.ObjectProxy):
+    """A stream that drops its text once its terminal or pipe has closed, and so costs no work."""
+
+    def write(self, text: str) -> int:
+        with self._dropping():
+            self.__wrapped__.write(text)
+        return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
+
+    def flush(self) -> None:
+        with self._dropping():
+            self.__wrapped__.flush()
+
+    @contextlib.contextmanager
+    def _dropping(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            is_terminal = stat.S_ISCHR(os.fstat(self.fileno()).st_mode)  # `isatty` fails by now.
+            if not (
+                isinstance(error, ConnectionError) or (error.errno == errno.EIO and is_terminal)
+            ):
+                raise
+            with open(os.devnull, "wb") as nowhere:  # Or Python's last flush would fail too.
+                os.dup2(nowhere.fileno(), self.fileno(), os.get_inheritable(self.fileno()))
+
+
+@contextlib.contextmanager
+def tolerant_stdout() -> Iterator[None]:
+    """Keeps a `print` from failing because no one reads it any more."""
+    if sys.stdout is None or sys.stdout is not sys.__stdout__:
+        yield
+        return
+    original, tolerant = sys.stdout, Tolerant(sys.stdout)
+    sys.stdout = tolerant
+    try:
+        yield
+    finally:
+        if sys.stdout is tolerant:
+            sys.stdout = original
+        with contextlib.suppress(OSError, ValueError):
+            tolerant.flush()
+
+
+def print_to_stderr(text: str) -> None:
+    print(text, file=Tolerant(sys.stderr), flush=True)
 
 
 class _FileHandler(logging.Handler):
@@ -106,14 +161,19 @@ def capture(*, to_screen: bool = True) -> Iterator[Log]:
             _active = None
 
 
+@functools.cache
+def _screen_descriptor() -> int:
+    """One for all captures, never closed: the user's progress bar or handler may still hold it."""
+    return os.dup(2)
+
+
 @contextlib.contextmanager
 def _screen_on_its_own_descriptor() -> Iterator[None]:
     original = sys.stderr
-    original.flush()
-    descriptor = os.dup(2)
-    # Left open for good: a progress bar or handler of the user's may still hold the stream.
-    screen = open(  # noqa: SIM115
-        descriptor, "w", buffering=1, errors="backslashreplace", closefd=False
+    Tolerant(original).flush()
+    descriptor = os.dup2(2, _screen_descriptor(), inheritable=False)
+    screen = Tolerant(
+        open(descriptor, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
     )
     reports_crashes = not faulthandler.is_enabled()
     if reports_crashes:

@@ -1,4 +1,4 @@
-"""SIGINT and SIGTERM: the first asks for a clean stop, and the second exits at once.
+"""Signals: the first asks for a clean stop, and a later SIGINT or SIGTERM exits at once.
 
 with signals.handled() as stop:   # a signal raises Interrupted here...
     with stop.deferred():         # ...and here only sets stop.signal_number
@@ -7,14 +7,26 @@ with signals.handled() as stop:   # a signal raises Interrupted here...
 
 import contextlib
 import os
+import re
+import select
 import signal
 import threading
+import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+from estimator_harness import scratch
 from estimator_harness.errors import Interrupted
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# GNU timeout, for one, signals both a process and its group. That is one request.
+REPEAT_SECS = 0.3
+
+_TERMINATING = (signal.SIGINT, signal.SIGTERM)
+# From a closed terminal, or a scheduler's notice. `nohup` and the user's own handlers come first.
+_NOTICES = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+STOP_SIGNALS = (*_TERMINATING, *_NOTICES)
+_END_OF_WATCH = b"\0"
 
 
 class StopSignal:
@@ -31,9 +43,10 @@ class StopSignal:
             self._deferrals -= 1
 
     def receive(self, signal_number: int, frame: Any = None) -> None:
-        self.signal_number = signal_number
-        if not self._deferrals:
-            raise Interrupted(signal_number)
+        if self.signal_number is None:  # Raising again would break off the clean-up.
+            self.signal_number = signal_number
+            if not self._deferrals:
+                raise Interrupted(signal_number)
 
 
 @contextlib.contextmanager
@@ -42,36 +55,92 @@ def handled() -> Iterator[StopSignal]:
     if threading.current_thread() is not threading.main_thread():
         yield stop  # Only the main thread may handle signals.
         return
-    previous = {number: signal.signal(number, stop.receive) for number in _SIGNALS}
+    numbers = [*_TERMINATING, *filter(_is_unclaimed, _NOTICES)]
+    previous = {number: signal.getsignal(number) for number in numbers}
     # A Python handler waits for TensorFlow to return. This descriptor is written at once.
     read_end, write_end = os.pipe()
     os.set_blocking(write_end, False)
     previous_descriptor = signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
-    threading.Thread(target=_exit_on_second_signal, args=[read_end], daemon=True).start()
+    watcher = threading.Thread(target=_watch, args=[read_end, previous_descriptor], daemon=True)
+    watcher.start()
     try:
+        for number in numbers:
+            signal.signal(number, stop.receive)
         yield stop
     finally:
-        signal.set_wakeup_fd(previous_descriptor)
-        os.close(write_end)
-        for number, handler in previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        with stop.deferred():
+            if watcher.is_alive():  # Not so in a forked child.
+                os.write(write_end, _END_OF_WATCH)
+                watcher.join()  # Which outlasts the repeats, so none reaches the caller's handler.
+            signal.set_wakeup_fd(previous_descriptor)
+            os.close(write_end)
+            os.close(read_end)
+            for number, handler in previous.items():
+                if _is_ours(number):
+                    signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
-def _exit_on_second_signal(descriptor: int) -> None:
-    count = 0
-    with open(descriptor, "rb", buffering=0) as pipe:
-        while byte := pipe.read(1):
-            count += byte[0] in _SIGNALS
-            if count == 2:
-                os._exit(128 + byte[0])
+def disregard() -> None:
+    """For a helper process, which a scheduler signals too, and which its parent ends."""
+    for number in (signal.SIGTERM, *filter(_is_unclaimed, _NOTICES)):
+        signal.signal(number, _do_nothing)  # SIG_IGN would look like `nohup` to its children.
+
+
+def ignore_notices() -> None:
+    """For a process that is on its way out: SIGXCPU comes again every second."""
+    for number in filter(_is_unclaimed, _NOTICES):
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _do_nothing(signal_number: int, frame: Any) -> None:
+    pass
+
+
+def _is_unclaimed(number: int) -> bool:
+    handler = signal.getsignal(number)
+    if handler is not signal.SIG_DFL:
+        return handler is _do_nothing or _is_handled(number)
+    # Python doesn't know of a handler that C code has set, such as `faulthandler.register`.
+    with contextlib.suppress(OSError):
+        if caught := re.search(rb"SigCgt:\s*(\w+)", Path("/proc/self/status").read_bytes()):
+            return not int(caught[1], 16) >> (number - 1) & 1
+    return True
+
+
+def _is_handled(number: int) -> bool:
+    return isinstance(getattr(signal.getsignal(number), "__self__", None), StopSignal)
+
+
+def _is_ours(number: int) -> bool:
+    return number in _TERMINATING or (number in _NOTICES and _is_handled(number))
+
+
+def _watch(descriptor: int, callers_descriptor: int) -> None:
+    """Exits on a second request. The caller's own signals go on to it, as asyncio needs."""
+    pending = select.poll()
+    pending.register(descriptor, select.POLLIN)
+    is_stopping, numbers = False, b""
+    while _END_OF_WATCH not in numbers:
+        numbers = os.read(descriptor, 4096)
+        if is_stopping:
+            for number in set(numbers).intersection(_TERMINATING):
+                scratch.remove()
+                os._exit(128 + number)
+        elif is_stopping := any(map(_is_ours, numbers)):
+            # Not by the time of reading: a busy interpreter would make a repeat look late.
+            time.sleep(REPEAT_SECS)
+            numbers += os.read(descriptor, 4096) if pending.poll(0) else b""
+        if callers_descriptor >= 0:
+            with contextlib.suppress(OSError):
+                os.write(callers_descriptor, bytes(n for n in numbers if n and not _is_ours(n)))
 
 
 def _forget_in_child() -> None:
     """A forked data loader's signals must not count as the run's."""
-    if isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), StopSignal):
+    if taken := [*filter(_is_handled, STOP_SIGNALS)]:
         signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # The run still needs it for its last step.
+        for number in taken:  # The run still needs the loader for its last step.
+            signal.signal(number, signal.SIG_DFL if number == signal.SIGTERM else signal.SIG_IGN)
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

@@ -18,7 +18,7 @@ def run_target(launcher: str, target: dict[str, Any]) -> NoReturn:
     runfiles = Path(os.path.abspath(launcher).removesuffix(target["launcher"]))
     sys.argv[0] = target["name"]
     job = _test if "steps" in target else _binary
-    sys.exit(main.exit_status(lambda: job(runfiles, target)))
+    main.exit_after(lambda: job(runfiles, target))
 
 
 def _load(runfiles: Path, target: dict[str, Any]) -> loading.ModelSource:

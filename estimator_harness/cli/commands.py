@@ -76,10 +76,11 @@ def _carry_out(job: Callable[[Request], None], request: Request) -> None:
     except Interrupted:
         if is_first:
             with contextlib.suppress(UsageError):  # It had not written anything.
-                print(summaries.interruption(status_of(request.directory.path)), file=sys.stderr)
+                logs.print_to_stderr(summaries.interruption(status_of(request.directory.path)))
         raise
     if is_first:
-        status(str(request.directory.path))
+        with logs.tolerant_stdout():
+            status(str(request.directory.path))
 
 
 def status(run_dir: str, /, *, json: bool = False) -> None:

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from absl import flags
 
+from estimator_harness import logs, signals
 from estimator_harness.cli import parsing
 from estimator_harness.cli.commands import COMMANDS
 from estimator_harness.compat import versions
@@ -26,12 +27,20 @@ _EXEC_SUMMARY = "Run an unedited Estimator script, with its own arguments."
 
 
 def run() -> NoReturn:
-    sys.exit(exit_status(lambda: dispatch(sys.argv[1:])))
+    exit_after(lambda: dispatch(sys.argv[1:]))
 
 
 def main(trial: type[EstimatorTrial]) -> NoReturn:
     """Makes a model's file a binary: it trains, or runs the command that it is given."""
-    sys.exit(exit_status(lambda: dispatch(sys.argv[1:], trial)))
+    exit_after(lambda: dispatch(sys.argv[1:], trial))
+
+
+def exit_after(job: Callable[[], int | None]) -> NoReturn:
+    status = exit_status(job)
+    if status - 128 in signals.STOP_SIGNALS:
+        signals.ignore_notices()
+        logs.Tolerant(sys.stdout).flush()
+    sys.exit(status)
 
 
 def exit_status(job: Callable[[], int | None]) -> int:
@@ -40,7 +49,7 @@ def exit_status(job: Callable[[], int | None]) -> int:
         sys.stdout.flush()
         return status
     except HarnessError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        logs.print_to_stderr(f"Error: {error}")
         return error.exit_status
     except Interrupted as interruption:
         return interruption.exit_status
@@ -49,7 +58,7 @@ def exit_status(job: Callable[[], int | None]) -> int:
     except Exception as error:
         if isinstance(error, BrokenPipeError) and _stdout_is_gone():
             return 128 + signal.SIGPIPE
-        print(user_traceback(error), file=sys.stderr)
+        logs.print_to_stderr(user_traceback(error))
         return 1
 
 

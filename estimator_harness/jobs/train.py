@@ -23,7 +23,7 @@ is_launched_worker = False
 def train(model: Model, config: Source | None = None, *, run_dir: str | os.PathLike[str]) -> Run:
     """Trains a model, or goes on with the run that is in `run_dir`.
 
-    After a clean stop, SIGINT raises KeyboardInterrupt and SIGTERM raises SystemExit.
+    After a clean stop, SIGINT raises KeyboardInterrupt and any other signal SystemExit.
 
     Args:
         model: A trial class, or any MODEL that the `train` command takes.

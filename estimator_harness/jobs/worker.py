@@ -19,6 +19,7 @@ from estimator_harness.signals import StopSignal
 
 
 @temporary_files.in_scratch()
+@logs.tolerant_stdout()
 def work(request: Request, collective: Collective, stop: StopSignal, log: logs.Log) -> None:
     """The caller holds the run directory's lock."""
     directory, config, is_first = request.directory, request.config, collective.rank == 0

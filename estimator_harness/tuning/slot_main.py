@@ -29,8 +29,8 @@ _LOOP_MODULES = ("training.trainer", "training.rebuild", "serving.exports")
 
 def main(descriptor: str, preload: str = _MODEL) -> None:
     search = Connection(int(descriptor))
-    # A scheduler signals every process. The search and the trial see to it.
-    signal.signal(signal.SIGTERM, lambda *_: None)
+    signals.disregard()  # The search and the trial see to them.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)
     files_before = _open_files()
     if preload == _MODEL:
         _introduce_model(search)
@@ -42,6 +42,7 @@ def main(descriptor: str, preload: str = _MODEL) -> None:
             less = _TENSORFLOW if preload == _MODEL else _NOTHING
             search.send({"note": f"Each trial imports the {preload} anew, because {cause}."})
             scratch.remove()
+            signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)  # Handlers don't last.
             os.execv(sys.executable, [sys.executable, "-m", __spec__.name, descriptor, less])
     os.set_inheritable(search.fileno(), False)
     with contextlib.suppress(EOFError, OSError):
