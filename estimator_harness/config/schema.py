@@ -162,6 +162,7 @@ class Config:
     threads: int | None = _key(None, _integer(1, MAX_WORKERS), fixed=True)
     profile_steps: list[int] | None = _key(None, _step_range)
     search: Search = _section("search")
+    # Last, so that a recorded config that is cut short lacks it.
     determined: dict[Any, Any] = _key(dict, _mapping)
 
     def __post_init__(self) -> None:

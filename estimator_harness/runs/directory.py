@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from estimator_harness import scratch
-from estimator_harness.config import sources, text
+from estimator_harness.config import recorded, text
 from estimator_harness.config.schema import Config
 from estimator_harness.errors import RunError, UsageError
 from estimator_harness.runs import files, lock
@@ -54,7 +54,8 @@ class OwnedDirectory(abc.ABC):
 
     def read_config(self) -> Config:
         """The defaults, for a job that was killed between its record and its config."""
-        return sources.resolve([self._config] if self._config.exists() or self._has_work() else [])
+        is_due = self._config.exists() or self._has_work()
+        return recorded.read(self._config) if is_due else Config()
 
     def _has_work(self) -> bool:
         return any((self.path / name).exists() for name in ("checkpoints", "trials"))

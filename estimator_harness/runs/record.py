@@ -72,7 +72,9 @@ def read_versioned(
         text = path.read_bytes()
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return None
-    if format_name.encode() not in text:
+    # A crash of the file system leaves a file short, or pads it with zeros.
+    written, opening = text.rstrip(b"\0 \r\n"), f'{{\n  "format": "{format_name}"'.encode()
+    if format_name.encode() not in text and not opening.startswith(written):
         return None
     try:
         values = json.loads(text)
@@ -81,7 +83,12 @@ def read_versioned(
         if version <= FORMAT_VERSION:
             return build(values)
     except (ValueError, KeyError, TypeError) as error:
-        raise RunError(f"{path} is damaged ({error}). Restore it from a backup.") from None
+        is_short = isinstance(error, ValueError) and not written.endswith(b"\n}")
+        cause = "it is empty" if not written else "it is cut short" if is_short else error
+        raise RunError(
+            f"{path} is damaged ({cause}). Restore it from a backup, or start over in another "
+            "run directory; warm_start can bring the weights from a checkpoint's prefix."
+        ) from None
     raise UsageError(
         f"{path.parent} has format version {version}, and this release reads up to "
         f"{FORMAT_VERSION}. Upgrade estimator-harness."

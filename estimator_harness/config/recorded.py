@@ -1,0 +1,45 @@
+"""Reads the config that a run has recorded, in which a missing key is damage and no default."""
+
+from pathlib import Path
+from typing import Any
+
+from estimator_harness.config import sources
+from estimator_harness.config.schema import Config
+from estimator_harness.errors import RunError, UsageError
+
+# What every release has written. A key that is added later does not belong here.
+_FIRST_KEYS = (
+    *("hyperparameters", "data", "seed", "deterministic", "max_steps", "validate_every"),
+    *("validation_steps", "input_resume", "checkpoint_every", "checkpoint_every_secs", "metric"),
+    *("mode", "keep_latest", "keep_best", "early_stopping", "warm_start", "workers", "hosts"),
+    *("max_restarts", "worker_timeout_secs", "accumulate_steps", "gradient_compression"),
+    *("precision", "loss_scale", "graph_rewrite", "profile_steps"),
+)
+# These came together, and `determined` ends the file.
+_SEARCH_KEYS = ("threads", "search", "determined")
+
+
+def read(path: Path) -> Config:
+    try:
+        values = sources.read(path)
+    except UsageError as error:
+        raise _damaged(path, str(error).rstrip(".")) from None
+    if not values:
+        raise _damaged(path, "it is empty")
+    if missing := _missing_keys(values):
+        raise _damaged(path, f"it is cut short, or has lost the key '{missing[0]}'")
+    return sources.resolve([values])
+
+
+def _missing_keys(values: dict[Any, Any]) -> list[str]:
+    expected = _FIRST_KEYS + (_SEARCH_KEYS if values.keys() & _SEARCH_KEYS else ())
+    missing = [key for key in expected if key not in values]
+    return missing + [key for key in ("seed", "determined") if values.get(key, 0) is None]
+
+
+def _damaged(path: Path, cause: str) -> RunError:
+    return RunError(
+        f"{path} is damaged ({cause}), so the config that the work there was done with is not "
+        "known. Restore it from a backup, or start over in another run directory; warm_start can "
+        "bring the weights from a checkpoint's prefix."
+    )
