@@ -53,30 +53,49 @@ class Exports:
         return self.export(self._directory.exports, progress.last_validation, progress)
 
     def export(
-        self, root: Path, validation: Validation, progress: Progress | None = None
+        self,
+        root: Path,
+        validation: Validation,
+        progress: Progress | None = None,
+        *,
+        prefix: str | None = None,
     ) -> dict[str, Path]:
-        """Exports one step's checkpoint, but for what `progress` has a BestExporter choose."""
+        """Exports one step's checkpoint, but for what `progress` has a BestExporter choose.
+
+        Args:
+            prefix: Where that checkpoint is, if not in the run directory.
+        """
         chosen = progress.chosen_for_export if progress else {}
         for name, serving_fn in self._definition.serving_fns.items():
             with seeding.apart_from_training(self._wiring.config.seed):
                 self._definition.estimator.export_saved_model(
                     str(root / name),
                     serving_fn,
-                    checkpoint_path=self._directory.checkpoints.prefix(validation.step),
+                    checkpoint_path=prefix or self._directory.checkpoints.prefix(validation.step),
                 )
         for exporter in self._exporters:
-            self._run(exporter, root, chosen.get(exporter.name, validation), final=True)
+            self._run(
+                exporter, root, chosen.get(exporter.name, validation), final=True, prefix=prefix
+            )
         found = {name: _newest_version(root / name) for name in self.names}
         exports = {name: folder for name, folder in found.items() if folder}
         for name, folder in exports.items():
             _warn_if_it_needs_python(name, folder)
         return exports
 
-    def _run(self, exporter: Any, root: Path, validation: Validation, *, final: bool) -> None:
+    def _run(
+        self,
+        exporter: Any,
+        root: Path,
+        validation: Validation,
+        *,
+        final: bool,
+        prefix: str | None = None,
+    ) -> None:
         arguments = {
             "estimator": self._definition.estimator,
             "export_path": str(root / exporter.name),
-            "checkpoint_path": self._directory.checkpoints.prefix(validation.step),
+            "checkpoint_path": prefix or self._directory.checkpoints.prefix(validation.step),
             "eval_result": _eval_result(validation),
             "is_the_final_export": final,
         }
