@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from estimator_harness.errors import RunError, UsageError, suggest
-from estimator_harness.runs.status import Status, choose_checkpoint, run_in
+from estimator_harness.runs.status import Status, pinned_checkpoint, run_in
 
 Array = np.ndarray[Any, Any]
 # Keys, and for each of some columns (the vectors, or a slot's name) the keys' rows.
@@ -111,10 +111,12 @@ def read_table(
     Args:
         run: An `eh.Run`, or a run directory.
     """
-    directory = run_in(run)
-    folder = table_folder(
-        directory.checkpoints.folder(choose_checkpoint(directory, checkpoint)), name
-    )
+    with pinned_checkpoint(run_in(run), checkpoint) as pinned:
+        return _read_sorted(pinned.folder, name)
+
+
+def _read_sorted(checkpoint: Path, name: str) -> tuple[Array, Array]:
+    folder = table_folder(checkpoint, name)
     names = os.listdir(folder.parent) if folder.parent.is_dir() else []
     if name not in names:
         raise UsageError(

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import shutil
-import tempfile
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,9 +16,10 @@ from estimator_harness.config.determined import experiment
 from estimator_harness.distributed.collective import OneWorker
 from estimator_harness.errors import UsageError
 from estimator_harness.runs import checkpoints, files, lock
+from estimator_harness.runs.checkpoints import Checkpoint
 from estimator_harness.runs.directory import RunDirectory, remove_unfinished_exports
 from estimator_harness.runs.progress import Validation
-from estimator_harness.runs.status import Status, choose_checkpoint, run_in, status_of
+from estimator_harness.runs.status import Status, pinned_checkpoint, run_in, status_of
 from estimator_harness.trial import loading, user_flags
 
 if TYPE_CHECKING:
@@ -42,21 +41,24 @@ class Run(Status):
     def estimator(self, checkpoint: str | int = "latest") -> tf.estimator.Estimator:
         """The model's Estimator, with the weights of `best`, `latest` or a kept step.
 
-        Its model_dir is a temporary folder, so nothing that it does changes the run.
+        Its model_dir is a temporary folder, so nothing that it does changes the run. It keeps
+        its weights even if the run goes on and prunes that checkpoint.
         """
         from estimator_harness.compat import estimators
         from estimator_harness.training import rebuild
 
         directory = run_in(self)
-        with _opened(directory, vars(self)["_model"], checkpoint) as (definition, wiring, step):
-            estimator = definition.estimator
-            model_dir = Path(tempfile.mkdtemp(dir=scratch.folder()))
-            fields = rebuild.fields_outside_run(estimator, wiring.config.seed, model_dir)
+        with contextlib.ExitStack() as stack:
+            pinned = stack.enter_context(pinned_checkpoint(directory, checkpoint))
+            model_dir = stack.enter_context(scratch.temporary_folder())
+            with _opened(directory, vars(self)["_model"], pinned) as (definition, wiring):
+                estimator = definition.estimator
+                fields = rebuild.fields_outside_run(estimator, wiring.config.seed, model_dir)
+            weakref.finalize(estimator, stack.pop_all().close)
         vars(estimator).update(fields)
         flags = directory.read_record().model.flags
         estimators.call_model_fn_in(estimator, lambda: user_flags.as_recorded(flags))
-        weakref.finalize(estimator, shutil.rmtree, model_dir, ignore_errors=True)
-        checkpoints.point_tensorflow_at(directory.checkpoints.prefix(step), model_dir)
+        checkpoints.point_tensorflow_at(pinned.prefix, model_dir)
         return estimator
 
 
@@ -68,12 +70,16 @@ def load_run(run_dir: str | os.PathLike[str], model: loading.Model | None = None
 def evaluate(
     directory: RunDirectory, model: loading.Model | None, checkpoint: str | int
 ) -> Validation:
-    with _opened(directory, model, checkpoint) as (definition, wiring, step):
+    with (
+        logs.capture(),
+        pinned_checkpoint(directory, checkpoint) as pinned,
+        _opened(directory, model, pinned) as (definition, wiring),
+    ):
         from estimator_harness.training import validation
 
         with contextlib.closing(validation.Validator(definition, wiring)) as validator:
-            values = validator.validate(directory.checkpoints.prefix(step))
-        return Validation(step, validation.recorded_metrics(values))
+            values = validator.validate(pinned.prefix)
+        return Validation(pinned.step, validation.recorded_metrics(values))
 
 
 def export(
@@ -81,7 +87,11 @@ def export(
 ) -> dict[str, Path]:
     if output.exists() and not output.is_dir():
         raise UsageError(f"The output {output} is a file. Choose a folder.")
-    with _opened(directory, model, checkpoint) as (definition, wiring, step):
+    with (
+        logs.capture(),
+        pinned_checkpoint(directory, checkpoint) as pinned,
+        _opened(directory, model, pinned) as (definition, wiring),
+    ):
         from estimator_harness.serving.exports import Exports
 
         exports = Exports(definition, wiring, directory)
@@ -89,9 +99,10 @@ def export(
             raise UsageError(
                 "The model has nothing to export. Give its trial build_serving_input_receiver_fns."
             )
-        last = directory.checkpoints.progress(step).last_validation
+        last = pinned.progress.last_validation
+        validation = Validation(pinned.step, last.metrics if last else {})
         with files.explaining_full_disk(output), _exporting_to(output, exports.names, directory):
-            return exports.export(output.absolute(), Validation(step, last.metrics if last else {}))
+            return exports.export(output.absolute(), validation, prefix=pinned.prefix)
 
 
 def _exporting_to(
@@ -112,23 +123,22 @@ def _exporting_to(
 
 @contextlib.contextmanager
 def _opened(
-    directory: RunDirectory, model: loading.Model | None, checkpoint: str | int
-) -> Iterator[tuple[Definition, Wiring, int]]:
+    directory: RunDirectory, model: loading.Model | None, checkpoint: Checkpoint
+) -> Iterator[tuple[Definition, Wiring]]:
     """Builds a run's model as one worker, whatever number trained it."""
     with logs.capture(), temporary_files.in_scratch():
-        step = choose_checkpoint(directory, checkpoint)
         trial_class = _trial_class(directory, model)
         config = dataclasses.replace(directory.read_config(), workers=1, hosts=None)
 
         from estimator_harness.training import rebuild
         from estimator_harness.trial.wiring import Wiring
 
-        wiring = Wiring(config, OneWorker(), directory.path, step)
+        wiring = Wiring(config, OneWorker(), directory.path, checkpoint.step)
         flags = user_flags.as_recorded(directory.read_record().model.flags)
         with flags, scratch.temporary_folder() as model_dir:
-            checkpoints.point_tensorflow_at(directory.checkpoints.prefix(step), model_dir)
+            checkpoints.point_tensorflow_at(checkpoint.prefix, model_dir)
             with rebuild.built(trial_class, wiring, model_dir) as definition:
-                yield definition, wiring, step
+                yield definition, wiring
 
 
 def _trial_class(directory: RunDirectory, model: loading.Model | None) -> Any:

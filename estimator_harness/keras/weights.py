@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from estimator_harness.errors import UsageError
 from estimator_harness.keras.tracing import Twins, eagerly, variables_of
-from estimator_harness.runs.status import Status, choose_checkpoint, run_in
+from estimator_harness.runs.status import Status, pinned_checkpoint, run_in
 from estimator_harness.trial import compiling
 
 # The weights' names in the model's order, as UTF-8. A model that is built a second time in one
@@ -37,11 +37,13 @@ def load_weights(
     """
     compiling.check_model(model, "The model to load into")
     directory = run_in(run)
-    reader = tf.train.load_checkpoint(
-        directory.checkpoints.prefix(choose_checkpoint(directory, checkpoint))
-    )
+    with pinned_checkpoint(directory, checkpoint) as pinned:
+        return _load(model, tf.train.load_checkpoint(pinned.prefix), directory.path)
+
+
+def _load(model: Any, reader: Any, run_dir: os.PathLike[str]) -> Any:
     if not reader.has_tensor(_ORDER):
-        raise UsageError(f"The run in {directory.path} did not train a model of the Keras bridge.")
+        raise UsageError(f"The run in {run_dir} did not train a model of the Keras bridge.")
     if not model.built:
         raise UsageError("The model has no weights yet. Call it on one batch first.")
     saved, variables = reader.get_tensor(_ORDER).tobytes().decode().split(), _weights(model)

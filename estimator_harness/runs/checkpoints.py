@@ -3,17 +3,24 @@
     folder = store.stage(step)       # write anything into it
     store.commit(step, progress)     # checksum, sync, and rename it into checkpoints/
 
+    with store.pinned(step) as checkpoint:   # readable even if the run prunes it meanwhile
+        ...
+
 A folder's files never change after the commit. Its manifest, which also holds the run's
 progress, is replaced when more happens at the same step.
 """
 
+import contextlib
+import dataclasses
 import hashlib
 import json
 import os
 import shutil
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from estimator_harness import scratch
 from estimator_harness.errors import RunError
 from estimator_harness.logs import logger
 from estimator_harness.runs import files
@@ -22,9 +29,26 @@ from estimator_harness.runs.progress import Progress
 VARIABLES = "model.ckpt"
 _MANIFEST = "manifest.json"
 
+_Result = TypeVar("_Result")
+
 
 class DamagedCheckpoint(RunError):
     pass
+
+
+class PrunedCheckpoint(RunError):
+    """The run has removed a checkpoint since it was listed. Its reader chooses again."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    folder: Path
+    progress: Progress
+
+    @property
+    def prefix(self) -> str:
+        return str(self.folder / VARIABLES)
 
 
 class CheckpointStore:
@@ -102,18 +126,56 @@ class CheckpointStore:
             if _sha256(path) != checksum:
                 raise self._damaged(step, f"{name} does not match its checksum")
 
+    @contextlib.contextmanager
+    def pinned(self, step: int) -> Iterator[Checkpoint]:
+        """A verified checkpoint, as links or copies outside the run, which is only read."""
+        with scratch.temporary_folder() as folder:
+            store = CheckpointStore(folder)
+            if not self._link_or_copy(step, store.folder(step)):
+                files.remove(store.folder(step))
+                store = self  # With no room for a copy, reading in place is the best there is.
+            store.verify(step)
+            yield Checkpoint(step, store.folder(step), store.progress(step))
+
+    def _link_or_copy(self, step: int, folder: Path) -> bool:
+        """Returns whether there was room."""
+        for name in (_MANIFEST, *self.checksums(step)):
+            source, target = (self.folder(step) / name).resolve(), folder / name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                with contextlib.suppress(OSError):  # Another file system, or another's file.
+                    os.link(source, target)
+                    continue
+                if 2 * source.stat().st_size > shutil.disk_usage(folder).free:
+                    return False
+                shutil.copyfile(source, target)
+            except OSError:
+                if source.is_file():
+                    return False
+                raise self._damaged(step, f"{name} is missing") from None
+        return True
+
     def latest_whole(self) -> int | None:
         """The newest step that verifies, or None if there are no checkpoints at all."""
+
+        def verified(step: int) -> int:
+            self.verify(step)
+            return step
+
+        return self.read_latest(verified)
+
+    def read_latest(self, read: Callable[[int], _Result]) -> _Result | None:
+        """What `read` returns for the newest step that it does not find damaged."""
         problems: list[str] = []
         for step in reversed(self.steps()):
             try:
-                self.verify(step)
+                result = read(step)
             except DamagedCheckpoint as damage:
                 problems.append(str(damage))
                 continue
             for problem in problems:
                 logger.warning("%s Falling back to the checkpoint of step %d.", problem, step)
-            return step
+            return result
         if problems:
             raise RunError(
                 f"No checkpoint in {self._root} is whole. {' '.join(problems)} "
@@ -140,7 +202,9 @@ class CheckpointStore:
             pass
         raise self._damaged(step, f"{_MANIFEST} does not match its checksum")
 
-    def _damaged(self, step: int, cause: str) -> DamagedCheckpoint:
+    def _damaged(self, step: int, cause: str) -> RunError:
+        if not os.path.lexists(self.folder(step)):
+            return PrunedCheckpoint(f"The checkpoint of step {step} is gone.")
         return DamagedCheckpoint(f"The checkpoint of step {step} is damaged: {cause}.")
 
 

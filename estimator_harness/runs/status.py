@@ -3,12 +3,18 @@
 import contextlib
 import dataclasses
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from estimator_harness.config.schema import Config
 from estimator_harness.errors import UsageError
 from estimator_harness.runs import record as states
-from estimator_harness.runs.checkpoints import DamagedCheckpoint
+from estimator_harness.runs.checkpoints import (
+    Checkpoint,
+    CheckpointStore,
+    DamagedCheckpoint,
+    PrunedCheckpoint,
+)
 from estimator_harness.runs.directory import RunDirectory
 from estimator_harness.runs.progress import Progress
 from estimator_harness.runs.search import SearchDirectory, SearchRecord
@@ -65,7 +71,7 @@ def read_status(directory: RunDirectory) -> Status:
     was_in_use = directory.is_in_use()
     record = directory.read_record()
     state = _state(record.state, was_in_use, directory.is_in_use())
-    saved_step, saved = _newest_readable(directory)
+    steps, saved_step, saved = _saved_state(directory.checkpoints)
     step, last = saved.step, saved.last_validation
     metrics = last.metrics if last else {}
     if state == states.RUNNING:
@@ -83,7 +89,7 @@ def read_status(directory: RunDirectory) -> Status:
         best_step=saved.best[0].step if saved.best else None,
         best_metrics=saved.best[0].metrics if saved.best else {},
         checkpoint=None if saved_step is None else directory.checkpoints.prefix(saved_step),
-        checkpoints=directory.checkpoints.steps(),
+        checkpoints=steps,
         exports={name: str(directory.path / path) for name, path in record.exports.items()},
         exact_resume=not record.inexact_resume_causes,
         inexact_resume_causes=record.inexact_resume_causes,
@@ -146,24 +152,47 @@ def trial_statuses(
     return trials
 
 
-def _newest_readable(directory: RunDirectory) -> tuple[int | None, Progress]:
-    for step in reversed(directory.checkpoints.steps()):
+def _saved_state(store: CheckpointStore) -> tuple[list[int], int | None, Progress]:
+    """The kept steps, and the newest readable one with its progress, all of the same moment."""
+    while True:
+        steps = store.steps()
+        with contextlib.suppress(PrunedCheckpoint):
+            step, progress = _newest_readable(store, steps)
+            if store.steps() == steps:
+                return steps, step, progress
+
+
+def _newest_readable(store: CheckpointStore, steps: list[int]) -> tuple[int | None, Progress]:
+    for step in reversed(steps):
         with contextlib.suppress(DamagedCheckpoint):
-            return step, directory.checkpoints.progress(step)
+            return step, store.progress(step)
     return None, Progress()
 
 
-def choose_checkpoint(directory: RunDirectory, choice: str | int) -> int:
-    """Returns the step of the checkpoint that `best`, `latest` or a step names, verified."""
-    status, store = read_status(directory), directory.checkpoints
+@contextlib.contextmanager
+def pinned_checkpoint(directory: RunDirectory, choice: str | int) -> Iterator[Checkpoint]:
+    """The checkpoint that `best`, `latest` or a step names: verified, and safe from pruning."""
     if choice not in ("best", "latest") and not str(choice).isdecimal():
         raise UsageError(f"The checkpoint must be 'best', 'latest' or a step, not {choice!r}.")
-    if not status.checkpoints:
-        raise UsageError(f"The run in {directory.path} has no checkpoint yet. Train it first.")
-    if choice == "latest":
-        latest = store.latest_whole()
-        assert latest is not None
-        return latest
+    store, checkpoint = directory.checkpoints, None
+    with contextlib.ExitStack() as stack:
+
+        def pin(step: int) -> Checkpoint:
+            return stack.enter_context(store.pinned(step))
+
+        while checkpoint is None:
+            status = read_status(directory)
+            if not status.checkpoints:
+                raise UsageError(
+                    f"The run in {directory.path} has no checkpoint yet. Train it first."
+                )
+            with contextlib.suppress(PrunedCheckpoint):
+                is_latest = choice == "latest"
+                checkpoint = store.read_latest(pin) if is_latest else pin(_kept(status, choice))
+        yield checkpoint
+
+
+def _kept(status: Status, choice: str | int) -> int:
     step = status.best_step if choice == "best" else int(choice)
     if step not in status.checkpoints:
         missing = "best step yet" if step is None else f"checkpoint of step {step}"
@@ -171,5 +200,4 @@ def choose_checkpoint(directory: RunDirectory, choice: str | int) -> int:
             f"The run has no {missing}. It has kept steps "
             f"{', '.join(map(str, status.checkpoints))}; keep_latest and keep_best keep more."
         )
-    store.verify(step)
     return step
