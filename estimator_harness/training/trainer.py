@@ -57,8 +57,6 @@ class Trainer:
         """Trains until `progress` has a stop reason. A signal raises Interrupted, after a save."""
         config, collective = self.wiring.config, self.wiring.collective
         self._warm_prefix = None
-        if config.warm_start and self.saved_step is None:
-            self._warm_prefix = warm_start.find_checkpoint(config.warm_start)
         model_dir = self.directory.model_dir(collective.rank)
         model_dir.mkdir(parents=True, exist_ok=True)
         self.directory.checkpoints.point_at(self.saved_step, model_dir)
@@ -70,6 +68,10 @@ class Trainer:
         )
         with contextlib.ExitStack() as self._cleanup, contextlib.ExitStack() as self._in_model_fn:
             self._cleanup.callback(tf.compat.v1.summary.FileWriterCache.clear)
+            self._warm_pin = self._cleanup.enter_context(contextlib.ExitStack())
+            if config.warm_start and self.saved_step is None:
+                found = warm_start.find_checkpoint(config.warm_start, collective)
+                self._warm_prefix = self._warm_pin.enter_context(found)
             seeding.seed_globals(config.seed)
             try:
                 estimators.train(
@@ -154,7 +156,8 @@ class Trainer:
         has_own = estimators.warm_start_settings(self.definition.estimator) is not None
         if self.saved_step is not None or not (has_own or self._warm_prefix):
             return []
-        return [warm_start.WarmStart(self._warm_prefix, has_own_settings=has_own)]
+        source = self.wiring.config.warm_start
+        return [warm_start.WarmStart(self._warm_prefix, source=source, has_own_settings=has_own)]
 
     def _schedule(self) -> Schedule:
         config, run_config = self.wiring.config, self.definition.estimator.config
@@ -240,6 +243,7 @@ class Trainer:
         self._position.probe(session)
         if self.saved_step is None:
             self._tables.start(session, self._warm_prefix)
+            self._warm_pin.close()
         self._duties.checkpointer.restore(session)
         self._graph.start(session, self._position.batches)
         parts = self._graph, self._position, self._duties.validator

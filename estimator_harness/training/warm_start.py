@@ -1,41 +1,49 @@
 """Starts a new run from earlier weights, and says which ones were found."""
 
+import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from estimator_harness.compat import internals
+from estimator_harness.distributed.collective import Collective
 from estimator_harness.errors import UsageError
 from estimator_harness.logs import logger, write_to_file
 from estimator_harness.runs.directory import RunDirectory
 from estimator_harness.runs.search import SearchDirectory
-from estimator_harness.runs.status import choose_checkpoint, run_in
+from estimator_harness.runs.status import pinned_checkpoint, run_in
 
 _MAX_NAMES_ON_SCREEN = 10
 
 
-def find_checkpoint(source: str) -> str:
+@contextlib.contextmanager
+def find_checkpoint(source: str, collective: Collective) -> Iterator[str]:
     """The prefix behind `warm_start`: a run, an Estimator's model_dir, or a prefix itself."""
     source = os.path.expanduser(source)
     kinds = RunDirectory, SearchDirectory
     if os.path.isdir(source) and any(kind(source).find_record() for kind in kinds):
-        run = run_in(source)
-        return run.checkpoints.prefix(choose_checkpoint(run, "latest"))
+        while True:  # The run may be saving, and all workers must load the same step.
+            run = run_in(source)
+            with pinned_checkpoint(run, "latest") as pinned:
+                if len(set(collective.exchange(run.checkpoints.prefix(pinned.step)))) == 1:
+                    yield pinned.prefix
+                    return
     prefix = tf.train.latest_checkpoint(source) if tf.io.gfile.isdir(source) else source
     if not prefix or not tf.compat.v1.train.checkpoint_exists(prefix):
         raise UsageError(
             f"Config key 'warm_start' is {source}, where there is no checkpoint. Give a run "
             "directory, an Estimator's model_dir, or a checkpoint's prefix."
         )
-    return prefix
+    yield prefix
 
 
 class WarmStart(tf.compat.v1.train.SessionRunHook):
     """The first hook of a run that has no checkpoint of its own."""
 
-    def __init__(self, prefix: str | None, *, has_own_settings: bool) -> None:
+    def __init__(self, prefix: str | None, *, source: str | None, has_own_settings: bool) -> None:
+        self._source = source  # As the user knows it: the prefix may be a pinned copy's.
         self._prefix = prefix
         self._has_own_settings = has_own_settings
         self._global_step = tf.compat.v1.train.get_global_step()
@@ -71,11 +79,13 @@ class WarmStart(tf.compat.v1.train.SessionRunHook):
                 matches.setdefault(key, []).append(variable)
         if not matches:
             raise UsageError(
-                f"No variable of the model matches one in {prefix} by name, shape and type. The "
+                f"No variable of the model matches one in {self._source} by name, shape and type. The "
                 f"model has {_some(map(internals.saved_name, self._variables))}; the checkpoint "
                 f"has {_some(shapes)}. Check warm_start."
             )
-        self._report(prefix, [variable for parts in matches.values() for variable in parts])
+        self._report(
+            str(self._source), [variable for parts in matches.values() for variable in parts]
+        )
         by_key = {key: parts if len(parts) > 1 else parts[0] for key, parts in matches.items()}
         tables = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.SAVEABLE_OBJECTS)
         for table in tables:
