@@ -25,12 +25,16 @@ class Start:
     saved_step: int | None
 
 
-def check_config(request: Request) -> None:
-    """The checks that need no TensorFlow."""
+def check_config(request: Request) -> Request:
+    """The checks that need no TensorFlow. Returns the request with the run's own drawn seed."""
     directory = request.directory
     directory.check_is_ours_or_empty()
+    record = directory.find_record()
+    drawn_seed = record.drawn_seed if record else None
+    request = request.with_drawn_seed(drawn_seed)
     if _has_work(directory):
         old, new = directory.read_config().fixed_values(), request.config.fixed_values()
+        new["seed"] = request.seed_as_given(drawn_seed)
         refuse(directory, "another config", differences(old, new))
     elif request.has_ranges:
         first, *others = ranges.names(request.config.hyperparameters)
@@ -40,6 +44,7 @@ def check_config(request: Request) -> None:
             f"--set=hyperparameters.{first}=VALUE, or run `search`. A mapping that is not meant "
             "as a range can go under 'data'."
         )
+    return request
 
 
 def describe_model(source: loading.ModelSource, trial_class: type) -> ModelRecord:
@@ -73,7 +78,7 @@ def admit(request: Request, model: ModelRecord, max_steps: int | None) -> Start 
         logger.info("The run is finished, at step %d. A higher max_steps continues it.", saved_step)
         return None
     if saved_step is None:
-        record = RunRecord(model, {})
+        record = RunRecord(model, {}, drawn_seed=request.seed_to_record(record.drawn_seed))
     else:
         logger.info("Resuming from step %d.", saved_step)
         store.set_aside_after(saved_step)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import secrets
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 from estimator_harness.config import ranges, sources, text
 from estimator_harness.config.determined import experiment
-from estimator_harness.config.schema import Config
+from estimator_harness.config.schema import MAX_SEED, Config
 from estimator_harness.distributed import environment
 from estimator_harness.errors import UsageError
 from estimator_harness.jobs import cautions
@@ -32,6 +33,8 @@ class Request:
     batches_to_check: int | None = None
     # For another process: whether the user's binary has set up absl's logging.
     starts_logging: bool = False
+    # Whether the config said `seed: null`. Its seed is then a draw, which a recorded one replaces.
+    draws_seed: bool = False
 
     @classmethod
     def resolve(
@@ -45,6 +48,8 @@ class Request:
         source, default_config = locate(model, given)
         own_config = sources.read(default_config)
         merged = sources.merge([own_config, *given])
+        if draws_seed := merged.values.get("seed", 0) is None:
+            merged.values["seed"] = secrets.randbelow(MAX_SEED + 1)
         config = Config.from_mapping(merged.values)
         if (size := environment.job_size()) > 1:
             if config.workers not in (1, size):
@@ -55,7 +60,21 @@ class Request:
             config = Config.from_mapping({**merged.values, "workers": size, "hosts": None})
         directory = RunDirectory(os.path.join("runs", source.name) if run_dir is None else run_dir)
         notes = [*merged.notes, *cautions.about(config, source, own_config)]
-        return cls(source, config, directory, flag_arguments, notes)
+        return cls(source, config, directory, flag_arguments, notes, draws_seed=draws_seed)
+
+    def with_drawn_seed(self, seed: int | None) -> "Request":
+        """Takes over an earlier draw, if there is one and the config asks for a draw."""
+        if seed is None or not self.draws_seed:
+            return self
+        return dataclasses.replace(self, config=dataclasses.replace(self.config, seed=seed))
+
+    def seed_to_record(self, drawn_before: int | None) -> int | None:
+        """The seed if it is a draw, which it still is when the config writes the number out."""
+        return self.config.seed if self.draws_seed or self.config.seed == drawn_before else None
+
+    def seed_as_given(self, drawn_before: int | None) -> int | None:
+        """To compare with a run's seed: `null` matches only one that was drawn."""
+        return None if self.draws_seed and drawn_before is None else self.config.seed
 
     @property
     def has_ranges(self) -> bool:
@@ -89,6 +108,7 @@ class Request:
             "sys_path": [os.path.abspath(each) for each in sys.path],
             "questions": self.questions and str(self.questions),
             "starts_logging": self.starts_logging or user_flags.logs_as_a_binary(),
+            "draws_seed": self.draws_seed,
         }
 
     @classmethod
@@ -101,6 +121,7 @@ class Request:
             values["flags"],
             questions=values["questions"] and Path(values["questions"]),
             starts_logging=values["starts_logging"],
+            draws_seed=values["draws_seed"],
         )
 
 

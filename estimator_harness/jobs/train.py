@@ -64,7 +64,7 @@ def carry_out_under(request: Request, stop: signals.StopSignal) -> None:
         if environment.job_size() > 1:
             _join(request, stop)
             return
-        admission.check_config(request)
+        request = admission.check_config(request)
         if request.config.workers > 1 or request.config.hosts:
             _launch(request, stop)
             return
@@ -134,8 +134,10 @@ def _join(request: Request, stop: signals.StopSignal) -> None:
         try:
             with worker.owning(request.directory) if is_first else contextlib.nullcontext():
                 if is_first:
-                    admission.check_config(request)
+                    request = admission.check_config(request)
                     request.tell_notes()
+                if request.draws_seed:
+                    request = request.with_drawn_seed(workers.exchange(request.config.seed)[0])
                 worker.work(request, workers, stop, log)
             workers.exchange(None)  # The run's record is final before any worker reads it.
         except Exception as error:

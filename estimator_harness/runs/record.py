@@ -49,6 +49,8 @@ class RunRecord:
     seconds: dict[str, float] = dataclasses.field(default_factory=dict)
     # SavedModel folders, relative to the run directory.
     exports: dict[str, str] = dataclasses.field(default_factory=dict)
+    # What `seed: null` drew.
+    drawn_seed: int | None = None
 
 
 def ending(error: BaseException) -> tuple[str, str | None]:

@@ -49,6 +49,8 @@ class SearchRecord:
     error: str | None = None
     seconds: float = 0.0
     draws: list[Draw] = dataclasses.field(default_factory=list)
+    # What `seed: null` drew.
+    drawn_seed: int | None = None
 
     @property
     def trials(self) -> list[Draw]:

@@ -70,7 +70,7 @@ def warn_if_best_config_differs(request: Request, directory: SearchDirectory) ->
         )
 
 
-def record_to_go_on_with(directory: SearchDirectory, config: Config) -> SearchRecord | None:
+def record_to_go_on_with(directory: SearchDirectory, request: Request) -> SearchRecord | None:
     """None if the directory holds no work. Refuses a config that is at odds with the work."""
     record = directory.find_record()
     if record is None:
@@ -78,7 +78,8 @@ def record_to_go_on_with(directory: SearchDirectory, config: Config) -> SearchRe
     has_saved = any(directory.trial(each.number).checkpoints.steps() for each in record.trials)
     if not (has_saved or record.has_succeeded):
         return None
-    changes = differences(_fixed_values(directory.read_config()), _fixed_values(config))
+    new = {**_fixed_values(request.config), "seed": request.seed_as_given(record.drawn_seed)}
+    changes = differences(_fixed_values(directory.read_config()), new)
     admission.refuse(directory, "another config", changes)
     if not record.has_succeeded:  # The cause of the failures may have been mended.
         for trial in record.trials:

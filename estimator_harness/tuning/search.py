@@ -55,11 +55,12 @@ def resolve(
 def carry_out(request: Request) -> None:
     train.refuse_in_a_worker()
     admission.check_request(request)
-    directory, config = SearchDirectory(request.directory.path), request.config
-    all_shares = shares.divide(config)
+    directory, all_shares = SearchDirectory(request.directory.path), shares.divide(request.config)
     train.check_can_launch(request)
     with signals.handled() as stop, directory.claim(), logs.capture():
-        record = admission.record_to_go_on_with(directory, config)
+        drawn_seed = earlier.drawn_seed if (earlier := directory.find_record()) else None
+        request = request.with_drawn_seed(drawn_seed)
+        config, record = request.config, admission.record_to_go_on_with(directory, request)
 
         # Optuna's import takes a moment, which a refusal need not wait for.
         from estimator_harness.tuning.conductor import Conductor
@@ -68,7 +69,8 @@ def carry_out(request: Request) -> None:
 
         is_new = record is None
         unknown = states.ModelRecord(request.model.reference, "", None, {})
-        ledger = Ledger(directory, config, record or SearchRecord(unknown, {}))
+        record = record or SearchRecord(unknown, {}, drawn_seed=request.seed_to_record(drawn_seed))
+        ledger = Ledger(directory, config, record)
         if ledger.record.state == states.COMPLETED and not ledger.has_trials_left:
             with contextlib.closing(Slot(request, all_shares[0], directory.log("slots"))) as slot:
                 _check_model(directory, ledger.record.model, _await_model(slot))
