@@ -1,12 +1,25 @@
 """TensorFlow's errors, whose layout differs between versions."""
 
+import errno
+import os
 import re
+import sys
 from typing import Any
 
 # The name of an Assert op whose data is a message of ours.
 OWN_CHECK = "harness_check"
 
 _NOISE = ("Graph execution error", "Detected at node", "Node: ", "Original stack trace")
+# The type that TensorFlow gives each errno of a write that found no room.
+_NO_ROOM = {
+    errno.ENOSPC: "ResourceExhaustedError",
+    errno.EDQUOT: "ResourceExhaustedError",
+    errno.EFBIG: "OutOfRangeError",
+}
+# Its Python functions raise built-in types, so only their own sentences tell them apart.
+_NEEDS_A_SEED = re.compile(
+    r'(tf\.[\w.]+ requires|Random ops require|"\w+" cannot be called) .*determinism is enabled.*'
+)
 
 
 def gist(error: Any) -> str:
@@ -20,3 +33,29 @@ def gist(error: Any) -> str:
 
 def is_own_check(error: Any) -> bool:
     return "assertion failed" in error.message and OWN_CHECK in error.message
+
+
+def no_room_errno(error: Any) -> int | None:
+    """The errno, if this is Python's or TensorFlow's error for a full disk, quota or file."""
+    if isinstance(error, OSError):
+        return error.errno if error.errno in _NO_ROOM else None
+    for code, kind in _NO_ROOM.items():
+        if _is_from_kernel(error, kind) and f"; {os.strerror(code)}" in error.message:
+            return code
+    return None
+
+
+def determinism_refusal(error: Exception) -> str | None:
+    """TensorFlow's words, if it has refused an op because op determinism is on."""
+    if _is_from_kernel(error, "UnimplementedError", "FailedPreconditionError"):
+        return f"{gist(error)}." if re.search("[Dd]eterminis", gist(error)) else None
+    found = isinstance(error, ValueError | RuntimeError) and _NEEDS_A_SEED.search(str(error))
+    return found[0].strip() if found else None
+
+
+def _is_from_kernel(error: Any, *kinds: str) -> bool:
+    """Whether it is such an OpError, and not the error of a Python function that an op called."""
+    errors = getattr(sys.modules.get("tensorflow"), "errors", None)
+    if errors is None or not isinstance(error, tuple(getattr(errors, kind) for kind in kinds)):
+        return False
+    return "Traceback (most recent call last)" not in error.message

@@ -45,10 +45,10 @@ def write_shard(
     folder.mkdir(parents=True)
     (folder / "shard.json").write_text(json.dumps(dataclasses.asdict(header), indent=2) + "\n")
     if keys is not None and header.key_type == "string":
-        np.save(folder / "key_lengths.npy", np.array([len(key) for key in keys], np.int64))
-        np.save(folder / "key_bytes.npy", np.frombuffer(b"".join(keys), np.uint8))
+        _save(folder / "key_lengths.npy", np.array([len(key) for key in keys], np.int64))
+        _save(folder / "key_bytes.npy", np.frombuffer(b"".join(keys), np.uint8))
     elif keys is not None:
-        np.save(folder / "keys.npy", keys)
+        _save(folder / "keys.npy", keys)
     layout = {"descr": "<f4", "fortran_order": False, "shape": (header.rows, header.dimension)}
     step = piece_rows(header.dimension)
     for index, column in enumerate(header.columns):
@@ -56,6 +56,14 @@ def write_shard(
             np.lib.format.write_array_header_1_0(file, layout)
             for start in range(0, header.rows, step):
                 file.write(read(column, np.arange(start, min(start + step, header.rows))).tobytes())
+
+
+def _save(path: Path, values: Array) -> None:
+    """Like `np.save`, whose error on a full disk has no errno."""
+    values = np.ascontiguousarray(values)
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(values))
+        file.write(values.data)
 
 
 class SavedTable:

@@ -1,11 +1,11 @@
 """One worker's part in a run, from the model's import to its exports."""
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator
 
 from estimator_harness import logs
 from estimator_harness.compat import temporary_files
+from estimator_harness.compat.errors import determinism_refusal
 from estimator_harness.distributed.collective import Collective
 from estimator_harness.errors import HarnessError, RunError, UsageError, user_traceback
 from estimator_harness.jobs import admission
@@ -49,7 +49,10 @@ def work(request: Request, collective: Collective, stop: StopSignal, log: logs.L
                 "would end at different steps. Set max_steps, in the config or the TrainSpec."
             )
         wiring.max_steps = max_steps = None if max_steps is None else int(max_steps)
-        with files.explaining_full_disk(directory.path), _explaining_determinism():
+        with (
+            files.explaining_full_disk(directory.path),
+            _explaining_determinism(config.deterministic),
+        ):
             start = admission.admit(request, model, max_steps) if is_first else None
             start = collective.exchange(start)[0]
             if start is None:
@@ -88,18 +91,15 @@ def _pruning(request: Request, collective: Collective) -> Callable[[Validation],
 
 
 @contextlib.contextmanager
-def _explaining_determinism() -> Iterator[None]:
+def _explaining_determinism(is_enabled: bool) -> Iterator[None]:
     """TensorFlow refuses some ops under a setting that the user may not know is on."""
     try:
         yield
-    except HarnessError:
-        raise
     except Exception as error:
-        cause = re.search(r"^.*determinism is enabled.*", str(error), re.MULTILINE)
-        if cause is None:
+        if not is_enabled or (cause := determinism_refusal(error)) is None:
             raise
         raise RunError(
-            f"{cause[0].strip()}\nThe config's `deterministic`, which is on by default, enables "
+            f"{cause}\nThe config's `deterministic`, which is on by default, enables "
             f"it. Set it to false, or change this op:\n{user_traceback(error)}"
         ) from None
 

@@ -1,7 +1,6 @@
 """Writes that survive a crash at any moment."""
 
 import contextlib
-import errno
 import io
 import json
 import os
@@ -10,9 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from estimator_harness.errors import DiskFull, HarnessError, UsageError
-
-_NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+from estimator_harness.compat.errors import no_room_errno
+from estimator_harness.errors import DiskFull, UsageError
 
 
 def sync(path: Path) -> None:
@@ -107,13 +105,10 @@ def user_output(path: Path) -> Iterator[IO[str]]:
 def explaining_full_disk(folder: Path) -> Iterator[None]:
     try:
         yield
-    except HarnessError:
-        raise
     except Exception as error:
-        # By its text, because TensorFlow's errors carry no errno.
-        cause = next((text for text in _NO_ROOM if text in str(error)), None)
-        if cause is None:
+        if (code := no_room_errno(error)) is None:
             raise
+        cause = os.strerror(code)
         raise DiskFull(
             f"The disk is full: writing to {folder} failed ({cause}). All that was saved before "
             "is whole. Free some space, then run the same command again."
