@@ -12,6 +12,7 @@ from typing import Any
 from estimator_harness import logs
 from estimator_harness.cli import summaries
 from estimator_harness.cli.parsing import Command
+from estimator_harness.compat import versions
 from estimator_harness.config import sources
 from estimator_harness.distributed import environment, install
 from estimator_harness.errors import Interrupted, UsageError
@@ -172,6 +173,7 @@ def doctor() -> int:
 def install_horovod(*, mpi: bool = False, nccl: bool = False) -> None:
     """Build Horovod for the installed TensorFlow, and install it."""
     with logs.capture():
+        versions.warn_if_untested()
         wheel = install.install(mpi=mpi, nccl=nccl)
     print(f"Installed Horovod {install.VERSION}. Its wheel is cached: {wheel}")
 

@@ -13,7 +13,7 @@ from absl import flags
 from estimator_harness import logs, signals
 from estimator_harness.cli import parsing
 from estimator_harness.cli.commands import COMMANDS
-from estimator_harness.compat import versions
+from estimator_harness.compat import missing_names, versions
 from estimator_harness.errors import HarnessError, Interrupted, UsageError, suggest, user_traceback
 from estimator_harness.jobs.script import run_script
 from estimator_harness.trial import user_flags
@@ -45,7 +45,8 @@ def exit_after(job: Callable[[], int | None]) -> NoReturn:
 
 def exit_status(job: Callable[[], int | None]) -> int:
     try:
-        status = job() or 0
+        with missing_names.explained():
+            status = job() or 0
         sys.stdout.flush()
         return status
     except HarnessError as error:

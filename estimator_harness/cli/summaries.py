@@ -107,6 +107,7 @@ def diagnosis(found: Diagnosis) -> str:
     rows = [*found.facts.items()]
     rows += [("problem", text) for text in found.problems]
     rows += [("limit", text) for text in found.limits]
+    rows += [("warning", text) for text in found.warnings]
     return _table(rows)
 
 

@@ -6,7 +6,10 @@ from types import ModuleType
 
 import wrapt
 
-from estimator_harness.compat import versions
+from estimator_harness.compat import missing_names, versions
+
+# Those of distributed/environment.py, which is a layer above this one.
+_RANK_VARIABLES = ("HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
 
 def activate() -> None:
@@ -17,12 +20,15 @@ def activate() -> None:
     wrapt.register_post_import_hook(_complete_tensorflow, "tensorflow")
 
 
+@missing_names.explained()
 def _complete_tensorflow(_: ModuleType) -> None:
     version = sys.modules["tensorflow"].__version__
     versions.check_tensorflow(version)
     if versions.has_estimator(version):
         return
     versions.check_companions(version)
+    if all(os.environ.get(name, "0") == "0" for name in _RANK_VARIABLES):
+        versions.warn_if_untested()
 
     from estimator_harness.compat import keras3_guard, namespaces, removed_modules
 

@@ -3,6 +3,7 @@
 Keras 3 is left as it is outside a model_fn.
 """
 
+import contextlib
 import contextvars
 import traceback
 from typing import Any
@@ -33,9 +34,11 @@ def install() -> None:
 
 
 def _wrap_on_import(module: str, name: str, wrapper: Any) -> None:
-    wrapt.register_post_import_hook(
-        lambda loaded: wrapt.wrap_function_wrapper(loaded, name, wrapper), module
-    )
+    def wrap(loaded: Any) -> None:
+        with contextlib.suppress(AttributeError):  # A newer Keras 3 only loses the clear error.
+            wrapt.wrap_function_wrapper(loaded, name, wrapper)
+
+    wrapt.register_post_import_hook(wrap, module)
 
 
 def _refusal(value: object) -> UsageError:

@@ -6,12 +6,20 @@ import sys
 from importlib import metadata
 
 from estimator_harness.errors import UsageError
+from estimator_harness.logs import logger
 
 OLDEST = (2, 15)
-NEWEST = (2, 22)
+NEWEST = (2, 22)  # That is tested. A newer one is tried.
 LAST_WITH_ESTIMATOR = (2, 15)
 
-_DISTRIBUTIONS = ("tensorflow", "tensorflow-cpu", "tensorflow-macos", "tensorflow-aarch64")
+INSTALL_NEWEST = "pip install 'tensorflow=={0}.{1}.*' 'tf-keras=={0}.{1}.*'".format(*NEWEST)
+
+_DISTRIBUTIONS = (
+    *("tensorflow", "tensorflow-cpu", "tensorflow-macos", "tensorflow-aarch64"),
+    *("tf-nightly", "tf-nightly-cpu"),
+)
+
+_has_warned = False
 
 
 def installed(distribution: str) -> str | None:
@@ -29,18 +37,47 @@ def minor(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in re.findall(r"\d+", version)[:2])
 
 
+def _series(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))
+
+
 def has_estimator(tensorflow_version: str) -> bool:
     return minor(tensorflow_version) <= LAST_WITH_ESTIMATOR
 
 
 def check_tensorflow(version: str) -> None:
-    if not OLDEST <= minor(version) <= NEWEST:
-        oldest, newest = ("{}.{}".format(*bound) for bound in (OLDEST, NEWEST))
+    if minor(version) < OLDEST:
         raise UsageError(
-            f"TensorFlow {version} is not supported; estimator-harness runs on {oldest} to "
-            f"{newest}. Install one with: pip install 'tensorflow=={newest}.*' "
-            f"'tf-keras=={newest}.*'"
+            f"TensorFlow {version} is not supported; estimator-harness runs on {_series(OLDEST)} "
+            f"to {_series(NEWEST)}. Install one with: {INSTALL_NEWEST}"
         )
+
+
+def untested_tensorflow() -> str | None:
+    """TensorFlow's version, if it is newer than the newest that is tested."""
+    version = getattr(sys.modules.get("tensorflow"), "__version__", None) or installed_tensorflow()
+    return version if version and minor(version) > NEWEST else None
+
+
+def untested_warning() -> str | None:
+    version = untested_tensorflow()
+    return version and (
+        f"TensorFlow {version} is newer than {_series(NEWEST)}, the newest that estimator-harness "
+        f"is tested on. It is tried anyway. If something fails, run: {INSTALL_NEWEST}"
+    )
+
+
+def warn_if_untested() -> None:
+    """Warns once in a process."""
+    if not _has_warned and (warning := untested_warning()):
+        skip_warning()
+        logger.warning("%s", warning)
+
+
+def skip_warning() -> None:
+    """For a worker or a trial, whose job has given the warning."""
+    global _has_warned
+    _has_warned = True
 
 
 def check_companions(tensorflow_version: str) -> None:
@@ -49,9 +86,14 @@ def check_companions(tensorflow_version: str) -> None:
         return
     wanted = {"tf-keras": minor(tensorflow_version), "tensorflow-estimator": LAST_WITH_ESTIMATOR}
     for name, version in wanted.items():
-        found = installed(name)
-        if found is None or minor(found) != version:
-            series = "{}.{}".format(*version)
+        found, series = installed(name), _series(version)
+        if name == "tf-keras" and version > NEWEST:  # Its release may lag behind TensorFlow's.
+            if not (found or installed("tf-keras-nightly")):
+                raise UsageError(
+                    f"Estimator on TensorFlow {tensorflow_version} needs tf-keras, but none is "
+                    f"installed. Install a tested pair with: {INSTALL_NEWEST}"
+                )
+        elif found is None or minor(found) != version:
             raise UsageError(
                 f"Estimator on TensorFlow {tensorflow_version} needs {name} {series}, but "
                 f"{found or 'none'} is installed. Install it with: pip install '{name}=={series}.*'"

@@ -12,7 +12,10 @@ from estimator_harness.errors import UsageError
 # In a process of its own, since a mismatched library may crash the one that loads it.
 _DEVICES = """
 import estimator_harness, tensorflow as tf
-tf.estimator.Estimator
+from estimator_harness.compat import missing_names
+with missing_names.explained():
+    tf.estimator.Estimator
+    import estimator_harness.training.trainer
 print(", ".join(device.name.partition(":")[2] for device in tf.config.list_physical_devices()))
 """
 _ENGINES = """
@@ -27,6 +30,7 @@ class Diagnosis:
     # Each with its fix. A problem stops every run; a limit only some.
     problems: list[str] = dataclasses.field(default_factory=list)
     limits: list[str] = dataclasses.field(default_factory=list)
+    warnings: list[str] = dataclasses.field(default_factory=list)
 
 
 def diagnose() -> Diagnosis:
@@ -37,6 +41,7 @@ def diagnose() -> Diagnosis:
             raise UsageError("TensorFlow is not installed. Run: pip install estimator-harness")
         versions.check_tensorflow(tensorflow)
         versions.check_companions(tensorflow)
+        found.warnings += filter(None, [versions.untested_warning()])
         found.facts["devices"] = _ask(_DEVICES, "TensorFlow", "Reinstall it in a new environment.")
     except UsageError as problem:
         found.problems.append(str(problem))
@@ -59,5 +64,6 @@ def _ask(program: str, library: str, fix: str) -> str:
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     if done.returncode:
         cause = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
-        raise UsageError(f"{library} does not load ({cause}). {fix}")
+        _, is_explained, message = cause.partition(f"{UsageError.__name__}: ")
+        raise UsageError(message if is_explained else f"{library} does not load ({cause}). {fix}")
     return done.stdout.strip().splitlines()[-1]

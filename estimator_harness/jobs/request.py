@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from estimator_harness.compat import versions
 from estimator_harness.config import ranges, sources, text
 from estimator_harness.config.determined import experiment
 from estimator_harness.config.schema import MAX_SEED, Config
@@ -81,6 +82,7 @@ class Request:
         return bool(ranges.names(self.config.hyperparameters))
 
     def tell_notes(self) -> None:
+        versions.warn_if_untested()
         for note in self.notes:
             logger.warning("%s", note)
 

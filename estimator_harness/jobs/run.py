@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from estimator_harness import logs, scratch
-from estimator_harness.compat import temporary_files
+from estimator_harness.compat import missing_names, temporary_files
 from estimator_harness.config.determined import experiment
 from estimator_harness.distributed.collective import OneWorker
 from estimator_harness.errors import UsageError
@@ -38,6 +38,7 @@ class Run(Status):
     def __post_init__(self, _model: loading.Model | None) -> None:
         object.__setattr__(self, "_model", _model)
 
+    @missing_names.explained()
     def estimator(self, checkpoint: str | int = "latest") -> tf.estimator.Estimator:
         """The model's Estimator, with the weights of `best`, `latest` or a kept step.
 
@@ -126,7 +127,7 @@ def _opened(
     directory: RunDirectory, model: loading.Model | None, checkpoint: Checkpoint
 ) -> Iterator[tuple[Definition, Wiring]]:
     """Builds a run's model as one worker, whatever number trained it."""
-    with logs.capture(), temporary_files.in_scratch():
+    with logs.capture(), temporary_files.in_scratch(), missing_names.explained():
         trial_class = _trial_class(directory, model)
         config = dataclasses.replace(directory.read_config(), workers=1, hosts=None)
 

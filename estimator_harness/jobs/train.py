@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 
 from estimator_harness import logs, signals
+from estimator_harness.compat import missing_names
 from estimator_harness.config.sources import Source
 from estimator_harness.distributed import environment, launcher, supervisor
 from estimator_harness.distributed.collective import OneWorker
@@ -59,6 +60,7 @@ def carry_out(request: Request) -> None:
         carry_out_under(request, stop)
 
 
+@missing_names.explained()
 def carry_out_under(request: Request, stop: signals.StopSignal) -> None:
     with environment.using_threads(request.config.threads):
         if environment.job_size() > 1:

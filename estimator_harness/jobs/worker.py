@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from estimator_harness import logs
-from estimator_harness.compat import temporary_files
+from estimator_harness.compat import missing_names, temporary_files
 from estimator_harness.compat.errors import determinism_refusal
 from estimator_harness.distributed.collective import Collective
 from estimator_harness.errors import HarnessError, RunError, UsageError, user_traceback
@@ -20,6 +20,7 @@ from estimator_harness.signals import StopSignal
 
 @temporary_files.in_scratch()
 @logs.tolerant_stdout()
+@missing_names.explained()
 def work(request: Request, collective: Collective, stop: StopSignal, log: logs.Log) -> None:
     """The caller holds the run directory's lock."""
     directory, config, is_first = request.directory, request.config, collective.rank == 0

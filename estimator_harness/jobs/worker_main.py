@@ -5,22 +5,28 @@ import os
 import sys
 
 from estimator_harness import logs, scratch, signals
+from estimator_harness.compat import missing_names, versions
 from estimator_harness.distributed import environment, supervisor
 from estimator_harness.distributed.channel import LauncherChannel
-from estimator_harness.errors import user_traceback
+from estimator_harness.errors import UsageError, user_traceback
 from estimator_harness.jobs import train, worker
 from estimator_harness.jobs.request import Request
 
 
 def main() -> None:
     train.is_launched_worker = True
+    versions.skip_warning()
     with signals.handled() as stop, stop.deferred():
         channel = LauncherChannel(stop)
         with logs.capture(to_screen=environment.job_rank() == 0) as log:
             if environment.job_rank():
                 logs.silence_screen()
-            from estimator_harness.distributed import horovod
-
+            try:
+                with missing_names.explained():
+                    from estimator_harness.distributed import horovod
+            except UsageError as refusal:
+                channel.send(outcome=supervisor.outcome_of(refusal))
+                return
             try:
                 request = Request.from_json(channel.payload)
                 # At once, since a crash would take with it what is still held back.

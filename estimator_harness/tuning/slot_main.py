@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from estimator_harness import logs, scratch, signals
-from estimator_harness.compat import temporary_files
+from estimator_harness.compat import missing_names, temporary_files, versions
 from estimator_harness.distributed import supervisor
-from estimator_harness.errors import user_traceback
+from estimator_harness.errors import UsageError, user_traceback
 from estimator_harness.jobs import admission, train
 from estimator_harness.jobs.request import Request
 from estimator_harness.trial import importing
@@ -31,11 +31,17 @@ def main(descriptor: str, preload: str = _MODEL) -> None:
     search = Connection(int(descriptor))
     signals.disregard()  # The search and the trial see to them.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)
+    versions.skip_warning()
     files_before = _open_files()
     if preload == _MODEL:
         _introduce_model(search)
     if preload != _NOTHING:
-        with importing.sparing_the_collector():
+        # A trial meets the same error, and reports it.
+        with (
+            importing.sparing_the_collector(),
+            contextlib.suppress(UsageError),
+            missing_names.explained(),
+        ):
             for name in _LOOP_MODULES:
                 importlib.import_module(f"estimator_harness.{name}")
         if cause := _cause_not_to_fork(files_before):
@@ -59,7 +65,8 @@ def _introduce_model(search: Connection) -> None:
     try:
         train.is_launched_worker = True
         request = Request.from_json(search.recv()["request"])
-        trial_class = request.model.load()
+        with missing_names.explained():
+            trial_class = request.model.load()
         request.parse_flags(with_logging=False)
         model = admission.describe_model(request.model, trial_class)
         train.is_launched_worker = False
