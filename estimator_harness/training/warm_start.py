@@ -79,9 +79,9 @@ class WarmStart(tf.compat.v1.train.SessionRunHook):
                 matches.setdefault(key, []).append(variable)
         if not matches:
             raise UsageError(
-                f"No variable of the model matches one in {self._source} by name, shape and type. The "
-                f"model has {_some(map(internals.saved_name, self._variables))}; the checkpoint "
-                f"has {_some(shapes)}. Check warm_start."
+                f"No variable of the model matches one in {self._source} by name, shape and type. "
+                f"The model has {_some(map(internals.saved_name, self._variables))}; the "
+                f"checkpoint has {_some(shapes)}. Check warm_start."
             )
         self._report(
             str(self._source), [variable for parts in matches.values() for variable in parts]
