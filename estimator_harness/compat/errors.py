@@ -56,6 +56,5 @@ def determinism_refusal(error: Exception) -> str | None:
 def _is_from_kernel(error: Any, *kinds: str) -> bool:
     """Whether it is such an OpError, and not the error of a Python function that an op called."""
     errors = getattr(sys.modules.get("tensorflow"), "errors", None)
-    if errors is None or not isinstance(error, tuple(getattr(errors, kind) for kind in kinds)):
-        return False
-    return "Traceback (most recent call last)" not in error.message
+    is_such = any(isinstance(error, getattr(errors, kind, ())) for kind in kinds)
+    return is_such and "Traceback (most recent call last)" not in error.message
