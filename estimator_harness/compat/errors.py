@@ -42,7 +42,8 @@ def no_room_errno(error: Any) -> int | None:
     for code, kind in _NO_ROOM.items():
         if _is_from_kernel(error, kind) and f"; {os.strerror(code)}" in error.message:
             return code
-    return None
+    # The loop wraps an OutOfRangeError, which Estimator would take for the end of the input.
+    return no_room_errno(error.__cause__) if type(error) is RuntimeError else None
 
 
 def determinism_refusal(error: Exception) -> str | None:
