@@ -12,10 +12,11 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 PAIRS = [
     "3.10:2.15",
-    *(f"3.11:2.{minor}" for minor in (16, 17, 18)),
-    *(f"3.12:2.{minor}" for minor in (19, 20)),
-    "3.10:2.21",
-    "3.13:2.21",
+    *(f"3.11:2.{minor}" for minor in (16, 18)),
+    *(f"3.12:2.{minor}" for minor in (17, 19, 20)),
+    "3.11:2.21",
+    "3.10:2.22",
+    "3.13:2.22",
 ]
 
 

@@ -13,6 +13,7 @@ X = np.random.default_rng(0).normal(size=(64, 4))
 
 class Keras(eh.KerasTrial):
     def build_model(self):
+        tf.keras.utils.set_random_seed(1)  # Stock tf-keras 2.17 then fails on Python 3.12.
         model = tf.keras.Sequential([tf.keras.layers.Dropout(0.1), tf.keras.layers.Dense(1)])
         model.compile("adam", "mse")
         return model

@@ -15,6 +15,8 @@ from types import ModuleType
 import wrapt
 from tensorflow.python.util import lazy_loader
 
+from estimator_harness.compat import keras_seeds
+
 # Each can be imported under two names, and each name gives a module object of its own.
 _ROOTS = ("tensorflow", "tensorflow._api.v2")
 _COMPAT = (".compat.v1", ".compat.v2")
@@ -27,6 +29,7 @@ _LEGACY = "__internal__.legacy"
 def install() -> None:
     os.environ["TF_USE_LEGACY_KERAS"] = "1"
     _forget_keras3_imports()
+    keras_seeds.install()
     names = [root + suffix for root in _ROOTS for suffix in (*_COMPAT, *_NESTED_COMPAT)]
     for name in ("tensorflow", *names):
         wrapt.register_post_import_hook(functools.partial(_complete, name), name)
