@@ -1,5 +1,7 @@
 """One signature of a SavedModel, loaded once: the columns that it takes, and a way to call it."""
 
+import dataclasses
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from estimator_harness.compat import internals
 from estimator_harness.errors import UsageError, suggest
 from estimator_harness.serving.columns import Column
 
@@ -15,6 +18,21 @@ Values = dict[str, Any]
 
 _PREFERRED = ("serving_default", "predict")
 _PASSING_ON = ("Identity", "Reshape", "ExpandDims", "Squeeze")
+_RANDOM = re.compile("Random|Multinomial|TruncatedNormal|Sample")
+_WRITING = re.compile(
+    "Assign|(Resource)?(Scatter(Nd)?[A-MO-Z]|CountUpTo)|LookupTable(Insert|Remove)"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """What the graph shows of an output."""
+
+    reads_input: bool
+    is_random: bool
+    changes_state: bool
+    # Of its first dimension.
+    fixed_length: int | None
 
 
 class Signature:
@@ -32,6 +50,8 @@ class Signature:
         self._inputs = self._tensors(signatures[name].inputs)
         self._outputs = self._tensors(signatures[name].outputs)
         self.output_names = list(self._outputs)
+        fed = {tensor.op for tensor in self._inputs.values()}
+        self.outputs = {key: _describe(tensor, fed) for key, tensor in self._outputs.items()}
         first, *others = self._inputs.values()
         self._parser = None if others else _example_parser(first)
         if self._parser is None:
@@ -58,7 +78,8 @@ class Signature:
         """Raw rows of different lengths go apart: padding could change a prediction."""
         return self._parser is not None or all(first[k].shape == other[k].shape for k in first)
 
-    def __call__(self, rows: Sequence[Values]) -> list[dict[str, Any]]:
+    def __call__(self, rows: Sequence[Values]) -> dict[str, np.ndarray[Any, Any]]:
+        """The outputs of one batch. The last row fills up a batch of a fixed size."""
         padded = [*rows, *[rows[-1]] * ((self.fixed_batch_size or 0) - len(rows))]
         if self._parser is None:
             batches = {key: np.stack([row[key] for row in padded]) for key in self._inputs}
@@ -68,12 +89,8 @@ class Signature:
             tensor: batches[key][0] if tensor.shape.rank == 0 else batches[key]
             for key, tensor in self._inputs.items()
         }
-        columns = {}
-        for key, value in self._session.run(self._outputs, feed).items():
-            array = np.asarray(value)
-            is_per_row = array.ndim and len(array) == len(padded)
-            columns[key] = _plain(array) if is_per_row else [_plain(array)] * len(rows)
-        return [{key: column[i] for key, column in columns.items()} for i in range(len(rows))]
+        found = self._session.run(self._outputs, feed)
+        return {key: np.asarray(value) for key, value in found.items()}
 
     def close(self) -> None:
         self._session.close()
@@ -83,13 +100,20 @@ def _is_fixed(shape: tf.TensorShape) -> bool:
     return shape.rank == 0 or (shape.rank is not None and shape[0] is not None)
 
 
-def _plain(array: np.ndarray[Any, Any]) -> Any:
-    if array.dtype.kind in "OS":
-        decode = np.vectorize(lambda text: text.decode(errors="backslashreplace"), [object])
-        return decode(array).tolist()
-    if array.dtype == np.float32:  # The shortest digits that give the same float32.
-        return array.astype(str).astype(float).tolist()
-    return (array if array.dtype.kind in "biuf" else array.astype(float)).tolist()
+def _describe(tensor: tf.Tensor, inputs: set[tf.Operation]) -> Output:
+    ops, pending = {tensor.op}, [tensor.op]
+    while pending:
+        op = pending.pop()
+        parents = {each.op for each in op.inputs}.union(op.control_inputs) - ops
+        ops |= parents
+        pending += parents
+    types = {name for op in ops for name in (op.type, *internals.op_types_in_functions(op))}
+    return Output(
+        reads_input=bool(ops & inputs),
+        is_random=any(_RANDOM.search(name) and internals.is_stateful(name) for name in types),
+        changes_state=any(map(_WRITING.match, types)),
+        fixed_length=tensor.shape[0] if tensor.shape.rank else None,
+    )
 
 
 def _raw_column(name: str, tensor: tf.Tensor) -> Column:
