@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from estimator_harness.compat import internals
+from estimator_harness.compat import eager, internals
 from estimator_harness.errors import UsageError
+from estimator_harness.keras import batches
 from estimator_harness.keras.estimator import FEATURES, SAMPLE_WEIGHTS
+from estimator_harness.keras.tracing import eagerly
+from estimator_harness.logs import logger
 from estimator_harness.trial.context import TrialContext
 
 # How many of a Sequence's batches are read to find the sizes for a model that is not built.
@@ -21,70 +24,79 @@ def to_dataset(
 ) -> tf.data.Dataset:
     """`is_built` says that the model needs no sizes from the data to make its weights."""
     method = load.__name__
-    try:
+    with eager.explaining_captures(
+        f"{method} uses a layer or a tensor that was made outside it, and so outside "
+        "Estimator's graph. Put the layer into the model, or make it inside that method."
+    ):
         data = load()
-    except RuntimeError as error:
-        if "capture an EagerTensor" not in str(error):
-            raise
-        raise UsageError(
-            f"{method} uses a layer or a tensor that was made outside it, and so outside "
-            "Estimator's graph. Put the layer into the model, or make it inside that method."
-        ) from error
     if isinstance(data, tf.data.Dataset):
         if internals.is_eager_dataset(data):
             raise UsageError(
                 f"{method} returned a Dataset that was made earlier, outside Estimator's graph. "
                 "Make it inside that method."
             )
-        dataset = data
-    elif isinstance(data, tf.keras.utils.Sequence):
-        dataset = _from_sequence(data, context, repeat=repeat, shuffle=shuffle, is_built=is_built)
-    elif isinstance(data, tuple) and 1 <= len(data) <= 3:
-        dataset = _from_arrays(data, context, method=method, repeat=repeat, shuffle=shuffle)
-    else:
-        raise UsageError(
-            f"{method} returned a {type(data).__name__}, but must return a tf.data.Dataset, a "
-            "tf.keras.utils.Sequence, or arrays as (x, y) or (x, y, sample_weights)."
-        )
-    return dataset.map(_packed)
+        # `map` spreads a plain tuple over the arguments, but not a namedtuple.
+        is_spread = type(data.element_spec) is tuple
+        return data.map(lambda *batch: _packed(batch if is_spread else batch[0]))
+    is_sequence = isinstance(data, tf.keras.utils.Sequence)
+    held = tf.nest.flatten(vars(data) if is_sequence else data, expand_composites=True)
+    if any(map(tf.is_symbolic_tensor, held)):
+        data = eagerly(load)  # Batches are cut in Python, which needs the tensors' values.
+    if is_sequence:
+        return _from_sequence(data, context, repeat=repeat, shuffle=shuffle, is_built=is_built)
+    if isinstance(data, dict) or hasattr(data, "shape"):
+        data = (data,)
+    if isinstance(data, tuple) and 1 <= len(data) <= 3:
+        return _from_arrays(data, context, method=method, repeat=repeat, shuffle=shuffle)
+    raise UsageError(
+        f"{method} returned a {type(data).__name__}, but must return a tf.data.Dataset, a "
+        "tf.keras.utils.Sequence, or arrays as (x, y) or (x, y, sample_weights)."
+    )
 
 
-def _packed(*batch: Any) -> Any:
+def _packed(batch: Any) -> Any:
     x, y, sample_weights = tf.keras.utils.unpack_x_y_sample_weight(batch)
     features = (
         {FEATURES: x} if sample_weights is None else {FEATURES: x, SAMPLE_WEIGHTS: sample_weights}
     )
-    return features if y is None else (features, y)
+    return batches.hide_nones(features if y is None else (features, y))
 
 
-def _as_arrays(value: Any) -> Any:
-    """As `fit` takes them: floats as floatx. Lists become tuples, which a Dataset keeps apart."""
-    if isinstance(value, dict):
-        return {key: _as_arrays(each) for key, each in value.items()}
-    if isinstance(value, tuple) or (isinstance(value, list) and hasattr(value[0], "shape")):
-        return tuple(_as_arrays(each) for each in value if each is not None)
-    array = np.asarray(value)
-    return array.astype(tf.keras.backend.floatx(), copy=False) if array.dtype.kind == "f" else array
+def _unpacked(data: Any) -> tuple[Any, Any, Any]:
+    x, y, sample_weights = tf.keras.utils.unpack_x_y_sample_weight(data)
+    return x, y, None if y is None else sample_weights
 
 
-def _dtype(array: np.ndarray[Any, Any]) -> tf.DType:
-    return tf.string if array.dtype.kind in "OSU" else tf.as_dtype(array.dtype)
+def _warn_of_unused_weights(data: Any) -> None:
+    _, y, sample_weights = tf.keras.utils.unpack_x_y_sample_weight(data)
+    if y is None and sample_weights is not None:
+        logger.warning(
+            "Sample weights with no targets are left out, as `fit` leaves them out of arrays and "
+            "Sequences. To have compute_loss get them, return a Dataset."
+        )
+
+
+def _in_eager_mode(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """A session may call Python on the very thread that is in graph mode."""
+    return lambda index: read(index) if tf.executing_eagerly() else eagerly(lambda: read(index))
 
 
 def _reading(read: Callable[[Any], Any], specs: Any) -> Callable[[tf.Tensor], Any]:
     """A Dataset's map from indices to batches. The data stays in Python, out of the graph."""
-    flat_specs = tf.nest.flatten(specs)
+    flat_specs = tf.nest.flatten(specs, expand_composites=True)
+
+    @_in_eager_mode
+    def read_flat(indices: Any) -> list[Any]:
+        return [np.asarray(x) for x in tf.nest.flatten(read(indices), expand_composites=True)]
 
     def batch_of(indices: tf.Tensor) -> Any:
         dtypes = [spec.dtype for spec in flat_specs]
-        flat = tf.numpy_function(
-            lambda i: tf.nest.flatten(read(i)), [indices], dtypes, stateful=False
-        )
+        flat = tf.numpy_function(read_flat, [indices], dtypes, stateful=False)
         shaped = [
             tf.ensure_shape(x, spec.shape)
             for x, spec in zip(tf.nest.flatten(flat), flat_specs, strict=True)
         ]
-        return tf.nest.pack_sequence_as(specs, shaped)
+        return tf.nest.pack_sequence_as(specs, shaped, expand_composites=True)
 
     return batch_of
 
@@ -92,17 +104,27 @@ def _reading(read: Callable[[Any], Any], specs: Any) -> Callable[[tf.Tensor], An
 def _from_arrays(
     data: Any, context: TrialContext, *, method: str, repeat: bool, shuffle: bool
 ) -> tf.data.Dataset:
-    arrays = _as_arrays(data)
-    lengths = {len(array) if array.ndim else 0 for array in tf.nest.flatten(arrays)}
-    if len(lengths) > 1:
+    _warn_of_unused_weights(data)
+    given = _unpacked(data)
+    structure = eagerly(lambda: tuple(map(batches.standardized, given)))
+    arrays = batches.leaves(structure)
+    shapes = eagerly(lambda: [tuple(array.shape) for array in arrays])
+    lengths = {shape[0] if shape else 0 for shape in shapes}
+    if len(lengths) != 1:
         raise UsageError(f"The arrays from {method} differ in length: {sorted(lengths)}.")
     (count,) = lengths
     indices = tf.data.Dataset.range(count)
     indices = indices.shuffle(max(count, 1)) if shuffle else indices
     indices = context.wrap_dataset(indices.repeat() if repeat else indices)
-    specs = tf.nest.map_structure(lambda x: tf.TensorSpec([None, *x.shape[1:]], _dtype(x)), arrays)
-    read = _reading(lambda rows: tf.nest.map_structure(lambda x: x[rows], arrays), specs)
-    return indices.batch(context.get_per_slot_batch_size()).map(read).prefetch(2)
+    specs = tuple(
+        batches.spec_of(array, [None, *shape[1:]])
+        for array, shape in zip(arrays, shapes, strict=True)
+    )
+    read = _reading(lambda rows: [batches.take_rows(array, rows) for array in arrays], specs)
+    dataset = indices.batch(context.get_per_slot_batch_size()).map(read).prefetch(2)
+    return dataset.map(
+        lambda *flat: _packed(batches.completed(given, batches.restructured(structure, flat))),
+    )
 
 
 def _from_sequence(
@@ -111,23 +133,33 @@ def _from_sequence(
     if not len(sequence):
         raise UsageError(f"The Sequence {type(sequence).__name__} is empty.")
 
-    def read(index: Any) -> Any:
-        batch = sequence[int(index)]
-        return _as_arrays(batch if isinstance(batch, tuple) else (batch,))
+    def standardized(batch: Any) -> Any:
+        return tuple(map(batches.standardized, _unpacked(batch)))
 
-    def spec_of(*arrays: Any) -> tf.TensorSpec:
+    def spec_of(*arrays: Any) -> tf.TypeSpec:
         sizes = zip(*(array.shape[1:] for array in arrays), strict=True)
-        return tf.TensorSpec(
-            [None, *(None if is_built or len(set(x)) > 1 else x[0] for x in sizes)],
-            _dtype(arrays[0]),
-        )
+        shape = [None, *(None if is_built or len(set(x)) > 1 else x[0] for x in sizes)]
+        return batches.spec_of(arrays[0], shape)
 
-    sampled = sorted(set(np.linspace(0, len(sequence) - 1, _SAMPLED_BATCHES, dtype=int)))
-    specs = tf.nest.map_structure(spec_of, *map(read, sampled))
-    if not (repeat or shuffle):
-        return context.wrap_dataset(tf.data.Dataset.range(len(sequence))).map(_reading(read, specs))
+    def sample() -> tuple[Any, Any, Any]:
+        sampled = sorted(set(np.linspace(0, len(sequence) - 1, _SAMPLED_BATCHES, dtype=int)))
+        given = [sequence[int(index)] for index in sampled]
+        found = list(map(standardized, given))
+        return given[0], found[0], tf.nest.map_structure(spec_of, *map(batches.leaves, found))
 
-    def batches() -> Iterator[Any]:
+    first, structure, specs = eagerly(sample)
+    _warn_of_unused_weights(first)
+
+    @_in_eager_mode
+    def read(index: Any) -> Any:
+        batch = standardized(sequence[int(index)])
+        if _layout(batch) != _layout(structure):
+            raise UsageError(
+                f"Batch {index} of {type(sequence).__name__} has other parts than its first batch."
+            )
+        return batches.leaves(batch)
+
+    def generate() -> Iterator[Any]:
         # Read here, so that no batch is still to be read when `on_epoch_end` changes the order.
         random, workers = np.random.default_rng(context.get_trial_seed()), context.distributed
         turns = itertools.cycle(range(workers.size))
@@ -137,5 +169,14 @@ def _from_sequence(
                     yield read(index)
             sequence.on_epoch_end()
 
-    dataset = tf.data.Dataset.from_generator(batches, output_signature=specs)
-    return context.wrap_dataset(dataset, shard_dataset=False).prefetch(2)
+    if repeat or shuffle:
+        dataset = tf.data.Dataset.from_generator(generate, output_signature=specs)
+        dataset = context.wrap_dataset(dataset, shard_dataset=False).prefetch(2)
+    else:
+        indices = context.wrap_dataset(tf.data.Dataset.range(len(sequence)))
+        dataset = indices.map(_reading(read, specs))
+    return dataset.map(lambda *flat: _packed(batches.restructured(structure, flat)))
+
+
+def _layout(batch: Any) -> Any:
+    return tf.nest.map_structure(lambda each: each is None, batch)
