@@ -66,9 +66,56 @@ def untie_first_rate(optimizer: Any) -> None:
         rate.initializer._update_input(1, tf.zeros([], rate.dtype))
 
 
-def is_decayed(optimizer: Any, variable: Any) -> bool:
-    """Whether a current Keras optimizer's weight decay applies to a variable."""
-    return bool(optimizer._use_weight_decay(variable))
+def _is_legacy(optimizer: Any) -> bool:
+    return isinstance(optimizer, tf.keras.optimizers.legacy.Optimizer)
+
+
+def ensure_rate_variable(optimizer: Any) -> None:
+    """Makes what a current optimizer's first step would, if it got a schedule after it was made."""
+    if not _is_legacy(optimizer) and schedule_of(optimizer) is not None:
+        optimizer._compute_current_learning_rate()
+
+
+def slots(optimizer: Any) -> list[Any]:
+    """The variables that a Keras optimizer has made for the weights that it was built with."""
+    if _is_legacy(optimizer):
+        return list(optimizer._weights) if optimizer._slots else []
+    # A slot's name has the weight's after a slash; the constructor's variables have no scope.
+    return [each for each in optimizer._variables if "/" in each.name]
+
+
+def hyper_variables(optimizer: Any) -> list[Any]:
+    """The hyperparameters of a legacy optimizer that it keeps in variables."""
+    values = optimizer._hyper.values() if _is_legacy(optimizer) else ()
+    return [each for each in values if isinstance(each, tf.Variable)]
+
+
+def computed_hypers(optimizer: Any) -> list[str]:
+    """The names that a legacy optimizer's tensors and functions would have as numbers."""
+    schedule = tf.keras.optimizers.schedules.LearningRateSchedule
+    return [
+        f"{optimizer._name}/{name}"
+        for name, value in sorted(optimizer._hyper.items())
+        if (tf.is_tensor(value) or callable(value)) and not isinstance(value, schedule)
+    ]
+
+
+def reset(optimizer: Any) -> None:
+    """Has a Keras optimizer's copy make its slots anew."""
+    if _is_legacy(optimizer):
+        vars(optimizer).update(
+            _slots={}, _slot_names=[], _weights=[], _iterations=None, _hypers_created=False
+        )
+    elif getattr(optimizer, "_built", False):
+        optimizer._built = False
+
+
+def skip_first_trace(optimizer: Any, original: Any, variables: list[Any]) -> None:
+    """The current Nadam counts in Python as it is traced, and `fit` traces twice to build it."""
+    if isinstance(optimizer, tf.keras.optimizers.Nadam) and not getattr(original, "_built", False):
+        with tf.name_scope(optimizer.name):
+            optimizer.build(variables)
+        optimizer._u_product_counter += len(variables)
 
 
 def runs_eagerly(model: Any) -> bool:

@@ -9,13 +9,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat import estimators
+from estimator_harness.compat import estimators, keras_models
 from estimator_harness.compat import optimizers as stock
 from estimator_harness.distributed import gradients, optimizers
 from estimator_harness.embedding.deferred import DeferredLookups
 from estimator_harness.errors import UsageError
-from estimator_harness.keras import tracing, weights
-from estimator_harness.keras.optimizer import OptimizerRecipe
+from estimator_harness.keras import batches, tracing, weights
+from estimator_harness.keras.optimizer import CompiledOptimizer
 from estimator_harness.logs import logger
 from estimator_harness.training.validation_graph import BATCH_WEIGHT
 from estimator_harness.trial import compiling
@@ -33,9 +33,10 @@ def to_estimator(model: tf.keras.Model, context: TrialContext) -> tf.estimator.E
     The input_fns give `(x, y)`, or `({"features": x, "sample_weights": w}, y)`.
     """
     _check(model)
-    recipe = OptimizerRecipe(model, user_has_wrapped_one=wiring_of(context).has_wrapped_optimizer)
+    has_wrapped = wiring_of(context).has_wrapped_optimizer
+    optimizer = CompiledOptimizer(model, user_has_wrapped_one=has_wrapped)
     model.reset_metrics()
-    return KerasEstimator(_Bridge(model, recipe))
+    return KerasEstimator(_Bridge(model, optimizer))
 
 
 def _check(model: Any) -> None:
@@ -76,36 +77,45 @@ class KerasEstimator(tf.estimator.Estimator):
 
 
 class _Bridge:
-    def __init__(self, model: Any, optimizer: OptimizerRecipe) -> None:
+    def __init__(self, model: Any, optimizer: CompiledOptimizer) -> None:
         self._model = model
         self._optimizer = optimizer
 
     def model_fn(self, features: Any, labels: Any, mode: str) -> tf.estimator.EstimatorSpec:
         x, sample_weights = _unpacked(features)
-        twins = tracing.Twins(self._model)
+        twins = self._optimizer.twins(self._model)
         if mode == _Modes.PREDICT:
             fields = self._predict(twins, x)
         else:
             build = self._train if mode == _Modes.TRAIN else self._evaluate
-            fields = build(twins, [x, labels, sample_weights])
+            fields = build(twins, [x, batches.restore_nones(labels), sample_weights])
         scaffold = tf.compat.v1.train.Scaffold(init_feed_dict=twins.initial_values)
         return tf.estimator.EstimatorSpec(mode, scaffold=scaffold, **fields)
 
     def _train(self, twins: tracing.Twins, batch: list[Any]) -> dict[str, Any]:
         model, lookups = self._model, DeferredLookups()
         loss = None
+        trained: list[tf.Variable] = []
+        if model.loss and batch[1] is None:
+            raise UsageError(
+                "The Keras model was compiled with a loss, but its batches have no targets. Give "
+                "(x, y), or compile it with no loss and use add_loss."
+            )
 
         def step(x: Any, y: Any, sample_weights: Any, scale: tf.Tensor | None) -> Any:
-            with tf.GradientTape() as tape, lookups.recording(tape):
-                loss = model.compute_loss(x, y, model(x, training=True), sample_weights)
-                scaled = optimizers.scaled(loss, scale)
-            return loss, *tape.gradient(scaled, (model.trainable_weights, lookups.stand_ins))
+            with keras_models.trainable_as_compiled(model):
+                with tf.GradientTape() as tape, lookups.recording(tape):
+                    loss = model.compute_loss(x, y, model(x, training=True), sample_weights)
+                    scaled = optimizers.scaled(loss, scale)
+                trained[:] = model.trainable_variables
+            found = self._optimizer.gradients(scaled, [*trained, *lookups.stand_ins], tape)
+            return loss, found[: len(trained)], found[len(trained) :]
 
         def compute(scale: tf.Tensor | None) -> gradients.Pairs:
             nonlocal loss
             copy = tracing.Transplant(step, [*batch, scale], twins)
             loss, of_weights, of_lookups = copy.outputs
-            pairs = list(zip(of_weights, map(twins.of, twins.trainable), strict=True))
+            pairs = list(zip(of_weights, map(twins.of, trained), strict=True))
             lookups.connect(copy.copy_of)
             return [pair for pair in pairs + lookups.pairs(of_lookups) if pair[0] is not None]
 
@@ -113,9 +123,11 @@ class _Bridge:
         if not pairs:
             raise UsageError("No weight of the Keras model has a gradient. Give compile a loss.")
         weights.record_order(twins, model)
-        optimizer = self._optimizer.make(twins, has_tables=bool(lookups.stand_ins))
-        with tf.control_dependencies([loss]):  # Which must read the weights before they change.
-            return {"loss": loss, "train_op": tf.group(optimizer.apply_gradients(pairs))}
+        # The loss must read the weights before they change.
+        train_op = self._optimizer.apply(
+            pairs, twins, after=loss, has_tables=bool(lookups.stand_ins)
+        )
+        return {"loss": loss, "train_op": train_op}
 
     def _evaluate(self, twins: tracing.Twins, batch: list[Any]) -> dict[str, Any]:
         model = self._model
@@ -125,6 +137,8 @@ class _Bridge:
             predicted = model(x, training=False)
             loss = model.compute_loss(x, y, predicted, sample_weights)
             returned.update(model.compute_metrics(x, y, predicted, sample_weights) or ())
+            if y is None or not model.loss:  # `evaluate` takes a batch's size from its targets.
+                return loss, tf.constant(1.0)
             first = tf.nest.flatten(predicted)[0]
             is_ragged = isinstance(first, tf.RaggedTensor)
             return loss, tf.cast(first.nrows() if is_ragged else tf.shape(first)[0], tf.float32)
@@ -209,7 +223,7 @@ def _unpacked(features: Any) -> tuple[Any, Any]:
         and FEATURES in features
         and len(features.keys() - {SAMPLE_WEIGHTS}) == 1
     ):
-        return features[FEATURES], features.get(SAMPLE_WEIGHTS)
+        return batches.restore_nones((features[FEATURES], features.get(SAMPLE_WEIGHTS)))
     return features, None
 
 

@@ -1,24 +1,37 @@
-"""Finishes a model's `compile`: its optimizer is made anew in each training graph, and wrapped."""
+"""Finishes a model's `compile`: each training graph gets a wrapped copy of its optimizer.
 
+Gradients are taken by the user's own object, while the model is traced. The copy applies them.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from estimator_harness.compat import eager
 from estimator_harness.compat import optimizers as stock
-from estimator_harness.distributed import optimizers
+from estimator_harness.distributed import optimizers, shards
+from estimator_harness.distributed.gradients import Pairs
 from estimator_harness.errors import UsageError
-from estimator_harness.keras.tracing import Twins
+from estimator_harness.graphs import ancestry
+from estimator_harness.keras import copying
+from estimator_harness.keras.tracing import Twins, eagerly
 from estimator_harness.logs import logger
 from estimator_harness.precision import policy
 from estimator_harness.trial import compiling
 
+_Keys = tf.compat.v1.GraphKeys
 
-class OptimizerRecipe:
+
+class CompiledOptimizer:
     def __init__(self, model: Any, *, user_has_wrapped_one: bool) -> None:
         given, optimizer = compiling.given_optimizer(model), model.optimizer
         compiling.check_optimizer(getattr(optimizer, "optimizer", optimizer))
         layers = [optimizer]
-        if stock.is_loss_scale_optimizer(optimizer):
+        self._is_inner = stock.is_loss_scale_optimizer(optimizer)
+        if self._is_inner:
+            _check_scaler(optimizer)
             # Under float16, `compile` adds a default one, which gives way to the policy's scale.
             setting = stock.scale_setting(optimizer)
             is_users = given is optimizer or setting != stock.ScaleSetting()
@@ -32,41 +45,198 @@ class OptimizerRecipe:
                 type(optimizer).__name__,
             )
         _check(optimizer)
+        stock.ensure_rate_variable(optimizer)
         self._optimizer = optimizer
-        schedule = stock.schedule_of(optimizer)
-        self._custom_objects = {} if schedule is None else {type(schedule).__name__: type(schedule)}
-        try:
-            self._config = optimizer.get_config()
-        except NotImplementedError:
+
+    def twins(self, model: Any) -> Twins:
+        """For a model that may read its optimizer's step or learning rate."""
+        hypers = set(map(id, stock.hyper_variables(self._optimizer)))
+        variables = [x for x in _own_variables(self._optimizer) if id(x) not in hypers]
+        return Twins(model, step=self._optimizer.iterations, of_optimizer=variables)
+
+    @tf.autograph.experimental.do_not_convert
+    def gradients(self, loss: tf.Tensor, sources: list[Any], tape: tf.GradientTape) -> list[Any]:
+        """What `minimize` would apply, since a subclass may take gradients in a way of its own."""
+        optimizer, graph = self._optimizer, tf.compat.v1.get_default_graph()
+        calls = []
+
+        def record(pairs: Any, *args: Any, **kwargs: Any) -> None:
+            calls.append(({each.ref(): gradient for gradient, each in pairs}, graph.version))
+
+        # A loss-scale optimizer passes over the `minimize` of the one inside it.
+        kind = _family(optimizer) if self._is_inner else _unwrapped_class(optimizer)
+        with _overriding(optimizer, "apply_gradients", record):
+            kind.minimize(optimizer, loss, sources, tape=tape)
+        if [version for _, version in calls] != [graph.version]:
             raise UsageError(
-                f"{type(schedule or optimizer).__name__} has no get_config, from which each graph "
-                "makes it anew. Give it one that returns its constructor's arguments."
-            ) from None
+                f"{kind.__name__}.minimize must end with its one call of apply_gradients, since "
+                "gradients are averaged before that call. Move the rest into apply_gradients."
+            )
+        return [calls[0][0].get(each.ref()) for each in sources]
 
-    def make(self, twins: Twins, *, has_tables: bool) -> Any:
-        optimizer = self._sparse_sgd() if has_tables else None
-        with tf.keras.utils.custom_object_scope(self._custom_objects):
-            optimizer = optimizer or type(self._optimizer).from_config(dict(self._config))
-        optimizer.iterations = tf.compat.v1.train.get_global_step()
-        # What a config leaves out.
-        if isinstance(optimizer, tf.keras.optimizers.legacy.Optimizer):
-            optimizer.gradient_transformers = getattr(self._optimizer, "gradient_transformers", [])
-        elif optimizer.weight_decay is not None:
-            spared = [
-                each for each in twins.trainable if not stock.is_decayed(self._optimizer, each)
-            ]
-            optimizer.exclude_from_weight_decay([twins.of(each) for each in spared])
-        return optimizers.wrap(optimizer)
+    def apply(self, pairs: Pairs, twins: Twins, *, after: Any, has_tables: bool) -> tf.Operation:
+        source = self._optimizer
+        if has_tables and _is_plain_sgd(source, pairs):
+            source = eagerly(lambda: _legacy_sgd(self._optimizer))
+        variables = _GraphVariables(source, twins)
+        message = (
+            f"{type(source).__name__} uses a tensor or a variable that can't be carried into "
+            "Estimator's graph. Keep it in an attribute of the optimizer or of its schedule."
+        )
+        with (
+            copying.graph_copy(source, is_own=_is_keras, convert=variables.of) as optimizer,
+            twins.named_as_in_model(),
+            eager.elementwise_equality(),
+            eager.explaining_captures(message),
+        ):
+            for each in filter(_is_keras, copying.owned_by(optimizer, _is_keras)):
+                stock.reset(each)
+            if source is self._optimizer:
+                _add_unused_variables(optimizer)
+            optimizer.iterations = tf.compat.v1.train.get_global_step()
+            stock.skip_first_trace(optimizer, source, [variable for _, variable in pairs])
+            if _runs_users_updates(optimizer):
+                _order_updates(optimizer)
+            with tf.control_dependencies([after]):
+                train_op = tf.group(optimizers.wrap(optimizer).apply_gradients(pairs))
+        variables.save_those_written_by(train_op)
+        return train_op
 
-    def _sparse_sgd(self) -> Any:
-        """The current SGD sweeps a table even with no momentum, when the legacy one equals it."""
-        given, config, current = self._optimizer, self._config, tf.keras.optimizers.SGD
-        is_sgd = isinstance(given, current) and type(given).__module__ == current.__module__
-        if not is_sgd or config["momentum"] or config["weight_decay"]:
-            return None
-        clipping = {name: config[name] for name in ("clipnorm", "global_clipnorm", "clipvalue")}
-        rate = stock.schedule_of(given) or config["learning_rate"]
-        return tf.keras.optimizers.legacy.SGD(rate, **clipping)
+
+class _GraphVariables:
+    """What stands in the graph for each eager variable that an optimizer can reach."""
+
+    def __init__(self, optimizer: Any, twins: Twins) -> None:
+        self._twins = twins
+        family = list(filter(_is_keras, copying.owned_by(optimizer, _is_keras)))
+        self._own = set(map(id, _own_variables(optimizer)))
+        self._slots = {id(slot) for each in family for slot in stock.slots(each)}
+        self._hypers = {id(hyper) for each in family for hyper in stock.hyper_variables(each)}
+        self._borrowed: list[tf.Variable] = []
+
+    def of(self, variable: tf.Variable) -> Any:
+        if variable in self._twins:
+            return self._twins.of(variable)
+        if id(variable) in self._hypers:
+            return eagerly(variable.numpy)  # From which the copy makes a variable of its own.
+        if id(variable) in self._slots:
+            return copying.DROPPED
+        if id(variable) in self._own:
+            self._twins.add([variable])
+            return self._twins.of(variable)
+        twin = tf.compat.v1.Variable(
+            eagerly(variable.numpy),
+            name="optimizer_state",
+            dtype=variable.dtype,
+            trainable=False,
+            collections=[],
+            use_resource=True,
+        )
+        self._borrowed.append(twin)
+        return twin
+
+    def save_those_written_by(self, train_op: tf.Operation) -> None:
+        written = ancestry.writers(ancestry.ancestors([train_op])) if self._borrowed else {}
+        for each in self._borrowed:
+            key = _Keys.GLOBAL_VARIABLES if each.op in written else _Keys.LOCAL_VARIABLES
+            tf.compat.v1.add_to_collection(key, each)
+
+
+def _add_unused_variables(optimizer: Any) -> None:
+    """Released checkpoints hold these, and a run resumes only with the variables that it had."""
+    if isinstance(optimizer, tf.keras.optimizers.Optimizer):
+        tf.Variable(0, name="iteration", dtype=tf.int64, trainable=False)
+    else:
+        for name in stock.computed_hypers(optimizer):
+            tf.Variable(0.0, name=name, trainable=False)
+
+
+def _is_keras(value: object) -> bool:
+    return isinstance(value, optimizers.families()[1:])
+
+
+def _family(optimizer: Any) -> Any:
+    return next(kind for kind in optimizers.families() if isinstance(optimizer, kind))
+
+
+def _unwrapped_class(optimizer: Any) -> Any:
+    return type(optimizer).__base__ if optimizers.is_wrapped(optimizer) else type(optimizer)
+
+
+def _own_variables(optimizer: Any) -> Sequence[tf.Variable]:
+    return [x for x in copying.owned_by(optimizer, _is_keras) if isinstance(x, tf.Variable)]
+
+
+def _overridden(optimizer: Any) -> list[str]:
+    """The methods that were set on the object itself."""
+    return [name for name in vars(optimizer) if callable(getattr(type(optimizer), name, None))]
+
+
+@contextlib.contextmanager
+def _overriding(target: Any, name: str, value: Any) -> Iterator[None]:
+    attributes = vars(target)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)
+
+
+def _runs_users_updates(optimizer: Any) -> bool:
+    if not isinstance(optimizer, tf.keras.optimizers.legacy.Optimizer):
+        return False
+    code = [type(optimizer), optimizer.gradient_aggregator, *optimizer.gradient_transformers]
+    return bool(_overridden(optimizer)) or not all(map(copying.is_from_library, code))
+
+
+def _order_updates(optimizer: Any) -> None:
+    """Has a legacy optimizer's assignments all run, and in order, as in `fit`'s tf.function."""
+    base = _unwrapped_class(optimizer)
+
+    def apply_gradients(self: Any, pairs: Pairs) -> tf.Tensor:
+        def update() -> tf.Tensor:
+            with shards.warning_of_sweeps(self, pairs):
+                base.apply_gradients(self, pairs)
+            return tf.identity(self.iterations)
+
+        return tf.function(update, autograph=False)()
+
+    kind = type(base)(base.__name__, (base,), {"apply_gradients": apply_gradients})
+    object.__setattr__(optimizer, "__class__", kind)
+
+
+def _is_plain_sgd(optimizer: Any, pairs: Pairs) -> bool:
+    """The current SGD sweeps a table even with no momentum, when the legacy one equals it."""
+    if _unwrapped_class(optimizer) is not tf.keras.optimizers.SGD or _overridden(optimizer):
+        return False
+    settings = (optimizer.momentum, optimizer.weight_decay or 0)
+    # The legacy one refuses a constraint on a variable whose gradient is sparse.
+    return all(isinstance(each, int | float) and not each for each in settings) and not any(
+        isinstance(gradient, tf.IndexedSlices) and each.constraint for gradient, each in pairs
+    )
+
+
+def _legacy_sgd(current: Any) -> Any:
+    # Of several, the current one applies only the first.
+    limits = {x: getattr(current, x) for x in ("clipnorm", "global_clipnorm", "clipvalue")}
+    clipping = [(name, limit) for name, limit in limits.items() if limit and limit > 0][:1]
+    schedule, step = stock.schedule_of(current), current.iterations
+    # The legacy one would give a schedule the step as a float.
+    rate = current.learning_rate.numpy() if schedule is None else lambda: schedule(step)
+    return tf.keras.optimizers.legacy.SGD(rate, **dict(clipping))
+
+
+def _check_scaler(scaler: Any) -> None:
+    kinds = (kind for kind in type(scaler).__mro__ if not copying.is_from_library(kind))
+    for kind in kinds:
+        changed = [x for x, member in vars(kind).items() if callable(member) and "config" not in x]
+        for name in sorted(set(changed) - {"__init__"}):
+            raise UsageError(
+                f"{kind.__name__} overrides {name}, but the harness scales the loss in its place, "
+                "so that all workers skip the same steps. Put that code in the inner optimizer."
+            )
 
 
 def _check(optimizer: Any) -> None:

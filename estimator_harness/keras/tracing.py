@@ -6,12 +6,14 @@ layers and subclassed models may lack, and the ops lie open to the loop like any
 """
 
 import concurrent.futures
+import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from estimator_harness.compat import eager, keras_models
 from estimator_harness.errors import UsageError
 
 _Result = TypeVar("_Result")
@@ -31,23 +33,41 @@ def variables_of(model: Any) -> list[tf.Variable]:
 class Twins:
     """The current graph's copies of a model's variables and lookup tables."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(
+        self, model: Any, *, step: tf.Variable, of_optimizer: Sequence[tf.Variable]
+    ) -> None:
+        """The global step stands for `step`, and the optimizer's variables keep their names."""
         self._model = model
-        self._variables: dict[int, tf.Variable] = {}
+        self._of_optimizer = {id(each.handle) for each in of_optimizer}
+        self._variables = {id(step.handle): tf.compat.v1.train.get_or_create_global_step()}
         self._names: set[str] = set()
         self._tables: dict[int, Any] = {}
-        self.trainable: list[tf.Variable] = []
+        self._trainable: list[tf.Variable] = []
         self.initial_values: dict[tf.Tensor, Any] = {}
 
     def of(self, variable: tf.Variable) -> tf.Variable:
         return self._variables[id(variable.handle)]
 
+    def __contains__(self, variable: tf.Variable) -> bool:
+        return id(variable.handle) in self._variables
+
+    @contextlib.contextmanager
+    def named_as_in_model(self) -> Iterator[None]:
+        """For an optimizer that knows weights by their names, which are not unique in a model."""
+        with contextlib.ExitStack() as stack:
+            for each in self._trainable:
+                stack.enter_context(eager.identified_as(self.of(each), each))
+            yield
+
     def add(self, variables: Sequence[tf.Variable]) -> None:
         model = self._model
         of_metrics = {id(v.handle): v for metric in model.metrics for v in metric.variables}
         # Eagerly, since in a graph a table's layer would list its shard too.
-        weights, self.trainable = eagerly(lambda: (variables_of(model), model.trainable_weights))
-        trainable = {id(each.handle) for each in self.trainable}
+        weights = eagerly(lambda: variables_of(model))
+        with keras_models.trainable_as_compiled(model):
+            self._trainable = eagerly(lambda: model.trainable_variables)
+        self._of_optimizer -= {id(each.handle) for each in weights}
+        trainable = {id(each.handle) for each in self._trainable}
         by_key = {id(each.handle): each for each in (*weights, *of_metrics.values(), *variables)}
         new = {key: each for key, each in by_key.items() if key not in self._variables}
         values = eagerly(lambda: [each.numpy() for each in new.values()])
@@ -64,7 +84,7 @@ class Twins:
                     self.initial_values[initial] = value
                 self._variables[key] = tf.compat.v1.Variable(
                     initial,
-                    name="keras_metric" if key in of_metrics else f"{self._name_for(variable)}/",
+                    name="keras_metric" if key in of_metrics else self._name_for(variable),
                     dtype=variable.dtype,
                     trainable=key in trainable,
                     collections=collections,
@@ -73,12 +93,14 @@ class Twins:
                 )
 
     def _name_for(self, variable: tf.Variable) -> str:
-        """The same in every graph, whatever other ops that has."""
+        """A weight's is the same in every graph, whatever other ops that has."""
         stem = variable.name.rpartition(":")[0]
+        if id(variable.handle) in self._of_optimizer:
+            return stem  # The graph makes it unique, as it would for the optimizer's constructor.
         stem = stem if "/" in stem else f"weights/{stem}"
         names = (f"{stem}_{number}" if number else stem for number in itertools.count())
         self._names.add(name := next(each for each in names if each not in self._names))
-        return name
+        return f"{name}/"
 
     def captured(self, tensor: tf.Tensor) -> tf.Tensor:
         """What stands in the graph for an eager tensor that a traced function uses."""
