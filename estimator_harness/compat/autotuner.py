@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-import tensorflow as tf
+from estimator_harness.compat import datasets
 
 _THREADS = "/proc/self/task"
 
@@ -19,10 +19,7 @@ class IteratorEnder:
     """Ends what an iterator has been reading on another thread, so that its next start is quick."""
 
     def __init__(self, iterator: Any) -> None:
-        nothing = tf.data.Dataset.range(0).map(
-            lambda _: tf.experimental.Optional.empty(iterator.element_spec).get_value()
-        )
-        self._op = iterator.make_initializer(nothing)
+        self._op = datasets.empty_initializer(iterator)
         self._thread: threading.Thread | None = None
 
     def start(self, session: Any) -> None:

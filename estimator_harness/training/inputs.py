@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat import estimators
+from estimator_harness.compat import datasets, estimators
 from estimator_harness.trial.wiring import Wiring
 
 
@@ -23,7 +23,7 @@ class ModelInput(tf.compat.v1.train.SessionRunHook):
         self.dataset = self.iterator = self.initializer = None
         if isinstance(result, tf.data.Dataset):
             self.dataset = result
-            self.iterator = tf.compat.v1.data.make_initializable_iterator(result)
+            self.iterator = datasets.make_iterator(result)
             self.initializer = self.iterator.initializer
             result = self.iterator.get_next()
         self.features, self.labels = estimators.split_features_and_labels(result)
@@ -33,7 +33,7 @@ class ModelInput(tf.compat.v1.train.SessionRunHook):
 
     def repeat(self) -> None:
         if self.dataset is not None and self.iterator is not None:
-            self.initializer = self.iterator.make_initializer(self.dataset.repeat())
+            self.initializer = datasets.make_initializer(self.iterator, self.dataset.repeat())
 
     def after_create_session(self, session: Any, coord: Any) -> None:
         if self.initializer is not None:

@@ -1,0 +1,99 @@
+"""Private parts of tf.data."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.framework import dataset_options_pb2
+from tensorflow.python.data.ops import cache_op
+from tensorflow.python.framework import op_def_registry
+
+from estimator_harness.compat import internals
+
+
+def is_dataset(op_type: str) -> bool:
+    """Whether ops of this type may make a Dataset. A plugin's can have any name."""
+    if "Dataset" in op_type:
+        return True
+    definition = None if hasattr(tf.raw_ops, op_type) else op_def_registry.get(op_type)
+    return definition is not None and any(each.type == tf.variant for each in definition.output_arg)
+
+
+def is_input_dataset(op: tf.Operation, index: int) -> bool:
+    """Whether `op` is a transformation of that input, rather than taking it as a value."""
+    if op.type in ("MakeIterator", "ZipDataset", "ConcatenateDataset"):
+        return True
+    return index == 0 and op.op_def.input_arg[0].name == "input_dataset"
+
+
+def function_nodes(op: tf.Operation) -> list[Any]:
+    """The NodeDefs in the functions that `op` calls, however deeply."""
+    # Checked first because a node_def is a copy, and a constant's may be the whole data set.
+    if internals._function_attributes(op.type) == ():
+        return []
+    nodes, visited = [], set()
+    pending = internals._called_functions(op.node_def)
+    while pending:
+        name = pending.pop()
+        function = None if name in visited else op.graph._get_function(name)
+        visited.add(name)
+        for node in function.cached_definition.node_def if function is not None else ():
+            nodes.append(node)
+            pending += internals._called_functions(node)
+    return nodes
+
+
+def parse_options(serialized: bytes) -> tf.data.Options:
+    options = tf.data.Options()
+    options._from_proto(dataset_options_pb2.Options.FromString(serialized))
+    return options
+
+
+def dataset_op(dataset: Any) -> tf.Operation | None:
+    return None if internals.is_eager_dataset(dataset) else dataset._variant_tensor.op
+
+
+def make_iterator(dataset: Any) -> Any:
+    """An initializable iterator, also for extension types, which TensorFlow 1's can't describe."""
+    try:
+        return tf.compat.v1.data.make_initializable_iterator(dataset)
+    except NotImplementedError:
+        handle = tf.raw_ops.IteratorV2(container="", shared_name="", **dataset._flat_structure)
+        initializer = tf.raw_ops.MakeIterator(dataset=dataset._variant_tensor, iterator=handle)
+        spec = dataset.element_spec
+        return tf.compat.v1.data.Iterator(handle, initializer, spec, spec, spec)
+
+
+def make_initializer(iterator: Any, dataset: Any) -> tf.Operation:
+    """Like `iterator.make_initializer`, whose checks refuse some composite tensors."""
+    handle = internals.iterator_handle(iterator)
+    with tf.compat.v1.colocate_with(handle):
+        return tf.raw_ops.MakeIterator(dataset=dataset._variant_tensor, iterator=handle)
+
+
+def empty_initializer(iterator: Any) -> tf.Operation:
+    """An op that points `iterator` at no elements, whatever composite tensors they would hold."""
+    structure = {
+        "output_types": iterator._flat_tensor_types,
+        "output_shapes": iterator._flat_tensor_shapes,
+    }
+    zero, one = tf.constant(0, tf.int64), tf.constant(1, tf.int64)
+    unread = tf.raw_ops.RangeDataset(
+        start=zero, stop=zero, step=one, output_types=[tf.int64], output_shapes=[[]]
+    )
+    nothing = tf.raw_ops.TakeDataset(input_dataset=unread, count=zero, **structure)
+    return tf.raw_ops.MakeIterator(dataset=nothing, iterator=internals.iterator_handle(iterator))
+
+
+@contextlib.contextmanager
+def renaming_caches(rename: Callable[[Any, Any], Any]) -> Iterator[None]:
+    """Has `dataset.cache(filename)` use `rename(dataset, filename)` instead."""
+    stock = cache_op._cache
+    cache_op._cache = lambda dataset, filename, name: stock(
+        dataset, rename(dataset, filename), name
+    )
+    try:
+        yield
+    finally:
+        cache_op._cache = stock
