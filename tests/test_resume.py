@@ -25,7 +25,7 @@ from models import (
 from support import event_steps, history, interrupt_self, largest_difference, steps
 
 import estimator_harness as eh
-from estimator_harness.training import input_position
+from estimator_harness.training import iterator_state
 
 CONFIG = {"max_steps": 40, "validate_every": 15}
 
@@ -96,7 +96,7 @@ def test_an_input_that_cannot_be_saved_is_skipped_ahead(train_input, tmp_path):
 
 
 def test_a_large_state_is_not_saved(tmp_path, monkeypatch):
-    monkeypatch.setattr(input_position, "MAX_STATE_BYTES", 5000)
+    monkeypatch.setattr(iterator_state, "MAX_STATE_BYTES", 5000)
     assert position(assert_resumes_exactly(tmp_path, [7]))["state_at_batch"] is None
 
 

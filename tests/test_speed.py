@@ -12,11 +12,11 @@ from search_models import BOWL
 from support import COMMAND, largest_difference, run_process, sets
 
 import estimator_harness as eh
-from estimator_harness.training import input_position
+from estimator_harness.training import iterator_state
 
 
 def test_a_large_input_state_is_taken_seldom_and_the_resume_stays_exact(tmp_path, monkeypatch):
-    monkeypatch.setattr(input_position, "_STATE_SHARE_OF_TIME", 1e-9)  # However slow the machine.
+    monkeypatch.setattr(iterator_state, "_STATE_SHARE_OF_TIME", 1e-9)  # However slow the machine.
     trial = trial_of(train_input=lambda: records().repeat().shuffle(2000).batch(16))
     config = {"max_steps": 40, "checkpoint_every": 10}
     straight = eh.train(trial, config, run_dir=tmp_path / "straight")

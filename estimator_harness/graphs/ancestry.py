@@ -10,6 +10,8 @@ from estimator_harness.compat import internals
 
 # Those that may keep state. The user has said of a PyFuncStateless that it keeps none.
 PYTHON_OPS = frozenset({"PyFunc", "EagerPyFunc"})
+# The name of a Python op of the harness's own, whose result follows from its arguments alone.
+PURE_PYTHON = "harness_pure_python"
 # Ops whose names start so are the harness's own, and count as no part of the model.
 BOOKKEEPING = "harness_bookkeeping"
 

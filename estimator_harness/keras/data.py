@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from estimator_harness.compat import eager, internals
 from estimator_harness.errors import UsageError
+from estimator_harness.graphs import ancestry
 from estimator_harness.keras import batches
 from estimator_harness.keras.estimator import FEATURES, SAMPLE_WEIGHTS
 from estimator_harness.keras.tracing import eagerly
@@ -91,7 +92,9 @@ def _reading(read: Callable[[Any], Any], specs: Any) -> Callable[[tf.Tensor], An
 
     def batch_of(indices: tf.Tensor) -> Any:
         dtypes = [spec.dtype for spec in flat_specs]
-        flat = tf.numpy_function(read_flat, [indices], dtypes, stateful=False)
+        flat = tf.numpy_function(
+            read_flat, [indices], dtypes, stateful=False, name=ancestry.PURE_PYTHON
+        )
         shaped = [
             tf.ensure_shape(x, spec.shape)
             for x, spec in zip(tf.nest.flatten(flat), flat_specs, strict=True)
