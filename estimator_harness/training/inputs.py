@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.compat import datasets, estimators
+from estimator_harness.training.file_cache import FileCaches
 from estimator_harness.trial.wiring import Wiring
 
 
@@ -17,7 +18,9 @@ class ModelInput(tf.compat.v1.train.SessionRunHook):
 
     def __init__(self, estimator: Any, input_fn: Callable[..., Any], mode: str, wiring: Wiring):
         calls_before = len(wiring.wrapped_datasets)
-        result = estimators.call_input_fn(estimator, input_fn, mode)
+        self.caches = FileCaches(mode, wiring)
+        with self.caches.active():
+            result = estimators.call_input_fn(estimator, input_fn, mode)
         self.wrap_calls = wiring.wrapped_datasets[calls_before:]
         del wiring.wrapped_datasets[calls_before:]
         self.dataset = self.iterator = self.initializer = None

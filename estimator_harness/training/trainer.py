@@ -93,6 +93,7 @@ class Trainer:
     def _build_input(self) -> tuple[Any, Any, list[Any]]:
         estimator, input_fn = self.definition.estimator, self.definition.train_spec.input_fn
         self._input = ModelInput(estimator, input_fn, tf.estimator.ModeKeys.TRAIN, self.wiring)
+        self._cleanup.callback(self._input.caches.close)
         size = self.wiring.collective.size
         if size > 1 and not (self._input.wrap_calls or self.wiring.wrapped_datasets):
             raise UsageError(

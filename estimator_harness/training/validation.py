@@ -111,6 +111,7 @@ class Validator:
         if cause:
             logger.info("Every worker validates on the whole set, because %s.", cause)
             self._is_sharded = False
+            self._graph.close()
             self._graph = self._build(self._spec.input_fn, self._spec.hooks)
 
     def _steps(self) -> int | None:

@@ -180,6 +180,7 @@ class ValidationGraph:
         if self._resident is not None:
             self._ender.wait()
             self._resident.close()
+        self.input.caches.close()
 
 
 class _SessionKeeper(tf.compat.v1.train.SessionRunHook):
