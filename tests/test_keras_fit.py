@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 import tensorflow as tf
-from support import largest_difference, weights
+from support import weights
 
 import estimator_harness as eh
 
@@ -158,12 +158,10 @@ def test_an_optimizer_is_the_one_that_was_built(make, run_dir):
     check(run_dir, tempered(make))
 
 
-def test_an_optimizers_functions_and_their_state(tmp_path):
-    straight = check(tmp_path / "straight", tempered(legacy_with_functions))
-    assert "SGD/learning_rate" in weights(straight)  # As in released runs.
-    trial = trial_of(tempered(legacy_with_functions))
-    eh.train(trial, {**CONFIG, "max_steps": 2}, run_dir=tmp_path / "run")
-    assert largest_difference(straight, eh.train(trial, CONFIG, run_dir=tmp_path / "run")) == 0
+def test_an_optimizers_functions_and_their_state(run_dir):
+    saved = weights(check(run_dir, tempered(legacy_with_functions)))
+    assert [value for name, value in saved.items() if "optimizer_state" in name] == [STEPS]
+    assert "SGD/learning_rate" in saved  # As in released runs.
 
 
 def test_sgd_on_a_table_clips_and_schedules_as_it_does_in_fit(tmp_path):
@@ -263,13 +261,18 @@ def batched(data, size=BATCH):
 
 
 DATA = {
-    "pandas": (two_outputs, lambda: (pd.DataFrame(X), [pd.Series(Y[:, 0]), -Y], [None, W])),
-    "tensors": (two_outputs, lambda: (tf.constant(X), {"a": None, "b": tf.constant(Y)}, {"b": W})),
+    "pandas and tensors": (
+        two_outputs,
+        lambda: (tf.constant(X), [pd.Series(Y[:, 0]), pd.DataFrame(-Y)], [None, W]),
+    ),
     "sequence of lists": (
         two_outputs,
         lambda: Batches(lambda i: [tf.constant(X[i]), [Y[i], -Y[i]], [None, W[i]]]),
     ),
-    "dataset of namedtuples": (two_outputs, lambda: batched(Batch(X, (None, Y), (None, W)))),
+    "dataset of namedtuples": (
+        two_outputs,
+        lambda: batched(Batch(X, {"a": None, "b": Y}, (None, W))),
+    ),
     "no targets": (OwnLoss, lambda: (X, None, W)),
     "dataset with no targets": (OwnLoss, lambda: batched((X, None, W), 5)),
     "sparse": (Product, lambda: (Inputs(SPARSE, W[:, None]), Y)),

@@ -9,12 +9,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat import eager
+from estimator_harness.compat import eager, internals
 from estimator_harness.compat import optimizers as stock
 from estimator_harness.distributed import optimizers, shards
 from estimator_harness.distributed.gradients import Pairs
 from estimator_harness.errors import UsageError
-from estimator_harness.graphs import ancestry
 from estimator_harness.keras import copying
 from estimator_harness.keras.tracing import Twins, eagerly
 from estimator_harness.logs import logger
@@ -99,7 +98,7 @@ class CompiledOptimizer:
                 _order_updates(optimizer)
             with tf.control_dependencies([after]):
                 train_op = tf.group(optimizers.wrap(optimizer).apply_gradients(pairs))
-        variables.save_those_written_by(train_op)
+        variables.save_those_that_change()
         return train_op
 
 
@@ -135,10 +134,11 @@ class _GraphVariables:
         self._borrowed.append(twin)
         return twin
 
-    def save_those_written_by(self, train_op: tf.Operation) -> None:
-        written = ancestry.writers(ancestry.ancestors([train_op])) if self._borrowed else {}
+    def save_those_that_change(self) -> None:
         for each in self._borrowed:
-            key = _Keys.GLOBAL_VARIABLES if each.op in written else _Keys.LOCAL_VARIABLES
+            users = (op for op in each.handle.consumers() if op is not each.initializer)
+            is_written = any(x is each.handle for op in users for x in internals.written_inputs(op))
+            key = _Keys.GLOBAL_VARIABLES if is_written else _Keys.LOCAL_VARIABLES
             tf.compat.v1.add_to_collection(key, each)
 
 
