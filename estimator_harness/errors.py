@@ -31,6 +31,14 @@ class RunError(HarnessError, RuntimeError):
     """The run could not go on."""
 
 
+class UnsoundState(RunError):
+    """The model's state is not worth saving, as after a NaN loss."""
+
+
+class WorkerLost(RunError):
+    """A collective call has failed because another worker has left it."""
+
+
 class DiskFull(RunError):
     """No fault of the model's, so it stops a whole search and not one trial."""
 

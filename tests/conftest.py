@@ -2,6 +2,7 @@ import os
 
 import hypothesis
 import pytest
+from worker_pool import WorkerPool
 
 import estimator_harness  # noqa: F401  (makes tf.estimator work in every test)
 from estimator_harness.distributed import install
@@ -14,6 +15,12 @@ def pytest_runtest_setup(item):
     # In CI the test runs, and fails.
     if item.get_closest_marker("horovod") and not os.environ.get("CI") and install.problem():
         pytest.skip(install.missing_build_tool() or install.problem())
+
+
+@pytest.fixture(scope="session")
+def two_workers(tmp_path_factory):
+    with WorkerPool(2, tmp_path_factory.mktemp("pool")) as pool:
+        yield pool
 
 
 @pytest.fixture

@@ -29,7 +29,12 @@ def weights(run_or_prefix):
     import tensorflow as tf
 
     reader = tf.train.load_checkpoint(str(getattr(run_or_prefix, "checkpoint", run_or_prefix)))
-    return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
+    dtypes = reader.get_variable_to_dtype_map()
+    values = {name: reader.get_tensor(name) for name in dtypes if dtypes[name] != tf.variant}
+    for table in [name.removesuffix("-keys") for name in values if name.endswith("-keys")]:
+        order = np.argsort(values[f"{table}-keys"])  # A hash table is saved in any order.
+        values |= {name: values[name][order] for name in (f"{table}-keys", f"{table}-values")}
+    return values
 
 
 def largest_difference(first, second):

@@ -49,6 +49,19 @@ def test_a_current_keras_optimizer_trains_as_the_legacy_one_does(tmp_path, capsy
     assert "changes no trainable" in capsys.readouterr().err
 
 
+def test_a_wrapped_subclass_keeps_its_own_minimize():
+    class Doubling(tf.keras.optimizers.SGD):
+        def minimize(self, loss, var_list, tape=None):
+            super().minimize(lambda: 2 * loss(), var_list, tape)
+
+    with tf.Graph().as_default(), v1.Session() as session:
+        weight = tf.Variable(0.0)
+        update = optimizers.wrap(Doubling(1.0)).minimize(lambda: 3 * weight, [weight])
+        session.run(v1.global_variables_initializer())
+        session.run(update)
+        assert session.run(weight) == -6
+
+
 def test_no_initialiser_of_a_scheduled_optimizer_reads_a_variable():
     with tf.Graph().as_default():
         schedule = tf.keras.optimizers.schedules.CosineDecay(0.1, 9)

@@ -7,7 +7,6 @@ from models import TRAIN, AtStep, batches, logits_of, model_fn, records, spec_of
 from support import event_steps, history, largest_difference, steps, weights
 
 import estimator_harness as eh
-from estimator_harness.training.stopwatch import Stopwatch
 
 
 @pytest.mark.parametrize(
@@ -229,15 +228,6 @@ def test_the_seed_reaches_keras_numpy_and_the_shuffle(tmp_path):
     )
     assert largest_difference(first, again) == 0
     assert largest_difference(first, other) > 0.01
-
-
-def test_time_goes_to_one_phase_at_a_time():
-    seconds, moments = {"steps": 100.0}, iter([3, 10, 12, 15])
-    stopwatch = Stopwatch(seconds, since=1, clock=lambda: next(moments))
-    stopwatch.switch("steps")
-    with stopwatch.timing("validation"):
-        stopwatch.switch("checkpoints")
-    assert seconds == {"startup": 2, "steps": 107, "validation": 2, "checkpoints": 3, "exports": 0}
 
 
 def test_a_profile_is_recorded_and_changes_nothing(tmp_path):

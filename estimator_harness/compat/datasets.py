@@ -10,6 +10,7 @@ from tensorflow.python.data.ops import cache_op
 from tensorflow.python.framework import op_def_registry
 
 from estimator_harness.compat import internals
+from estimator_harness.compat.patching import overriding
 
 
 def is_dataset(op_type: str) -> bool:
@@ -25,23 +26,6 @@ def is_input_dataset(op: tf.Operation, index: int) -> bool:
     if op.type in ("MakeIterator", "ZipDataset", "ConcatenateDataset"):
         return True
     return index == 0 and op.op_def.input_arg[0].name == "input_dataset"
-
-
-def function_nodes(op: tf.Operation) -> list[Any]:
-    """The NodeDefs in the functions that `op` calls, however deeply."""
-    # Checked first because a node_def is a copy, and a constant's may be the whole data set.
-    if internals._function_attributes(op.type) == ():
-        return []
-    nodes, visited = [], set()
-    pending = internals._called_functions(op.node_def)
-    while pending:
-        name = pending.pop()
-        function = None if name in visited else op.graph._get_function(name)
-        visited.add(name)
-        for node in function.cached_definition.node_def if function is not None else ():
-            nodes.append(node)
-            pending += internals._called_functions(node)
-    return nodes
 
 
 def parse_options(serialized: bytes) -> tf.data.Options:
@@ -90,10 +74,9 @@ def empty_initializer(iterator: Any) -> tf.Operation:
 def renaming_caches(rename: Callable[[Any, Any], Any]) -> Iterator[None]:
     """Has `dataset.cache(filename)` use `rename(dataset, filename)` instead."""
     stock = cache_op._cache
-    cache_op._cache = lambda dataset, filename, name: stock(
-        dataset, rename(dataset, filename), name
-    )
-    try:
+
+    def cache(dataset: Any, filename: Any, name: Any) -> Any:
+        return stock(dataset, rename(dataset, filename), name)
+
+    with overriding(cache_op, _cache=cache):
         yield
-    finally:
-        cache_op._cache = stock

@@ -1,10 +1,13 @@
 """TensorFlow's errors, whose layout differs between versions."""
 
+import contextlib
 import errno
 import os
 import re
 import sys
 from typing import Any
+
+from estimator_harness.errors import RunError
 
 # The name of an Assert op whose data is a message of ours.
 OWN_CHECK = "harness_check"
@@ -31,6 +34,13 @@ def gist(error: Any) -> str:
     return cause.strip().rstrip(".")
 
 
+def cause(error: Any) -> str:
+    """`gist`, with the traceback of the user's Python function if one has raised."""
+    found = re.search(r"^Traceback \(most recent.*?(?=^\s*\[\[|\Z)", error.message, re.M | re.S)
+    lines = filter(str.strip, found[0].splitlines() if found else ())
+    return "\n".join([f"{gist(error)}.", *lines])
+
+
 def is_own_check(error: Any) -> bool:
     return "assertion failed" in error.message and OWN_CHECK in error.message
 
@@ -42,8 +52,7 @@ def no_room_errno(error: Any) -> int | None:
     for code, kind in _NO_ROOM.items():
         if _is_from_kernel(error, kind) and f"; {os.strerror(code)}" in error.message:
             return code
-    # The loop wraps an OutOfRangeError, which Estimator would take for the end of the input.
-    return no_room_errno(error.__cause__) if type(error) is RuntimeError else None
+    return None
 
 
 def determinism_refusal(error: Exception) -> str | None:
@@ -59,3 +68,31 @@ def _is_from_kernel(error: Any, *kinds: str) -> bool:
     errors = getattr(sys.modules.get("tensorflow"), "errors", None)
     is_such = any(isinstance(error, getattr(errors, kind, ())) for kind in kinds)
     return is_such and "Traceback (most recent call last)" not in error.message
+
+
+def failed_nodes(error: BaseException | None) -> list[str]:
+    """The names of the op that has raised an OpError, and of those that called its function."""
+    return re.findall(r"\[\[(?:\{\{node )?([^\s\]{}]+)", getattr(error, "message", ""))
+
+
+def failed_op(error: BaseException | None, graph: Any) -> Any:
+    """The op of `graph` that has raised an OpError, or None if that isn't known."""
+    for name in reversed(failed_nodes(error)):
+        with contextlib.suppress(KeyError, ValueError):
+            return graph.get_operation_by_name(name)
+    # The error of an op in a branch names only the branch's function.
+    functions = re.findall(r"\[\[\{\{function_node (\S+)\}\}", getattr(error, "message", ""))
+    callers = [
+        op
+        for op in (graph.get_operations() if functions else ())
+        if op.type != "Const" and any(v.func.name in functions for v in op.node_def.attr.values())
+    ]
+    return callers[0] if len(callers) == 1 else None
+
+
+def explained(error: Any, text: str) -> RunError:
+    """A RunError that handlers of the OpError's own type still catch."""
+    members = {"__init__": Exception.__init__, "__str__": lambda _: text}
+    both = type(type(error).__name__, (RunError, type(error)), members)(text)
+    vars(both).update(vars(error))
+    return both

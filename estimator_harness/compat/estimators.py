@@ -2,35 +2,20 @@
 
 import contextlib
 import copy
+import logging
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.training import evaluation
-from tensorflow_estimator.python.estimator import early_stopping, util
 from tensorflow_estimator.python.estimator import estimator as estimator_lib
+from tensorflow_estimator.python.estimator import util
+
+from estimator_harness.compat.patching import overriding
 
 # The base of both tf.estimator.Estimator and tf.compat.v1.estimator.Estimator.
 Estimator = estimator_lib.Estimator
-
-_MISSING = object()
-
-
-@contextlib.contextmanager
-def overriding(target: object, **attributes: Any) -> Iterator[None]:
-    """Shadows attributes and methods on one object, leaving its class alone."""
-    fields = vars(target)
-    previous = {name: fields.get(name, _MISSING) for name in attributes}
-    fields.update(attributes)
-    try:
-        yield
-    finally:
-        for name, value in previous.items():
-            if value is _MISSING:
-                del fields[name]
-            else:
-                fields[name] = value
 
 
 def local_config(config: Any, **changes: Any) -> Any:
@@ -107,38 +92,70 @@ def create_evaluation_step() -> Any:
     return evaluation._get_or_create_eval_step()
 
 
+CompleteSpec = Callable[[Any], Any]
+
+
 def train(
     estimator: Any,
     input_fn: Callable[..., Any],
-    *,
-    build_input: Callable[[], tuple[Any, Any, list[Any]]],
-    complete_spec: Callable[[Any], Any],
+    build_input: Callable[[], tuple[Any, CompleteSpec]],
 ) -> None:
     """Calls `Estimator.train`, with a say in the training graph.
 
     Args:
-        build_input: Returns the features, the labels and the hooks that prepare them.
-        complete_spec: Takes the model_fn's EstimatorSpec and returns the one to run. Its
-            `training_hooks` are the last hooks of all.
+        build_input: Returns a hook that has `features` and `labels`, and a function that takes
+            the model_fn's EstimatorSpec and returns the one to run. That spec's `training_hooks`
+            are the last hooks of all.
     """
+    completions: list[CompleteSpec] = []
     stock_input = estimator._get_features_and_labels_from_input_fn
     stock_loop = estimator._train_with_estimator_spec
 
     def get_input(fn: Callable[..., Any], mode: str) -> Any:
-        return build_input() if mode == tf.estimator.ModeKeys.TRAIN else stock_input(fn, mode)
+        if mode != tf.estimator.ModeKeys.TRAIN:
+            return stock_input(fn, mode)
+        source, complete_spec = build_input()
+        completions.append(complete_spec)
+        return source.features, source.labels, [source]
 
     def loop(spec: Any, *args: Any) -> Any:
-        spec = complete_spec(spec)
-        # The control hook does the work of the hooks that these would add. The model_fn has
-        # seen the user's values by now.
-        quiet = estimator.config.replace(save_summary_steps=0, log_step_count_steps=None)
-        with overriding(estimator, _config=quiet):
-            return stock_loop(spec, *args)
+        spec = completions.pop()(spec)
+        # The control hook does the work of the hooks that these would add. From the first
+        # hook's `begin` on, all see the user's values again.
+        quiet = estimator.config.replace(
+            save_summary_steps=0,
+            log_step_count_steps=None,
+            save_checkpoints_steps=None,
+            save_checkpoints_secs=None,
+        )
+        with contextlib.ExitStack() as quietly, _without_warning_of_no_steps():
+            quietly.enter_context(overriding(estimator, _config=quiet))
+            hooks = [_AtBegin(quietly.close), *spec.training_chief_hooks]
+            return stock_loop(spec._replace(training_chief_hooks=hooks), *args)
 
     with overriding(
         estimator, _get_features_and_labels_from_input_fn=get_input, _train_with_estimator_spec=loop
     ):
         estimator.train(input_fn)
+
+
+class _AtBegin(tf.compat.v1.train.SessionRunHook):
+    def __init__(self, call: Callable[[], None]) -> None:
+        self.begin = call
+
+
+@contextlib.contextmanager
+def _without_warning_of_no_steps() -> Iterator[None]:
+    """Estimator sees none of the steps that the control hook runs."""
+
+    def is_kept(record: logging.LogRecord) -> bool:
+        return not str(record.msg).startswith("Training with estimator made no steps")
+
+    tf.get_logger().filters.insert(0, is_kept)
+    try:
+        yield
+    finally:
+        tf.get_logger().removeFilter(is_kept)
 
 
 def overrides_evaluate(estimator: Any) -> bool:
@@ -158,38 +175,19 @@ def evaluate(estimator: Any, run_pass: Callable[..., dict[str, Any]], **argument
         return estimator.evaluate(**arguments)
 
 
-def take_stop_request(run_context: Any) -> bool:
-    """Returns and withdraws a hook's `request_stop()`."""
-    requested, run_context._stop_requested = run_context.stop_requested, False
-    return bool(requested)
-
-
-def redirect_early_stopping(hook: Any, eval_dir: str) -> bool:
-    """Points a stock `stop_if_*` hook, which took its folder when it was made, at `eval_dir`.
-
-    Returns whether it is such a hook.
-    """
-    if not isinstance(hook, early_stopping._StopOnPredicateHook):
-        return False
-    predicate = hook._should_stop_fn
-    if getattr(predicate, "__module__", None) != early_stopping.__name__:
-        return False
-    cell = predicate.__closure__[predicate.__code__.co_freevars.index("eval_dir")]
-    if os.path.basename(os.path.normpath(cell.cell_contents)) == os.path.basename(eval_dir):
-        cell.cell_contents = eval_dir
-    return True
-
-
-def count_from_step_zero(hook: Any) -> None:
-    """A stock `StopAtStepHook(num_steps)` would count anew after each restart."""
-    if isinstance(hook, tf.compat.v1.train.StopAtStepHook) and hook._num_steps is not None:
-        hook._last_step = hook._num_steps
-
-
 def best_exporter_prefers(exporter: Any, best: dict[str, Any], current: dict[str, Any]) -> bool:
     return bool(exporter._compare_fn(best_eval_result=best, current_eval_result=current))
 
 
 def export_unconditionally(best_exporter: Any, **arguments: Any) -> Any:
     """Has a BestExporter export a checkpoint without consulting its own history."""
-    return best_exporter._saved_model_exporter.export(**arguments)
+    folder = best_exporter._saved_model_exporter.export(**arguments)
+    best_exporter._garbage_collect_exports(arguments["export_path"])
+    return folder
+
+
+def close_summary_writers(folder: str) -> None:
+    """Closes the writers that hooks have opened below a folder, and none of the caller's."""
+    cache = tf.compat.v1.summary.FileWriterCache._cache
+    for path in [each for each in cache if f"{os.path.abspath(each)}/".startswith(f"{folder}/")]:
+        cache.pop(path).close()

@@ -17,6 +17,12 @@ from tensorflow.python.training import saver as saver_lib
 
 ResourceVariable = resource_variable_ops.ResourceVariable
 
+# TensorFlow counts these as writes.
+_READ_ONLY = (
+    *("IsVariableInitialized", "VarIsInitializedOp"),
+    *("LookupTableFind", "LookupTableSize", "LookupTableExport"),
+)
+
 
 def has_thread_pools() -> bool:
     """Whether TensorFlow has made the pools that it then keeps for the life of the process."""
@@ -59,7 +65,7 @@ def is_stateful(op_type: str) -> bool:
 
 def written_inputs(op: tf.Operation) -> list[tf.Tensor]:
     """The resources and reference variables that `op` may change."""
-    if op.type in ("IsVariableInitialized", "VarIsInitializedOp"):
+    if op.type.startswith(_READ_ONLY):
         return []
     references = [
         tensor
@@ -102,31 +108,68 @@ def _function_attributes(op_type: str) -> tuple[str, ...] | None:
     return tuple(attr.name for attr in definition.attr if "func" in attr.type)
 
 
-def op_types_in_functions(op: tf.Operation) -> set[str]:
-    """The types of all ops in the functions that `op` calls, however deeply."""
+def is_registered(op_type: str) -> bool:
+    """False for a function that is called by its name."""
+    return _function_attributes(op_type) is not None
+
+
+def input_names(op_type: str) -> list[str]:
+    return [argument.name for argument in op_def_registry.get(op_type).input_arg]
+
+
+def function_definition(graph: tf.Graph, name: str) -> Any:
+    function = graph._get_function(name)
+    return None if function is None else function.cached_definition
+
+
+def function_references(node: Any) -> list[Any]:
+    """The parts of a NodeDef's attributes that name a function."""
+    values = [node.attr[name] for name in _function_attributes(node.op) or () if name in node.attr]
+    return [func for value in values for func in (value.func, *value.list.func) if func.name]
+
+
+def nodes_in_functions(op: tf.Operation) -> list[Any]:
+    """The NodeDefs of all functions that `op` calls, however deeply."""
     # Checked first because a node_def is a copy, and a constant's may be the whole data set.
     if _function_attributes(op.type) == ():
-        return set()
-    types: set[str] = set()
+        return []
+    nodes: list[Any] = []
     visited: set[str] = set()
     pending = _called_functions(op.node_def)
     while pending:
         name = pending.pop()
-        function = None if name in visited else op.graph._get_function(name)
+        function = None if name in visited else function_definition(op.graph, name)
         visited.add(name)
-        if function is not None:
-            for node in function.cached_definition.node_def:
-                types.add(node.op)
-                pending += _called_functions(node)
-    return types
+        for node in function.node_def if function is not None else ():
+            nodes.append(node)
+            pending += _called_functions(node)
+    return nodes
+
+
+def op_types_in_functions(op: tf.Operation) -> set[str]:
+    return {node.op for node in nodes_in_functions(op)}
 
 
 def _called_functions(node: Any) -> list[str]:
-    attributes = _function_attributes(node.op)
-    if attributes is None:  # Not a registered op, so a function called by its name.
-        return [node.op]
-    values = [node.attr[name] for name in attributes]
-    return [func.name for value in values for func in (value.func, *value.list.func) if func.name]
+    return [f.name for f in function_references(node)] if is_registered(node.op) else [node.op]
+
+
+def copy_op(op: tf.Operation) -> tf.Operation:
+    dtypes = [tensor.dtype for tensor in op.outputs]
+    return op.graph._create_op_internal(
+        op.type, list(op.inputs), dtypes, attrs=dict(op.node_def.attr)
+    )
+
+
+def alias_tensors(graph: tf.Graph, aliases: dict[str, tf.Tensor]) -> None:
+    """Has a session that is asked to fetch or feed a tensor of these names use another."""
+    find = graph.as_graph_element
+
+    def as_graph_element(*args: Any, **kwargs: Any) -> Any:
+        element = find(*args, **kwargs)
+        return aliases.get(element.name, element)
+
+    graph.as_graph_element = as_graph_element
 
 
 def iterator_handle(iterator: Any) -> tf.Tensor:
@@ -166,18 +209,34 @@ def op_determinism(enabled: bool) -> Iterator[None]:
             config.disable_op_determinism()
 
 
-def set_keras_seed_source(source: random.Random | None) -> None:
-    """Has Keras draw the seeds of its initialisers from `source`, or from `random` if None."""
-    backend = sys.modules[tf.keras.backend.get_uid.__module__]
-    backend._SEED_GENERATOR.generator = source
-
-
 @contextlib.contextmanager
-def keras_seeds_from(source: random.Random) -> Iterator[None]:
-    backend = sys.modules[tf.keras.backend.get_uid.__module__]
-    previous = getattr(backend._SEED_GENERATOR, "generator", None)
+def keras_seeds_from(source: random.Random | None) -> Iterator[None]:
+    """Has Keras draw the seeds of its initialisers from `source`, or from `random` if None."""
+    previous = getattr(_keras_backend()._SEED_GENERATOR, "generator", None)
     set_keras_seed_source(source)
     try:
         yield
     finally:
         set_keras_seed_source(previous)
+
+
+def set_keras_seed_source(source: random.Random | None) -> None:
+    _keras_backend()._SEED_GENERATOR.generator = source
+
+
+@contextlib.contextmanager
+def fresh_keras_names() -> Iterator[None]:
+    """Layers get the names that a new process would give them, and afterwards count on."""
+    backend = _keras_backend()
+    counts, observed = dict(backend.PER_GRAPH_OBJECT_NAME_UIDS), set(backend.OBSERVED_NAMES)
+    backend.reset_uids()
+    try:
+        yield
+    finally:
+        backend.reset_uids()
+        backend.PER_GRAPH_OBJECT_NAME_UIDS.update(counts)
+        backend.OBSERVED_NAMES.update(observed)
+
+
+def _keras_backend() -> Any:
+    return sys.modules[tf.keras.backend.get_uid.__module__]

@@ -1,11 +1,31 @@
 """What the loop needs from its workers. One worker is the simple case of many."""
 
+import re
 from typing import TYPE_CHECKING, Protocol, TypeVar
+
+from estimator_harness.errors import UnsoundState
 
 if TYPE_CHECKING:
     import tensorflow as tf
 
 _Value = TypeVar("_Value")
+
+
+def is_collective_op(name: str) -> bool:
+    """Whether an op's name is that of one which waits for the other workers."""
+    return bool(re.search(r"(^|/)harness_(allreduce|allgather|broadcast|alltoall)_\d+$", name))
+
+
+def values_of(messages: list[tuple[str, _Value]]) -> list[_Value]:
+    """Takes every worker's tag and value, by rank."""
+    tags = [tag for tag, _ in messages]
+    for rank, tag in enumerate(tags):
+        if tag != tags[0]:
+            raise UnsoundState(
+                f"The workers are out of step: worker 0 is at '{tags[0]}', and worker {rank} at "
+                f"'{tag}'. All of them must make the same calls of context.distributed."
+            )
+    return [value for _, value in messages]
 
 
 class Collective(Protocol):
@@ -16,8 +36,14 @@ class Collective(Protocol):
     local_rank: int
     host_count: int
 
-    def exchange(self, value: _Value) -> list[_Value]:
-        """Returns every worker's Python value, by rank, once all of them have called."""
+    def exchange(self, tag: str, value: _Value) -> list[_Value]:
+        """Returns every worker's Python value, by rank, once all of them have called.
+
+        `tag` says what the message is, so that workers that are out of step get an error.
+        """
+
+    def reconnect(self) -> None:
+        """Ends the others' collective calls with WorkerLost, and waits until they call it too."""
 
     def sum(self, tensor: "tf.Tensor") -> "tf.Tensor": ...
 
@@ -38,8 +64,11 @@ class OneWorker:
     size: int = 1
     host_count = 1
 
-    def exchange(self, value: _Value) -> list[_Value]:
+    def exchange(self, tag: str, value: _Value) -> list[_Value]:
         return [value]
+
+    def reconnect(self) -> None:
+        pass
 
     def sum(self, tensor: "tf.Tensor") -> "tf.Tensor":
         return tensor
@@ -58,5 +87,5 @@ class Rehearsal(OneWorker):
     def __init__(self, size: int) -> None:
         self.size = size
 
-    def exchange(self, value: _Value) -> list[_Value]:
+    def exchange(self, tag: str, value: _Value) -> list[_Value]:
         return [value] * self.size

@@ -72,6 +72,11 @@ class GradientPath:
         self.reduced: set[tf.Operation] = set()
         # Whether the model has had gradients in its hands before they were.
         self.reduced_late = False
+        # Whether any gradient has come through here.
+        self.has_updates = False
+        # The names of the variables that wrapped optimizers update in a branch or a function.
+        self.updated_in_functions: set[str] = set()
+        self.scales_in_function = False
         # The loss scale in force, ours or a stock optimizer's.
         self.reported_scale: Any = None
         self._collective = collective
@@ -107,6 +112,7 @@ class GradientPath:
             self._scale = LossScale(setting)
             self.reported_scale = self._scale.variable
         scale = self._scale.value if self._scale and setting else None
+        self.scales_in_function |= bool(setting) and _is_in_function()
         with self._suspended():
             pairs = _converted(compute(scale))
         if self.shares == 1 and not (setting or has_own_scale):
@@ -118,6 +124,9 @@ class GradientPath:
     ) -> Any:
         """Calls `update` with the global batch's gradients, unless they have overflowed."""
         pairs = _converted(given)
+        if _is_in_function():
+            trained = (variable for gradient, variable in pairs if gradient is not None)
+            self.updated_in_functions.update(variable.op.name for variable in trained)
         is_scaled = not has_own_scale and self.scale_setting() is not None
         pending = self._unreduced(pairs) if self.shares > 1 or has_own_scale else []
         if is_scaled and not all(
@@ -126,7 +135,8 @@ class GradientPath:
             raise UsageError(
                 "The optimizer got gradients that went round the loss scale, and small ones would "
                 "round to zero. Take them with context.gradients(loss, variables), or with the "
-                "wrapped optimizer's own minimize, after the precision has been set."
+                "wrapped optimizer's own minimize, after the precision has been set. To add up the "
+                "gradients of several batches, set accumulate_steps."
             )
         if pending and has_own_scale and self.shares > 1 and internals.is_in_control_flow():
             raise UsageError(
@@ -145,6 +155,7 @@ class GradientPath:
     def _reduce(
         self, pairs: Pairs, pending: Sequence[int], scale: tf.Tensor | None, *, is_scaled: bool
     ) -> Pairs:
+        self.has_updates |= bool(pending)
         gradients = {index: pairs[index][0] for index in pending}
         shared = [index for index in pending if not is_shard(pairs[index][1])]
         with tf.name_scope("harness_gradients"):
@@ -188,16 +199,17 @@ class GradientPath:
 
     def _unreduced(self, pairs: Pairs) -> list[int]:
         behind = self._behind(pairs) if self.reduced else set()
-        done = ancestry.fed_by(self.reduced.__contains__, behind) - self._local(behind)
+        done = ancestry.fed_by(self.reduced.__contains__, behind) - self.local_ops(behind)
         present = ((i, gradient) for i, (gradient, _) in enumerate(pairs) if gradient is not None)
         return [index for index, gradient in present if ancestry.op_of(gradient) not in done]
 
-    def _local(self, ops: set[tf.Operation]) -> set[tf.Operation]:
+    def local_ops(self, ops: set[tf.Operation]) -> set[tf.Operation]:
+        """Those of `ops` whose value may be of this one batch."""
         return ancestry.fed_by(_is_local_source, ops, stop_at=self.reduced)
 
     def local_writers(self, ops: set[tf.Operation]) -> dict[tf.Operation, list[tf.Operation]]:
         """The variables that `ops` change by a value of this one batch, with the ops that do."""
-        return ancestry.writers(self._local(ops))
+        return ancestry.writers(self.local_ops(ops))
 
     def count_overflows(self, train_op: tf.Operation, ops: set[tf.Operation]) -> tf.Tensor | None:
         """Adjusts the scale after `train_op`, and returns the number of overflows in a row."""
@@ -229,6 +241,10 @@ class GradientPath:
             if op.graph.is_fetchable(op) and not ancestry.ancestors([op]) & self.reduced
         ]
         return tf.group(*keep_ops, *ancestry.in_order(side_effects))
+
+
+def _is_in_function() -> bool:
+    return tf.compat.v1.get_default_graph().building_function
 
 
 def _converted(pairs: Iterable[Any]) -> Pairs:

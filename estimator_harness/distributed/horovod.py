@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from estimator_harness.compat.errors import failed_nodes, gist
 from estimator_harness.distributed import environment, install
-from estimator_harness.errors import UsageError
+from estimator_harness.distributed.collective import is_collective_op, values_of
+from estimator_harness.errors import RunError, UsageError, WorkerLost
 from estimator_harness.graphs.ancestry import BOOKKEEPING
 
 _LENGTH_BYTES = 8
@@ -47,19 +49,32 @@ class HorovodWorkers:
         with tf.Graph().as_default(), tf.device("/cpu:0"):
             self._outgoing = tf.compat.v1.placeholder(tf.uint8, [None])
             self._incoming = hvd.allgather(self._outgoing, name="harness_exchange")
-            self._session = tf.compat.v1.Session()
+            # With no GPU: TensorFlow keeps the options of the first session that uses one.
+            self._session = tf.compat.v1.Session(
+                config=tf.compat.v1.ConfigProto(device_count={"GPU": 0})
+            )
 
-    def exchange(self, value: Any) -> list[Any]:
+    def exchange(self, tag: str, value: Any) -> list[Any]:
         self._on_arrival()
-        data = pickle.dumps(value)
+        data = pickle.dumps((tag, value))
         message = np.frombuffer(len(data).to_bytes(_LENGTH_BYTES, "little") + data, np.uint8)
-        received = self._session.run(self._incoming, {self._outgoing: message}).data
-        values = []
+        try:
+            received = self._session.run(self._incoming, {self._outgoing: message}).data
+        except tf.errors.OpError as error:
+            raise WorkerLost(gist(error)) from None
+        messages = []
         while received:
             end = _LENGTH_BYTES + int.from_bytes(received[:_LENGTH_BYTES], "little")
-            values.append(pickle.loads(received[_LENGTH_BYTES:end]))
+            messages.append(pickle.loads(received[_LENGTH_BYTES:end]))
             received = received[end:]
-        return values
+        return values_of(messages)
+
+    def reconnect(self) -> None:
+        if not self._hvd.gloo_enabled():
+            raise RunError("Horovod can't start again on MPI.")
+        self._on_arrival()
+        self._hvd.shutdown()
+        self._hvd.init()
 
     def sum(self, tensor: tf.Tensor) -> tf.Tensor:
         return self._op(self._hvd.allreduce, tensor, op=self._hvd.Sum)
@@ -109,6 +124,6 @@ class HorovodWorkers:
 
 def is_echo(error: BaseException) -> bool:
     """Whether an error only says that some other worker has gone."""
-    return isinstance(error, tf.errors.OpError) and any(
-        sign in error.message for sign in ("Horovod has been shut down", "gloo")
-    )
+    if isinstance(error, tf.errors.OpError):
+        return any(map(is_collective_op, failed_nodes(error)))
+    return isinstance(error, WorkerLost)

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from estimator_harness.compat import optimizers as stock
 from estimator_harness.compat import versions
+from estimator_harness.compat.patching import overriding
 from estimator_harness.distributed import gradients, shards
 from estimator_harness.errors import UsageError
 from estimator_harness.logs import logger
@@ -109,8 +110,18 @@ def adapters(base: Any) -> dict[str, Any]:
 
         return [gradient for gradient, _ in _taking(pairs)(self, loss)]
 
-    def minimize(self: Any, loss: Any, var_list: Any, tape: Any = None) -> Any:
-        return self.apply_gradients(self.compute_gradients(loss, var_list, tape))
+    def minimize(self: Any, *args: Any, **kwargs: Any) -> Any:
+        updates, apply = [], self.apply_gradients
+
+        def apply_gradients(*args: Any, **kwargs: Any) -> Any:
+            updates.append(apply(*args, **kwargs))
+            return updates[-1]
+
+        with overriding(self, apply_gradients=apply_gradients):
+            result = stock_minimize(self, *args, **kwargs)
+        if result is None and updates:
+            return updates[0] if len(updates) == 1 else tf.group(updates)
+        return result
 
     if issubclass(base, v1):
         return {
@@ -124,6 +135,7 @@ def adapters(base: Any) -> dict[str, Any]:
             "get_gradients": get_gradients,
             "apply_gradients": _applying(base.apply_gradients),
         }
+    stock_minimize = base.minimize
     return {
         "compute_gradients": _taking(base.compute_gradients),
         "apply_gradients": _applying(base.apply_gradients, _in_order),

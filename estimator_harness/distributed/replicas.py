@@ -1,5 +1,6 @@
 """Starts the workers' weights equal, and checks that they stay so."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,35 +8,30 @@ import tensorflow as tf
 
 from estimator_harness.distributed.collective import Collective
 from estimator_harness.distributed.gradients import is_shard
-from estimator_harness.errors import RunError
+from estimator_harness.errors import UnsoundState
 
 # Without op determinism, equal updates may differ in their last bits.
 _TOLERANCE = 1e-4
 _BROADCAST_TYPES = (tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.int32, tf.int64, tf.bool)
 
 
-class BroadcastHook(tf.compat.v1.train.SessionRunHook):
-    """Gives every worker the first one's variables."""
-
-    def __init__(self, collective: Collective) -> None:
-        variables = [
-            v for v in tf.compat.v1.global_variables() if v.dtype.base_dtype in _BROADCAST_TYPES
-        ]
-        self._op = tf.group(*(v.assign(collective.broadcast(v.read_value())) for v in variables))
-
-    def after_create_session(self, session: Any, coord: Any) -> None:
-        session.run(self._op)
+def broadcast_op(variables: Sequence[tf.Variable], collective: Collective) -> tf.Operation:
+    """Gives every worker rank 0's variables."""
+    sent = [v for v in variables if collective.size > 1 and v.dtype.base_dtype in _BROADCAST_TYPES]
+    return tf.group(*(v.assign(collective.broadcast(v.read_value())) for v in sent))
 
 
 class DriftCheck:
-    def __init__(self, collective: Collective, *, bit_exact: bool) -> None:
+    def __init__(
+        self, variables: Sequence[tf.Variable], collective: Collective, *, bit_exact: bool
+    ) -> None:
         self._collective = collective
         self._bit_exact = bit_exact
-        variables = tf.compat.v1.trainable_variables() if collective.size > 1 else []
+        trainable = {each.op for each in tf.compat.v1.trainable_variables()}
         self._digests = {
             variable.op.name: self._digest(variable)
             for variable in variables
-            if not is_shard(variable)
+            if collective.size > 1 and variable.op in trainable and not is_shard(variable)
         }
 
     def _digest(self, variable: tf.Variable) -> tf.Tensor:
@@ -47,12 +43,12 @@ class DriftCheck:
     def run(self, session: Any, step: int) -> None:
         if not self._digests:
             return
-        first, *others = self._collective.exchange(session.run(self._digests))
+        first, *others = self._collective.exchange("digests", session.run(self._digests))
         tolerance = 0 if self._bit_exact else _TOLERANCE
         for rank, other in enumerate(others, start=1):
             for name, digest in first.items():
                 if not np.allclose(digest, other[name], rtol=tolerance, atol=0, equal_nan=True):
-                    raise RunError(
+                    raise UnsoundState(
                         f"The workers have drifted apart: at step {step}, '{name}' differs "
                         f"between workers 0 and {rank}, so no checkpoint was saved. A hook or an "
                         "op changes it outside a wrapped optimizer; make that the same on all."

@@ -36,7 +36,7 @@ def outcome_of(error: BaseException | None, *, is_echo: bool = False) -> dict[st
         return {"kind": "done"}
     if isinstance(error, Interrupted):
         return {"kind": "interrupted", "signal": error.signal_number}
-    if isinstance(error, HarnessError):
+    if isinstance(error, HarnessError) and not is_echo:
         kinds = (kind for kind, cls in _PASSED_ON.items() if isinstance(error, cls))
         return {"kind": next(kinds, "run"), "text": str(error)}
     return {"kind": "echo" if is_echo else "raised", "text": user_traceback(error)}

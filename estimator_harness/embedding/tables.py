@@ -133,6 +133,13 @@ class TrainingTables(Tables):
             shards.check_unclipped(name, gradient_ops, ops)
         self._exchange.connect(ops)
 
+    @property
+    def state(self) -> set[tf.Operation]:
+        """The ops that hold the shards."""
+        indexes = [each.index for each in self.shards.values() if isinstance(each, DynamicShard)]
+        columns = [each for access in self.access.values() for each in access.columns.values()]
+        return {*(each.op for each in columns), *(each.resource_handle.op for each in indexes)}
+
     def signature(self) -> dict[str, str]:
         return {
             variable.op.name: self.specs[name].signature

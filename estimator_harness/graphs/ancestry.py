@@ -18,6 +18,8 @@ BOOKKEEPING = "harness_bookkeeping"
 _INPUT_PREFIXES = ("IteratorGetNext", "QueueDequeue", "ReaderRead")
 # Ops that hand a variable on, into or out of v1 control flow.
 _RELAYS = frozenset({"Identity", "RefIdentity", "Switch", "RefSwitch", "Enter", "RefEnter"})
+_STATE = ("Var", "Mutable")
+_SHAPE_ONLY = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
 
 
 def op_of(value: Any) -> tf.Operation:
@@ -31,7 +33,10 @@ def op_of(value: Any) -> tf.Operation:
 
 
 def ancestors(
-    ops: Iterable[tf.Operation], *, control: bool = True, stop_at: Container[tf.Operation] = ()
+    ops: Iterable[tf.Operation | tf.Tensor],
+    *,
+    control: bool = True,
+    stop_at: Container[tf.Operation] = (),
 ) -> set[tf.Operation]:
     """The ops that run for `ops`, themselves included.
 
@@ -39,7 +44,7 @@ def ancestors(
         control: Whether to follow control dependencies too, or only the flow of values.
         stop_at: Ops that are included, but not looked behind.
     """
-    found = set(ops)
+    found = set(map(op_of, ops))
     pending = list(found)
     while pending:
         op = pending.pop()
@@ -60,18 +65,39 @@ def fed_by(
     stop_at: Container[tf.Operation] = (),
 ) -> set[tf.Operation]:
     """Those of `ops` that a source's value reaches without passing through `stop_at`."""
+    return _descendants(
+        set(filter(is_source, ops)),
+        (op for op in ops if op not in stop_at),
+        lambda op: (tensor.op for tensor in op.inputs),
+    )
+
+
+def _descendants(
+    found: set[tf.Operation],
+    ops: Iterable[tf.Operation],
+    parents_of: Callable[[tf.Operation], Iterable[tf.Operation]],
+) -> set[tf.Operation]:
     consumers = collections.defaultdict(list)
     for op in ops:
-        if op not in stop_at:
-            for tensor in op.inputs:
-                consumers[tensor.op].append(op)
-    found = set(filter(is_source, ops))
+        for parent in parents_of(op):
+            consumers[parent].append(op)
     pending = list(found)
     while pending:
         fresh = set(consumers[pending.pop()]) - found
         found |= fresh
         pending += fresh
     return found
+
+
+def waiting_for(sources: Iterable[tf.Operation], ops: set[tf.Operation]) -> set[tf.Operation]:
+    """Those of `ops` that can't run unless one of the sources has, the sources included."""
+    return _descendants(set(sources), ops, _needs)
+
+
+def _needs(op: tf.Operation) -> list[tf.Operation]:
+    # TensorFlow may work a shape out beforehand.
+    values = () if op.type in _SHAPE_ONLY else op.inputs
+    return [*(tensor.op for tensor in values), *op.control_inputs]
 
 
 def reads_input(op: tf.Operation) -> bool:
@@ -90,9 +116,24 @@ def writers(ops: Iterable[tf.Operation]) -> dict[tf.Operation, list[tf.Operation
     return dict(found)
 
 
+def state_writers(ops: Iterable[tf.Operation]) -> dict[tf.Operation, list[tf.Operation]]:
+    """`writers`, for variables and mutable tables alone."""
+    return {state: each for state, each in writers(ops).items() if state.type.startswith(_STATE)}
+
+
+def initializers() -> set[tf.Operation]:
+    """All ops that give the current graph's variables their first values."""
+    variables = tf.compat.v1.global_variables() + tf.compat.v1.local_variables()
+    return ancestors(each.initializer for each in variables if each.initializer is not None)
+
+
 def op_types(ops: Iterable[tf.Operation]) -> set[str]:
     """The types of `ops` and of all ops in the functions that they call."""
     return {name for op in ops for name in (op.type, *internals.op_types_in_functions(op))}
+
+
+def calls_function(op: tf.Operation) -> bool:
+    return bool(internals.op_types_in_functions(op))
 
 
 def calls_python(ops: Iterable[tf.Operation]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat import datasets
+from estimator_harness.compat import datasets, internals
 from estimator_harness.graphs import ancestry, random_ops
 
 _MUTABLE = re.compile(r"VarHandleOp|Variable(V2)?$|(Anonymous)?Mutable.*HashTable")
@@ -32,7 +32,7 @@ def options(pipeline: set[tf.Operation]) -> list[tf.data.Options]:
 
 
 def _dataset_nodes(pipeline: set[tf.Operation]) -> list[Any]:
-    nodes = [node for op in pipeline for node in datasets.function_nodes(op)]
+    nodes = [node for op in pipeline for node in internals.nodes_in_functions(op)]
     nodes += [op.node_def for op in pipeline if op.type != "Const"]
     return [node for node in nodes if datasets.is_dataset(node.op)]
 
@@ -108,13 +108,13 @@ def _is_reordered_snapshot(op: tf.Operation) -> bool:
     """The default functions deal enumerated elements out in turn, and collect them in turn."""
     if op.type != "SnapshotDatasetV2":
         return False
-    types = {node.op for node in datasets.function_nodes(op)}
+    types = {node.op for node in internals.nodes_in_functions(op)}
     return op.inputs[0].op.type != "ZipDataset" or not types <= _DEFAULT_SNAPSHOT
 
 
 def fingerprint(ops: Iterable[tf.Operation]) -> str:
     """A digest of the ops' types and constants, which doesn't depend on their names."""
-    nodes = [node for op in ops for node in (op.node_def, *datasets.function_nodes(op))]
+    nodes = [node for op in ops for node in (op.node_def, *internals.nodes_in_functions(op))]
     digests = (
         hashlib.sha256(node.op.encode() + node.attr["value"].SerializeToString()).digest()
         if node.op == "Const"

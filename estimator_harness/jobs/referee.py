@@ -28,7 +28,7 @@ class Referee:
     def stops_at(self, validation: Validation) -> bool:
         """Every worker calls it."""
         verdict = self._collective.rank == 0 and self._ask(validation)
-        return self._collective.exchange(verdict)[0]
+        return self._collective.exchange("pruning", verdict)[0]
 
     def _ask(self, validation: Validation) -> bool:
         question = self._folder / f"{validation.step}.question"

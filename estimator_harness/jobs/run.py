@@ -54,7 +54,7 @@ class Run(Status):
             model_dir = stack.enter_context(scratch.temporary_folder())
             with _opened(directory, vars(self)["_model"], pinned) as (definition, wiring):
                 estimator = definition.estimator
-                fields = rebuild.fields_outside_run(estimator, wiring.config.seed, model_dir)
+                fields = rebuild.run_fields(estimator, wiring, model_dir)
             weakref.finalize(estimator, stack.pop_all().close)
         vars(estimator).update(fields)
         flags = directory.read_record().model.flags
@@ -95,7 +95,7 @@ def export(
     ):
         from estimator_harness.serving.exports import Exports
 
-        exports = Exports(definition, wiring, directory)
+        exports = Exports(definition, wiring.config.seed, output.absolute())
         if not exports.names:
             raise UsageError(
                 "The model has nothing to export. Give its trial build_serving_input_receiver_fns."
@@ -103,7 +103,9 @@ def export(
         last = pinned.progress.last_validation
         validation = Validation(pinned.step, last.metrics if last else {})
         with files.explaining_full_disk(output), _exporting_to(output, exports.names, directory):
-            return exports.export(output.absolute(), validation, prefix=pinned.prefix)
+            for name in exports.names:
+                exports.export(name, validation, pinned.prefix, is_final=True)
+        return exports.newest()
 
 
 def _exporting_to(
@@ -135,6 +137,7 @@ def _opened(
         from estimator_harness.trial.wiring import Wiring
 
         wiring = Wiring(config, OneWorker(), directory.path, checkpoint.step)
+        wiring.opened_checkpoints = directory.read_opened_checkpoints()
         flags = user_flags.as_recorded(directory.read_record().model.flags)
         with flags, scratch.temporary_folder() as model_dir:
             checkpoints.point_tensorflow_at(checkpoint.prefix, model_dir)

@@ -11,10 +11,11 @@ from estimator_harness.compat import missing_names
 from estimator_harness.config.sources import Source
 from estimator_harness.distributed import environment, launcher, supervisor
 from estimator_harness.distributed.collective import OneWorker
-from estimator_harness.errors import Interrupted, RunError, UsageError
+from estimator_harness.errors import Interrupted, RunError, UsageError, WorkerLost
 from estimator_harness.jobs import admission, worker
 from estimator_harness.jobs.request import Request
 from estimator_harness.jobs.run import Run, load_run
+from estimator_harness.trial import importing
 from estimator_harness.trial.loading import Model
 
 # Set in a process that the launcher has started, where a call of `train` can only be a mistake.
@@ -56,7 +57,7 @@ def refuse_in_a_worker() -> None:
 
 def carry_out(request: Request) -> None:
     refuse_in_a_worker()
-    with signals.handled() as stop:
+    with signals.handled() as stop, importing.own_search_path():
         carry_out_under(request, stop)
 
 
@@ -139,10 +140,13 @@ def _join(request: Request, stop: signals.StopSignal) -> None:
                     request = admission.check_config(request)
                     request.tell_notes()
                 if request.draws_seed:
-                    request = request.with_drawn_seed(workers.exchange(request.config.seed)[0])
+                    request = request.with_drawn_seed(
+                        workers.exchange("seed", request.config.seed)[0]
+                    )
                 worker.work(request, workers, stop, log)
-            workers.exchange(None)  # The run's record is final before any worker reads it.
+            workers.exchange("done", None)  # The run's record is final before any worker reads it.
         except Exception as error:
             if horovod.is_echo(error):
-                raise RunError(f"Worker {workers.rank} stops because another has.") from None
+                cause = f" {error}" if isinstance(error, WorkerLost) else ""
+                raise RunError(f"Worker {workers.rank} stops because another has.{cause}") from None
             raise

@@ -11,6 +11,7 @@ from estimator_harness.errors import HarnessError, RunError, UsageError, user_tr
 from estimator_harness.jobs import admission
 from estimator_harness.jobs.referee import Referee
 from estimator_harness.jobs.request import Request
+from estimator_harness.loop.stopwatch import EXPORTS, Stopwatch
 from estimator_harness.runs import files
 from estimator_harness.runs import record as states
 from estimator_harness.runs.directory import RunDirectory
@@ -31,16 +32,16 @@ def work(request: Request, collective: Collective, stop: StopSignal, log: logs.L
         admission.check_model(directory, model)
 
     from estimator_harness.serving.exports import Exports
-    from estimator_harness.training import rebuild
+    from estimator_harness.training import rebuild, trainer
+    from estimator_harness.training.job import TrainingJob
     from estimator_harness.training.recorder import Recorder, SilentRecorder
-    from estimator_harness.training.stopwatch import EXPORTS, Stopwatch
-    from estimator_harness.training.trainer import Trainer
     from estimator_harness.trial.wiring import Wiring
 
     wiring = Wiring(
         config, collective, directory.path, max(directory.checkpoints.steps(), default=0)
     )
     wiring.batches_to_check = request.batches_to_check
+    wiring.opened_checkpoints = directory.read_opened_checkpoints()
     model_dir = directory.model_dir(collective.rank)
     with rebuild.built(trial_class, wiring, model_dir, announce=True) as definition:
         max_steps = config.max_steps or definition.train_spec.max_steps
@@ -55,31 +56,43 @@ def work(request: Request, collective: Collective, stop: StopSignal, log: logs.L
             _explaining_determinism(config.deterministic),
         ):
             start = admission.admit(request, model, max_steps) if is_first else None
-            start = collective.exchange(start)[0]
+            start = collective.exchange("start", start)[0]
             if start is None:
                 return
             wiring.first_step = start.progress.step
             log.move_to(directory.worker_log(collective.rank))
             stopwatch = Stopwatch(start.record.seconds, since=log.started_at)
-            exports = Exports(definition, wiring, directory)
-            Trainer(
-                definition=definition,
-                wiring=wiring,
-                directory=directory,
-                recorder=Recorder(directory, start.record, config)
-                if is_first
-                else SilentRecorder(),
-                exporting=exports,
-                is_pruned=_pruning(request, collective),
-                stop=stop,
-                stopwatch=stopwatch,
-                progress=start.progress,
-                saved_step=start.saved_step,
-            ).run()
+            exports, state = Exports(definition, config.seed, directory.exports), start.progress
+
+            def export(name: str, validation: Validation, is_final: bool = False) -> None:
+                prefix = directory.checkpoints.prefix(validation.step)
+                exports.export(name, validation, prefix, is_final=is_final)
+
+            recorder = Recorder(directory, start.record, config) if is_first else SilentRecorder()
+            trainer.train(
+                TrainingJob(
+                    definition=definition,
+                    wiring=wiring,
+                    directory=directory,
+                    state=state,
+                    saved_step=start.saved_step,
+                    restarts=start.record.restarts,
+                    recorder=recorder,
+                    export_plan=exports.plan,
+                    export=export,
+                    should_prune=_pruning(request, collective),
+                    signal=stop,
+                    stopwatch=stopwatch,
+                )
+            )
             if is_first:
-                record, is_pruned = start.record, start.progress.stop_reason == PRUNED
+                record, is_pruned = start.record, state.stop_reason == PRUNED
                 with stopwatch.timing(EXPORTS):
-                    folders = {} if is_pruned else exports.export_finished_run(start.progress)
+                    for name, validation in () if is_pruned else exports.plan.due_at_end(state):
+                        export(name, validation, is_final=True)
+                        state.exported[name] = state.exported_at_end[name] = validation.step
+                        directory.checkpoints.update_progress(state.step, state)
+                folders = {} if is_pruned else exports.newest()
                 record.exports = {n: str(f.relative_to(directory.path)) for n, f in folders.items()}
                 record.state, record.step = states.COMPLETED, start.progress.step
                 directory.write_record(record)

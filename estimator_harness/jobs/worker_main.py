@@ -33,7 +33,7 @@ def main() -> None:
                 log.move_to(request.directory.worker_log(environment.job_rank()))
                 workers = horovod.HorovodWorkers(channel.note_arrival)
                 worker.work(request, workers, stop, log)
-                workers.exchange(None)  # Leaving would end Horovod for those still at work.
+                workers.exchange("done", None)  # Leaving would end Horovod for those still at work.
             except BaseException as error:
                 logs.write_to_file(user_traceback(error))
                 channel.send(outcome=supervisor.outcome_of(error, is_echo=horovod.is_echo(error)))

@@ -2,10 +2,12 @@
 
 import abc
 import contextlib
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from estimator_harness import scratch
 from estimator_harness.config import recorded, text
@@ -16,6 +18,8 @@ from estimator_harness.runs import record as records
 from estimator_harness.runs.checkpoints import CheckpointStore
 from estimator_harness.runs.metrics import MetricsFile
 from estimator_harness.runs.record import ModelRecord, RunRecord
+
+_OPENED_CHECKPOINTS = "initial_checkpoints.json"
 
 
 class OwnedDirectory(abc.ABC):
@@ -161,6 +165,15 @@ class RunDirectory(OwnedDirectory):
 
     def write_record(self, record: RunRecord) -> None:
         records.write_versioned(self._record, records.FORMAT, record)
+
+    def read_opened_checkpoints(self) -> dict[str, Any]:
+        """What was in the checkpoints that the model starts from, which may be gone by now."""
+        path = self.path / _OPENED_CHECKPOINTS
+        return json.loads(path.read_bytes()) if path.exists() else {}
+
+    def write_opened_checkpoints(self, listings: dict[str, Any]) -> None:
+        if listings:
+            files.write_json(self.path / _OPENED_CHECKPOINTS, listings)
 
     def step_to_resume(self) -> int | None:
         """The newest whole checkpoint's step, or None if the run has never saved."""

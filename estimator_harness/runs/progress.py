@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from estimator_harness.config.schema import Config
@@ -37,6 +38,16 @@ class Progress:
     stop_reason: str | None = None
     # The step limit under which the run ended; only a higher one continues it.
     stop_limit: int | None = None
+    # The step of each export's last call, and of its last call as the final export.
+    exported: dict[str, int] = dataclasses.field(default_factory=dict)
+    exported_at_end: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # The rest is of this process alone, and no checkpoint holds it.
+        self.signal_number: int | None = None
+        self.checkpoint_is_old = False
+        self.last_loss: float | None = None
+        self._saved: dict[str, Any] | None = None
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Progress":
@@ -46,7 +57,9 @@ class Progress:
             "best": [Validation(**each) for each in values["best"]],
             "chosen_for_export": {name: Validation(**each) for name, each in chosen.items()},
         }
-        return cls(**{**values, **nested})
+        progress = cls(**{**values, **nested})
+        progress.mark_saved()
+        return progress
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -54,6 +67,35 @@ class Progress:
     @property
     def is_validated(self) -> bool:
         return self.last_validation is not None and self.last_validation.step == self.step
+
+    @property
+    def is_over(self) -> bool:
+        """Whether this process runs no more steps."""
+        return bool(self.stop_reason or self.signal_number)
+
+    @property
+    def saved_step(self) -> int | None:
+        return None if self._saved is None else self._saved["step"]
+
+    @property
+    def has_unsaved_changes(self) -> bool:
+        return repr(self._saved) != repr(self.to_json())  # NaN equals itself only in print.
+
+    def mark_saved(self) -> None:
+        self._saved = self.to_json()
+
+    def advance(self, step: int, losses: Sequence[float]) -> None:
+        self.step = step
+        # One by one, so that the sum doesn't depend on when the workers sync.
+        for loss in losses:
+            self.last_loss = loss
+            if not math.isnan(loss):  # Which marks a step that was skipped.
+                self.loss_sum += loss
+                self.loss_count += 1
+
+    def stop(self, reason: str, max_steps: int | None) -> None:
+        if self.stop_reason is None:
+            self.stop_reason, self.stop_limit = reason, max_steps
 
     def record_validation(self, metrics: dict[str, Any], config: Config) -> None:
         self.last_validation = Validation(self.step, metrics)
@@ -75,8 +117,7 @@ class Progress:
             else:
                 self.stale_validations += 1
 
-    def is_out_of_patience(self, config: Config) -> bool:
-        patience = config.early_stopping.patience
+    def is_out_of_patience(self, patience: int | None) -> bool:
         return patience is not None and self.stale_validations >= patience
 
     def steps_to_keep(self, config: Config) -> set[int]:
@@ -86,7 +127,8 @@ class Progress:
 
     def has_more_to_do(self, config: Config, max_steps: int | None) -> bool:
         """Whether a run that has ended would go on under this config and step limit."""
-        if self.is_out_of_patience(config) or (max_steps is not None and self.step >= max_steps):
+        is_at_limit = max_steps is not None and self.step >= max_steps
+        if is_at_limit or self.is_out_of_patience(config.early_stopping.patience):
             return False
         if self.stop_reason in (STOP_REQUESTED, INPUT_ENDED):
             return max_steps is not None and max_steps > (self.stop_limit or self.step)

@@ -1,5 +1,6 @@
 """Exports, as NAME/VERSION folders that TensorFlow Serving can watch."""
 
+import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -9,101 +10,65 @@ from tensorflow.core.protobuf import saved_model_pb2
 
 from estimator_harness.compat import estimators
 from estimator_harness.logs import logger
-from estimator_harness.runs.directory import RunDirectory
-from estimator_harness.runs.progress import Progress, Validation
+from estimator_harness.loop.exports import ExportPlan
+from estimator_harness.runs import stock_names
+from estimator_harness.runs.progress import Validation
 from estimator_harness.training import seeding
 from estimator_harness.trial.definition import Definition
-from estimator_harness.trial.wiring import Wiring
 
 
 class Exports:
-    """The stock exporters run once, at the end. Any other runs after each validation."""
+    """A model's serving functions and exporters."""
 
-    def __init__(self, definition: Definition, wiring: Wiring, directory: RunDirectory) -> None:
+    def __init__(self, definition: Definition, seed: int, root: Path) -> None:
         self._definition = definition
-        self._wiring = wiring
-        self._directory = directory
-        self._exporters = definition.eval_spec.exporters
-        stock = (tf.estimator.LatestExporter, tf.estimator.FinalExporter, tf.estimator.BestExporter)
-        self._custom = [each for each in self._exporters if type(each) not in stock]
-        self._best = [each for each in self._exporters if type(each) is tf.estimator.BestExporter]
+        self._seed = seed
+        self._root = root
+        self._exporters = {each.name: each for each in definition.eval_spec.exporters}
+        self.names = [*definition.serving_fns, *self._exporters]
+        best, final = (
+            [name for name, each in self._exporters.items() if type(each) is kind]
+            for kind in (tf.estimator.BestExporter, tf.estimator.FinalExporter)
+        )
+        self.plan = ExportPlan(
+            at_end=[*definition.serving_fns, *final],
+            after_each_validation=[name for name in self._exporters if name not in best + final],
+            # The run remembers its best, which the exporter would forget at a restart.
+            when_better={name: functools.partial(self._is_better, name) for name in best},
+        )
 
-    @property
-    def names(self) -> list[str]:
-        return [*self._definition.serving_fns, *(exporter.name for exporter in self._exporters)]
+    def _is_better(self, name: str, best: Validation, current: Validation) -> bool:
+        exporter = self._exporters[name]
+        return estimators.best_exporter_prefers(exporter, _eval_result(best), _eval_result(current))
 
-    def wants_checkpoint(self, progress: Progress, current: Validation) -> bool:
-        for exporter in self._best:
-            best = progress.chosen_for_export.get(exporter.name)
-            is_better = best is None or estimators.best_exporter_prefers(
-                exporter, _eval_result(best), _eval_result(current)
+    def export(self, name: str, validation: Validation, prefix: str, *, is_final: bool) -> None:
+        """`prefix` is that of the validated step's checkpoint."""
+        estimator, folder = self._definition.estimator, str(self._root / name)
+        with seeding.apart_from_training(self._seed):
+            if name in self._definition.serving_fns:
+                serving_fn = self._definition.serving_fns[name]
+                estimator.export_saved_model(folder, serving_fn, checkpoint_path=prefix)
+                return
+            if name in self.plan.after_each_validation:
+                prefix = stock_names.prefix_with_step(prefix, validation.step)
+            export = self._exporters[name].export
+            if name in self.plan.when_better:
+                export = functools.partial(estimators.export_unconditionally, self._exporters[name])
+            export(
+                estimator=estimator,
+                export_path=folder,
+                checkpoint_path=prefix,
+                eval_result=_eval_result(validation),
+                is_the_final_export=is_final,
             )
-            if is_better:
-                progress.chosen_for_export[exporter.name] = current
-        return bool(self._custom)
 
-    def after_checkpoint(self, progress: Progress) -> None:
-        if self._wiring.collective.rank == 0 and progress.is_validated:
-            assert progress.last_validation is not None
-            for exporter in self._custom:
-                self._run(exporter, self._directory.exports, progress.last_validation, final=False)
-
-    def export_finished_run(self, progress: Progress) -> dict[str, Path]:
-        assert progress.last_validation is not None
-        return self.export(self._directory.exports, progress.last_validation, progress)
-
-    def export(
-        self,
-        root: Path,
-        validation: Validation,
-        progress: Progress | None = None,
-        *,
-        prefix: str | None = None,
-    ) -> dict[str, Path]:
-        """Exports one step's checkpoint, but for what `progress` has a BestExporter choose.
-
-        Args:
-            prefix: Where that checkpoint is, if not in the run directory.
-        """
-        chosen = progress.chosen_for_export if progress else {}
-        for name, serving_fn in self._definition.serving_fns.items():
-            with seeding.apart_from_training(self._wiring.config.seed):
-                self._definition.estimator.export_saved_model(
-                    str(root / name),
-                    serving_fn,
-                    checkpoint_path=prefix or self._directory.checkpoints.prefix(validation.step),
-                )
-        for exporter in self._exporters:
-            self._run(
-                exporter, root, chosen.get(exporter.name, validation), final=True, prefix=prefix
-            )
-        found = {name: _newest_version(root / name) for name in self.names}
+    def newest(self) -> dict[str, Path]:
+        """The folder of each export's newest version. Warns of one that will not serve."""
+        found = {name: _newest_version(self._root / name) for name in self.names}
         exports = {name: folder for name, folder in found.items() if folder}
         for name, folder in exports.items():
             _warn_if_it_needs_python(name, folder)
         return exports
-
-    def _run(
-        self,
-        exporter: Any,
-        root: Path,
-        validation: Validation,
-        *,
-        final: bool,
-        prefix: str | None = None,
-    ) -> None:
-        arguments = {
-            "estimator": self._definition.estimator,
-            "export_path": str(root / exporter.name),
-            "checkpoint_path": prefix or self._directory.checkpoints.prefix(validation.step),
-            "eval_result": _eval_result(validation),
-            "is_the_final_export": final,
-        }
-        with seeding.apart_from_training(self._wiring.config.seed):
-            if exporter in self._best:
-                estimators.export_unconditionally(exporter, **arguments)
-            else:
-                exporter.export(**arguments)
 
 
 def _eval_result(validation: Validation) -> dict[str, Any]:

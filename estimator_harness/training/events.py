@@ -13,6 +13,7 @@ import tensorflow as tf
 from estimator_harness.runs import files
 
 _SUFFIX = ".harness"
+_MAX_CONSTANT_BYTES = 1024
 
 
 class EventWriter:
@@ -20,8 +21,8 @@ class EventWriter:
         """Drops the events of steps that will run again, and starts a new file."""
         folder.mkdir(parents=True, exist_ok=True)
         earlier = sorted(folder.glob(f"events.out.tfevents.*{_SUFFIX}"))
-        for path in earlier:
-            _rewind(path, is_kept)
+        have_graphs = [_rewind(path, is_kept) for path in earlier]
+        self._has_graph = any(have_graphs)
         names = (
             f"events.out.tfevents.{int(time.time())}.{number:06d}{_SUFFIX}"
             for number in itertools.count(len(earlier))
@@ -29,6 +30,18 @@ class EventWriter:
         self._path = next(folder / name for name in names if not (folder / name).exists())
         self._writer = tf.io.TFRecordWriter(str(self._path))
         self._write(file_version="brain.Event:2")
+
+    def add_graph_once(self, graph: tf.Graph) -> None:
+        """Without the data in its constants, which TensorBoard doesn't show."""
+        if not self._has_graph:
+            definition = graph.as_graph_def(add_shapes=True)
+            for node in definition.node:
+                if node.op == "Const" and node.attr["value"].ByteSize() > _MAX_CONSTANT_BYTES:
+                    tensor = node.attr["value"].tensor
+                    tensor.CopyFrom(
+                        type(tensor)(dtype=tensor.dtype, tensor_shape=tensor.tensor_shape)
+                    )
+            self._write(graph_def=definition.SerializeToString())
 
     def add_summary(self, step: int, summary: bytes) -> None:
         self._write(step=step, summary=tf.compat.v1.Summary.FromString(summary))
@@ -62,14 +75,16 @@ class EventWriter:
         self._writer.flush()  # The stock early-stopping hooks read the file.
 
 
-def _rewind(path: Path, is_kept: Callable[[int], bool]) -> None:
-    """Cuts a file off at its first event that is torn or not kept."""
-    length = 0
+def _rewind(path: Path, is_kept: Callable[[int], bool]) -> bool:
+    """Cuts a file off at its first event that is torn or not kept. Returns if it has a graph."""
+    length, has_graph = 0, False
     with contextlib.suppress(tf.errors.DataLossError):
         for record in tf.compat.v1.io.tf_record_iterator(str(path)):
             event = tf.compat.v1.Event.FromString(record)
             if event.HasField("summary") and not is_kept(event.step):
                 break
+            has_graph |= event.HasField("graph_def")
             length += len(record) + 16  # A record is framed by its length and two checksums.
     with path.open("r+b") as file:
         file.truncate(length)
+    return has_graph

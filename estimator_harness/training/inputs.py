@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.compat import datasets, estimators
+from estimator_harness.graphs import random_streams
 from estimator_harness.training.file_cache import FileCaches
 from estimator_harness.trial.wiring import Wiring
 
@@ -17,6 +18,7 @@ class ModelInput(tf.compat.v1.train.SessionRunHook):
     """
 
     def __init__(self, estimator: Any, input_fn: Callable[..., Any], mode: str, wiring: Wiring):
+        self.name = getattr(input_fn, "__qualname__", type(input_fn).__name__)
         calls_before = len(wiring.wrapped_datasets)
         self.caches = FileCaches(mode, wiring)
         with self.caches.active():
@@ -25,6 +27,8 @@ class ModelInput(tf.compat.v1.train.SessionRunHook):
         del wiring.wrapped_datasets[calls_before:]
         self.dataset = self.iterator = self.initializer = None
         if isinstance(result, tf.data.Dataset):
+            if op := datasets.dataset_op(result):
+                random_streams.unshare_noisy_datasets(op)
             self.dataset = result
             self.iterator = datasets.make_iterator(result)
             self.initializer = self.iterator.initializer

@@ -90,6 +90,8 @@ _STATELESS = frozenset(
 # Each seeded iterator writes this key into a state. One that has run out, or has yet to start,
 # does not, and would come back with the order of its first epoch.
 _SEED_KEY = b"epoch_num_random_samples"
+# A buffer that has read ahead to a bad record saves that error, which no fix of the data would end.
+_ERROR_KEYS = (b"error_message", b"_msg")
 
 
 class IteratorState:
@@ -147,11 +149,12 @@ class IteratorState:
             return None
         if self._mode == "auto" and len(state) > _SMALL_STATE_BYTES:
             self._next_at = start + (time.monotonic() - start) / _STATE_SHARE_OF_TIME
-        return state if state.count(_SEED_KEY) == self._seeded_datasets else None
+        is_whole = state.count(_SEED_KEY) == self._seeded_datasets
+        return state if is_whole and not _holds_error(state) else None
 
     def restore(self, session: Any, state: bytes) -> bool:
         """Returns False, with the iterator at its start, for a state that can't be used."""
-        if not self._is_usable:  # Earlier releases saved any state.
+        if not self._is_usable or _holds_error(state):  # Earlier releases saved any state.
             return False
         try:
             session.run(self._deserialize, {self._saved: state})
@@ -175,10 +178,14 @@ class IteratorState:
         logger.info("The input's state %s, so a resume skips ahead to its position.", cause)
 
 
+def _holds_error(state: bytes) -> bool:
+    return any(key in state for key in _ERROR_KEYS)
+
+
 def _untrusted_datasets(pipeline: set[tf.Operation]) -> set[str]:
     """Names the dataset ops that TensorFlow may save and then restore wrongly."""
     outer = {op for op in pipeline if datasets.is_dataset(op.type)}
-    inner = {node.op for op in pipeline for node in datasets.function_nodes(op)}
+    inner = {node.op for op in pipeline for node in internals.nodes_in_functions(op)}
     inner = set(filter(datasets.is_dataset, inner))
     # TensorFlow refuses a generator by itself, and DatasetCardinality has no iterator.
     found = (inner | {op.type for op in outer}) - TRUSTED_DATASETS
@@ -212,7 +219,7 @@ def _stateful_calls(pipeline: set[tf.Operation]) -> set[str]:
     return {
         node.op
         for op in pipeline
-        for node in datasets.function_nodes(op)
+        for node in internals.nodes_in_functions(op)
         if (
             internals.is_stateful(node.op)
             and not datasets.is_dataset(node.op)

@@ -44,7 +44,7 @@ class MetricState:
         """Leaves every worker with the state of the whole set."""
         for metric in self._reduced:
             metric.merge(collective)
-        states = collective.exchange(session.run(self._variables))
+        states = collective.exchange("metric variables", session.run(self._variables))
         session.run([variable.initializer for variable in self._variables])
         for variable, start, *ends in zip(
             self._variables, session.run(self._variables), *states, strict=True

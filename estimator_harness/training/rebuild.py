@@ -14,7 +14,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat import estimators, internals
+from estimator_harness.compat import checkpoint_readers, estimators, internals
+from estimator_harness.compat.patching import overriding
 from estimator_harness.embedding import tables
 from estimator_harness.logs import logger
 from estimator_harness.precision import policy
@@ -39,17 +40,21 @@ def built(
     """Yields the checked definition, and on leaving gives the Estimator its own config back."""
     config = wiring.config
     behavior = _v1_behavior() if trial_class._has_v1_behavior else contextlib.nullcontext()
-    with behavior, internals.op_determinism(config.deterministic), policy.for_run(config):
-        seeding.seed_globals(config.seed)
-        tf.random.set_seed(config.seed)
-        tf.keras.backend.reset_uids()  # Layers get the names that a new process would give them.
-        trial = trial_class(TrialContext(wiring))
-        estimator = definitions.build_estimator(trial)
+    with (
+        behavior,
+        internals.op_determinism(config.deterministic),
+        policy.for_run(config),
+        seeding.for_run(config.seed),
+        internals.fresh_keras_names(),
+    ):
+        with checkpoint_readers.remembering(wiring.opened_checkpoints):
+            trial = trial_class(TrialContext(wiring))
+            estimator = definitions.build_estimator(trial)
         if announce:
             _announce_overrides(estimator, config.seed, model_dir)
         _remove_if_unused(estimator.model_dir)
         # Before the specs are built, whose hooks may take the model_dir at once.
-        with estimators.overriding(estimator, **_run_fields(estimator, config.seed, model_dir)):
+        with overriding(estimator, **run_fields(estimator, wiring, model_dir)):
             yield definitions.build_rest(trial, estimator)
 
 
@@ -66,20 +71,13 @@ def _v1_behavior() -> Iterator[None]:
             tf.compat.v1.enable_v2_behavior()
 
 
-def fields_outside_run(estimator: Any, seed: int, model_dir: Path) -> dict[str, Any]:
-    """What configures an Estimator for good, for its owner to use as a stock one."""
-    return _run_fields(estimator, seed, model_dir, save_checkpoints_secs=600)
+def run_fields(estimator: Any, wiring: Wiring, model_dir: Path) -> dict[str, Any]:
+    """The attributes that configure an Estimator for a run.
 
-
-def _run_fields(
-    estimator: Any, seed: int, model_dir: Path, save_checkpoints_secs: int | None = None
-) -> dict[str, Any]:
+    Its RunConfig keeps the checkpoint cadence, from which a model_fn may build hooks of its own.
+    """
     run_config = estimators.local_config(
-        estimator.config,
-        model_dir=str(model_dir),
-        tf_random_seed=seed,
-        save_checkpoints_steps=None,
-        save_checkpoints_secs=save_checkpoints_secs,
+        estimator.config, model_dir=str(model_dir), tf_random_seed=wiring.config.seed
     )
     session_config = copy.deepcopy(run_config.session_config)
     gpus = tf.config.get_visible_devices("GPU")
@@ -93,7 +91,10 @@ def _run_fields(
         own_tables = None if tables.in_graph() else tables.LoadedTables()
         # An Estimator that has left its run still computes as it did there.
         with (
-            contextlib.nullcontext() if policy.current() is precision else policy.applied(precision)
+            contextlib.nullcontext()
+            if policy.current() is precision
+            else policy.applied(precision),
+            checkpoint_readers.remembering(wiring.opened_checkpoints),
         ):
             spec = call_model_fn()
             policy.configure_session(session_config)

@@ -23,9 +23,9 @@ _RECORD_EVERY_SECS = 1
 
 class SilentRecorder:
     def check_variables(self, variables: dict[str, str]) -> None: ...
-    def start(self, progress: Progress, eval_dir: Path) -> None: ...
+    def start(self, progress: Progress, eval_dir: Path, graph: Any) -> None: ...
     def inexact(self, causes: list[str]) -> None: ...
-    def advance(self, step: int, loss: float) -> None: ...
+    def advance(self, state: Progress) -> None: ...
     def summary(self, step: int, summary: bytes) -> None: ...
     def training(self, step: int, metrics: dict[str, float], hidden_tags: set[str]) -> None: ...
     def validation(self, step: int, values: dict[str, Any], metrics: dict[str, Any]) -> None: ...
@@ -42,6 +42,10 @@ class Recorder(SilentRecorder):
         self._display: Display | None = None
         self._writers: list[EventWriter] = []
         self._recorded_at = time.monotonic()
+        self._told_causes: set[str] = set()
+        self._has_new_cause = False
+        # The step and the time of the last report, or else of this process's first step.
+        self._timed_from: tuple[int, float] | None = None
 
     def check_variables(self, variables: dict[str, str]) -> None:
         changes = list(differences(self._record.variables, variables))
@@ -54,27 +58,34 @@ class Recorder(SilentRecorder):
             )
         self._record.variables = variables
 
-    def start(self, progress: Progress, eval_dir: Path) -> None:
+    def start(self, progress: Progress, eval_dir: Path, graph: Any) -> None:
         """Forgets all that was written after `progress` was saved."""
         self._directory.metrics.rewind(progress)
         self._writers = [
             EventWriter(self._directory.path, lambda step: step <= progress.step),
             EventWriter(eval_dir, lambda step: rows.is_saved(step, rows.VALIDATION, progress)),
         ]
+        self._writers[0].add_graph_once(graph)
         self._directory.write_record(self._record)
         self._directory.write_config(self._config)
         self._display = Display(progress.step, self._record.max_steps)
 
     def inexact(self, causes: list[str]) -> None:
         for cause in causes:
-            logger.warning("A resume of this run is not exact: %s.", cause)
-        known = self._record.inexact_resume_causes
-        known += [cause for cause in causes if cause not in known]
+            if cause not in self._told_causes:
+                self._told_causes.add(cause)
+                logger.warning("A resume of this run is not exact: %s.", cause)
+            if cause not in self._record.inexact_resume_causes:
+                self._record.inexact_resume_causes.append(cause)
+                self._has_new_cause = True
 
-    def advance(self, step: int, loss: float) -> None:
+    def advance(self, state: Progress) -> None:
         assert self._display is not None
-        self._display.advance(step, loss)
-        self._record.step = step
+        if state.last_loss is None:
+            return
+        self._timed_from = self._timed_from or (state.step, time.monotonic())
+        self._display.advance(state.step, state.last_loss)
+        self._record.step = state.step
         if time.monotonic() > self._recorded_at + _RECORD_EVERY_SECS:
             self._directory.write_record(self._record)
             self._recorded_at = time.monotonic()
@@ -87,6 +98,10 @@ class Recorder(SilentRecorder):
         assert self._display is not None
         self._directory.metrics.append(step, rows.TRAIN, metrics)
         shown = {name: value for name, value in metrics.items() if name not in hidden_tags}
+        if self._timed_from and step > self._timed_from[0]:
+            steps, secs = step - self._timed_from[0], time.monotonic() - self._timed_from[1]
+            shown["global_step/sec"] = steps / secs
+        self._timed_from = step, time.monotonic()
         self._writers[0].add_values(step, shown)
         self._display.report(step, metrics["loss"])
 
@@ -100,6 +115,9 @@ class Recorder(SilentRecorder):
         self._directory.metrics.sync()
         for writer in self._writers:
             writer.sync()
+        if self._has_new_cause:
+            self._has_new_cause = False
+            self._directory.write_record(self._record)
 
     def after_commit(self, step: int) -> None:
         if not self._record.has_saved:

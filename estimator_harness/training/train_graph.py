@@ -1,51 +1,67 @@
-"""Checks the training graph that the model_fn has built, and adds the loop's ops to it."""
+"""The training graph that the model_fn and the hooks have built, with the loop's ops added."""
 
-import math
+import dataclasses
 from typing import Any
 
 import tensorflow as tf
 
 from estimator_harness.compat import internals
-from estimator_harness.config.schema import Config
+from estimator_harness.config.schema import MAX_WORKERS
 from estimator_harness.distributed.gradients import GradientPath
-from estimator_harness.errors import RunError
-from estimator_harness.graphs import ancestry, random_ops
-from estimator_harness.precision import policy
-from estimator_harness.training import gradient_checks
+from estimator_harness.graphs import ancestry, random_ops, random_streams
+from estimator_harness.training.rollback import Rollback
 
-NEVER_ADVANCES = (
-    "The model's train_op does not advance the global step. Pass "
-    "global_step=tf.compat.v1.train.get_global_step() to minimize, or, with a Keras optimizer, "
-    "set optimizer.iterations to it."
-)
+
+@dataclasses.dataclass(frozen=True)
+class ModelGraph:
+    """What the input_fn and the model_fn have built, before Estimator or a hook adds to it."""
+
+    spec: Any
+    path: GradientPath
+    input_ops: set[tf.Operation]
+    # All ops of one step.
+    ops: set[tf.Operation]
+    # The same on every worker, which the variables of a chief's hook are not.
+    variables: list[tf.Variable]
+    summary: tf.Tensor | None
+    summary_tags: set[str]
+
+    @classmethod
+    def of(cls, spec: Any, path: GradientPath, input_ops: set[tf.Operation]) -> "ModelGraph":
+        summaries = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.SUMMARIES)
+        summary = spec.scaffold.summary_op
+        if summary is None and summaries:
+            summary = tf.compat.v1.summary.merge(summaries)
+        return cls(
+            spec=spec,
+            path=path,
+            input_ops=input_ops,
+            ops=ancestry.ancestors([spec.train_op, spec.loss]),
+            variables=tf.compat.v1.global_variables(),
+            summary=summary,
+            summary_tags={each.op.name for each in summaries},
+        )
 
 
 class TrainGraph:
-    def __init__(self, spec: Any, path: GradientPath, config: Config, rank: int) -> None:
-        self.accumulate_steps = config.accumulate_steps
-        self.loss = spec.loss
+    def __init__(
+        self,
+        model: ModelGraph,
+        *,
+        accumulate_steps: int,
+        rank: int,
+        first_step: int,
+        has_hooks: bool,
+    ) -> None:
+        path, model_op = model.path, ancestry.op_of(model.spec.train_op)
+        self.accumulate_steps = accumulate_steps
+        self.loss, self.summary, self.ops = model.spec.loss, model.summary, model.ops
+        self.model_train_op = model.spec.train_op
+        self.readers = set(filter(ancestry.reads_input, self.ops))
         self.global_step = tf.compat.v1.train.get_global_step()
-        self.idle_op = tf.no_op()
-        summaries = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.SUMMARIES)
-        self.summary_tags = {summary.op.name for summary in summaries}
-        self.summary = spec.scaffold.summary_op
-        if self.summary is None and summaries:
-            self.summary = tf.compat.v1.summary.merge(summaries)
-
-        model_op = ancestry.op_of(spec.train_op)
-        self.ops = ancestry.ancestors([model_op, self.loss.op])
-        self._written = ancestry.writers(self.ops)
-        self._from_own_data = path.local_writers(self.ops)
-        gradient_checks.check(path, config, self.ops, self.loss)
-        policy.warn_if_idle(ancestry.ancestors([self.loss.op], control=False))
         # With a loss scale: how many steps in a row have overflowed, which also adjusts it.
         self.overflows = path.count_overflows(model_op, self.ops)
         self.loss_scale = path.reported_scale
-        self.loss_for_estimator = self.loss
-        if self.overflows is not None:  # Estimator would end the run at a NaN that is skipped.
-            self.loss_for_estimator = tf.where(
-                tf.math.is_nan(self.loss), tf.cast(math.inf, self.loss.dtype), self.loss
-            )
 
         self._batch = tf.compat.v1.Variable(
             0, False, collections=[], dtype=tf.int64, use_resource=True, name="harness_batch"
@@ -55,45 +71,40 @@ class TrainGraph:
             count = self._batch.assign_add(1, read_value=False)
         with tf.control_dependencies([model_op]):
             self.train_op = tf.group(count, path.accumulator.clear())
-        self.accumulate_op = None
-        if config.accumulate_steps > 1:
+        self.accumulate_op, self.accumulation_changes_state = None, False
+        if accumulate_steps > 1:
             self.accumulate_op = tf.group(path.accumulate_op(self.ops), count)
+            early_ops = ancestry.ancestors([self.accumulate_op]) & self.ops
+            self.accumulation_changes_state = bool(ancestry.state_writers(early_ops))
         self._reset = tf.compat.v1.variables_initializer(path.accumulator.variables)
-        unreached = random_ops.key_on_batch(self.ops, batch, rank)
-        self.inexact_causes = []
-        if unreached:
-            self.inexact_causes.append(
-                f"the model has random ops whose state can't be saved ({', '.join(unreached)}), "
-                "such as samplers and those in a tf.function, a tf.cond or a loop; use "
-                "tf.random.stateless_* ops keyed on the global step there"
-                + (", and on the rank, since all workers draw alike" if config.workers > 1 else "")
-            )
-        in_model = (op for op in self.ops if not ancestry.reads_input(op))
-        if ancestry.op_types(in_model) & ancestry.PYTHON_OPS:
-            self.inexact_causes.append(
-                "the model calls a Python function, whose state can't be saved (if it has none, "
-                "use tf.numpy_function with stateful=False)"
-            )
-        if any(op.type == "Placeholder" for op in self.ops):
-            self.inexact_causes.append(
-                "a hook feeds the model, and only the state of an eh.RunHook is saved"
-            )
+
+        # Fed in a hook's own runs, which so draw other numbers than the step does.
+        self.salt = tf.compat.v1.placeholder_with_default(tf.constant(0, tf.int64), [])
+        self.replaced_ops = _prepare_random_ops(
+            model, batch, self.salt if has_hooks else None, rank, first_step
+        )
+        self.rollback = Rollback(self.ops, batch)
 
     def start(self, session: Any, batches: int) -> None:
         session.run(self._reset)
         session.run(self._batch.initializer, {self._batch.initializer.inputs[1]: batches})
 
-    def check_advances_global_step(self) -> None:
-        if self.global_step.op not in self._written:
-            raise RunError(NEVER_ADVANCES)
 
-    def worker_variables(self, rank: int) -> list[tf.Variable]:
-        """The variables that training changes and the first worker's checkpoint doesn't hold."""
-        variables = [each for each in tf.compat.v1.local_variables() if each.op in self._written]
-        if rank:
-            shared = tf.compat.v1.global_variables()
-            variables += [each for each in shared if each.op in self._from_own_data]
-        return list({variable.op: variable for variable in variables}.values())
+def _prepare_random_ops(
+    model: ModelGraph, batch: tf.Tensor, salt: tf.Tensor | None, rank: int, first_step: int
+) -> set[tf.Operation]:
+    """Makes random ops independent and, where it can, stateless. Returns those it has replaced."""
+    graph = batch.graph
+    # An initialiser runs before there is a batch.
+    ops = set(graph.get_operations()) - ancestry.initializers()
+    replaced = random_ops.replaceable(ops)
+    random_streams.RandomStreams(graph).separate(replaced, rank=0)
+    random_ops.key_on_batch(replaced, batch, salt, rank)
+    others = random_streams.RandomStreams(graph)
+    others.separate((ops & model.input_ops) - replaced, rank)
+    # These start anew in each process, and must not repeat the draws of the first steps.
+    others.separate(ops - model.input_ops - replaced, rank + first_step * MAX_WORKERS)
+    return replaced
 
 
 def variable_signature() -> dict[str, str]:

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from estimator_harness.compat import estimators
+from estimator_harness.compat import estimators, seeds
 from estimator_harness.embedding.tables import TrainingTables
 from estimator_harness.errors import RunError, UsageError, suggest
 from estimator_harness.logs import logger
-from estimator_harness.training import seeding
+from estimator_harness.runs.progress import Progress
+from estimator_harness.training import mistakes, seeding
 from estimator_harness.training.validation_graph import ValidationGraph
 from estimator_harness.trial.definition import Definition
 from estimator_harness.trial.wiring import Wiring
@@ -44,6 +45,7 @@ class Validator:
         tables: TrainingTables | None = None,
         *,
         training_calls_python: bool = False,
+        has_exports: bool = False,
     ) -> None:
         # A training input that calls Python may draw random numbers at any time, from its threads.
         self._may_reseed = not training_calls_python
@@ -53,6 +55,7 @@ class Validator:
         self._spec = definition.eval_spec
         self._wiring = wiring
         self._is_aborted: Callable[[], bool] = lambda: False
+        self._has_open_input = False
         self._is_sharded = wiring.collective.size > 1
         with seeding.own_globals(wiring.config.seed):
             untouched = seeding.globals_state()
@@ -69,7 +72,14 @@ class Validator:
         self._is_resident = cause is None
         if cause:
             logger.info("Validation builds its graph anew each time, because %s.", cause)
-        if cause and draws and training_calls_python and wiring.config.validate_every:
+        for warning in mistakes.in_validation(self._graph.ops):
+            logger.warning("%s", warning)
+        if (
+            (cause or has_exports)
+            and draws
+            and training_calls_python
+            and wiring.config.validate_every
+        ):
             self.inexact_causes.append(
                 "validation draws from Python's or NumPy's global generator, which the training "
                 "input may use too (give each its own np.random.default_rng(seed))"
@@ -91,7 +101,10 @@ class Validator:
     def _build(self, input_fn: Callable[..., Any], hooks: Sequence[Any]) -> ValidationGraph:
         self._wiring.shards_input = self._is_sharded
         try:
-            with seeding.apart_from_training(self._wiring.config.seed):
+            with (
+                seeding.apart_from_training(self._wiring.config.seed),
+                seeds.marking_unseeded_ops(),
+            ):
                 return ValidationGraph(self._estimator, input_fn, hooks, self._wiring, self._tables)
         finally:
             self._wiring.shards_input = True
@@ -140,9 +153,14 @@ class Validator:
     ) -> dict[str, Any]:
         """Scores the weights at `prefix`. All workers call it, and get the same result."""
         self._is_aborted = is_aborted
-        seed = self._wiring.config.seed
-        with seeding.own_globals(seed) if self._may_reseed else contextlib.nullcontext():
+        self._has_open_input = True
+        with self.own_random_state():
             return self._validate(prefix)
+
+    def own_random_state(self) -> contextlib.AbstractContextManager[None]:
+        """Keeps the user's Python from drawing numbers that training would have got."""
+        seed = self._wiring.config.seed
+        return seeding.own_globals(seed) if self._may_reseed else contextlib.nullcontext()
 
     def _validate(self, prefix: str) -> dict[str, Any]:
         spec = self._spec
@@ -157,7 +175,7 @@ class Validator:
             checkpoint_path=prefix,
             name=spec.name,
         )
-        return self._wiring.collective.exchange(dict(values))[0]
+        return self._wiring.collective.exchange("evaluate's result", dict(values))[0]
 
     def _run_pass(
         self, input_fn: Callable[..., Any], steps: int | None, hooks: Sequence[Any], prefix: str
@@ -168,20 +186,22 @@ class Validator:
         limit = self._limit(steps)
         collective = self._wiring.collective
 
-        def finish(session: Any, batches: int) -> dict[str, Any]:
-            counts, aborts = zip(*collective.exchange((batches, self._is_aborted())), strict=True)
+        def merge(session: Any, batches: int) -> None:
+            everyone = collective.exchange("validated batches", (batches, self._is_aborted()))
+            counts, aborts = zip(*everyone, strict=True)
             if any(aborts):
                 raise Aborted
             _check_batches(counts, limit)
             if self._is_sharded:
                 self._graph.state.merge(session, collective)
-            return collective.exchange(session.run(self._graph.values))[0]
 
-        return self._graph.run(prefix, limit.batches, self._is_aborted, finish)
+        values = self._graph.run(prefix, limit.batches, self._is_aborted, merge)
+        return collective.exchange("validation's result", values)[0]
 
-    def expect_another(self) -> None:
+    def prepare_next(self, state: Progress) -> None:
         """Uses the time until the next validation to make it start sooner."""
-        if self._is_resident:
+        if self._is_resident and self._has_open_input and not state.is_over:
+            self._has_open_input = False
             self._graph.end_input_meanwhile()
 
     def close(self) -> None:

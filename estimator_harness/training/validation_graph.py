@@ -8,9 +8,10 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.compat import autotuner, estimators, internals
+from estimator_harness.compat.seeds import SEEDED_DATASETS
 from estimator_harness.embedding.tables import BorrowedTables, TrainingTables
 from estimator_harness.errors import UsageError
-from estimator_harness.graphs import ancestry, random_ops
+from estimator_harness.graphs import ancestry, random_ops, random_streams
 from estimator_harness.training.inputs import ModelInput
 from estimator_harness.training.merging import MetricState
 from estimator_harness.trial import reducers
@@ -18,8 +19,6 @@ from estimator_harness.trial.wiring import Wiring
 
 # A model that puts a scalar into this collection has each batch's loss weighted by it.
 BATCH_WEIGHT = "estimator_harness_batch_weight"
-
-_RESHUFFLING = ("ShuffleDataset", "ShuffleAndRepeatDataset", "RandomDataset", "SamplingDataset")
 
 
 class ValidationGraph:
@@ -52,11 +51,15 @@ class ValidationGraph:
             self.values["global_step"] = global_step
             counted = tf.compat.v1.assign_add(estimators.create_evaluation_step(), 1)
             updates = tf.group(*(update for _, update in metrics.values()))
-            self._ops = ancestry.ancestors([updates])
+            self.ops = ancestry.ancestors([updates])
             if self._tables:
                 updates = self._tables.finish(updates, self.input.tensors)
             self._update = tf.group(updates, counted)
-            self.state = MetricState(self._ops, reducers.in_graph(self.graph))
+            rank = wiring.collective.rank if wiring.shards_input and self.input.wrap_calls else 0
+            ops = set(self.graph.get_operations()) - ancestry.initializers()
+            random_streams.RandomStreams(self.graph).separate(ops, rank)
+            self.state = MetricState(self.ops, reducers.in_graph(self.graph))
+            self._last_hook = _LastHook(self.values)
             self._reset = tf.compat.v1.local_variables_initializer()
             self._has_own_init = spec.scaffold.local_init_op is not None
             self._scaffold = _with_default_init(spec.scaffold)
@@ -78,7 +81,7 @@ class ValidationGraph:
             return "it has hooks"
         if self._has_own_init:
             return "its scaffold has a local_init_op"
-        readers = list(filter(ancestry.reads_input, self._ops))
+        readers = list(filter(ancestry.reads_input, self.ops))
         if self.input.initializer is None or len(readers) > 1:
             return "its input is not one Dataset"
         ours = {name for metric in reducers.in_graph(self.graph) for name in metric.op_names}
@@ -86,11 +89,11 @@ class ValidationGraph:
         types = ancestry.op_types(op for op in ancestry.ancestors(roots) if op.name not in ours)
         if types & ancestry.PYTHON_OPS:
             return "it runs Python functions, which may keep state"
+        if any(state.type.startswith("Mutable") for state in ancestry.state_writers(self.ops)):
+            return "it changes a table"
         with self.graph.as_default():
-            variables = tf.compat.v1.global_variables()
-            initializers = ancestry.ancestors(variable.initializer for variable in variables)
-            types = ancestry.op_types(ancestry.ancestors(roots) - initializers)
-        if any(random_ops.is_random(name) or name.startswith(_RESHUFFLING) for name in types):
+            types = ancestry.op_types(ancestry.ancestors(roots) - ancestry.initializers())
+        if any(random_ops.is_random(name) or name.startswith(SEEDED_DATASETS) for name in types):
             return "it shuffles or has random ops"
         return None
 
@@ -100,7 +103,7 @@ class ValidationGraph:
 
     def is_endless(self) -> bool:
         """Whether the input is known to have no end."""
-        is_read = any(map(ancestry.reads_input, self._ops))
+        is_read = any(map(ancestry.reads_input, self.ops))
         if self._cardinality is None or not is_read:
             return not is_read
         with (
@@ -123,11 +126,15 @@ class ValidationGraph:
             session.run([tensor.op for tensor in self.input.tensors])
 
     def run(
-        self, prefix: str, limit: int, is_aborted: Callable[[], bool], finish: Callable[..., Any]
-    ) -> Any:
-        """Runs up to `limit` batches on the weights at `prefix`.
+        self,
+        prefix: str,
+        limit: int,
+        is_aborted: Callable[[], bool],
+        merge: Callable[[Any, int], None],
+    ) -> dict[str, Any]:
+        """Runs up to `limit` batches on the weights at `prefix`, and returns the metrics.
 
-        Returns what `finish(session, batches)` does, which runs before hooks end.
+        `merge(session, batches)` is called before the hooks end, and the metrics are read after.
         """
         for metric in reducers.in_graph(self.graph):
             metric.reset()
@@ -139,7 +146,8 @@ class ValidationGraph:
                     batches += 1
             if self._tables:
                 self._tables.serve_others(session)
-            return finish(session, batches)
+            merge(session, batches)
+        return self._last_hook.values
 
     @contextlib.contextmanager
     def _session(self, prefix: str) -> Iterator[tuple[Any, Callable[[], Any]]]:
@@ -159,6 +167,7 @@ class ValidationGraph:
         self._ender.wait()
         self._resident.run(self.input.initializer)
         yield self._resident, self._run_batch
+        self._last_hook.end(self._resident)
 
     def end_input_meanwhile(self) -> None:
         if self._resident is not None:
@@ -166,7 +175,7 @@ class ValidationGraph:
 
     def _monitored(self, creator: Any) -> Iterator[tuple[Any, Callable[[], Any]]]:
         """A session that serves hooks and queue runners, and lasts for one pass."""
-        raw = _SessionKeeper()
+        raw = self._last_hook
         with tf.compat.v1.train.MonitoredSession(creator, [self.input, *self._hooks, raw]) as run:
 
             def update() -> None:
@@ -183,10 +192,17 @@ class ValidationGraph:
         self.input.caches.close()
 
 
-class _SessionKeeper(tf.compat.v1.train.SessionRunHook):
+class _LastHook(tf.compat.v1.train.SessionRunHook):
+    def __init__(self, metrics: dict[str, Any]) -> None:
+        self._metrics = metrics
+        self.values: dict[str, Any] = {}
+
     def after_create_session(self, session: Any, coord: Any) -> None:
         self.session = session
         autotuner.close_promptly(session)
+
+    def end(self, session: Any) -> None:
+        self.values = session.run(self._metrics)
 
 
 def _as_pair(metric: Any) -> tuple[Any, Any]:

@@ -27,7 +27,8 @@ def find_checkpoint(source: str, collective: Collective) -> Iterator[str]:
         while True:  # The run may be saving, and all workers must load the same step.
             run = run_in(source)
             with pinned_checkpoint(run, "latest") as pinned:
-                if len(set(collective.exchange(run.checkpoints.prefix(pinned.step)))) == 1:
+                chosen = collective.exchange("warm start", run.checkpoints.prefix(pinned.step))
+                if len(set(chosen)) == 1:
                     yield pinned.prefix
                     return
     prefix = tf.train.latest_checkpoint(source) if tf.io.gfile.isdir(source) else source
@@ -42,9 +43,11 @@ def find_checkpoint(source: str, collective: Collective) -> Iterator[str]:
 class WarmStart(tf.compat.v1.train.SessionRunHook):
     """The first hook of a run that has no checkpoint of its own."""
 
-    def __init__(self, prefix: str | None, *, source: str | None, has_own_settings: bool) -> None:
+    def __init__(self, source: str | None, collective: Collective, *, has_own_settings: bool):
         self._source = source  # As the user knows it: the prefix may be a pinned copy's.
-        self._prefix = prefix
+        pin = contextlib.ExitStack()
+        self.prefix = pin.enter_context(find_checkpoint(source, collective)) if source else None
+        self.release = pin.close
         self._has_own_settings = has_own_settings
         self._global_step = tf.compat.v1.train.get_global_step()
         self._variables = [v for v in tf.compat.v1.global_variables() if v is not self._global_step]
@@ -57,13 +60,13 @@ class WarmStart(tf.compat.v1.train.SessionRunHook):
             pairs = zip(self._variables, self._initializers, strict=True)
             loaded = [variable for variable, old in pairs if variable.initializer is not old]
             self._report("the Estimator's warm-start settings", loaded)
-        if self._prefix:
-            self._saver = self._saver_of_matches(self._prefix)
+        if self.prefix:
+            self._saver = self._saver_of_matches(self.prefix)
         self._reset_step = tf.compat.v1.assign(self._global_step, 0)
 
     def after_create_session(self, session: Any, coord: Any) -> None:
         if self._saver:
-            self._saver.restore(session, self._prefix)
+            self._saver.restore(session, self.prefix)
         session.run(self._reset_step)
 
     def _saver_of_matches(self, prefix: str) -> Any:

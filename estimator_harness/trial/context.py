@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from estimator_harness.distributed import gradients, optimizers
 from estimator_harness.errors import UsageError, suggest
+from estimator_harness.runs.progress import STOP_REQUESTED
 from estimator_harness.trial import compiling, reducers
 from estimator_harness.trial.determined_calls import DeterminedCalls, aggregation_frequency
 from estimator_harness.trial.wiring import Wiring
@@ -115,10 +116,10 @@ class TrialContext(DeterminedCalls):
         """Ends the run on all workers, after a last validation and checkpoint."""
         if not isinstance(stop_requested, bool):
             raise UsageError(f"set_stop_requested takes True or False, not {stop_requested!r}.")
-        self._wiring.stop_requested = stop_requested
+        self._wiring.stop_request.reason = STOP_REQUESTED if stop_requested else None
 
     def get_stop_requested(self) -> bool:
-        return self._wiring.stop_requested
+        return self._wiring.stop_request.reason == STOP_REQUESTED
 
 
 def wiring_of(context: TrialContext) -> Wiring:

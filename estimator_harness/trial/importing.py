@@ -51,6 +51,16 @@ def sparing_the_collector() -> Iterator[None]:
         gc.enable()
 
 
+@contextlib.contextmanager
+def own_search_path() -> Iterator[None]:
+    """Takes the folders that a model's import adds to `sys.path` off it again."""
+    former = list(sys.path)
+    try:
+        yield
+    finally:
+        sys.path[:] = former
+
+
 def import_file(path: Path) -> ModuleType:
     package = [*reversed(_enclosing_packages(path))]
     root = path.parents[len(package)]

@@ -57,7 +57,8 @@ class ReducedMetric:
         self._states = [self._reducer.accumulate(value)]
 
     def merge(self, collective: Collective) -> None:
-        self._states = [state for states in collective.exchange(self._states) for state in states]
+        everyone = collective.exchange("metric reducer", self._states)
+        self._states = [state for states in everyone for state in states]
 
     def result(self) -> Any:
         return self._reducer.cross_slot_reduce(self._states)

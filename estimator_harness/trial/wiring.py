@@ -2,9 +2,11 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 from estimator_harness.config.schema import Config
 from estimator_harness.distributed.collective import Collective
+from estimator_harness.loop.sync import StopRequest
 
 
 @dataclasses.dataclass
@@ -16,7 +18,7 @@ class Wiring:
     first_step: int = 0
     # The run's step limit, from the config or the TrainSpec, once both are known.
     max_steps: int | None = None
-    stop_requested: bool = False
+    stop_request: StopRequest = dataclasses.field(default_factory=StopRequest)
     has_wrapped_optimizer: bool = False
     # Turned off while every worker is to read a whole input.
     shards_input: bool = True
@@ -24,6 +26,8 @@ class Wiring:
     wrapped_datasets: list[bool] = dataclasses.field(default_factory=list)
     # For `check`: a validation ends after this many batches at the latest.
     batches_to_check: int | None = None
+    # The checkpoints that the model has opened while it was built, now or at an earlier start.
+    opened_checkpoints: dict[str, Any] = dataclasses.field(default_factory=dict)
     # What `configure_fit` has set, for a Keras trial.
     fit_shuffle: bool | None = None
     fit_validation_steps: int | None = None

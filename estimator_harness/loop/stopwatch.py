@@ -31,7 +31,10 @@ class Stopwatch:
         self._phase, self._since = phase, now
 
     @contextlib.contextmanager
-    def timing(self, phase: str) -> Iterator[None]:
+    def timing(self, phase: str | None) -> Iterator[None]:
+        if phase is None:
+            yield
+            return
         former = self._phase
         self.switch(phase)
         try:

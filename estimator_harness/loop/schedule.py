@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from estimator_harness.runs.progress import EARLY_STOPPING, MAX_STEPS, Progress
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Schedule:
@@ -10,11 +12,18 @@ class Schedule:
     validate_every: int | None
     checkpoint_every: int | None
     summarize_every: int | None
+    # Early stopping: how many validations in a row may fail to improve.
+    patience: int | None = None
     # Other steps after which the loop must pause.
     pauses: tuple[int, ...] = ()
 
     def is_last(self, step: int) -> bool:
         return self.max_steps is not None and step >= self.max_steps
+
+    def stop_reason(self, state: Progress) -> str | None:
+        if self.is_last(state.step):
+            return MAX_STEPS
+        return EARLY_STOPPING if state.is_out_of_patience(self.patience) else None
 
     def validates(self, step: int) -> bool:
         return self.is_last(step) or _falls_on(step, self.validate_every)

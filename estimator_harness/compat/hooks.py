@@ -1,0 +1,101 @@
+"""The private state of stock hooks."""
+
+import os
+import time
+from collections.abc import Collection
+from typing import Any
+
+import tensorflow as tf
+from tensorflow_estimator.python.estimator import early_stopping
+
+from estimator_harness.compat.patching import overriding
+
+Timer = tf.compat.v1.train.SecondOrStepTimer
+
+
+def is_stock(hook: Any) -> bool:
+    return type(hook).__module__.startswith(("tensorflow.", "tensorflow_estimator."))
+
+
+def timers_of(hook: Any) -> dict[str, Any]:
+    return {name: each for name, each in vars(hook).items() if isinstance(each, Timer)}
+
+
+def has_clock_timer(hook: Any) -> bool:
+    return any(timer._every_secs is not None for timer in timers_of(hook).values())
+
+
+def timer_state(timer: Any) -> list[float] | None:
+    """The step at which it last fired, and the seconds since."""
+    if timer._last_triggered_step is None:
+        return None
+    return [int(timer._last_triggered_step), time.time() - timer._last_triggered_time]
+
+
+def set_timer_state(timer: Any, state: list[float] | None) -> None:
+    timer.reset()
+    if state is not None:
+        timer._last_triggered_step, timer._last_triggered_time = state[0], time.time() - state[1]
+
+
+def stops_on_predicate(hook: Any) -> bool:
+    return isinstance(hook, early_stopping._StopOnPredicateHook)
+
+
+def stops_on_metric(hook: Any) -> bool:
+    """Whether it is one of the `stop_if_*` hooks."""
+    module = stops_on_predicate(hook) and getattr(hook._should_stop_fn, "__module__", None)
+    return module == early_stopping.__name__
+
+
+def stop_on_metric_hook(stock: Any, eval_dir: str, ignored_steps: Collection[int]) -> Any:
+    """A `stop_if_*` hook like `stock` that reads the run's validations, and has no clock.
+
+    Args:
+        eval_dir: In place of the folder that the hook took when it was made.
+        ignored_steps: Those whose validations it must not see.
+    """
+    predicate, read_all = stock._should_stop_fn, early_stopping.read_eval_metrics
+    folder = predicate.__closure__[predicate.__code__.co_freevars.index("eval_dir")]
+    if os.path.basename(os.path.normpath(folder.cell_contents)) == os.path.basename(eval_dir):
+        folder.cell_contents = eval_dir
+
+    def read(path: str) -> dict[int, Any]:
+        return {step: each for step, each in read_all(path).items() if step not in ignored_steps}
+
+    def should_stop() -> bool:
+        with overriding(early_stopping, read_eval_metrics=read):
+            return predicate()
+
+    hook = early_stopping._StopOnPredicateHook(should_stop, None, stock._timer._every_steps or 1)
+    if has_clock_timer(stock):
+        hook._timer = _NewEventsTimer(folder.cell_contents)
+    return hook
+
+
+class _NewEventsTimer:
+    """Fires whenever a folder's events have changed."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._sizes: dict[str, int] = {}
+
+    def should_trigger_for_step(self, step: int) -> bool:
+        entries = list(os.scandir(self._folder)) if os.path.isdir(self._folder) else []
+        former, self._sizes = self._sizes, {each.name: each.stat().st_size for each in entries}
+        return self._sizes != former
+
+    def update_last_triggered_step(self, step: int) -> None:
+        pass
+
+
+def count_from_step_zero(hook: Any) -> None:
+    """A stock `StopAtStepHook(num_steps)` would count anew after each restart."""
+    if isinstance(hook, tf.compat.v1.train.StopAtStepHook) and hook._num_steps is not None:
+        hook._last_step = hook._num_steps
+
+
+def awaited_step(hook: Any) -> int:
+    """The global step that a hook waits for other processes to reach."""
+    is_waiter = isinstance(hook, tf.compat.v1.train.GlobalStepWaiterHook)
+    return hook._wait_until_step if is_waiter else 0

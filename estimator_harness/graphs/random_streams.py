@@ -1,0 +1,150 @@
+"""Keeps apart the random draws that would be independent if the run had no seed.
+
+With a seed, the first random op of every function draws the same numbers, and so do two calls of
+one function, and the same op on two workers. Only those ops get new seeds; the others keep the
+ones that stock Estimator gives them.
+"""
+
+import collections
+import copy
+import hashlib
+import itertools
+from collections.abc import Container, Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from estimator_harness.compat import internals, seeds
+from estimator_harness.graphs import ancestry
+
+_SHARD = "ShardDataset"
+# A function's name must be unique in the process.
+_copies = itertools.count()
+
+
+def derive_seed(*identity: Any) -> int:
+    digest = hashlib.sha256(repr(identity).encode()).digest()
+    return int.from_bytes(digest[:8], "little", signed=True)
+
+
+def before_shard(ops: Iterable[tf.Operation]) -> set[tf.Operation]:
+    """The ops that make what the workers divide, and that must draw alike on all of them."""
+    return ancestry.ancestors(op for op in ops if op.type == _SHARD)
+
+
+class RandomStreams:
+    """The seeds that one graph has used."""
+
+    def __init__(self, graph: tf.Graph) -> None:
+        self._graph = graph
+        self._uses: collections.Counter[tuple[int, int]] = collections.Counter()
+
+    def separate(self, ops: Container[tf.Operation], rank: int) -> None:
+        """Gives each unseeded op among `ops`, and in their functions, a stream of its own."""
+        ordered = [op for op in self._graph.get_operations() if op in ops]
+        for node in (node for op in ordered for node in _random_nodes(op)):
+            if not seeds.is_unseeded(node):
+                self._uses[_seeds_of(node)] += 1
+        shared = before_shard(ordered)
+        for op in ordered:
+            own_rank = 0 if op in shared else rank
+            if op.type.startswith(seeds.SEEDED_DATASETS):
+                # With no shard in sight, the user may divide the records after this shuffle.
+                if shared and own_rank and seeds.is_unseeded(op.node_def):
+                    seed = tf.constant(derive_seed(op.name, own_rank), tf.int64)
+                    internals.replace_input(op, _seed_input(op.type), seed)
+            elif _random_nodes(op):
+                old, new = op.node_def, op.node_def
+                self._reseed(new, own_rank)
+                for name in (name for name in old.attr if old.attr[name] != new.attr[name]):
+                    seeds.set_attribute(op, name, new.attr[name])
+
+    def _reseed(self, node: Any, rank: int) -> None:
+        """Changes a NodeDef in place."""
+        if _is_random(node):
+            pair, earlier_uses = _seeds_of(node), 0
+            if seeds.is_unseeded(node):
+                earlier_uses = self._uses[pair]
+                self._uses[pair] += 1
+            if earlier_uses or rank or pair == (0, 0):
+                node.attr["seed2"].i = derive_seed(self._graph.seed, pair, earlier_uses, rank)
+        if not internals.is_registered(node.op):
+            node.op = self._reseeded_function(node.op, rank)
+        for function in internals.function_references(node):
+            function.name = self._reseeded_function(function.name, rank)
+
+    def _reseeded_function(self, name: str, rank: int) -> str:
+        """Returns the name of a copy with new seeds, or `name` if it needs none."""
+        original = internals.function_definition(self._graph, name)
+        if original is None:
+            return name
+        function = copy.deepcopy(original)
+        shared = _nodes_before_shard(function.node_def)  # A one-shot iterator's whole pipeline.
+        for node in list(function.node_def):
+            own_rank = 0 if node.name in shared else rank
+            if not node.op.startswith(seeds.SEEDED_DATASETS):
+                self._reseed(node, own_rank)
+            elif shared and own_rank and seeds.is_unseeded(node):
+                seed = function.node_def.add(name=f"{node.name}/own_seed", op="Const")
+                value = tf.make_tensor_proto(derive_seed(node.name, own_rank), tf.int64)
+                seed.attr["value"].tensor.CopyFrom(value)
+                seed.attr["dtype"].type = value.dtype
+                node.input[_seed_input(node.op)] = f"{seed.name}:output:0"
+        if function == original:
+            return name
+        function.signature.name = f"{name}_stream_{next(_copies)}"
+        seeds.add_function(self._graph, function)
+        return function.signature.name
+
+
+def unshare_noisy_datasets(root: tf.Operation) -> None:
+    """Copies a dataset with a random `map` for each further use, as in `zip((noisy, noisy))`."""
+    visited: set[tf.Operation] = set()
+    noisy = ancestry.fed_by(lambda op: bool(_random_nodes(op)), ancestry.ancestors([root]))
+    # What a cache holds is the same for all who read it.
+    noisy -= ancestry.fed_by(lambda op: op.type.startswith("CacheDataset"), noisy)
+
+    def visit(op: tf.Operation) -> None:
+        for index, tensor in enumerate(list(op.inputs)):
+            source = tensor.op
+            if source in noisy and tensor.dtype == tf.variant and "Dataset" in source.type:
+                if source in visited:
+                    source = internals.copy_op(source)
+                    internals.replace_input(op, index, source.outputs[0])
+                visited.add(source)
+                visit(source)
+
+    visit(root)
+
+
+def _is_random(node: Any) -> bool:
+    return "seed2" in node.attr and internals.is_stateful(node.op)
+
+
+def _seeds_of(node: Any) -> tuple[int, int]:
+    return node.attr["seed"].i, node.attr["seed2"].i
+
+
+def _random_nodes(op: tf.Operation) -> list[Any]:
+    """The op itself and those in its functions, as far as they draw or seed a dataset."""
+    own = [op.node_def] if internals.is_stateful(op.type) else []
+    inner = internals.nodes_in_functions(op)
+    datasets = [node for node in inner if node.op.startswith(seeds.SEEDED_DATASETS)]
+    found = [node for node in (*own, *inner) if _is_random(node)]
+    return found + [node for node in datasets if seeds.is_unseeded(node)]
+
+
+def _seed_input(op_type: str) -> int:
+    return internals.input_names(op_type).index("seed2")
+
+
+def _nodes_before_shard(nodes: Sequence[Any]) -> set[str]:
+    by_name = {node.name: node for node in nodes}
+    found: set[str] = set()
+    pending = [node.name for node in nodes if node.op == _SHARD]
+    while pending:
+        name = pending.pop()
+        if name in by_name and name not in found:
+            found.add(name)
+            pending += (each.lstrip("^").partition(":")[0] for each in by_name[name].input)
+    return found

@@ -1,0 +1,89 @@
+"""The training loop.
+
+    Controller(state=..., schedule=..., runner=..., sync=..., actions=[...], stopwatch=...).run()
+
+Every worker runs the same loop. All decisions follow from the state, which the workers agree on,
+so they all do the same actions at the same steps.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from estimator_harness.errors import UnsoundState
+from estimator_harness.loop.actions import Action
+from estimator_harness.loop.schedule import Schedule
+from estimator_harness.loop.stopwatch import Stopwatch
+from estimator_harness.loop.sync import WorkerSync
+from estimator_harness.runs.progress import Progress
+
+
+class StepRunner(Protocol):
+    # The number of steps that are complete.
+    @property
+    def step(self) -> int: ...
+
+    # The loss of each step since the last sync, which empties the list.
+    losses: list[float]
+
+    def run_until(self, step: int, should_pause: Callable[[], bool]) -> None:
+        """Runs whole steps. It may return early, for a stop request or if `should_pause()`."""
+
+    def undo_failed_step(self, error: BaseException) -> bool:
+        """Returns whether the model is now as it was after `step` steps, and so can be saved."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Controller:
+    state: Progress
+    schedule: Schedule
+    runner: StepRunner
+    sync: WorkerSync
+    # In the order in which they run, when several are due.
+    actions: Sequence[Action]
+    # Takes a checkpoint out of turn, which can't be done once one has failed.
+    save: Callable[[Progress], None]
+    can_save: Callable[[], bool]
+    stopwatch: Stopwatch
+
+    def run(self) -> None:
+        """Returns when the run has ended or a signal has come, with the last step saved."""
+        try:
+            self._run_actions()
+            while not self.state.is_over:
+                step = self.state.step
+                target = min(self.schedule.next_event(step), step + self.sync.stride)
+                self.runner.run_until(target, self.sync.should_pause)
+                self._run_actions()
+        except BaseException as error:
+            self._save_sound_steps(error)
+            raise
+
+    def _run_actions(self) -> None:
+        """An action may make an earlier one due, as a stop request makes a validation."""
+        self._sync()
+        while action := next((each for each in self.actions if each.is_due(self.state)), None):
+            with self.stopwatch.timing(action.phase):
+                action.run(self.state)
+            if action.needs_sync:
+                self._sync()
+
+    def _sync(self) -> None:
+        result = self.sync.sync(self.runner.losses)
+        self.runner.losses.clear()
+        state = self.state
+        state.advance(self.runner.step, result.losses)
+        state.signal_number = state.signal_number or result.signal_number
+        state.checkpoint_is_old = result.checkpoint_is_old
+        if reason := self.schedule.stop_reason(state) or result.stop_reason:
+            state.stop(reason, self.schedule.max_steps)
+
+    def _save_sound_steps(self, error: BaseException) -> None:
+        """Saves the steps before a failure, if every worker can go back to the end of the last."""
+        with contextlib.suppress(Exception):  # The error at hand matters more.
+            is_sound = self.can_save() and not isinstance(error, UnsoundState)
+            is_sound = is_sound and self.runner.undo_failed_step(error)
+            if self.sync.regroup(error, self.runner.step, is_sound) and self.runner.step:
+                self._sync()
+                self.save(self.state)

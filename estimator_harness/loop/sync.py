@@ -1,0 +1,110 @@
+"""What the workers tell each other between steps, so that all of them do the same next."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+
+from estimator_harness.distributed.collective import Collective
+from estimator_harness.errors import WorkerLost
+from estimator_harness.signals import StopSignal
+
+# About how long the workers run between two syncs, and so how soon a signal is answered.
+_STRIDE_SECS = 0.25
+
+
+@dataclasses.dataclass
+class StopRequest:
+    """This worker's wish to end the run, until the next sync makes it every worker's."""
+
+    reason: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class SyncResult:
+    # Of each step since the last sync, as the mean over all workers.
+    losses: list[float]
+    stop_reason: str | None
+    signal_number: int | None
+    checkpoint_is_old: bool
+    stride: int
+
+
+class WorkerSync:
+    """Every worker calls `sync` and `regroup` at the same steps."""
+
+    def __init__(
+        self,
+        collective: Collective,
+        *,
+        request: StopRequest,
+        signal: StopSignal,
+        checkpoint_every_secs: float | None,
+        every_step: bool,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        # How many steps to run before the next sync, at most.
+        self.stride = 1
+        self._collective = collective
+        self._request = request
+        self._signal = signal
+        self._checkpoint_every_secs = checkpoint_every_secs
+        self._every_step = every_step
+        self._clock = clock
+        self._synced_at = self._saved_at = clock()
+
+    def note_checkpoint(self) -> None:
+        self._saved_at = self._clock()
+
+    def should_pause(self) -> bool:
+        """Whether to sync early. Only a lone worker can: others would wait for its gradients."""
+        wants_to = bool(self._request.reason or self._signal.signal_number)
+        return self._collective.size == 1 and (wants_to or self._checkpoint_is_old())
+
+    def sync(self, losses: Sequence[float]) -> SyncResult:
+        own = SyncResult(
+            list(losses),
+            self._request.reason,
+            self._signal.signal_number,
+            self._checkpoint_is_old(),
+            self._next_stride(len(losses)),
+        )
+        everyone = self._collective.exchange("sync", own)
+        steps = zip(*(each.losses for each in everyone), strict=True)
+        result = SyncResult(
+            [sum(step) / len(everyone) for step in steps],
+            next((each.stop_reason for each in everyone if each.stop_reason), None),
+            next((each.signal_number for each in everyone if each.signal_number), None),
+            everyone[0].checkpoint_is_old,
+            min(each.stride for each in everyone),
+        )
+        self.stride, self._request.reason = (
+            result.stride,
+            self._request.reason or result.stop_reason,
+        )
+        return result
+
+    def regroup(self, error: BaseException, step: int, is_sound: bool) -> bool:
+        """Meets the others after a failure. Returns whether all are sound, and at one step.
+
+        The worker that has failed comes here first, which ends the others' collective calls with
+        WorkerLost. Only it knows how far their step can have got.
+        """
+        self._collective.reconnect()
+        cause = None if isinstance(error, WorkerLost) else f"{type(error).__name__}: {error}"
+        everyone = self._collective.exchange("regroup", (step, is_sound, cause))
+        steps, are_sound, causes = zip(*everyone, strict=True)
+        if isinstance(error, WorkerLost) and any(causes):
+            rank = next(rank for rank, each in enumerate(causes) if each)
+            error.args = (f"Worker {rank} failed. {causes[rank]}",)
+        return len(set(steps)) == 1 and all(are_sound) and any(causes)
+
+    def _next_stride(self, steps: int) -> int:
+        now = self._clock()
+        elapsed, self._synced_at = now - self._synced_at, now
+        if self._every_step or not steps:
+            return self.stride
+        return max(1, min(int(steps * _STRIDE_SECS / max(elapsed, 1e-6)), 4 * self.stride))
+
+    def _checkpoint_is_old(self) -> bool:
+        period = self._checkpoint_every_secs
+        return period is not None and self._clock() - self._saved_at >= period

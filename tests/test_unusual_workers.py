@@ -1,0 +1,85 @@
+"""Other people's patterns on two workers: they work, or are refused with their true cause."""
+
+import pytest
+from support import history, largest_difference, weights
+from unusual_models import (
+    AccumulatingByHand,
+    Alternating,
+    BadRecord,
+    Noisy,
+    OwnState,
+    StatefulRnn,
+    TrainedByAHook,
+    named,
+)
+
+import estimator_harness as eh
+
+pytestmark = pytest.mark.horovod
+
+
+def config_of(options=None, **changes):
+    hyperparameters = {"global_batch_size": 12, "validation_records": 24, **(options or {})}
+    return {"max_steps": 9, "hyperparameters": hyperparameters, **changes}
+
+
+@pytest.mark.parametrize("trial", [Alternating, TrainedByAHook, AccumulatingByHand])
+def test_wrapped_optimizers_give_one_workers_weights(trial, two_workers, tmp_path):
+    many = two_workers.train(named(trial), config_of(), tmp_path / "many").run
+    one = eh.train(trial, config_of(), run_dir=tmp_path / "one")
+    assert largest_difference(many, one) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("trial", "options", "changes", "cause"),
+    [
+        (Alternating, {"by_loss": True}, {}, "all must take the same branch"),
+        (Alternating, {}, {"accumulate_steps": 2}, "gradients inside a tf.cond"),
+        (Alternating, {}, {"precision": "float16"}, "taken inside a tf.cond"),
+        (TrainedByAHook, {}, {"accumulate_steps": 2}, "an optimizer that a hook runs"),
+        (TrainedByAHook, {}, {"precision": "float16"}, "only hooks run optimizers"),
+        (StatefulRnn, {}, {"accumulate_steps": 2}, "as a stateful RNN's is"),
+    ],
+)
+def test_a_refusal_names_the_true_cause(trial, options, changes, cause, two_workers, run_dir):
+    for error in two_workers.train(named(trial), config_of(options, **changes), run_dir).errors:
+        assert cause in error and "Wrap each" not in error
+
+
+@pytest.mark.parametrize("trial", [OwnState, StatefulRnn, AccumulatingByHand, TrainedByAHook])
+def test_each_worker_gets_its_own_state_back(trial, two_workers, tmp_path):
+    straight = two_workers.train(named(trial), config_of(), tmp_path / "straight").run
+    two_workers.train(named(trial), config_of(max_steps=4), tmp_path / "run")
+    resumed = two_workers.train(named(trial), config_of(), tmp_path / "run").run
+    assert largest_difference(straight, resumed) == 0 and resumed.exact_resume
+
+
+def test_workers_draw_alike_before_the_shard_and_nowhere_else(two_workers, tmp_path):
+    outcome = two_workers.train(
+        named(Noisy), config_of(max_steps=1), tmp_path / "run", DRAWS=str(tmp_path)
+    )
+    assert outcome.run.step == 1
+    first, second = (set((tmp_path / rank).read_text().splitlines()) for rank in "01")
+    assert len(first) == 7 and [line.split()[0] for line in first & second] == ["before"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "saved_step", "cause"),
+    [
+        ({"BAD_INPUT": "training", "BAD_RECORD": "75"}, 6, "failed at step 7"),
+        ({"BAD_INPUT": "validation", "BAD_RECORD": "51"}, 9, "n/a"),
+        ({"FAULT": "raise:1:7"}, 7, "the user's own bug"),
+    ],
+)
+def test_a_failure_on_one_worker_costs_no_step(fault, saved_step, cause, two_workers, tmp_path):
+    def train(name, **variables):
+        config = config_of({"batch_norm": True, "dropout": 0.2})
+        return two_workers.train(named(BadRecord), config, tmp_path / name, **variables)
+
+    failed = train("run", **fault)
+    assert all(cause in error for error in failed.errors), failed.errors
+    run = eh.load_run(failed.run_dir)
+    assert (run.state, run.step, weights(run)["global_step"]) == ("failed", saved_step, saved_step)
+    resumed, straight = train("run").run, train("straight").run
+    assert largest_difference(resumed, straight) == 0
+    assert history(resumed) == history(straight)

@@ -1,0 +1,92 @@
+"""Workers under `horovodrun` that train one job after another, since starting them takes time.
+
+    outcome = pool.train("models.py:Flexible", config, run_dir)
+
+Run as a program, it is one of those workers.
+"""
+
+import contextlib
+import dataclasses
+import io
+import itertools
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from support import TESTS, wait_until
+
+import estimator_harness as eh
+
+
+@dataclasses.dataclass
+class Outcome:
+    run_dir: Path
+    # By rank: the text of what `eh.train` has raised, or None.
+    errors: list
+    # What rank 0 has shown.
+    said: str
+
+    @property
+    def run(self):
+        assert not any(self.errors), self.errors
+        return eh.load_run(self.run_dir)
+
+
+class WorkerPool(contextlib.AbstractContextManager):
+    def __init__(self, size, folder):
+        self.size, self._folder, self._jobs = size, folder, itertools.count()
+        horovodrun = Path(sys.executable).with_name("horovodrun")
+        with (folder / "log").open("w") as log:
+            self._process = subprocess.Popen(
+                [horovodrun, "-np", str(size), sys.executable, __file__, folder],
+                stdout=log,
+                stderr=log,
+                env={**os.environ, "PYTHONPATH": os.pathsep.join([str(TESTS), *sys.path])},
+            )
+
+    def train(self, model, config, run_dir, **variables):
+        """`variables` are set in the workers' environment for this job."""
+        job = self._folder / str(next(self._jobs))
+        _publish(job, [str(model), config, str(run_dir), variables])
+        answers = [job.with_suffix(f".{rank}") for rank in range(self.size)]
+        wait_until(lambda: all(map(Path.exists, answers)) or self._process.poll() is not None)
+        assert self._process.poll() is None, (self._folder / "log").read_text()[-3000:]
+        errors, said = zip(*(json.loads(each.read_text()) for each in answers), strict=True)
+        return Outcome(Path(run_dir), list(errors), said[0])
+
+    def __exit__(self, *exception):
+        self._process.terminate()
+        self._process.wait()
+
+
+def _publish(path, value):
+    partial = path.with_name(f"{path.name}.partial")
+    partial.write_text(json.dumps(value))
+    partial.rename(path)
+
+
+def _work(folder):
+    import horovod.tensorflow as hvd
+
+    for number in itertools.count():
+        job, error, screen = folder / str(number), None, io.StringIO()
+        while not job.exists():
+            time.sleep(0.02)
+        model, config, run_dir, variables = json.loads(job.read_text())
+        os.environ.update(variables)
+        try:
+            with contextlib.redirect_stderr(screen):
+                eh.train(model, config, run_dir=run_dir)
+        except Exception as raised:
+            error = f"{type(raised).__name__}: {raised}"
+        hvd.shutdown()  # Its thread keeps a core busy.
+        for name in variables:
+            del os.environ[name]
+        _publish(job.with_suffix(f".{os.environ['HOROVOD_RANK']}"), [error, screen.getvalue()])
+
+
+if __name__ == "__main__":
+    _work(Path(sys.argv[1]))
