@@ -9,7 +9,7 @@ import tempfile
 import time
 
 import estimator_harness as eh
-from estimator_harness.distributed import environment
+from estimator_harness.cluster import environment
 
 TRIALS, PAIRS, SEEDS = 16, 3, 5
 CORES = environment.core_count()

@@ -2,22 +2,25 @@ package(default_visibility = ["//:__subpackages__"])
 
 # Each layer, with those that it imports. A test compares this with the code.
 LAYERS = {
-    "cli": ["config", "distributed", "jobs", "report", "runs", "trial", "tuning"],
-    "determined": ["keras", "trial"],
-    "testing": ["config", "jobs", "trial"],
-    "tuning": ["config", "distributed", "jobs", "runs", "trial"],
-    "report": ["config", "runs"],
-    "jobs": ["config", "distributed", "loop", "runs", "serving", "training", "trial"],
-    "serving": ["loop", "runs", "training", "trial"],
-    "keras": ["distributed", "embedding", "graphs", "precision", "runs", "training", "trial"],
-    "training": ["config", "distributed", "embedding", "graphs", "loop", "precision", "runs", "trial"],
-    "trial": ["config", "distributed", "loop", "runs"],
-    "loop": ["config", "distributed", "runs"],
-    "embedding": ["distributed", "graphs", "runs"],
-    "precision": ["config", "distributed"],
-    "distributed": ["config", "graphs"],
+    "cli": ["api", "cluster", "commands", "config", "loading", "loop", "report", "runs", "storage"],
+    "testing": ["commands", "config", "loading", "runs"],
+    "commands": ["cluster", "config", "estimator", "loading", "loop", "runs", "serving", "storage", "tuning"],
+    "tuning": ["cluster", "config", "loading", "runs", "storage"],
+    "report": ["config", "storage"],
+    "serving": ["storage"],
+    "determined": ["api", "keras"],
+    "runs": ["api", "cluster", "config", "estimator", "loading", "loop", "storage"],
+    "keras": ["api", "embedding", "estimator", "gradients", "graphs", "precision", "storage"],
+    "estimator": ["api", "cluster", "config", "embedding", "gradients", "graphs", "loading", "loop", "precision", "storage"],
+    "loading": ["api"],
+    "api": ["cluster", "config", "gradients", "loop"],
+    "embedding": ["cluster", "gradients", "graphs", "storage"],
+    "precision": ["config", "gradients"],
+    "gradients": ["cluster", "graphs"],
+    "storage": ["config", "loop"],
+    "loop": ["cluster", "config"],
+    "cluster": ["config", "graphs"],
     "graphs": [],
-    "runs": ["config"],
     "config": [],
 }
 
@@ -53,6 +56,20 @@ py_library(
     visibility = ["//visibility:public"],
     deps = [":" + layer for layer in LAYERS],
 )
+
+# Released labels whose code is now in these layers.
+[
+    py_library(
+        name = name,
+        deps = [":" + layer for layer in layers],
+    )
+    for name, layers in {
+        "distributed": ["cluster", "gradients"],
+        "jobs": ["commands"],
+        "training": ["estimator"],
+        "trial": ["loading"],
+    }.items()
+]
 
 py_binary(
     name = "command",

@@ -12,15 +12,15 @@ from estimator_harness.errors import HarnessError, InvalidHP, RunError, UsageErr
 
 if _typing.TYPE_CHECKING:
     from estimator_harness import determined, embedding, keras, precision, testing
+    from estimator_harness.api.context import TrialContext
+    from estimator_harness.api.hooks import RunHook
+    from estimator_harness.api.reducers import MetricReducer
+    from estimator_harness.api.trial import EstimatorTrial
     from estimator_harness.cli.main import main
-    from estimator_harness.jobs.run import Run, load_run
-    from estimator_harness.jobs.train import train
+    from estimator_harness.commands.search import search
+    from estimator_harness.commands.train import train
     from estimator_harness.keras.trial import KerasTrial
-    from estimator_harness.trial.base import EstimatorTrial
-    from estimator_harness.trial.context import TrialContext
-    from estimator_harness.trial.hooks import RunHook
-    from estimator_harness.trial.reducers import MetricReducer
-    from estimator_harness.tuning.search import search
+    from estimator_harness.runs.run import Run, load_run
 
 __all__ = [
     "EstimatorTrial",
@@ -45,16 +45,16 @@ __all__ = [
 ]
 
 _HOMES = {
-    "EstimatorTrial": "trial.base",
+    "EstimatorTrial": "api.trial",
     "KerasTrial": "keras.trial",
-    "MetricReducer": "trial.reducers",
-    "Run": "jobs.run",
-    "RunHook": "trial.hooks",
-    "TrialContext": "trial.context",
-    "load_run": "jobs.run",
+    "MetricReducer": "api.reducers",
+    "Run": "runs.run",
+    "RunHook": "api.hooks",
+    "TrialContext": "api.context",
+    "load_run": "runs.run",
     "main": "cli.main",
-    "search": "tuning.search",
-    "train": "jobs.train",
+    "search": "commands.search",
+    "train": "commands.train",
 }
 
 

@@ -1,7 +1,7 @@
 """Decides what reaches the screen and what goes to the log file.
 
     with logs.capture() as log:      # TensorFlow's noise is held back from here on
-        log.move_to(path)            # once there is a run directory
+        log.move_to(file)            # once there is a run directory
         logs.logger.info("...")      # on the screen and in the file
 
 TensorFlow's C++ code writes straight to file descriptor 2, so that descriptor is pointed at
@@ -22,8 +22,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import wrapt
 
@@ -42,10 +41,9 @@ class Log:
         self._early_output = tempfile.TemporaryFile()  # noqa: SIM115
         os.dup2(self._early_output.fileno(), 2)
 
-    def move_to(self, path: Path) -> None:
-        """Appends what has been logged so far, and all that follows, to `path`."""
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("ab") as file:
+    def move_to(self, file: IO[bytes]) -> None:
+        """Appends what has been logged so far, and all that follows, to a file. Closes `file`."""
+        with file:
             if not self._early_output.closed:
                 self._early_output.seek(0)
                 shutil.copyfileobj(self._early_output, file)

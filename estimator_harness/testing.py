@@ -4,11 +4,11 @@ def test_churn():
     assert eh.testing.check_trial(Churn).exact_resume
 """
 
+from estimator_harness.commands import check as _check
+from estimator_harness.commands.check import TrialCheck
 from estimator_harness.config.sources import Source as _Source
-from estimator_harness.jobs import check as _check
-from estimator_harness.jobs.check import TrialCheck
-from estimator_harness.jobs.request import Request as _Request
-from estimator_harness.trial.loading import Model as _Model
+from estimator_harness.loading.model_source import Model as _Model
+from estimator_harness.runs.request import Request as _Request
 
 __all__ = ["TrialCheck", "check_trial"]
 

@@ -5,7 +5,7 @@ py_library(
         ["*.py"],
         exclude = ["test_*.py"],
     ),
-    data = glob(["runs/**"]) + [
+    data = glob(["released/**"]) + [
         "//:docs",
         "//estimator_harness:BUILD",
     ],
@@ -15,7 +15,7 @@ py_library(
 # Those in outside/ run Bazel and pip on a copy of the checkout, so `make test` alone has them.
 [
     py_test(
-        name = file.removesuffix(".py"),
+        name = file.rpartition("/")[2].removesuffix(".py"),
         size = "large",
         srcs = [
             "bazel_main.py",
@@ -26,5 +26,8 @@ py_library(
         main = "bazel_main.py",
         deps = [":support"],
     )
-    for file in glob(["test_*.py"])
+    for file in glob(
+        ["**/test_*.py"],
+        exclude = ["outside/**"],
+    )
 ]

@@ -5,7 +5,7 @@ import pytest
 from worker_pool import WorkerPool
 
 import estimator_harness  # noqa: F401  (makes tf.estimator work in every test)
-from estimator_harness.distributed import install
+from estimator_harness.cluster import horovod_build
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -13,8 +13,8 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_runtest_setup(item):
     # In CI the test runs, and fails.
-    if item.get_closest_marker("horovod") and not os.environ.get("CI") and install.problem():
-        pytest.skip(install.missing_build_tool() or install.problem())
+    if item.get_closest_marker("horovod") and not os.environ.get("CI") and horovod_build.problem():
+        pytest.skip(horovod_build.missing_build_tool() or horovod_build.problem())
 
 
 @pytest.fixture(scope="session")

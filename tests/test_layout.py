@@ -3,8 +3,9 @@
 import ast
 import collections
 import re
+import sys
 
-from support import ROOT, first_cells
+from support import ROOT, first_cells, run_process
 
 import estimator_harness as eh
 
@@ -58,6 +59,82 @@ def test_bazels_libraries_mirror_the_imports():
         for layer, imported in imported_layers().items()
         if layer not in BASE
     }
+
+
+def modules():
+    for path in sorted(PACKAGE.rglob("*.py")):
+        yield path.relative_to(PACKAGE).as_posix(), ast.parse(path.read_text())
+
+
+def imports_of(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom | ast.Import):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from (prefix + alias.name for alias in node.names)
+
+
+FILE_CALL = re.compile(
+    r"open|(shutil|tf\.io\.gfile)\.\w+|np\.(load|save)|tf\.io\.TFRecordWriter"
+    r"|os\.(open|listdir|scandir|makedirs|remove|link|path\.(exists|isdir|isfile))"
+    r"|.*\.((read|write)_(text|bytes)|mkdir|unlink|touch|r?glob|iterdir|is_dir|is_file)"
+    r"|.*(path|file|folder|log)\.(open|exists|rename)"
+)
+# These handle the user's files, or the process's own.
+OTHER_FILES = (
+    *("cli/", "compat/", "config/", "loading/", "logs.py", "scratch.py", "signals.py"),
+    *("cluster/channel.py", "cluster/horovod_build.py", "tuning/slot_main.py"),
+    *("commands/exec.py", "commands/init.py", "commands/predict.py", "serving/row_files.py"),
+    *("runs/config_warnings.py", "runs/request.py"),
+    *(f"estimator/{name}.py" for name in ("file_cache", "inputs", "rebuild", "warm_start")),
+)
+
+
+def test_only_storage_touches_a_runs_files():
+    found = [
+        f"{name}: {ast.unparse(node)}"
+        for name, tree in modules()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call)
+        and FILE_CALL.fullmatch(ast.unparse(node.func))
+        and not name.startswith(("storage/", *OTHER_FILES))
+    ]
+    assert found == []
+
+
+def test_only_cluster_knows_an_engine():
+    found = [
+        f"{name}: {imported}"
+        for name, tree in modules()
+        for imported in imports_of(tree)
+        if re.search("horovod|mpi4py", imported.removesuffix("install_horovod"), re.IGNORECASE)
+        and not name.startswith(("cluster/", "commands/install_horovod.py"))
+    ]
+    assert found == []
+
+
+def test_only_compat_uses_private_names_of_other_packages():
+    ours = {"_replace", "_process_settings", "_setup", "_model"}  # The first is a namedtuple's.
+    found = []
+    for name, tree in (each for each in modules() if not each[0].startswith("compat/")):
+        found += [
+            f"{name}: {imported}"
+            for imported in imports_of(tree)
+            if re.match(r"(tensorflow|tensorflow_estimator|tf_keras|keras)\.", imported)
+        ]
+        found += [
+            f"{name}: {ast.unparse(node)}"
+            for node in ast.walk(tree)
+            if isinstance(node, ast.Attribute)
+            and re.match("_[a-z]", node.attr)
+            and node.attr not in ours
+            and ast.unparse(node.value) not in ("self", "os")
+        ]
+    assert found == []
+
+
+def test_the_loop_runs_without_tensorflow():
+    program = "import sys, estimator_harness.loop.controller; sys.exit('tensorflow' in sys.modules)"
+    assert run_process(sys.executable, "-c", program).returncode == 0
 
 
 def test_the_public_names_are_those_promised_and_documented():

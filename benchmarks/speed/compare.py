@@ -8,8 +8,8 @@ import tempfile
 
 from measure import HERE, job
 
+from estimator_harness.cluster import environment
 from estimator_harness.compat import versions
-from estimator_harness.distributed import environment
 
 SCALES = {"step": (1000, "ms"), "peak": (1, "MiB")}
 # The seeds of a peer's initial weights and shuffles can't all be made ours.

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 from estimator_harness.cli import main
 from estimator_harness.errors import RunError, UsageError, suggest
-from estimator_harness.jobs.run import load_run
-from estimator_harness.trial import loading
+from estimator_harness.loading import model_source
+from estimator_harness.runs.run import load_run
 
 
 def run_target(launcher: str, target: dict[str, Any]) -> NoReturn:
@@ -21,9 +21,9 @@ def run_target(launcher: str, target: dict[str, Any]) -> NoReturn:
     main.exit_after(lambda: job(runfiles, target))
 
 
-def _load(runfiles: Path, target: dict[str, Any]) -> loading.ModelSource:
+def _load(runfiles: Path, target: dict[str, Any]) -> model_source.ModelSource:
     file = str(runfiles / target["model"])
-    source = loading.locate(f"{file}:{target['trial']}" if target["trial"] else file)
+    source = model_source.locate(f"{file}:{target['trial']}" if target["trial"] else file)
     trial_class = source.load()
     config = runfiles / target["config"] if target["config"] else None
     return dataclasses.replace(

@@ -12,23 +12,24 @@ from typing import Any
 from estimator_harness import logs
 from estimator_harness.cli import summaries
 from estimator_harness.cli.parsing import Command
+from estimator_harness.cluster import environment, horovod_build
+from estimator_harness.commands import check as check_job
+from estimator_harness.commands import doctor as doctor_job
+from estimator_harness.commands import evaluate as evaluate_job
+from estimator_harness.commands import export as export_job
+from estimator_harness.commands import init as init_job
+from estimator_harness.commands import predict as predict_job
+from estimator_harness.commands import search as search_job
 from estimator_harness.compat import versions
 from estimator_harness.config import sources
-from estimator_harness.distributed import environment, install
 from estimator_harness.errors import Interrupted, UsageError
-from estimator_harness.jobs import check as check_job
-from estimator_harness.jobs import doctor as doctor_job
-from estimator_harness.jobs import predict as predict_job
-from estimator_harness.jobs import run as run_job
-from estimator_harness.jobs import scaffold
-from estimator_harness.jobs import train as train_job
-from estimator_harness.jobs.request import Request
-from estimator_harness.runs import metrics
-from estimator_harness.runs.search import SearchDirectory
-from estimator_harness.runs.status import run_in, status_of
-from estimator_harness.trial import plugins
-from estimator_harness.trial.loading import Model
-from estimator_harness.tuning import search as search_job
+from estimator_harness.loading import plugins
+from estimator_harness.loading.model_source import Model
+from estimator_harness.runs import launch
+from estimator_harness.runs.request import Request
+from estimator_harness.storage import metrics
+from estimator_harness.storage.search import SearchDirectory
+from estimator_harness.storage.status import run_in, status_of
 
 
 def train(
@@ -46,7 +47,7 @@ def train(
     model defines are passed on to it.
     """
     request = Request.resolve(model, _sources(config, set), run_dir, user_flags)
-    _carry_out(train_job.carry_out, request)
+    _run_and_show(launch.run, request)
 
 
 def search(
@@ -63,23 +64,23 @@ def search(
     With none, the model's search.yaml is used. The default folder is runs/NAME-search.
     """
     request = search_job.resolve(model, _sources(config, set), run_dir, user_flags)
-    _carry_out(search_job.carry_out, request)
+    _run_and_show(search_job.run, request)
 
 
 def _sources(config: str | None, assignments: Sequence[str]) -> list[sources.Source | None]:
     return [config, *map(sources.parse_assignment, assignments)]
 
 
-def _carry_out(job: Callable[[Request], None], request: Request) -> None:
-    is_first = environment.job_rank() == 0
+def _run_and_show(job: Callable[[Request], None], request: Request) -> None:
+    is_chief = environment.job_rank() == 0
     try:
         job(request)
     except Interrupted:
-        if is_first:
+        if is_chief:
             with contextlib.suppress(UsageError):  # It had not written anything.
                 logs.print_to_stderr(summaries.interruption(status_of(request.directory.path)))
         raise
-    if is_first:
+    if is_chief:
         with logs.tolerant_stdout():
             status(str(request.directory.path))
 
@@ -107,7 +108,7 @@ def evaluate(
     run_dir: str, /, *, checkpoint: str = "latest", model: Model | None = None, json: bool = False
 ) -> None:
     """Validate one of a run's checkpoints."""
-    result = run_job.evaluate(run_in(run_dir), model, checkpoint)
+    result = evaluate_job.evaluate(run_in(run_dir), model, checkpoint)
     text = f"step {result.step}: {metrics.describe(result.metrics)}"
     print(_as_json(dataclasses.asdict(result)) if json else text)
 
@@ -116,7 +117,7 @@ def export(
     run_dir: str, /, *, output: str, checkpoint: str = "latest", model: Model | None = None
 ) -> None:
     """Write SavedModels of one of a run's checkpoints, to OUTPUT/NAME/VERSION."""
-    folders = run_job.export(run_in(run_dir), model, checkpoint, Path(output).expanduser())
+    folders = export_job.export(run_in(run_dir), model, checkpoint, Path(output).expanduser())
     for name, folder in folders.items():
         print(f"{name}: {folder}")
 
@@ -150,7 +151,7 @@ def list_() -> None:
 def init(name: str, /) -> None:
     """Write a small working model into the folder NAME, with its config, test and BUILD file."""
     folder = Path(name).expanduser()
-    for path in scaffold.write(folder):
+    for path in init_job.write(folder):
         print(path)
     print(f"Try it with: estimator-harness train {shlex.quote(str(folder))}", file=sys.stderr)
 
@@ -174,8 +175,8 @@ def install_horovod(*, mpi: bool = False, nccl: bool = False) -> None:
     """Build Horovod for the installed TensorFlow, and install it."""
     with logs.capture():
         versions.warn_if_untested()
-        wheel = install.install(mpi=mpi, nccl=nccl)
-    print(f"Installed Horovod {install.VERSION}. Its wheel is cached: {wheel}")
+        wheel = horovod_build.install(mpi=mpi, nccl=nccl)
+    print(f"Installed Horovod {horovod_build.VERSION}. Its wheel is cached: {wheel}")
 
 
 def _as_json(value: Any) -> str:

@@ -11,14 +11,14 @@ from typing import NoReturn
 from absl import flags
 
 from estimator_harness import logs, signals
+from estimator_harness.api.trial import EstimatorTrial
 from estimator_harness.cli import parsing
 from estimator_harness.cli.commands import COMMANDS
+from estimator_harness.commands.exec import run_script
 from estimator_harness.compat import missing_names, versions
 from estimator_harness.errors import HarnessError, Interrupted, UsageError, suggest, user_traceback
-from estimator_harness.jobs.script import run_script
-from estimator_harness.trial import user_flags
-from estimator_harness.trial.base import EstimatorTrial
-from estimator_harness.trial.loading import Model, locate
+from estimator_harness.loading import user_flags
+from estimator_harness.loading.model_source import Model, locate
 
 _PROGRAM = "estimator-harness"
 _HELP = {"-h", "--help", "-help", "--helpshort", "--helpfull"}

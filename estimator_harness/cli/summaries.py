@@ -3,18 +3,19 @@
 import collections
 from collections.abc import Sequence
 
-from estimator_harness.jobs.check import TrialCheck
-from estimator_harness.jobs.doctor import Diagnosis
-from estimator_harness.runs import metrics, progress
-from estimator_harness.runs.search import REJECTED, SearchDirectory, cause_in_short, describe
-from estimator_harness.runs.status import Status, trial_statuses
-from estimator_harness.trial.plugins import Plugin
+from estimator_harness.commands.check import TrialCheck
+from estimator_harness.commands.doctor import Diagnosis
+from estimator_harness.loading.plugins import Plugin
+from estimator_harness.loop import state
+from estimator_harness.storage import metrics
+from estimator_harness.storage.search import REJECTED, SearchDirectory, cause_in_short, describe
+from estimator_harness.storage.status import Status, trial_statuses
 
 _ENDINGS = {
-    progress.EARLY_STOPPING: "stopped early",
-    progress.STOP_REQUESTED: "a stop was requested",
-    progress.INPUT_ENDED: "the input ended",
-    progress.PRUNED: "pruned by its search",
+    state.EARLY_STOPPING: "stopped early",
+    state.STOP_REQUESTED: "a stop was requested",
+    state.INPUT_ENDED: "the input ended",
+    state.PRUNED: "pruned by its search",
 }
 _RANKED_TRIALS = 10
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.core.protobuf import config_pb2
+from tensorflow.core.protobuf import config_pb2, saved_model_pb2
 from tensorflow.python.client import session as session_lib
 from tensorflow.python.eager import context
 from tensorflow.python.framework import auto_control_deps_utils, config, op_def_registry
@@ -148,6 +148,14 @@ def nodes_in_functions(op: tf.Operation) -> list[Any]:
 
 def op_types_in_functions(op: tf.Operation) -> set[str]:
     return {node.op for node in nodes_in_functions(op)}
+
+
+def op_types_in_saved_model(serialized: bytes) -> set[str]:
+    graph = saved_model_pb2.SavedModel.FromString(serialized).meta_graphs[0].graph_def
+    functions = graph.library.function
+    return {
+        node.op for nodes in (graph.node, *(each.node_def for each in functions)) for node in nodes
+    }
 
 
 def _called_functions(node: Any) -> list[str]:

@@ -4,8 +4,8 @@ import estimator_harness.determined as det
 from estimator_harness.determined.estimator import EstimatorTrial, EstimatorTrialContext
 """
 
+from estimator_harness.api.context import TrialContext
 from estimator_harness.determined import estimator, keras
 from estimator_harness.errors import InvalidHP
-from estimator_harness.trial.context import TrialContext
 
 __all__ = ["InvalidHP", "TrialContext", "estimator", "keras"]

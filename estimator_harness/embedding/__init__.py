@@ -3,8 +3,8 @@
 from estimator_harness.compat.lazy_adam import LazyAdam, LazyAdamOptimizer
 from estimator_harness.embedding.column import embedding_column
 from estimator_harness.embedding.layers import DynamicEmbedding, ShardedEmbedding
+from estimator_harness.embedding.reading import read_table
 from estimator_harness.embedding.scope import OptimizerScope, split_embedding_variable_from_others
-from estimator_harness.embedding.storage import read_table
 from estimator_harness.embedding.table import EmbeddingVariable
 
 __all__ = [

@@ -8,10 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 from estimator_harness.compat.errors import gist
-from estimator_harness.embedding import initial, storage
-from estimator_harness.embedding.storage import VECTORS, Array, Piece
+from estimator_harness.embedding import initial
 from estimator_harness.embedding.table import DynamicShard, Shard, owners_of, scatter
 from estimator_harness.errors import UsageError
+from estimator_harness.storage import table_files
+from estimator_harness.storage.table_files import VECTORS, Array, Piece
 
 # On the calling thread: a validation calls from inside an op, which may hold the only other one.
 _INLINE = tf.compat.v1.RunOptions(inter_op_thread_pool=-1)
@@ -61,7 +62,10 @@ class ShardAccess:
         )
 
     def put_vectors(self, session: Any, keys: Any, vectors: Any) -> None:
-        step, is_text = storage.piece_rows(self._spec.dimension), self._shard.key_dtype == tf.string
+        step, is_text = (
+            table_files.piece_rows(self._spec.dimension),
+            self._shard.key_dtype == tf.string,
+        )
         if len(keys) and isinstance(keys[0], str | bytes) != is_text:
             raise self._spec.error(
                 "has initial_rows with another kind of key than it is looked up by"
@@ -82,21 +86,21 @@ class ShardAccess:
             for name, values in columns.items():
                 session.run(self._writes[name], {self._rows: rows, self._values: values[own]})
 
-    def fits(self, saved: storage.SavedTable) -> bool:
+    def fits(self, saved: table_files.SavedTable) -> bool:
         header = saved.header
         same_keys = header.key_type == self._key_type and (
             self._spec.is_dynamic or saved.rows == self._spec.rows
         )
         return same_keys and header.dimension == self._spec.dimension
 
-    def load(self, session: Any, saved: storage.SavedTable) -> None:
+    def load(self, session: Any, saved: table_files.SavedTable) -> None:
         """Takes the columns that were saved, by any number of workers."""
         is_same_split = saved.header.workers == self._shard.workers
         columns = [name for name in saved.header.columns if name in self.columns]
         self.put(session, saved.pieces(columns, self._rank if is_same_split else None))
 
     def restore(self, session: Any, checkpoint: Path) -> None:
-        saved = storage.SavedTable(storage.table_folder(checkpoint, self._spec.name))
+        saved = table_files.SavedTable(table_files.table_folder(checkpoint, self._spec.name))
         if not self.fits(saved):
             raise self._spec.error(f"has other keys or another size than the one in {checkpoint}")
         session.run(*self._reset)
@@ -110,15 +114,15 @@ class ShardAccess:
         if self._index is not None:
             unordered, rows = session.run(self._index)
             keys, count = unordered[np.argsort(rows)], len(rows)
-        header = storage.ShardHeader(
+        header = table_files.ShardHeader(
             self._shard.workers,
             count,
             int(self._spec.dimension),
             self._key_type,
             list(self.columns),
         )
-        storage.write_shard(
-            storage.table_folder(checkpoint, self._spec.name) / str(self._rank),
+        table_files.write_shard(
+            table_files.table_folder(checkpoint, self._spec.name) / str(self._rank),
             header,
             keys,
             lambda column, rows: session.run(self._reads[column], {self._rows: rows}),

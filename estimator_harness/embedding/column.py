@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.compat import columns
-from estimator_harness.embedding import layers, tables
+from estimator_harness.embedding import graph_tables, layers
 from estimator_harness.embedding.spec import TableSpec
 
 
@@ -41,7 +41,7 @@ def embedding_column(
     def variable() -> tf.Variable | None:
         if tf.compat.v1.executing_eagerly_outside_functions():
             return None  # In a Keras model, the bridge finds the table by its lookups.
-        shard = (tables.in_graph() or tables.Tables()).declare(spec)
+        shard = (graph_tables.in_graph() or graph_tables.Tables()).declare(spec)
         return shard and shard.variable
 
     def look_up(ids: tf.SparseTensor, weights: tf.SparseTensor | None) -> tf.Tensor:

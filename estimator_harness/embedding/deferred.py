@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.compat import internals
-from estimator_harness.embedding import tables
+from estimator_harness.embedding import graph_tables
 from estimator_harness.embedding.spec import TableSpec
 
 _recording: contextvars.ContextVar["DeferredLookups | None"] = contextvars.ContextVar(
@@ -28,7 +28,7 @@ def lookup(spec: TableSpec, keys: tf.Tensor) -> tf.Tensor:
             "can only be looked up in a model_fn or through the Keras bridge, and there outside "
             "any tf.cond, loop or tf.function"
         )
-    return (tables.in_graph() or tables.Tables()).lookup(spec, keys)
+    return (graph_tables.in_graph() or graph_tables.Tables()).lookup(spec, keys)
 
 
 def _stand_in(spec: TableSpec, keys: tf.Tensor) -> tf.Tensor:
@@ -67,7 +67,7 @@ class DeferredLookups:
         reached = [index for index, gradient in enumerate(gradients) if gradient is not None]
         if not reached:
             return []
-        found = tables.in_graph()
+        found = graph_tables.in_graph()
         assert found is not None
         names = dict.fromkeys(self._requests[index][0].name for index in reached)
         variables = [found.shards[name].variable for name in names]

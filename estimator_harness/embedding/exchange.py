@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
+from estimator_harness.cluster.collective import Collective
 from estimator_harness.compat import internals
-from estimator_harness.distributed.collective import Collective
 from estimator_harness.embedding.table import owners_of
 from estimator_harness.graphs import ancestry
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.embedding import deferred, tables
+from estimator_harness.embedding import deferred, graph_tables
 from estimator_harness.embedding.spec import TableSpec
 
 DEFAULT_CAPACITY = 2**24
@@ -103,7 +103,7 @@ class _TableLayer(tf.keras.layers.Layer):
     @property
     def trainable_weights(self) -> list[tf.Variable]:
         """In a model_fn, after a call: this worker's shard."""
-        found = tables.in_graph()
+        found = graph_tables.in_graph()
         shard = found and found.shards.get(self._spec.name)
         return [shard.variable] if shard and self.trainable else []
 

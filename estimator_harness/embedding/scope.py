@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.distributed import optimizers
 from estimator_harness.embedding.table import EmbeddingVariable
+from estimator_harness.gradients import optimizers
 
 
 def split_embedding_variable_from_others(

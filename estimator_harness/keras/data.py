@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from estimator_harness.api.context import TrialContext
 from estimator_harness.compat import eager, internals
 from estimator_harness.errors import UsageError
 from estimator_harness.graphs import ancestry
@@ -14,7 +15,6 @@ from estimator_harness.keras import batches
 from estimator_harness.keras.estimator import FEATURES, SAMPLE_WEIGHTS
 from estimator_harness.keras.tracing import eagerly
 from estimator_harness.logs import logger
-from estimator_harness.trial.context import TrialContext
 
 # How many of a Sequence's batches are read to find the sizes for a model that is not built.
 _SAMPLED_BATCHES = 8

@@ -9,17 +9,17 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_harness.api import keras_compile
+from estimator_harness.api.context import TrialContext, setup_of
 from estimator_harness.compat import estimators, keras_models
 from estimator_harness.compat import optimizers as stock
-from estimator_harness.distributed import gradients, optimizers
 from estimator_harness.embedding.deferred import DeferredLookups
 from estimator_harness.errors import UsageError
+from estimator_harness.estimator.validation_graph import BATCH_WEIGHT
+from estimator_harness.gradients import gradient_path, optimizers
 from estimator_harness.keras import batches, tracing, weights
 from estimator_harness.keras.optimizer import CompiledOptimizer
 from estimator_harness.logs import logger
-from estimator_harness.training.validation_graph import BATCH_WEIGHT
-from estimator_harness.trial import compiling
-from estimator_harness.trial.context import TrialContext, wiring_of
 
 # The keys under which features can bring sample weights, as with `model_to_estimator`.
 FEATURES, SAMPLE_WEIGHTS = "features", "sample_weights"
@@ -33,14 +33,14 @@ def to_estimator(model: tf.keras.Model, context: TrialContext) -> tf.estimator.E
     The input_fns give `(x, y)`, or `({"features": x, "sample_weights": w}, y)`.
     """
     _check(model)
-    has_wrapped = wiring_of(context).has_wrapped_optimizer
+    has_wrapped = setup_of(context).calls.has_wrapped_optimizer
     optimizer = CompiledOptimizer(model, user_has_wrapped_one=has_wrapped)
     model.reset_metrics()
     return KerasEstimator(_Bridge(model, optimizer))
 
 
 def _check(model: Any) -> None:
-    compiling.check_model(model, "The model to convert")
+    keras_compile.check_model(model, "The model to convert")
     if not tf.executing_eagerly():
         raise UsageError(
             "The Keras bridge needs a model that was made in eager mode. With eager execution "
@@ -83,16 +83,16 @@ class _Bridge:
 
     def model_fn(self, features: Any, labels: Any, mode: str) -> tf.estimator.EstimatorSpec:
         x, sample_weights = _unpacked(features)
-        twins = self._optimizer.twins(self._model)
+        graph_variables = self._optimizer.graph_variables(self._model)
         if mode == _Modes.PREDICT:
-            fields = self._predict(twins, x)
+            fields = self._predict(graph_variables, x)
         else:
             build = self._train if mode == _Modes.TRAIN else self._evaluate
-            fields = build(twins, [x, batches.restore_nones(labels), sample_weights])
-        scaffold = tf.compat.v1.train.Scaffold(init_feed_dict=twins.initial_values)
+            fields = build(graph_variables, [x, batches.restore_nones(labels), sample_weights])
+        scaffold = tf.compat.v1.train.Scaffold(init_feed_dict=graph_variables.initial_values)
         return tf.estimator.EstimatorSpec(mode, scaffold=scaffold, **fields)
 
-    def _train(self, twins: tracing.Twins, batch: list[Any]) -> dict[str, Any]:
+    def _train(self, graph_variables: tracing.GraphVariables, batch: list[Any]) -> dict[str, Any]:
         model, lookups = self._model, DeferredLookups()
         loss = None
         trained: list[tf.Variable] = []
@@ -111,25 +111,27 @@ class _Bridge:
             found = self._optimizer.gradients(scaled, [*trained, *lookups.stand_ins], tape)
             return loss, found[: len(trained)], found[len(trained) :]
 
-        def compute(scale: tf.Tensor | None) -> gradients.Pairs:
+        def compute(scale: tf.Tensor | None) -> gradient_path.Pairs:
             nonlocal loss
-            copy = tracing.Transplant(step, [*batch, scale], twins)
+            copy = tracing.ImportedTrace(step, [*batch, scale], graph_variables)
             loss, of_weights, of_lookups = copy.outputs
-            pairs = list(zip(of_weights, map(twins.of, trained), strict=True))
+            pairs = list(zip(of_weights, map(graph_variables.of, trained), strict=True))
             lookups.connect(copy.copy_of)
             return [pair for pair in pairs + lookups.pairs(of_lookups) if pair[0] is not None]
 
-        pairs = gradients.take(compute)
+        pairs = gradient_path.take(compute)
         if not pairs:
             raise UsageError("No weight of the Keras model has a gradient. Give compile a loss.")
-        weights.record_order(twins, model)
+        weights.record_order(graph_variables, model)
         # The loss must read the weights before they change.
         train_op = self._optimizer.apply(
-            pairs, twins, after=loss, has_tables=bool(lookups.stand_ins)
+            pairs, graph_variables, after=loss, has_tables=bool(lookups.stand_ins)
         )
         return {"loss": loss, "train_op": train_op}
 
-    def _evaluate(self, twins: tracing.Twins, batch: list[Any]) -> dict[str, Any]:
+    def _evaluate(
+        self, graph_variables: tracing.GraphVariables, batch: list[Any]
+    ) -> dict[str, Any]:
         model = self._model
         returned: set[str] = set()
 
@@ -143,9 +145,9 @@ class _Bridge:
             is_ragged = isinstance(first, tf.RaggedTensor)
             return loss, tf.cast(first.nrows() if is_ragged else tf.shape(first)[0], tf.float32)
 
-        loss, size = _with_lookups(step, batch, twins)
+        loss, size = _with_lookups(step, batch, graph_variables)
         tf.compat.v1.add_to_collection(BATCH_WEIGHT, size)
-        results = tracing.Transplant(model.get_metrics_result, [], twins).outputs
+        results = tracing.ImportedTrace(model.get_metrics_result, [], graph_variables).outputs
         for name in sorted(returned - results.keys()):
             raise UsageError(
                 f"compute_metrics returns '{name}', which is of one batch alone. Keep it in a "
@@ -155,8 +157,8 @@ class _Bridge:
         metrics = {name: (value, loss.op) for name, value in results.items() if name != "loss"}
         return {"loss": loss, "eval_metric_ops": metrics}
 
-    def _predict(self, twins: tracing.Twins, x: Any) -> dict[str, Any]:
-        outputs = _with_lookups(lambda x: self._model.predict_step((x,)), [x], twins)
+    def _predict(self, graph_variables: tracing.GraphVariables, x: Any) -> dict[str, Any]:
+        outputs = _with_lookups(lambda x: self._model.predict_step((x,)), [x], graph_variables)
         named = _named(outputs, self._model.output_names, "output")
         # Clients should not see the precision that the model computes in.
         is_half = lambda tensor: tensor.dtype in (tf.float16, tf.bfloat16)  # noqa: E731
@@ -203,14 +205,16 @@ class _Served(dict[str, Any]):
     nested: Any
 
 
-def _with_lookups(function: Callable[..., Any], arguments: list[Any], twins: tracing.Twins) -> Any:
+def _with_lookups(
+    function: Callable[..., Any], arguments: list[Any], graph_variables: tracing.GraphVariables
+) -> Any:
     lookups = DeferredLookups()
 
     def recorded(*values: Any) -> Any:
         with lookups.recording():
             return function(*values)
 
-    copy = tracing.Transplant(recorded, arguments, twins)
+    copy = tracing.ImportedTrace(recorded, arguments, graph_variables)
     lookups.connect(copy.copy_of)
     return copy.outputs
 

@@ -9,24 +9,24 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_harness.api import keras_compile
 from estimator_harness.compat import eager, internals
 from estimator_harness.compat import optimizers as stock
-from estimator_harness.distributed import optimizers, shards
-from estimator_harness.distributed.gradients import Pairs
 from estimator_harness.errors import UsageError
+from estimator_harness.gradients import optimizers, shards
+from estimator_harness.gradients.gradient_path import Pairs
 from estimator_harness.keras import copying
-from estimator_harness.keras.tracing import Twins, eagerly
+from estimator_harness.keras.tracing import GraphVariables, eagerly
 from estimator_harness.logs import logger
 from estimator_harness.precision import policy
-from estimator_harness.trial import compiling
 
 _Keys = tf.compat.v1.GraphKeys
 
 
 class CompiledOptimizer:
     def __init__(self, model: Any, *, user_has_wrapped_one: bool) -> None:
-        given, optimizer = compiling.given_optimizer(model), model.optimizer
-        compiling.check_optimizer(getattr(optimizer, "optimizer", optimizer))
+        given, optimizer = keras_compile.given_optimizer(model), model.optimizer
+        keras_compile.check_optimizer(getattr(optimizer, "optimizer", optimizer))
         layers = [optimizer]
         self._is_inner = stock.is_loss_scale_optimizer(optimizer)
         if self._is_inner:
@@ -47,11 +47,11 @@ class CompiledOptimizer:
         stock.ensure_rate_variable(optimizer)
         self._optimizer = optimizer
 
-    def twins(self, model: Any) -> Twins:
+    def graph_variables(self, model: Any) -> GraphVariables:
         """For a model that may read its optimizer's step or learning rate."""
         hypers = set(map(id, stock.hyper_variables(self._optimizer)))
         variables = [x for x in _own_variables(self._optimizer) if id(x) not in hypers]
-        return Twins(model, step=self._optimizer.iterations, of_optimizer=variables)
+        return GraphVariables(model, step=self._optimizer.iterations, of_optimizer=variables)
 
     @tf.autograph.experimental.do_not_convert
     def gradients(self, loss: tf.Tensor, sources: list[Any], tape: tf.GradientTape) -> list[Any]:
@@ -73,18 +73,20 @@ class CompiledOptimizer:
             )
         return [calls[0][0].get(each.ref()) for each in sources]
 
-    def apply(self, pairs: Pairs, twins: Twins, *, after: Any, has_tables: bool) -> tf.Operation:
+    def apply(
+        self, pairs: Pairs, graph_variables: GraphVariables, *, after: Any, has_tables: bool
+    ) -> tf.Operation:
         source = self._optimizer
         if has_tables and _is_plain_sgd(source, pairs):
             source = eagerly(lambda: _legacy_sgd(self._optimizer))
-        variables = _GraphVariables(source, twins)
+        variables = _GraphVariables(source, graph_variables)
         message = (
             f"{type(source).__name__} uses a tensor or a variable that can't be carried into "
             "Estimator's graph. Keep it in an attribute of the optimizer or of its schedule."
         )
         with (
             copying.graph_copy(source, is_own=_is_keras, convert=variables.of) as optimizer,
-            twins.named_as_in_model(),
+            graph_variables.named_as_in_model(),
             eager.elementwise_equality(),
             eager.explaining_captures(message),
         ):
@@ -105,8 +107,8 @@ class CompiledOptimizer:
 class _GraphVariables:
     """What stands in the graph for each eager variable that an optimizer can reach."""
 
-    def __init__(self, optimizer: Any, twins: Twins) -> None:
-        self._twins = twins
+    def __init__(self, optimizer: Any, graph_variables: GraphVariables) -> None:
+        self._twins = graph_variables
         family = list(filter(_is_keras, copying.owned_by(optimizer, _is_keras)))
         self._own = set(map(id, _own_variables(optimizer)))
         self._slots = {id(slot) for each in family for slot in stock.slots(each)}

@@ -1,7 +1,7 @@
 """Carries a Keras model, which lives in eager mode, into one of Estimator's graphs.
 
 The model is traced with tf.function, just as `fit` traces it, and the traced ops are copied into
-the graph with twins in place of its variables. So nothing is cloned from a config, which custom
+the graph with copies in place of its variables. So nothing is cloned from a config, which custom
 layers and subclassed models may lack, and the ops lie open to the loop like any model_fn's.
 """
 
@@ -30,7 +30,7 @@ def variables_of(model: Any) -> list[tf.Variable]:
     return [each for each in model.weights if isinstance(each, tf.Variable)]
 
 
-class Twins:
+class GraphVariables:
     """The current graph's copies of a model's variables and lookup tables."""
 
     def __init__(
@@ -132,23 +132,28 @@ class Twins:
         )
 
 
-class Transplant:
+class ImportedTrace:
     """A function of eager objects, traced and copied into the current graph."""
 
     def __init__(
-        self, function: Callable[..., Any], arguments: Sequence[Any], twins: Twins
+        self,
+        function: Callable[..., Any],
+        arguments: Sequence[Any],
+        graph_variables: GraphVariables,
     ) -> None:
         specs = tf.nest.map_structure(
             lambda each: None if each is None else tf.type_spec_from_value(each), list(arguments)
         )
         traced = eagerly(lambda: tf.function(function).get_concrete_function(*specs))
-        twins.add(traced.variables)
+        graph_variables.add(traced.variables)
         given = tf.nest.flatten(list(arguments), expand_composites=True)
         inputs = [each for each in given if each is not None]
-        inputs += map(twins.captured, traced.captured_inputs)
+        inputs += map(graph_variables.captured, traced.captured_inputs)
         definition = traced.graph.as_graph_def()
         for node in definition.node:
-            node.attr.pop("_class", None)  # Ties to the placeholders that the twins replace.
+            node.attr.pop(
+                "_class", None
+            )  # Ties to the placeholders that the graph_variables replace.
         self._graph = tf.compat.v1.get_default_graph()
         self._inputs = dict(zip((each.name for each in traced.inputs), inputs, strict=True))
         with self._graph.name_scope("keras") as self._scope:

@@ -5,13 +5,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_harness.api import determined, keras_compile
+from estimator_harness.api.context import TrialContext, setup_of
+from estimator_harness.api.setup import active_input_call
+from estimator_harness.api.trial import EstimatorTrial
 from estimator_harness.errors import UsageError
 from estimator_harness.keras import data
 from estimator_harness.keras.estimator import to_estimator
 from estimator_harness.logs import logger
-from estimator_harness.trial import compiling
-from estimator_harness.trial.base import EstimatorTrial
-from estimator_harness.trial.context import TrialContext, wiring_of
 
 
 class KerasTrial(EstimatorTrial):
@@ -40,28 +41,26 @@ class KerasTrial(EstimatorTrial):
     def build_estimator(self) -> tf.estimator.Estimator:
         _check_callbacks(self)
         model = self.build_model()
-        compiling.check_model(model, f"The result of {type(self).__name__}.build_model")
+        keras_compile.check_model(model, f"The result of {type(self).__name__}.build_model")
         self.__is_built = model.built
         return to_estimator(model, self.__context)
 
     def build_train_spec(self) -> tf.estimator.TrainSpec:
-        wiring = wiring_of(self.__context)
+        calls = setup_of(self.__context).calls
 
         def input_fn() -> tf.data.Dataset:
+            call = active_input_call()
             return data.to_dataset(
                 self.build_training_data_loader,
                 self.__context,
                 is_built=self.__is_built,
-                repeat=wiring.max_steps is not None,
-                shuffle=self.shuffle if wiring.fit_shuffle is None else wiring.fit_shuffle,
+                repeat=call is not None and call.is_repeated,
+                shuffle=self.shuffle if calls.fit_shuffle is None else calls.fit_shuffle,
             )
 
         return tf.estimator.TrainSpec(input_fn)
 
     def build_validation_spec(self) -> tf.estimator.EvalSpec:
-        # The default means the whole set, or 100 batches of an endless one; but not to Determined.
-        is_determined = bool(wiring_of(self.__context).config.determined)
-
         def input_fn() -> tf.data.Dataset:
             return data.to_dataset(
                 self.build_validation_data_loader,
@@ -71,7 +70,9 @@ class KerasTrial(EstimatorTrial):
                 shuffle=False,
             )
 
-        return tf.estimator.EvalSpec(input_fn, steps=None if is_determined else 100)
+        return tf.estimator.EvalSpec(
+            input_fn, steps=determined.keras_validation_steps(setup_of(self.__context).config)
+        )
 
 
 def _check_callbacks(trial: KerasTrial) -> None:

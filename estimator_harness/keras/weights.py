@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from estimator_harness.api import keras_compile
 from estimator_harness.errors import UsageError
-from estimator_harness.keras.tracing import Twins, eagerly, variables_of
-from estimator_harness.runs.status import Status, pinned_checkpoint, run_in
-from estimator_harness.trial import compiling
+from estimator_harness.keras.tracing import GraphVariables, eagerly, variables_of
+from estimator_harness.storage.status import Status, pinned_checkpoint, run_in
 
 # The weights' names in the model's order, as UTF-8. A model that is built a second time in one
 # process gets other names (dense_1 for dense), but has the same order.
@@ -21,8 +21,8 @@ def _weights(model: Any) -> list[tf.Variable]:
     return [each for each in variables_of(model) if id(each) not in of_metrics]
 
 
-def record_order(twins: Twins, model: Any) -> None:
-    names = "\n".join(twins.of(each).op.name for each in eagerly(lambda: _weights(model)))
+def record_order(graph_variables: GraphVariables, model: Any) -> None:
+    names = "\n".join(graph_variables.of(each).op.name for each in eagerly(lambda: _weights(model)))
     tf.compat.v1.Variable(np.frombuffer(names.encode(), np.uint8), trainable=False, name=_ORDER)
 
 
@@ -35,7 +35,7 @@ def load_weights(
         model: One with the layers of the run's, and already built.
         run: An `eh.Run`, or a run directory.
     """
-    compiling.check_model(model, "The model to load into")
+    keras_compile.check_model(model, "The model to load into")
     directory = run_in(run)
     with pinned_checkpoint(directory, checkpoint) as pinned:
         return _load(model, tf.train.load_checkpoint(pinned.prefix), directory.path)

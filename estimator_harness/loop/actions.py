@@ -13,7 +13,7 @@ from estimator_harness.config.schema import Config
 from estimator_harness.loop import stopwatch
 from estimator_harness.loop.exports import ExportPlan
 from estimator_harness.loop.schedule import Schedule
-from estimator_harness.runs.progress import PRUNED, Progress, Validation
+from estimator_harness.loop.state import PRUNED, RunState, Validation
 
 
 class Action(abc.ABC):
@@ -23,24 +23,24 @@ class Action(abc.ABC):
     needs_sync = False
 
     @abc.abstractmethod
-    def is_due(self, state: Progress) -> bool:
+    def is_due(self, state: RunState) -> bool:
         """If `run` talks to other workers, this must give the same answer on all of them."""
 
     @abc.abstractmethod
-    def run(self, state: Progress) -> None: ...
+    def run(self, state: RunState) -> None: ...
 
 
 @dataclasses.dataclass
 class Notify(Action):
     """Calls `listener` once at each step where the loop pauses."""
 
-    listener: Callable[[Progress], None]
+    listener: Callable[[RunState], None]
     _step: int | None = None
 
-    def is_due(self, state: Progress) -> bool:
+    def is_due(self, state: RunState) -> bool:
         return state.step != self._step
 
-    def run(self, state: Progress) -> None:
+    def run(self, state: RunState) -> None:
         self._step = state.step
         self.listener(state)
 
@@ -52,10 +52,10 @@ class Report(Action):
     schedule: Schedule
     record: Callable[[int, float], None]
 
-    def is_due(self, state: Progress) -> bool:
+    def is_due(self, state: RunState) -> bool:
         return bool(state.loss_count and (self.schedule.reports(state.step) or state.stop_reason))
 
-    def run(self, state: Progress) -> None:
+    def run(self, state: RunState) -> None:
         self.record(state.step, state.loss_sum / state.loss_count)
         state.loss_sum, state.loss_count = 0.0, 0
 
@@ -73,11 +73,11 @@ class Validate(Action):
     # Returns a step's metrics, or None if a signal has cut the validation short.
     validate: Callable[[int], dict[str, Any] | None]
 
-    def is_due(self, state: Progress) -> bool:
+    def is_due(self, state: RunState) -> bool:
         is_wanted = self.schedule.validates(state.step) or state.stop_reason
         return bool(is_wanted and not state.is_validated and not state.signal_number)
 
-    def run(self, state: Progress) -> None:
+    def run(self, state: RunState) -> None:
         metrics = self.validate(state.step)
         if metrics is not None:
             state.chosen_for_export |= self.exports.choose(state, Validation(state.step, metrics))
@@ -92,10 +92,10 @@ class Prune(Action):
     should_prune: Callable[[Validation], bool]
     _asked_at: int | None = None
 
-    def is_due(self, state: Progress) -> bool:
+    def is_due(self, state: RunState) -> bool:
         return state.is_validated and not state.stop_reason and state.step != self._asked_at
 
-    def run(self, state: Progress) -> None:
+    def run(self, state: RunState) -> None:
         assert state.last_validation is not None
         self._asked_at = state.step
         if self.should_prune(state.last_validation):
@@ -112,14 +112,14 @@ class Checkpoint(Action):
     schedule: Schedule
     config: Config
     exports: ExportPlan
-    save: Callable[[Progress], None]
+    save: Callable[[RunState], None]
     # For saving listeners, whose `after_save` may undo what `before_save` did for the validation.
     saves_each_validation: bool
 
-    def is_due(self, state: Progress) -> bool:
+    def is_due(self, state: RunState) -> bool:
         return self._is_wanted(state) and state.has_unsaved_changes
 
-    def _is_wanted(self, state: Progress) -> bool:
+    def _is_wanted(self, state: RunState) -> bool:
         if state.is_over or state.step == state.saved_step:
             return True
         if state.is_validated and (
@@ -130,7 +130,7 @@ class Checkpoint(Action):
             return True
         return state.step > 0 and (self.schedule.checkpoints(state.step) or state.checkpoint_is_old)
 
-    def run(self, state: Progress) -> None:
+    def run(self, state: RunState) -> None:
         self.save(state)
         state.mark_saved()
 
@@ -144,10 +144,10 @@ class Export(Action):
     exports: ExportPlan
     export: Callable[[str, Validation], None]
 
-    def is_due(self, state: Progress) -> bool:
+    def is_due(self, state: RunState) -> bool:
         return not state.is_over and bool(self.exports.due_in_training(state))
 
-    def run(self, state: Progress) -> None:
+    def run(self, state: RunState) -> None:
         name, validation = self.exports.due_in_training(state)[0]
         self.export(name, validation)
         state.exported[name] = validation.step

@@ -14,9 +14,9 @@ from typing import Protocol
 from estimator_harness.errors import UnsoundState
 from estimator_harness.loop.actions import Action
 from estimator_harness.loop.schedule import Schedule
+from estimator_harness.loop.state import RunState
 from estimator_harness.loop.stopwatch import Stopwatch
 from estimator_harness.loop.sync import WorkerSync
-from estimator_harness.runs.progress import Progress
 
 
 class StepRunner(Protocol):
@@ -36,14 +36,14 @@ class StepRunner(Protocol):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Controller:
-    state: Progress
+    state: RunState
     schedule: Schedule
     runner: StepRunner
     sync: WorkerSync
     # In the order in which they run, when several are due.
     actions: Sequence[Action]
     # Takes a checkpoint out of turn, which can't be done once one has failed.
-    save: Callable[[Progress], None]
+    save: Callable[[RunState], None]
     can_save: Callable[[], bool]
     stopwatch: Stopwatch
 

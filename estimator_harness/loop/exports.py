@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
-from estimator_harness.runs.progress import Progress, Validation
+from estimator_harness.loop.state import RunState, Validation
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -18,7 +18,7 @@ class ExportPlan:
         default_factory=dict
     )
 
-    def choose(self, state: Progress, current: Validation) -> dict[str, Validation]:
+    def choose(self, state: RunState, current: Validation) -> dict[str, Validation]:
         """The exports for which `current` is the best validation so far."""
         best = state.chosen_for_export
         return {
@@ -27,7 +27,7 @@ class ExportPlan:
             if name not in best or is_better(best[name], current)
         }
 
-    def due_in_training(self, state: Progress) -> list[tuple[str, Validation]]:
+    def due_in_training(self, state: RunState) -> list[tuple[str, Validation]]:
         if not state.is_validated:
             return []
         return [
@@ -35,18 +35,18 @@ class ExportPlan:
             *self._best(state),
         ]
 
-    def due_at_end(self, state: Progress) -> list[tuple[str, Validation]]:
+    def due_at_end(self, state: RunState) -> list[tuple[str, Validation]]:
         names = [*self.at_end, *self.after_each_validation]
         return [*self._of_last(names, state, state.exported_at_end), *self._best(state)]
 
     def _of_last(
-        self, names: Sequence[str], state: Progress, done: dict[str, int]
+        self, names: Sequence[str], state: RunState, done: dict[str, int]
     ) -> list[tuple[str, Validation]]:
         last = state.last_validation
         assert last is not None
         return [(name, last) for name in names if done.get(name) != last.step]
 
-    def _best(self, state: Progress) -> list[tuple[str, Validation]]:
+    def _best(self, state: RunState) -> list[tuple[str, Validation]]:
         return [
             (name, best)
             for name, best in state.chosen_for_export.items()

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from estimator_harness.runs.progress import EARLY_STOPPING, MAX_STEPS, Progress
+from estimator_harness.loop.state import EARLY_STOPPING, MAX_STEPS, RunState
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,7 +20,7 @@ class Schedule:
     def is_last(self, step: int) -> bool:
         return self.max_steps is not None and step >= self.max_steps
 
-    def stop_reason(self, state: Progress) -> str | None:
+    def stop_reason(self, state: RunState) -> str | None:
         if self.is_last(state.step):
             return MAX_STEPS
         return EARLY_STOPPING if state.is_out_of_patience(self.patience) else None

@@ -4,7 +4,7 @@ import dataclasses
 import time
 from collections.abc import Callable, Sequence
 
-from estimator_harness.distributed.collective import Collective
+from estimator_harness.cluster.collective import Collective
 from estimator_harness.errors import WorkerLost
 from estimator_harness.signals import StopSignal
 

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 from estimator_harness.config import ranges
 from estimator_harness.report.curves import Curve
-from estimator_harness.runs.search import show_value
+from estimator_harness.storage.search import show_value
 
 # The style sheet has the same colours.
 _BLUE, _ORANGE, _GREY, _GREEN, _RED = "#2563a8", "#d9730d", "#9aa3ad", "#1a7f4b", "#c0392b"

@@ -10,11 +10,10 @@ import yaml
 
 from estimator_harness.config import ranges
 from estimator_harness.config.schema import Config
-from estimator_harness.errors import UsageError
 from estimator_harness.report import charts, curves
-from estimator_harness.runs import files, metrics, search
-from estimator_harness.runs.directory import RunDirectory
-from estimator_harness.runs.status import Status, status_of, trial_statuses
+from estimator_harness.storage import files, metrics, search
+from estimator_harness.storage.directory import RunDirectory
+from estimator_harness.storage.status import Status, status_of, trial_statuses
 
 MAX_CHARTS = 24
 _POINTS_OF_A_TRIAL = 100
@@ -22,10 +21,7 @@ _POINTS_OF_A_TRIAL = 100
 
 def write(run_dir: str, output: Path | None) -> Path:
     status = status_of(run_dir)
-    target = output or Path(status.run_dir, "report.html")
-    is_inside = target.resolve().is_relative_to(Path(status.run_dir).resolve())
-    if is_inside and target.is_file() and target.suffix != ".html":
-        raise UsageError(f"The output {target} is one of the run's own files. Choose another.")
+    target = files.report_path(Path(status.run_dir), output)
     with files.user_output(target) as file:
         is_search = search.SearchDirectory(run_dir).find_record() is not None
         file.write(_search_page(status) if is_search else _run_page(status))

@@ -1,1 +1,1 @@
-"""The run directory, whose format docs/run-directory.md states. Loads without TensorFlow."""
+"""One run, from a request to its exports, on one worker or many."""

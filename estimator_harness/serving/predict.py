@@ -10,8 +10,8 @@ from estimator_harness.compat.errors import gist
 from estimator_harness.errors import UsageError, suggest
 from estimator_harness.logs import logger
 from estimator_harness.serving.columns import BadCell
+from estimator_harness.serving.row_files import CSV, Row, TableReader
 from estimator_harness.serving.signature import Signature, Values
-from estimator_harness.serving.tables import CSV, Row, TableReader
 
 BATCH_ROWS = 512
 # Keeps memory flat when rows are wide.

@@ -4,16 +4,16 @@ import dataclasses
 import shutil
 from typing import Any
 
+from estimator_harness.cluster import environment
 from estimator_harness.config import ranges, sources
 from estimator_harness.config.schema import Config
 from estimator_harness.config.sources import differences
-from estimator_harness.distributed import environment
 from estimator_harness.errors import UsageError
-from estimator_harness.jobs import admission
-from estimator_harness.jobs.request import Request
 from estimator_harness.logs import logger
-from estimator_harness.runs import record as states
-from estimator_harness.runs.search import SearchDirectory, SearchRecord
+from estimator_harness.runs import admission
+from estimator_harness.runs.request import Request
+from estimator_harness.storage import record as states
+from estimator_harness.storage.search import SearchDirectory, SearchRecord
 
 # Keys that a single run may change, but that would make a search's trials unfair to each other.
 _ALSO_FIXED = (
@@ -70,7 +70,7 @@ def warn_if_best_config_differs(request: Request, directory: SearchDirectory) ->
         )
 
 
-def record_to_go_on_with(directory: SearchDirectory, request: Request) -> SearchRecord | None:
+def record_to_resume(directory: SearchDirectory, request: Request) -> SearchRecord | None:
     """None if the directory holds no work. Refuses a config that is at odds with the work."""
     record = directory.find_record()
     if record is None:

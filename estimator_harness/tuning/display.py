@@ -11,9 +11,9 @@ from rich.text import Text
 
 from estimator_harness.config.schema import Config
 from estimator_harness.logs import logger
-from estimator_harness.runs import record as states
-from estimator_harness.runs.search import Draw, SearchDirectory, SearchRecord, cause_in_short
-from estimator_harness.runs.status import trial_statuses
+from estimator_harness.storage import record as states
+from estimator_harness.storage.search import Draw, SearchDirectory, SearchRecord, cause_in_short
+from estimator_harness.storage.status import trial_statuses
 
 _REFRESH_SECS = 0.5
 _ROWS_AROUND_THE_TABLE = 6

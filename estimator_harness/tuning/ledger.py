@@ -10,9 +10,9 @@ from estimator_harness.config import ranges, text
 from estimator_harness.config.schema import Config, Search
 from estimator_harness.errors import RunError, UsageError
 from estimator_harness.logs import logger
-from estimator_harness.runs import files
-from estimator_harness.runs import record as states
-from estimator_harness.runs.search import (
+from estimator_harness.storage import files
+from estimator_harness.storage import record as states
+from estimator_harness.storage.search import (
     PRUNED,
     REJECTED,
     Draw,
@@ -20,8 +20,8 @@ from estimator_harness.runs.search import (
     SearchRecord,
     show_value,
 )
-from estimator_harness.runs.status import read_status
-from estimator_harness.tuning.advisor import Advisor
+from estimator_harness.storage.status import read_status
+from estimator_harness.tuning.sampler import Sampler
 
 # If this many trials fail before any succeeds, the fault is hardly that of their values.
 FIRST_FAILURES = 3
@@ -33,7 +33,7 @@ class Ledger:
         self.record = record
         self._directory = directory
         self._config = config
-        self._advisor = Advisor(config, record.draws)
+        self._sampler = Sampler(config, record.draws)
         self._to_resume = [each for each in record.trials if each.state == states.RUNNING]
         self._saved_at = time.monotonic()
         self._earlier_draws = len(record.draws)
@@ -50,7 +50,7 @@ class Ledger:
             number = next(each for each in itertools.count() if each not in taken)
             # What a rejected draw has left under this number.
             shutil.rmtree(self._directory.trial(number).path, ignore_errors=True)
-            draw = self._advisor.draw(number, threads)
+            draw = self._sampler.draw(number, threads)
             self.record.draws.append(draw)
             try:
                 self.config_of(draw)
@@ -71,10 +71,10 @@ class Ledger:
 
     def stops(self, draw: Draw, step: int, value: float) -> bool:
         """A resumed trial that asks again gets the same answer."""
-        if draw.pruned_at is None and self._advisor.is_at_a_new_rung(draw, step):
+        if draw.pruned_at is None and self._sampler.is_at_a_new_rung(draw, step):
             finite = value if math.isfinite(value) else None
             draw.rungs.append([step, finite])
-            draw.pruned_at = step if self._advisor.prunes(draw, step, finite) else None
+            draw.pruned_at = step if self._sampler.prunes(draw, step, finite) else None
             self.save()
         return draw.pruned_at is not None and step >= draw.pruned_at
 
@@ -102,7 +102,7 @@ class Ledger:
 
     def _end(self, draw: Draw, state: str) -> None:
         draw.state = state
-        self._advisor.note_end(draw)
+        self._sampler.note_end(draw)
         self.save()
 
     def conclude(self) -> None:
@@ -140,7 +140,7 @@ class Ledger:
         trials = self.record.trials
         failures = sum(each.state == states.FAILED for each in trials[:FIRST_FAILURES])
         is_hopeless = failures == FIRST_FAILURES and not self.record.has_succeeded
-        is_full = len(trials) >= self._config.search.max_trials or self._advisor.is_exhausted
+        is_full = len(trials) >= self._config.search.max_trials or self._sampler.is_exhausted
         return not (is_hopeless or is_full or self._is_always_rejected())
 
     def _rejections(self) -> int:

@@ -6,8 +6,8 @@ import os
 import shutil
 import subprocess
 
+from estimator_harness.cluster import environment
 from estimator_harness.config.schema import Config
-from estimator_harness.distributed import environment
 from estimator_harness.errors import UsageError
 
 

@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from estimator_harness.distributed import environment
+from estimator_harness.cluster import environment
 from estimator_harness.errors import RunError
-from estimator_harness.jobs.request import Request
-from estimator_harness.runs.search import Draw
+from estimator_harness.runs.request import Request
+from estimator_harness.storage.search import Draw
 from estimator_harness.tuning.shares import Share
 
 _EXIT_SECS = 1

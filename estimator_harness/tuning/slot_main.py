@@ -16,15 +16,15 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from estimator_harness import logs, scratch, signals
+from estimator_harness.cluster import supervisor
 from estimator_harness.compat import missing_names, temporary_files, versions
-from estimator_harness.distributed import supervisor
 from estimator_harness.errors import UsageError, user_traceback
-from estimator_harness.jobs import admission, train
-from estimator_harness.jobs.request import Request
-from estimator_harness.trial import importing
+from estimator_harness.loading import importing
+from estimator_harness.runs import admission, launch
+from estimator_harness.runs.request import Request
 
 _MODEL, _TENSORFLOW, _NOTHING = "model", "tensorflow", "nothing"
-_LOOP_MODULES = ("training.trainer", "training.rebuild", "serving.exports")
+_LOOP_MODULES = ("estimator.trainer", "estimator.rebuild", "estimator.exports")
 
 
 def main(descriptor: str, preload: str = _MODEL) -> None:
@@ -63,13 +63,13 @@ def main(descriptor: str, preload: str = _MODEL) -> None:
 @temporary_files.in_scratch()
 def _introduce_model(search: Connection) -> None:
     try:
-        train.is_launched_worker = True
+        launch.is_launched_worker = True
         request = Request.from_json(search.recv()["request"])
         with missing_names.explained():
             trial_class = request.model.load()
         request.parse_flags(with_logging=False)
         model = admission.describe_model(request.model, trial_class)
-        train.is_launched_worker = False
+        launch.is_launched_worker = False
     except BaseException as error:
         search.send({"refusal": supervisor.outcome_of(error)})
         scratch.remove()
@@ -117,7 +117,7 @@ def _run_trial(search: Connection, message: dict[str, Any]) -> NoReturn:
             os.dup2(log.fileno(), 2)
         with signals.handled() as stop, logs.capture() as captured:
             threading.Thread(target=_listen, args=[search, stop], daemon=True).start()
-            train.carry_out_under(Request.from_json(message["trial"]), stop)
+            launch.run_with_stop_signal(Request.from_json(message["trial"]), stop)
         search.send({"outcome": {**supervisor.outcome_of(None), "warnings": captured.warnings}})
     except BaseException as error:
         search.send({"outcome": supervisor.outcome_of(error)})

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from estimator_harness.api.context import TrialContext as TFKerasTrialContext
 from estimator_harness.determined.keras import callbacks
 from estimator_harness.keras.trial import KerasTrial
-from estimator_harness.trial.context import TrialContext as TFKerasTrialContext
 
 __all__ = ["InputData", "TFKerasTensorBoard", "TFKerasTrial", "TFKerasTrialContext", "callbacks"]
 

@@ -1,0 +1,92 @@
+"""What a trial gets for Determined's sake: further calls, and an experiment file's conventions."""
+
+import copy
+import zlib
+from pathlib import Path
+from typing import Any
+
+from estimator_harness.api.setup import TrialSetup
+from estimator_harness.config.schema import Config
+from estimator_harness.errors import UsageError
+
+
+def aggregation_frequency(config: Config) -> int:
+    """How many of Determined's batches make one step. A model of its own counts those."""
+    return int(config.determined.get("optimizations", {}).get("aggregation_frequency") or 1)
+
+
+def validation_steps(setup: TrialSetup, eval_spec: Any) -> int | None:
+    """Determined takes an EvalSpec's `steps` at its word, even the default of 100."""
+    return setup.calls.fit_validation_steps or (
+        eval_spec.steps if setup.config.determined else None
+    )
+
+
+def keras_validation_steps(config: Config) -> int | None:
+    """Determined validates a Keras model on all its data, and never on 100 batches of it."""
+    return None if config.determined else 100
+
+
+def metric_aliases(config: Config) -> dict[str, str]:
+    """Determined puts `val_` in front of a Keras model's validation metrics."""
+    return {config.metric: config.metric.removeprefix("val_")} if config.determined else {}
+
+
+class DeterminedCalls:
+    _setup: TrialSetup
+    _hparams: dict[str, Any]
+    _data: dict[str, Any]
+
+    def get_experiment_config(self) -> dict[str, Any]:
+        """The run's config in the shape of an experiment file, without its cluster keys."""
+        config = self._setup.config
+        experiment = copy.deepcopy(config.determined)
+        defaults: dict[str, dict[str, Any]] = {
+            "searcher": {"name": "single", "max_length": {"batches": config.max_steps}},
+            "optimizations": {"aggregation_frequency": 1},
+        }
+        in_force: dict[str, dict[str, Any]] = {
+            "searcher": {"metric": config.metric, "smaller_is_better": config.mode == "min"},
+            "optimizations": {"gradient_compression": config.gradient_compression},
+            "resources": {"slots_per_trial": config.workers},
+            "reproducibility": {"experiment_seed": config.seed},
+        }
+        for name, values in in_force.items():
+            experiment[name] = {**defaults.get(name, {}), **experiment.get(name, {}), **values}
+        unset: dict[str, Any] = {"records_per_epoch": 0, "scheduling_unit": 100}
+        unset |= {f"min_{kind}_period": {"batches": 0} for kind in ("validation", "checkpoint")}
+        return {**unset, **experiment, "hyperparameters": self._hparams, "data": self._data}
+
+    def get_trial_id(self) -> int:
+        """A number that follows from the run's path: good for a scratch folder's name."""
+        return zlib.crc32(bytes(self._setup.run_path)) >> 1
+
+    def get_experiment_id(self) -> int:
+        return self.get_trial_id()
+
+    def get_initial_batch(self) -> int:
+        return self._setup.first_step * aggregation_frequency(self._setup.config)
+
+    def get_tensorboard_path(self) -> Path:
+        return self._setup.run_path
+
+    def configure_fit(
+        self,
+        verbose: bool | None = None,
+        class_weight: Any = None,
+        workers: int | None = None,
+        use_multiprocessing: bool | None = None,
+        max_queue_size: int | None = None,
+        shuffle: bool | None = None,
+        validation_steps: int | None = None,
+    ) -> None:
+        """For a Keras trial. Only `shuffle` and `validation_steps` change anything."""
+        if class_weight is not None:
+            raise UsageError(
+                "configure_fit got a class_weight, but `fit` is never called. Have the training "
+                "loader return sample weights, as (x, y, weights)."
+            )
+        if shuffle is not None:
+            self._setup.calls.fit_shuffle = shuffle
+        if validation_steps is not None:
+            self._setup.calls.fit_validation_steps = validation_steps

@@ -1,0 +1,38 @@
+"""The class that a model definition subclasses."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+    from estimator_harness.api.context import TrialContext
+
+
+class EstimatorTrial(abc.ABC):
+    """Says what the model and the data are. The harness owns the loop."""
+
+    def __init__(self, context: TrialContext) -> None:
+        self.context = context
+
+    @abc.abstractmethod
+    def build_estimator(self) -> tf.estimator.Estimator: ...
+
+    @abc.abstractmethod
+    def build_train_spec(self) -> tf.estimator.TrainSpec: ...
+
+    @abc.abstractmethod
+    def build_validation_spec(self) -> tf.estimator.EvalSpec: ...
+
+    def build_serving_input_receiver_fns(self) -> dict[str, Callable[..., Any]]:
+        """Names of exports, each with its serving input function."""
+        return {}
+
+    @staticmethod
+    def _process_settings() -> contextlib.AbstractContextManager[None]:
+        """What a family of trials needs in force while one is built and run."""
+        return contextlib.nullcontext()

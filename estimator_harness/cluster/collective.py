@@ -1,0 +1,91 @@
+"""What the loop needs from its workers. One worker is the simple case of many."""
+
+import re
+from typing import TYPE_CHECKING, Protocol, TypeVar
+
+from estimator_harness.errors import UnsoundState
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+_Value = TypeVar("_Value")
+
+
+def is_collective_op(name: str) -> bool:
+    """Whether an op's name is that of one which waits for the other workers."""
+    return bool(re.search(r"(^|/)harness_(allreduce|allgather|broadcast|alltoall)_\d+$", name))
+
+
+def values_of(messages: list[tuple[str, _Value]]) -> list[_Value]:
+    """Takes every worker's tag and value, by rank."""
+    tags = [tag for tag, _ in messages]
+    for rank, tag in enumerate(tags):
+        if tag != tags[0]:
+            raise UnsoundState(
+                f"The workers are out of step: worker 0 is at '{tags[0]}', and worker {rank} at "
+                f"'{tag}'. All of them must make the same calls of context.distributed."
+            )
+    return [value for _, value in messages]
+
+
+class Collective(Protocol):
+    """All workers must make the same calls, and run the ops that they return, together."""
+
+    rank: int
+    size: int
+    local_rank: int
+    host_count: int
+
+    def exchange(self, tag: str, value: _Value) -> list[_Value]:
+        """Returns every worker's Python value, by rank, once all of them have called.
+
+        `tag` says what the message is, so that workers that are out of step get an error.
+        """
+
+    def reconnect(self) -> None:
+        """Ends the others' collective calls with WorkerLost, and waits until they call it too."""
+
+    def sum(self, tensor: "tf.Tensor") -> "tf.Tensor": ...
+
+    def concat(self, tensor: "tf.Tensor") -> "tf.Tensor":
+        """Joins the workers' tensors, by rank, along their first dimension."""
+
+    def broadcast(self, tensor: "tf.Tensor") -> "tf.Tensor":
+        """The first worker's tensor."""
+
+    def all_to_all(
+        self, values: "tf.Tensor", counts: "tf.Tensor"
+    ) -> tuple["tf.Tensor", "tf.Tensor"]:
+        """Sends each worker its count of `values`, in turn. Returns what came, and its counts."""
+
+
+class OneWorker:
+    rank = local_rank = 0
+    size: int = 1
+    host_count = 1
+
+    def exchange(self, tag: str, value: _Value) -> list[_Value]:
+        return [value]
+
+    def reconnect(self) -> None:
+        pass
+
+    def sum(self, tensor: "tf.Tensor") -> "tf.Tensor":
+        return tensor
+
+    concat = broadcast = sum
+
+    def all_to_all(
+        self, values: "tf.Tensor", counts: "tf.Tensor"
+    ) -> tuple["tf.Tensor", "tf.Tensor"]:
+        return values, counts
+
+
+class DryRunCollective(OneWorker):
+    """The first of `size` workers that all hold the same, for `check` to build their graphs."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def exchange(self, tag: str, value: _Value) -> list[_Value]:
+        return [value] * self.size

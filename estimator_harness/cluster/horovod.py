@@ -1,0 +1,129 @@
+"""The collective on Horovod. Of Horovod's TensorFlow side, only its ops are used."""
+
+import itertools
+import os
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from estimator_harness.cluster import environment, horovod_build
+from estimator_harness.cluster.collective import is_collective_op, values_of
+from estimator_harness.compat.errors import failed_nodes, gist
+from estimator_harness.errors import RunError, UsageError, WorkerLost
+from estimator_harness.graphs.ancestry import BOOKKEEPING
+
+_LENGTH_BYTES = 8
+
+
+class HorovodWorkers:
+    """Joins the job that this process was started in. Returns once all workers have."""
+
+    def __init__(self, on_arrival: Callable[[], None] = lambda: None) -> None:
+        self._on_arrival = on_arrival
+        if problem := horovod_build.problem():
+            raise UsageError(problem)
+        # Horovod fuses whatever happens to be ready, and so adds floats in an order that depends
+        # on timing. The gradient path fuses for itself, always alike.
+        os.environ["HOROVOD_FUSION_THRESHOLD"] = "0"
+        import horovod.tensorflow as hvd
+
+        self._hvd = hvd
+        on_arrival()
+        hvd.init()
+        self.rank: int = hvd.rank()
+        self.size: int = hvd.size()
+        self.local_rank: int = hvd.local_rank()
+        self.host_count: int = hvd.cross_size()
+        if self.size != environment.job_size():
+            raise UsageError(
+                "This job was started by mpirun, but Horovod was built without MPI. "
+                "Run: estimator-harness install-horovod --mpi"
+            )
+        environment.share_cores(hvd.local_size())
+        if gpus := tf.config.list_physical_devices("GPU"):
+            tf.config.set_visible_devices(gpus[self.local_rank % len(gpus)], "GPU")
+        self._counts: dict[str, Any] = {}
+        with tf.Graph().as_default(), tf.device("/cpu:0"):
+            self._outgoing = tf.compat.v1.placeholder(tf.uint8, [None])
+            self._incoming = hvd.allgather(self._outgoing, name="harness_exchange")
+            # With no GPU: TensorFlow keeps the options of the first session that uses one.
+            self._session = tf.compat.v1.Session(
+                config=tf.compat.v1.ConfigProto(device_count={"GPU": 0})
+            )
+
+    def exchange(self, tag: str, value: Any) -> list[Any]:
+        self._on_arrival()
+        data = pickle.dumps((tag, value))
+        message = np.frombuffer(len(data).to_bytes(_LENGTH_BYTES, "little") + data, np.uint8)
+        try:
+            received = self._session.run(self._incoming, {self._outgoing: message}).data
+        except tf.errors.OpError as error:
+            raise WorkerLost(gist(error)) from None
+        messages = []
+        while received:
+            end = _LENGTH_BYTES + int.from_bytes(received[:_LENGTH_BYTES], "little")
+            messages.append(pickle.loads(received[_LENGTH_BYTES:end]))
+            received = received[end:]
+        return values_of(messages)
+
+    def reconnect(self) -> None:
+        if not self._hvd.gloo_enabled():
+            raise RunError("Horovod can't start again on MPI.")
+        self._on_arrival()
+        self._hvd.shutdown()
+        self._hvd.init()
+
+    def sum(self, tensor: tf.Tensor) -> tf.Tensor:
+        return self._op(self._hvd.allreduce, tensor, op=self._hvd.Sum)
+
+    def concat(self, tensor: tf.Tensor) -> tf.Tensor:
+        return self._op(self._hvd.allgather, tensor)
+
+    def broadcast(self, tensor: tf.Tensor) -> tf.Tensor:
+        return self._op(self._hvd.broadcast, tensor, root_rank=0)
+
+    def all_to_all(self, values: tf.Tensor, counts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        received, received_counts = self._op(self._hvd.alltoall, values, splits=counts)
+        return tf.ensure_shape(received, [None]), tf.reshape(received_counts, [self.size])
+
+    def _op(self, function: Any, tensor: tf.Tensor, **arguments: Any) -> Any:
+        # Horovod pairs ops by name, which must not depend on what else a worker has built.
+        # A copy of the op in another scope pairs with it too.
+        count = self._counts.setdefault(function.__name__, itertools.count())
+        # Horovod has no bfloat16, and float32 holds it exactly.
+        sent = tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor
+        with tf.compat.v1.get_default_graph().name_scope(None):
+            name = f"harness_{function.__name__}_{next(count)}"
+            result = function(self._arriving(sent), name=name, ignore_name_scope=True, **arguments)
+        return result if sent is tensor else tf.cast(result, tensor.dtype)
+
+    def _arriving(self, tensor: tf.Tensor) -> tf.Tensor:
+        """The same tensor, once this worker has noted that it is about to wait for the others.
+
+        Its value depends on that note. Horovod's ops claim to have no effects, so TensorFlow
+        would run one on a constant while it optimises the graph, and on this worker alone.
+        """
+
+        def note() -> np.int32:
+            self._on_arrival()
+            return np.int32(0)
+
+        with tf.control_dependencies([tensor]):
+            zero = tf.numpy_function(note, [], tf.int32, name=BOOKKEEPING)
+        same = tf.reshape(tensor, tf.shape(tensor) + zero)
+        same.set_shape(tensor.shape)
+        return same
+
+    def close(self) -> None:
+        self._session.close()
+        self._hvd.shutdown()
+
+
+def is_peer_failure(error: BaseException) -> bool:
+    """Whether an error only says that some other worker has gone."""
+    if isinstance(error, tf.errors.OpError):
+        return any(map(is_collective_op, failed_nodes(error)))
+    return isinstance(error, WorkerLost)

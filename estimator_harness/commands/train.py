@@ -1,0 +1,24 @@
+"""Trains a model, or resumes its run."""
+
+import os
+
+from estimator_harness.config.sources import Source
+from estimator_harness.loading.model_source import Model
+from estimator_harness.runs import launch
+from estimator_harness.runs.request import Request
+from estimator_harness.runs.run import Run, load_run
+
+
+def train(model: Model, config: Source | None = None, *, run_dir: str | os.PathLike[str]) -> Run:
+    """Trains a model, or resumes the run that is in `run_dir`.
+
+    After a clean stop, SIGINT raises KeyboardInterrupt and any other signal SystemExit.
+
+    Args:
+        model: A trial class, or any MODEL that the `train` command takes.
+        config: A mapping, or the path of a YAML or JSON file.
+    """
+    request = Request.resolve(model, [config], run_dir)
+    with launch.raising_as_python_would():
+        launch.run(request)
+    return load_run(request.directory.path, model)

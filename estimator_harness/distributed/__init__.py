@@ -1,1 +1,0 @@
-"""Workers: how they start, how they talk, and what they put into the graph."""

@@ -1,0 +1,1 @@
+"""Builds and runs a model's graphs, for the loop to drive."""

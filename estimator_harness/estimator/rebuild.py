@@ -1,0 +1,126 @@
+"""Builds a trial, and gives its Estimator the harness's RunConfig.
+
+The Estimator is rebuilt in place. So it keeps its class, model_fn, params and warm-start
+settings, and hooks and exporters that hold it see the run.
+"""
+
+import contextlib
+import copy
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from estimator_harness.api.context import TrialContext
+from estimator_harness.api.setup import TrialSetup
+from estimator_harness.api.trial import EstimatorTrial
+from estimator_harness.compat import checkpoint_readers, estimators, internals
+from estimator_harness.compat.patching import overriding
+from estimator_harness.embedding import graph_tables
+from estimator_harness.estimator import seeding
+from estimator_harness.loading import definition as definitions
+from estimator_harness.logs import logger
+from estimator_harness.precision import policy
+
+_CHECKPOINT_DEFAULTS = {
+    "save_checkpoints_steps": None,
+    "save_checkpoints_secs": 600,
+    "keep_checkpoint_max": 5,
+    "keep_checkpoint_every_n_hours": 10000,
+}
+
+
+@contextlib.contextmanager
+def built(
+    trial_class: type[EstimatorTrial], setup: TrialSetup, model_dir: Path, *, announce: bool = False
+) -> Iterator[definitions.Definition]:
+    """Yields the checked definition, and on leaving gives the Estimator its own config back."""
+    config = setup.config
+    with (
+        trial_class._process_settings(),
+        internals.op_determinism(config.deterministic),
+        policy.for_run(config),
+        seeding.for_run(config.seed),
+        internals.fresh_keras_names(),
+    ):
+        with checkpoint_readers.remembering(setup.opened_checkpoints):
+            trial = trial_class(TrialContext(setup))
+            estimator = definitions.build_estimator(trial)
+        if announce:
+            _announce_overrides(estimator, config.seed, model_dir)
+        _remove_if_unused(estimator.model_dir)
+        # Before the specs are built, whose hooks may take the model_dir at once.
+        with overriding(estimator, **run_fields(estimator, setup, model_dir)):
+            yield definitions.build_rest(trial, estimator, setup)
+
+
+def run_fields(estimator: Any, setup: TrialSetup, model_dir: Path) -> dict[str, Any]:
+    """The attributes that configure an Estimator for a run.
+
+    Its RunConfig keeps the checkpoint cadence, from which a model_fn may build hooks of its own.
+    """
+    run_config = estimators.local_config(
+        estimator.config, model_dir=str(model_dir), tf_random_seed=setup.config.seed
+    )
+    session_config = copy.deepcopy(run_config.session_config)
+    gpus = tf.config.get_visible_devices("GPU")
+    if gpus and not session_config.gpu_options.visible_device_list:
+        # A session does not see this worker's choice.
+        numbers = (gpu.name.rpartition(":")[2] for gpu in gpus)
+        session_config.gpu_options.visible_device_list = ",".join(numbers)
+    precision = policy.current()
+
+    def around(call_model_fn: Callable[[], Any]) -> Any:
+        own_tables = None if graph_tables.in_graph() else graph_tables.LoadedTables()
+        # An Estimator that has left its run still computes as it did there.
+        with (
+            contextlib.nullcontext()
+            if policy.current() is precision
+            else policy.applied(precision),
+            checkpoint_readers.remembering(setup.opened_checkpoints),
+        ):
+            spec = call_model_fn()
+            policy.configure_session(session_config)
+        return own_tables.finish(spec) if own_tables else spec
+
+    return {
+        **estimators.configured_fields(run_config.replace(session_config=session_config)),
+        **estimators.around_model_fn(estimator, around),
+    }
+
+
+def _is_temporary(model_dir: str) -> bool:
+    """Whether Estimator made the folder up, for want of one from the user."""
+    return bool(re.fullmatch(r"tmp\w{8}", os.path.basename(model_dir)))
+
+
+def _remove_if_unused(model_dir: str) -> None:
+    if _is_temporary(model_dir):
+        with contextlib.suppress(OSError):  # model_to_estimator keeps the first weights there.
+            os.rmdir(model_dir)
+
+
+def _announce_overrides(estimator: Any, seed: int, model_dir: Path) -> None:
+    theirs = estimator.config
+    if not _is_temporary(theirs.model_dir) and Path(theirs.model_dir).absolute() != model_dir:
+        has_weights = os.path.isfile(os.path.join(theirs.model_dir, "checkpoint"))
+        hint = " To start from the weights there, set warm_start." if has_weights else ""
+        _say(f"model_dir={theirs.model_dir}", f"the run directory is used.{hint}")
+    if theirs.tf_random_seed not in (None, seed):
+        _say(f"tf_random_seed={theirs.tf_random_seed}", f"the config's seed, {seed}, is used.")
+    cadence = [
+        f"{name}={getattr(theirs, name)}"
+        for name, default in _CHECKPOINT_DEFAULTS.items()
+        if getattr(theirs, name) not in (None, default)
+    ]
+    if cadence:
+        _say(", ".join(cadence), "set checkpoint_every, checkpoint_every_secs or keep_latest.")
+    if theirs.train_distribute or theirs.eval_distribute or theirs.cluster_spec:
+        _say("distribution strategy or cluster", "set workers and hosts.")
+
+
+def _say(setting: str, instead: str) -> None:
+    logger.warning("The Estimator's %s is overridden: %s", setting, instead)

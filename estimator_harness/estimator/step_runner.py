@@ -1,0 +1,215 @@
+"""Runs batches and counts steps: with the user's hooks, or straight on the session."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from estimator_harness.cluster.collective import Collective, is_collective_op
+from estimator_harness.compat import errors as tf_errors
+from estimator_harness.compat import internals
+from estimator_harness.errors import RunError, UnsoundState, WorkerLost
+from estimator_harness.estimator.hook_runner import HookRunner
+from estimator_harness.estimator.input_position import InputPosition
+from estimator_harness.estimator.train_graph import TrainGraph
+from estimator_harness.graphs import ancestry
+from estimator_harness.logs import logger
+from estimator_harness.loop.schedule import Schedule
+from estimator_harness.loop.state import INPUT_ENDED, STOP_REQUESTED
+from estimator_harness.loop.sync import StopRequest
+
+# A dynamic scale comes down from its start to 1 in 15.
+MAX_OVERFLOWS_IN_A_ROW = 50
+
+
+class StepRunner:
+    def __init__(
+        self,
+        session: Any,
+        coordinator: Any,
+        *,
+        graph: TrainGraph,
+        position: InputPosition,
+        hooks: HookRunner | None,
+        schedule: Schedule,
+        collective: Collective,
+        request: StopRequest,
+        on_summary: Callable[[int, bytes], None],
+    ) -> None:
+        """`hooks` is None if no hook looks at single steps."""
+        self.losses: list[float] = []
+        self._session = session
+        self._coordinator = coordinator
+        self._graph = graph
+        self._position = position
+        self._hooks = hooks
+        self._schedule = schedule
+        self._collective = collective
+        self._request = request
+        self._on_summary = on_summary
+        self._batches_per_step = graph.accumulate_steps
+        self._loss_sum = 0.0
+        self._has_run_batch = False
+        self._callables: dict[tuple[str, ...], Callable[[], Any]] = {}
+        # The error that has ended a batch, if one has.
+        self._batch_error: BaseException | None = None
+        self._heed_coordinator()
+
+    @property
+    def step(self) -> int:
+        return self._position.batches // self._batches_per_step
+
+    def run_until(self, step: int, should_pause: Callable[[], bool]) -> None:
+        try:
+            while self.step < step:
+                for _ in range(self._batches_per_step):
+                    self._run_batch()
+                self._heed_coordinator()
+                if should_pause():
+                    return
+        except (tf.errors.OutOfRangeError, StopIteration) as error:
+            if tf_errors.no_room_errno(error):  # A file that is too large has the same type.
+                raise
+            self._coordinator.raise_requested_exception()  # A thread's error closes its queue.
+            self._end_of_input()
+        except tf.errors.OpError as error:
+            self._coordinator.raise_requested_exception()
+            raise self._explained(error) from None
+
+    def _run_batch(self) -> None:
+        fetches, batches = self._fetches(), self._position.batches
+        try:
+            if self._hooks:
+                update = fetches.get("accumulate", self._graph.model_train_op)
+                self._hooks.run(self._session, fetches, [update, self._graph.loss], self._record)
+            elif not self._has_run_batch:  # Its errors show the line that built the op.
+                self._has_run_batch = True
+                self._record(self._session.run(fetches))
+            else:
+                key = tuple(fetches)
+                if key not in self._callables:
+                    self._callables[key] = internals.fast_callable(self._session, fetches)
+                self._record(self._callables[key]())
+        except BaseException as error:
+            self._batch_error = error if self._position.batches == batches else None
+            raise
+
+    def _fetches(self) -> dict[str, Any]:
+        """What the next batch runs.
+
+        It follows from the batch's number alone: TensorFlow optimises the graph for each set of
+        fetches, which may change the last bit of a result.
+        """
+        graph, batches = self._graph, self._position.batches
+        fetches: dict[str, Any] = {"loss": graph.loss}
+        if (batches + 1) % self._batches_per_step:
+            fetches["accumulate"] = graph.accumulate_op
+        else:
+            fetches["train"] = graph.train_op
+            if graph.overflows is not None:
+                fetches["overflows"] = graph.overflows
+            if graph.summary is not None and self._schedule.summarizes(self.step + 1):
+                fetches["summary"] = graph.summary
+        if batches == 0:
+            fetches["first_batch"] = self._position.first_batch_fetches
+        return fetches
+
+    def _record(self, results: dict[str, Any]) -> None:
+        loss = float(results["loss"])
+        if self._graph.overflows is not None and not math.isfinite(loss):
+            loss = math.nan  # Its gradients have overflowed too, so the step is skipped.
+        elif math.isnan(loss):
+            raise UnsoundState(
+                f"The training loss is NaN at step {self.step + 1}. Lower the learning rate, and "
+                "check the input for NaNs and the model for the log of 0 or a division by 0."
+            )
+        if "first_batch" in results:
+            self._position.record_first_batch(results["first_batch"])
+        self._position.batches += 1
+        self._loss_sum += loss
+        if self._position.batches % self._batches_per_step == 0:
+            self.losses.append(self._loss_sum / self._batches_per_step)
+            self._loss_sum = 0.0
+            if self._hooks:
+                self._hooks.note_step_end()
+        if results.get("overflows"):
+            self._check_overflows(int(results["overflows"]))
+        if "summary" in results:
+            self._on_summary(self.step, results["summary"])
+
+    def _check_overflows(self, in_a_row: int) -> None:
+        is_whole_run = in_a_row >= self.step and self._schedule.is_last(self.step)
+        if in_a_row >= MAX_OVERFLOWS_IN_A_ROW or is_whole_run:
+            raise UnsoundState(
+                f"The gradients have overflowed at each of the last {in_a_row} steps, up to step "
+                f"{self.step}, so nothing is learnt. Lower a fixed loss_scale or the learning "
+                "rate, check the input for NaNs, or use bfloat16."
+            )
+
+    def _heed_coordinator(self) -> None:
+        if self._coordinator.should_stop():
+            self._coordinator.raise_requested_exception()
+            self._request.reason = STOP_REQUESTED
+
+    def _end_of_input(self) -> None:
+        was_stopped = self._coordinator.should_stop()
+        if self.step == 0 and not was_stopped:
+            raise RunError(
+                "The training input is empty: it ended before the first step. Check the "
+                "TrainSpec's input_fn, its files and its filters."
+            ) from None
+        if self._collective.size > 1:
+            raise RunError(
+                f"The training input ended at step {self.step}, and the other workers would wait "
+                "for it for ever. With many workers, return a Dataset, which is repeated."
+            ) from None
+        if not was_stopped:
+            logger.info("The training input ended at step %d.", self.step)
+        self._position.rewind_to(self.step)
+        self._batch_error = None
+        if self._hooks:
+            self._hooks.note_step_end()
+        self._request.reason = STOP_REQUESTED if was_stopped else INPUT_ENDED
+
+    def _explained(self, error: Any) -> BaseException:
+        op = tf_errors.failed_op(error, self._session.graph)
+        if tf_errors.is_own_check(error):
+            return RunError(f"{tf_errors.gist(error)}.")
+        if op is not None and is_collective_op(op.name):
+            return WorkerLost(tf_errors.gist(error))
+        if op is not None and ancestry.reads_input(op):
+            return tf_errors.explained(
+                error,
+                f"The training input, {self._position.describe()}, failed at step "
+                f"{self.step + 1}: {tf_errors.cause(error)}\n"
+                "Fix the data or the input_fn, and run the same command to resume.",
+            )
+        return error
+
+    def undo_failed_step(self, error: BaseException) -> bool:
+        if self._hooks and not self._hooks.are_between_steps:
+            return False
+        is_midway = self._position.batches % self._batches_per_step != 0
+        if is_midway and self._graph.accumulation_changes_state:
+            return False
+        if self._batch_error is not None and not self._undo_batch(error):
+            return False
+        if is_midway or self._batch_error is not None:
+            self._position.rewind_to(self.step)
+        return True
+
+    def _undo_batch(self, error: BaseException) -> bool:
+        rollback = self._graph.rollback
+        if self._hooks and not self._hooks.has_run_batch:
+            # A hook has failed before it. The others run theirs, until they need this worker.
+            return self._collective.size == 1 or rollback.covers(self._graph.readers)
+        op = tf_errors.failed_op(self._batch_error, self._session.graph)
+        if not isinstance(error, WorkerLost) and (op is None or not rollback.covers([op])):
+            return False
+        if rollback.has_copies and self._hooks and self._hooks.have_changed_state:
+            return False  # A hook's own runs make copies too.
+        if self._position.is_in_model_checkpoint:
+            return False
+        rollback.restore(self._session, self._position.batches)
+        return True

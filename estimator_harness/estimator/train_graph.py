@@ -1,0 +1,114 @@
+"""The training graph that the model_fn and the hooks have built, with the loop's ops added."""
+
+import dataclasses
+from typing import Any
+
+import tensorflow as tf
+
+from estimator_harness.compat import internals
+from estimator_harness.config.schema import MAX_WORKERS
+from estimator_harness.estimator.rollback import Rollback
+from estimator_harness.gradients.gradient_path import GradientPath
+from estimator_harness.graphs import ancestry, random_ops, random_streams
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelGraph:
+    """What the input_fn and the model_fn have built, before Estimator or a hook adds to it."""
+
+    spec: Any
+    path: GradientPath
+    input_ops: set[tf.Operation]
+    # All ops of one step.
+    ops: set[tf.Operation]
+    # The same on every worker, which the variables of a chief's hook are not.
+    variables: list[tf.Variable]
+    summary: tf.Tensor | None
+    summary_tags: set[str]
+
+    @classmethod
+    def of(cls, spec: Any, path: GradientPath, input_ops: set[tf.Operation]) -> "ModelGraph":
+        summaries = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.SUMMARIES)
+        summary = spec.scaffold.summary_op
+        if summary is None and summaries:
+            summary = tf.compat.v1.summary.merge(summaries)
+        return cls(
+            spec=spec,
+            path=path,
+            input_ops=input_ops,
+            ops=ancestry.ancestors([spec.train_op, spec.loss]),
+            variables=tf.compat.v1.global_variables(),
+            summary=summary,
+            summary_tags={each.op.name for each in summaries},
+        )
+
+
+class TrainGraph:
+    def __init__(
+        self,
+        model: ModelGraph,
+        *,
+        accumulate_steps: int,
+        rank: int,
+        first_step: int,
+        has_hooks: bool,
+    ) -> None:
+        path, model_op = model.path, ancestry.op_of(model.spec.train_op)
+        self.accumulate_steps = accumulate_steps
+        self.loss, self.summary, self.ops = model.spec.loss, model.summary, model.ops
+        self.model_train_op = model.spec.train_op
+        self.readers = set(filter(ancestry.reads_input, self.ops))
+        self.global_step = tf.compat.v1.train.get_global_step()
+        # With a loss scale: how many steps in a row have overflowed, which also adjusts it.
+        self.overflows = path.count_overflows(model_op, self.ops)
+        self.loss_scale = path.reported_scale
+
+        self._batch = tf.compat.v1.Variable(
+            0, False, collections=[], dtype=tf.int64, use_resource=True, name="harness_batch"
+        )
+        batch = self._batch.read_value()
+        with tf.control_dependencies([batch]):
+            count = self._batch.assign_add(1, read_value=False)
+        with tf.control_dependencies([model_op]):
+            self.train_op = tf.group(count, path.accumulator.clear())
+        self.accumulate_op, self.accumulation_changes_state = None, False
+        if accumulate_steps > 1:
+            self.accumulate_op = tf.group(path.accumulate_op(self.ops), count)
+            early_ops = ancestry.ancestors([self.accumulate_op]) & self.ops
+            self.accumulation_changes_state = bool(ancestry.state_writers(early_ops))
+        self._reset = tf.compat.v1.variables_initializer(path.accumulator.variables)
+
+        # Fed in a hook's own runs, which so draw other numbers than the step does.
+        self.salt = tf.compat.v1.placeholder_with_default(tf.constant(0, tf.int64), [])
+        self.replaced_ops = _prepare_random_ops(
+            model, batch, self.salt if has_hooks else None, rank, first_step
+        )
+        self.rollback = Rollback(self.ops, batch)
+
+    def start(self, session: Any, batches: int) -> None:
+        session.run(self._reset)
+        session.run(self._batch.initializer, {self._batch.initializer.inputs[1]: batches})
+
+
+def _prepare_random_ops(
+    model: ModelGraph, batch: tf.Tensor, salt: tf.Tensor | None, rank: int, first_step: int
+) -> set[tf.Operation]:
+    """Makes random ops independent and, where it can, stateless. Returns those it has replaced."""
+    graph = batch.graph
+    # An initialiser runs before there is a batch.
+    ops = set(graph.get_operations()) - ancestry.initializers()
+    replaced = random_ops.replaceable(ops)
+    random_streams.RandomStreams(graph).separate(replaced, rank=0)
+    random_ops.key_on_batch(replaced, batch, salt, rank)
+    others = random_streams.RandomStreams(graph)
+    others.separate((ops & model.input_ops) - replaced, rank)
+    # These start anew in each process, and must not repeat the draws of the first steps.
+    others.separate(ops - model.input_ops - replaced, rank + first_step * MAX_WORKERS)
+    return replaced
+
+
+def variable_signature() -> dict[str, str]:
+    return {
+        internals.saved_name(each): f"{each.dtype.base_dtype.name}{internals.saved_shape(each)}"
+        for each in tf.compat.v1.global_variables()
+    }

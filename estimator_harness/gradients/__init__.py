@@ -1,0 +1,1 @@
+"""The one path that gradients take, with an adapter for each family of optimizers."""

@@ -1,0 +1,179 @@
+"""Thin adapters that lead each family of optimizers into the gradient path.
+
+A wrapped optimizer is the same object, of a subclass with the same name. So it passes the type
+checks of canned Estimators, and its slots keep their names in checkpoints.
+"""
+
+import contextlib
+import functools
+import traceback
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from estimator_harness.compat import optimizers as stock
+from estimator_harness.compat import versions
+from estimator_harness.compat.patching import overriding
+from estimator_harness.errors import UsageError
+from estimator_harness.gradients import gradient_path, shards
+from estimator_harness.logs import logger
+
+
+def families() -> tuple[type, type, type]:
+    keras = tf.keras.optimizers
+    return tf.compat.v1.train.Optimizer, keras.legacy.Optimizer, keras.Optimizer
+
+
+def _has_own_scale(optimizer: Any) -> bool:
+    """Whether a stock loss-scale optimizer is at work: this one, or one around it."""
+    path = gradient_path.active_path()
+    if path is None:
+        return False
+    # An inner optimizer has no link to the outer one, except that it is called by it.
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+    scaler = next(filter(stock.is_loss_scale_optimizer, (optimizer, *callers)), None)
+    if scaler is not None and path.reported_scale is None:
+        own, policy = stock.scale_setting(scaler), path.scale_setting()
+        if policy not in (None, own):
+            logger.warning("The optimizer keeps its own loss scale (%s), not %s.", own, policy)
+        with tf.init_scope():
+            path.reported_scale = stock.current_scale(scaler)
+    return scaler is not None
+
+
+def scaled(loss: Any, scale: tf.Tensor | None, tape: Any = None) -> Any:
+    if scale is None:
+        return loss
+    if callable(loss):
+        return lambda: scaled(loss(), scale)
+    with tape or contextlib.nullcontext():
+        return tf.cast(loss, scale.dtype) * scale
+
+
+def _taking(method: Any) -> Any:
+    """Adapts a method that returns the pairs of a loss."""
+
+    def take(self: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
+        tape = next((x for x in (*args, *kwargs.values()) if isinstance(x, tf.GradientTape)), None)
+        return gradient_path.take(
+            lambda scale: method(self, scaled(loss, scale, tape), *args, **kwargs),
+            has_own_scale=_has_own_scale(self),
+        )
+
+    return take
+
+
+def _applying(method: Any, around: Callable[..., Any] = lambda _, run, pairs: run(pairs)) -> Any:
+    def apply_gradients(self: Any, grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
+        def run(pairs: gradient_path.Pairs) -> Any:
+            with shards.warning_of_sweeps(self, pairs):
+                return method(self, pairs, *args, **kwargs)
+
+        path, pairs = gradient_path.active_path(), list(grads_and_vars)
+        if path is None:
+            return around(self, lambda each: method(self, each, *args, **kwargs), pairs)
+        has_own_scale = _has_own_scale(self)
+        if path.workers > 1:
+            shards.check_update(self, pairs, has_own_scale=has_own_scale)
+        return path.apply(lambda each: around(self, run, each), pairs, has_own_scale)
+
+    return apply_gradients
+
+
+def _in_order(
+    optimizer: Any, run: Callable[[gradient_path.Pairs], Any], pairs: gradient_path.Pairs
+) -> Any:
+    """Current Keras optimizers count on a tf.function to run their updates, and in order.
+
+    In a plain graph, the op that they return would do no more than count the step.
+    """
+    if tf.compat.v1.executing_eagerly_outside_functions():
+        return run(pairs)
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    with tf.init_scope(), tf.name_scope(inner.name):
+        inner.build([variable for _, variable in pairs])
+        stock.untie_first_rate(inner)
+
+    def update() -> tf.Tensor:
+        run(pairs)
+        return tf.identity(optimizer.iterations)
+
+    return tf.function(update, autograph=False)()
+
+
+def adapters(base: Any) -> dict[str, Any]:
+    """The methods that take the place of those of `base`."""
+    v1, legacy_keras, _ = families()
+
+    def get_gradients(self: Any, loss: Any, params: Any) -> Any:
+        def pairs(self: Any, loss: Any) -> Any:
+            return zip(stock_gradients(self, loss, params), tf.nest.flatten(params), strict=True)
+
+        return [gradient for gradient, _ in _taking(pairs)(self, loss)]
+
+    def minimize(self: Any, *args: Any, **kwargs: Any) -> Any:
+        updates, apply = [], self.apply_gradients
+
+        def apply_gradients(*args: Any, **kwargs: Any) -> Any:
+            updates.append(apply(*args, **kwargs))
+            return updates[-1]
+
+        with overriding(self, apply_gradients=apply_gradients):
+            result = stock_minimize(self, *args, **kwargs)
+        if result is None and updates:
+            return updates[0] if len(updates) == 1 else tf.group(updates)
+        return result
+
+    if issubclass(base, v1):
+        return {
+            "compute_gradients": _taking(base.compute_gradients),
+            "apply_gradients": _applying(base.apply_gradients),
+        }
+    if issubclass(base, legacy_keras):
+        stock_gradients = base.get_gradients
+        return {
+            stock.LEGACY_COMPUTE: _taking(getattr(base, stock.LEGACY_COMPUTE)),
+            "get_gradients": get_gradients,
+            "apply_gradients": _applying(base.apply_gradients),
+        }
+    stock_minimize = base.minimize
+    return {
+        "compute_gradients": _taking(base.compute_gradients),
+        "apply_gradients": _applying(base.apply_gradients, _in_order),
+        "minimize": minimize,  # Which returns nothing in Keras.
+    }
+
+
+@functools.cache
+def _wrapped_class(base: type) -> type:
+    members = {**adapters(base), "__module__": base.__module__, "_is_wrapped_by_harness": True}
+    return type(base)(base.__name__, (base,), members)
+
+
+def is_optimizer(value: object) -> bool:
+    return isinstance(value, families())
+
+
+def is_wrapped(optimizer: object) -> bool:
+    return hasattr(type(optimizer), "_is_wrapped_by_harness")
+
+
+def refusal(value: object, taker: str) -> UsageError:
+    kind = type(value)
+    hint = " Keras 3 is not supported." if versions.is_keras3(value) else ""
+    return UsageError(
+        f"{taker} takes an optimizer of tf.compat.v1.train or tf.keras, but got a "
+        f"{kind.__module__}.{kind.__name__}.{hint}"
+    )
+
+
+def wrap(optimizer: Any) -> Any:
+    if is_optimizer(optimizer):
+        if not is_wrapped(optimizer):
+            base: type = type(optimizer)
+            object.__setattr__(optimizer, "__class__", _wrapped_class(base))
+        return optimizer
+    if callable(optimizer):  # Canned Estimators take a function that makes one.
+        return lambda *args, **kwargs: wrap(optimizer(*args, **kwargs))
+    raise refusal(optimizer, "wrap_optimizer")

@@ -1,0 +1,1 @@
+"""Finds a model definition, imports it and checks its types."""

@@ -1,0 +1,143 @@
+"""How far a run has come. The same on every worker, and saved in every checkpoint."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from estimator_harness.config.schema import Config
+
+# Why a run ended.
+MAX_STEPS = "max_steps"
+EARLY_STOPPING = "early_stopping"
+STOP_REQUESTED = "stop_requested"
+INPUT_ENDED = "input_ended"
+PRUNED = "pruned"
+
+
+@dataclasses.dataclass
+class Validation:
+    step: int
+    metrics: dict[str, Any]
+
+
+@dataclasses.dataclass
+class RunState:
+    step: int = 0
+    # The training losses since the last report.
+    loss_sum: float = 0.0
+    loss_count: int = 0
+    last_validation: Validation | None = None
+    # The best validations, best first: as many as `keep_best`, and at least one.
+    best: list[Validation] = dataclasses.field(default_factory=list)
+    # What each BestExporter has chosen so far, by its name.
+    chosen_for_export: dict[str, Validation] = dataclasses.field(default_factory=dict)
+    # Early stopping: the score to beat, and how many validations in a row have failed to.
+    score_to_beat: float | None = None
+    stale_validations: int = 0
+    stop_reason: str | None = None
+    # The step limit under which the run ended; only a higher one continues it.
+    stop_limit: int | None = None
+    # The step of each export's last call, and of its last call as the final export.
+    exported: dict[str, int] = dataclasses.field(default_factory=dict)
+    exported_at_end: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # The rest is of this process alone, and no checkpoint holds it.
+        self.signal_number: int | None = None
+        self.checkpoint_is_old = False
+        self.last_loss: float | None = None
+        self._saved: dict[str, Any] | None = None
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "RunState":
+        last, chosen = values["last_validation"], values["chosen_for_export"]
+        nested = {
+            "last_validation": last and Validation(**last),
+            "best": [Validation(**each) for each in values["best"]],
+            "chosen_for_export": {name: Validation(**each) for name, each in chosen.items()},
+        }
+        state = cls(**{**values, **nested})
+        state.mark_saved()
+        return state
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @property
+    def is_validated(self) -> bool:
+        return self.last_validation is not None and self.last_validation.step == self.step
+
+    @property
+    def is_over(self) -> bool:
+        """Whether this process runs no more steps."""
+        return bool(self.stop_reason or self.signal_number)
+
+    @property
+    def saved_step(self) -> int | None:
+        return None if self._saved is None else self._saved["step"]
+
+    @property
+    def has_unsaved_changes(self) -> bool:
+        return repr(self._saved) != repr(self.to_json())  # NaN equals itself only in print.
+
+    def mark_saved(self) -> None:
+        self._saved = self.to_json()
+
+    def advance(self, step: int, losses: Sequence[float]) -> None:
+        self.step = step
+        # One by one, so that the sum doesn't depend on when the workers sync.
+        for loss in losses:
+            self.last_loss = loss
+            if not math.isnan(loss):  # Which marks a step that was skipped.
+                self.loss_sum += loss
+                self.loss_count += 1
+
+    def stop(self, reason: str, max_steps: int | None) -> None:
+        if self.stop_reason is None:
+            self.stop_reason, self.stop_limit = reason, max_steps
+
+    def record_validation(self, metrics: dict[str, Any], config: Config) -> None:
+        self.last_validation = Validation(self.step, metrics)
+        score = _score(self.last_validation, config)
+        if score is not None:
+            # A stable sort: of equal scores, the earlier stays best.
+            ranked = sorted(
+                [*self.best, self.last_validation], key=lambda each: _score(each, config) or 0.0
+            )
+            self.best = ranked[: max(config.keep_best, 1)]
+        # A last step off the cadence is left out, so that a continued run stops where one that
+        # went straight through would have.
+        if config.validate_every and self.step % config.validate_every == 0:
+            margin = config.early_stopping.min_delta
+            if score is not None and (
+                self.score_to_beat is None or score < self.score_to_beat - margin
+            ):
+                self.score_to_beat, self.stale_validations = score, 0
+            else:
+                self.stale_validations += 1
+
+    def is_out_of_patience(self, patience: int | None) -> bool:
+        return patience is not None and self.stale_validations >= patience
+
+    def steps_to_keep(self, config: Config) -> set[int]:
+        """The steps whose checkpoints stay, however old they are."""
+        kept = (*self.best[: config.keep_best], *self.chosen_for_export.values())
+        return {validation.step for validation in kept}
+
+    def has_more_to_do(self, config: Config, max_steps: int | None) -> bool:
+        """Whether a run that has ended would go on under this config and step limit."""
+        is_at_limit = max_steps is not None and self.step >= max_steps
+        if is_at_limit or self.is_out_of_patience(config.early_stopping.patience):
+            return False
+        if self.stop_reason in (STOP_REQUESTED, INPUT_ENDED):
+            return max_steps is not None and max_steps > (self.stop_limit or self.step)
+        return True
+
+
+def _score(validation: Validation, config: Config) -> float | None:
+    """The chosen metric with lower as better, or None if it is not a finite number."""
+    value = validation.metrics[config.metric]
+    if value is None or not math.isfinite(value):
+        return None
+    return value if config.mode == "min" else -value

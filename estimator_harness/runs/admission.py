@@ -1,0 +1,136 @@
+"""Decides whether a request may go on with the run in its directory, and from where."""
+
+import dataclasses
+from collections.abc import Iterable
+
+from estimator_harness.compat import versions
+from estimator_harness.config import ranges
+from estimator_harness.config.sources import differences
+from estimator_harness.errors import UsageError
+from estimator_harness.loading import importing, model_source, user_flags
+from estimator_harness.logs import logger
+from estimator_harness.loop.state import RunState
+from estimator_harness.runs.request import Request
+from estimator_harness.storage import record as states
+from estimator_harness.storage.directory import OwnedDirectory, RunDirectory
+from estimator_harness.storage.record import ModelRecord, RunRecord
+
+
+@dataclasses.dataclass
+class Start:
+    """Where a run goes on from. The first worker finds it, and tells the others."""
+
+    record: RunRecord
+    state: RunState
+    saved_step: int | None
+
+
+def check_config(request: Request) -> Request:
+    """The checks that need no TensorFlow. Returns the request with the run's own drawn seed."""
+    directory = request.directory
+    directory.check_is_ours_or_empty()
+    record = directory.find_record()
+    drawn_seed = record.drawn_seed if record else None
+    request = request.with_drawn_seed(drawn_seed)
+    if _has_work(directory):
+        old, new = directory.read_config().fixed_values(), request.config.fixed_values()
+        new["seed"] = request.seed_as_given(drawn_seed)
+        refuse(directory, "another config", differences(old, new))
+    elif request.has_ranges:
+        first, *others = ranges.names(request.config.hyperparameters)
+        also = f" So are: {', '.join(others)}." if others else ""
+        raise UsageError(
+            f"hyperparameters.{first} is a range, and `train` needs one value.{also} Pin it with "
+            f"--set=hyperparameters.{first}=VALUE, or run `search`. A mapping that is not meant "
+            "as a range can go under 'data'."
+        )
+    return request
+
+
+def describe_model(source: model_source.ModelSource, trial_class: type) -> ModelRecord:
+    checksum = importing.checksum(source.file) if source.file else None
+    return ModelRecord(source.reference, trial_class.__qualname__, checksum, user_flags.recorded())
+
+
+def check_model(directory: RunDirectory, new: ModelRecord) -> None:
+    if _has_work(directory):
+        compare_models(directory, directory.read_record().model, new)
+
+
+def compare_models(directory: OwnedDirectory, old: ModelRecord, new: ModelRecord) -> None:
+    is_edited = old.source_sha256 != new.source_sha256
+    is_moved = _place(old) != _place(new)
+    if old.class_name != new.class_name or (is_edited and is_moved):
+        refuse(directory, "another model", [f"{_label(old)} -> {_label(new)}"])
+    old_flags, new_flags = ({f"--{k}": _values(v) for k, v in m.flags.items()} for m in (old, new))
+    refuse(directory, "other flags", differences(old_flags, new_flags))
+
+
+def admit(
+    request: Request, model: ModelRecord, saved_step: int | None, max_steps: int | None
+) -> Start | None:
+    """Returns None, and writes nothing, if the run is already finished."""
+    directory, config, store = request.directory, request.config, request.directory.checkpoints
+    record = directory.find_record() or RunRecord(model, {})
+    state = RunState() if saved_step is None else store.state(saved_step)
+    if state.stop_reason and state.has_more_to_do(config, max_steps):
+        state.stop_reason = state.stop_limit = None
+    if state.stop_reason and record.state == states.COMPLETED:
+        logger.info("The run is finished, at step %d. A higher max_steps continues it.", saved_step)
+        return None
+    if saved_step is None:
+        record = RunRecord(model, {}, drawn_seed=request.seed_to_record(record.drawn_seed))
+    else:
+        logger.info("Resuming from step %d.", saved_step)
+        store.set_aside_after(saved_step)
+        record.restarts.append(saved_step)
+        _note_other_versions(record.versions)
+        if record.model.source_sha256 != model.source_sha256:
+            edit = f"the model's file has been edited, and its new code runs from step {saved_step}"
+            logger.warning("This resume may not be exact: %s.", edit)
+            record.inexact_resume_causes.append(edit)
+    record.model, record.versions, record.max_steps = model, versions.in_use(), max_steps
+    record.state, record.error, record.step = states.RUNNING, None, state.step
+    record.has_saved = saved_step is not None
+    if saved_step is None:  # A run with work in it changes only once its model is known to fit.
+        directory.write_record(record)
+        directory.write_config(config)
+    store.clear_staging()
+    return Start(record, state, saved_step)
+
+
+def _has_work(directory: RunDirectory) -> bool:
+    """Until a run has saved, there is nothing that a change could be at odds with."""
+    record = directory.find_record()
+    return record is not None and (record.has_saved or bool(directory.checkpoints.steps()))
+
+
+def _note_other_versions(old: dict[str, str]) -> None:
+    new = versions.in_use()
+    if old.get("tensorflow") != new.get("tensorflow"):
+        logger.warning(
+            "The run was saved with TensorFlow %s and goes on with %s, which may round otherwise.",
+            old.get("tensorflow"),
+            new.get("tensorflow"),
+        )
+
+
+def _place(model: ModelRecord) -> str:
+    return (model.reference or "").removesuffix(f":{model.class_name}")
+
+
+def _label(model: ModelRecord) -> str:
+    return f"{model.class_name} ({_place(model) or 'not importable'})"
+
+
+def _values(arguments: list[str]) -> str:
+    return " ".join(argument.partition("=")[2] or argument for argument in arguments)
+
+
+def refuse(directory: OwnedDirectory, what: str, changes: Iterable[str]) -> None:
+    if listed := "\n  ".join(changes):
+        raise UsageError(
+            f"The {directory.kind} in {directory.path} was started with {what}:\n  {listed}\n"
+            "Undo the change, or choose a new run directory with --run_dir; warm_start can bring "
+            "the weights."
+        )

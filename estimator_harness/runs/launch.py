@@ -1,0 +1,133 @@
+"""Trains a model: in this process, on workers that it starts, or in a job that it has joined."""
+
+import contextlib
+import signal
+import sys
+from collections.abc import Iterator
+
+from estimator_harness import logs, signals
+from estimator_harness.cluster import environment, launcher, supervisor
+from estimator_harness.cluster.collective import OneWorker
+from estimator_harness.compat import missing_names
+from estimator_harness.errors import Interrupted, RunError, UsageError, WorkerLost
+from estimator_harness.loading import importing
+from estimator_harness.runs import admission, worker
+from estimator_harness.runs.request import Request
+
+# Set in a process that the launcher has started, where a call of `train` can only be a mistake.
+is_launched_worker = False
+
+
+@contextlib.contextmanager
+def raising_as_python_would() -> Iterator[None]:
+    try:
+        yield
+    except Interrupted as interruption:
+        if interruption.signal_number == signal.SIGINT:
+            raise KeyboardInterrupt from None
+        raise SystemExit(interruption.exit_status) from None
+
+
+def refuse_in_a_worker() -> None:
+    if is_launched_worker:
+        raise UsageError(
+            "A worker imported the model's file, which began to train. "
+            'Put that call under `if __name__ == "__main__":`.'
+        )
+
+
+def run(request: Request) -> None:
+    refuse_in_a_worker()
+    with signals.handled() as stop, importing.own_search_path():
+        run_with_stop_signal(request, stop)
+
+
+@missing_names.explained()
+def run_with_stop_signal(request: Request, stop: signals.StopSignal) -> None:
+    with environment.using_threads(request.config.threads):
+        if environment.job_size() > 1:
+            _join(request, stop)
+            return
+        request = admission.check_config(request)
+        if request.config.workers > 1 or request.config.hosts:
+            _launch(request, stop)
+            return
+        with worker.owning(request.directory), logs.capture() as log:
+            request.tell_notes()
+            _warn_if_threads_are_settled(request.config.threads)
+            worker.work(request, OneWorker(), stop, log)
+
+
+def _warn_if_threads_are_settled(threads: int | None) -> None:
+    if threads and "tensorflow" in sys.modules:
+        from estimator_harness.compat import internals
+
+        if internals.has_thread_pools():
+            logs.logger.warning(
+                "TensorFlow has already run in this process and keeps its threads, so threads=%d "
+                "has no effect. Train in a new process to have it.",
+                threads,
+            )
+
+
+def check_can_launch(request: Request) -> None:
+    if request.config.workers > 1 or request.config.hosts:
+        request.check_can_be_imported("Workers")
+        launcher.check_can_launch(request.config)
+
+
+def _launch(request: Request, stop: signals.StopSignal) -> None:
+    config, directory = request.config, request.directory
+    check_can_launch(request)
+    with worker.owning(directory), logs.capture(), stop.deferred():
+        request.tell_notes()
+        for restarts in range(config.max_restarts + 1):
+            try:
+                with launcher.started(
+                    f"{__package__}.worker_main", request.to_json(), config
+                ) as job:
+                    supervisor.supervise(
+                        job,
+                        stop,
+                        timeout_secs=config.worker_timeout_secs,
+                        logs=directory.worker_log(0).parent,
+                    )
+                return
+            except supervisor.WorkerKilled as killed:
+                if stop.signal_number:
+                    raise Interrupted(stop.signal_number) from None
+                if restarts == config.max_restarts:
+                    raise RunError(
+                        f"{killed} The job has used up its max_restarts={restarts}. The workers' "
+                        f"logs are in {directory.worker_log(0).parent}."
+                    ) from None
+                logs.logger.warning(
+                    "%s Restarting from the last checkpoint (%d of %d).",
+                    killed,
+                    restarts + 1,
+                    config.max_restarts,
+                )
+
+
+def _join(request: Request, stop: signals.StopSignal) -> None:
+    is_chief = environment.job_rank() == 0
+    with logs.capture(to_screen=is_chief) as log, stop.deferred():
+        from estimator_harness.cluster import horovod
+
+        workers = horovod.HorovodWorkers()
+        try:
+            with worker.owning(request.directory) if is_chief else contextlib.nullcontext():
+                if is_chief:
+                    request = admission.check_config(request)
+                    request.tell_notes()
+                if request.draws_seed:
+                    request = request.with_drawn_seed(
+                        workers.exchange("seed", request.config.seed)[0]
+                    )
+                worker.work(request, workers, stop, log)
+            workers.exchange("done", None)  # The run's record is final before any worker reads it.
+        except Exception as error:
+            if horovod.is_peer_failure(error):
+                cause = f" {error}" if isinstance(error, WorkerLost) else ""
+                raise RunError(f"Worker {workers.rank} stops because another has.{cause}") from None
+            raise

@@ -1,0 +1,150 @@
+"""One request to train: a model, its config and its run directory."""
+
+import dataclasses
+import os
+import secrets
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from estimator_harness.cluster import environment
+from estimator_harness.compat import versions
+from estimator_harness.config import ranges, sources, text
+from estimator_harness.config.determined import experiment
+from estimator_harness.config.schema import MAX_SEED, Config
+from estimator_harness.errors import UsageError
+from estimator_harness.loading import model_source, user_flags
+from estimator_harness.logs import logger
+from estimator_harness.runs import config_warnings
+from estimator_harness.storage.directory import RunDirectory
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    model: model_source.ModelSource
+    config: Config
+    directory: RunDirectory
+    # The user's own flags, to be parsed once the model has defined them.
+    flag_arguments: Sequence[str] = ()
+    # What the user should be told of the config.
+    notes: Sequence[str] = ()
+    # For a search's trial: the folder in which it asks whether to go on.
+    questions: Path | None = None
+    batches_to_check: int | None = None
+    # For another process: whether the user's binary has set up absl's logging.
+    starts_logging: bool = False
+    # Whether the config said `seed: null`. Its seed is then a draw, which a recorded one replaces.
+    draws_seed: bool = False
+
+    @classmethod
+    def resolve(
+        cls,
+        model: model_source.Model,
+        config_sources: Sequence[sources.Source | None],
+        run_dir: str | os.PathLike[str] | None,
+        flag_arguments: Sequence[str] = (),
+    ) -> "Request":
+        given = [sources.read(each) for each in config_sources]
+        source, default_config = locate(model, given)
+        own_config = sources.read(default_config)
+        merged = sources.merge([own_config, *given])
+        if draws_seed := merged.values.get("seed", 0) is None:
+            merged.values["seed"] = secrets.randbelow(MAX_SEED + 1)
+        config = Config.from_mapping(merged.values)
+        if (size := environment.job_size()) > 1:
+            if config.workers not in (1, size):
+                raise UsageError(
+                    f"Config key 'workers' is {config.workers}, but this job was started with "
+                    f"{size}. Leave the key out under horovodrun and mpirun."
+                )
+            config = Config.from_mapping({**merged.values, "workers": size, "hosts": None})
+        directory = RunDirectory(os.path.join("runs", source.name) if run_dir is None else run_dir)
+        notes = [*merged.notes, *config_warnings.about(config, source, own_config)]
+        return cls(source, config, directory, flag_arguments, notes, draws_seed=draws_seed)
+
+    def with_drawn_seed(self, seed: int | None) -> "Request":
+        """Takes over an earlier draw, if there is one and the config asks for a draw."""
+        if seed is None or not self.draws_seed:
+            return self
+        return dataclasses.replace(self, config=dataclasses.replace(self.config, seed=seed))
+
+    def seed_to_record(self, drawn_before: int | None) -> int | None:
+        """The seed if it is a draw, which it still is when the config writes the number out."""
+        return self.config.seed if self.draws_seed or self.config.seed == drawn_before else None
+
+    def seed_as_given(self, drawn_before: int | None) -> int | None:
+        """To compare with a run's seed: `null` matches only one that was drawn."""
+        return None if self.draws_seed and drawn_before is None else self.config.seed
+
+    @property
+    def has_ranges(self) -> bool:
+        return bool(ranges.names(self.config.hyperparameters))
+
+    def tell_notes(self) -> None:
+        versions.warn_if_untested()
+        for note in self.notes:
+            logger.warning("%s", note)
+
+    def parse_flags(self, *, with_logging: bool = True) -> None:
+        """Once the model has been imported."""
+        user_flags.parse(self.flag_arguments)
+        asks_for_logging = self.starts_logging or user_flags.has_logging_flags()
+        if with_logging and asks_for_logging and not user_flags.logs_as_a_binary():
+            user_flags.start_logging()
+
+    def check_can_be_imported(self, importers: str) -> None:
+        if self.model.reference is None:
+            raise UsageError(
+                f"{importers} can't import the trial {self.model.class_name}. "
+                "Define it at the top level of a .py file."
+            )
+
+    def to_json(self) -> dict[str, Any]:
+        """For a worker's process."""
+        return {
+            "model": self.model.reference,
+            "config": text.dump(self.config.to_mapping()),  # JSON would turn number keys to text.
+            "run_dir": str(self.directory.path),
+            "flags": user_flags.for_workers(self.flag_arguments),
+            "sys_path": [os.path.abspath(each) for each in sys.path],
+            "questions": self.questions and str(self.questions),
+            "starts_logging": self.starts_logging or user_flags.logs_as_a_binary(),
+            "draws_seed": self.draws_seed,
+        }
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Request":
+        sys.path[:] = values["sys_path"]
+        return cls(
+            model_source.locate(values["model"]),
+            Config.from_mapping(text.parse_yaml(values["config"], "The launcher's config")),
+            RunDirectory(values["run_dir"]),
+            values["flags"],
+            questions=values["questions"] and Path(values["questions"]),
+            starts_logging=values["starts_logging"],
+            draws_seed=values["draws_seed"],
+        )
+
+
+def locate(
+    model: model_source.Model, given: list[dict[Any, Any]]
+) -> tuple[model_source.ModelSource, sources.Source | None]:
+    """The model and its own config. An experiment file's entrypoint picks the trial."""
+    own_config = None
+    if isinstance(model, str | os.PathLike):
+        path = Path(model).expanduser()
+        if (
+            path.is_file()
+            and path.suffix in (".yaml", ".yml")
+            and _entrypoint([sources.read(path)])
+        ):
+            model, own_config = path.parent, path
+        elif (path / "config.yaml").is_file() and _entrypoint([sources.read(path / "config.yaml")]):
+            own_config = path / "config.yaml"
+    source = model_source.locate(model, _entrypoint([sources.read(own_config), *given]))
+    return source, own_config or source.config_file
+
+
+def _entrypoint(configs: list[dict[Any, Any]]) -> str | None:
+    return next(filter(None, map(experiment.entrypoint, reversed(configs))), None)

@@ -1,0 +1,200 @@
+"""Where things are in a run directory, and who may write to it."""
+
+import abc
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from estimator_harness import scratch
+from estimator_harness.config import recorded, text
+from estimator_harness.config.schema import Config
+from estimator_harness.errors import RunError, UsageError
+from estimator_harness.storage import files, lock, saved_models
+from estimator_harness.storage import record as records
+from estimator_harness.storage.checkpoints import CheckpointStore
+from estimator_harness.storage.metrics import MetricsFile
+from estimator_harness.storage.record import ModelRecord, RunRecord
+
+_OPENED_CHECKPOINTS = "initial_checkpoints.json"
+
+
+class OwnedDirectory(abc.ABC):
+    """What the directories of a run and of a search have in common."""
+
+    record_name: str
+    kind: str
+    # The files that are replaced whole, as patterns.
+    _replaced: tuple[str, ...]
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        name = os.fspath(path)
+        # One slash is enough: pathlib has already folded the two of a URL given as a Path.
+        if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", name):
+            raise UsageError(
+                f"The run directory {name} is a remote URL. Checkpoints need the atomic renames "
+                "and locks of a file system: use a local or mounted folder, and copy it afterwards."
+            )
+        if not name:
+            raise UsageError("The run directory's name is empty. Give it a folder.")
+        self.path = Path(os.path.abspath(os.path.expanduser(name)))
+        if wildcard := re.search(r"[*?[\\]", str(self.path)):
+            raise UsageError(
+                f"The run directory {self.path} has a '{wildcard[0]}' in its path, which "
+                "TensorFlow would take for a wildcard. Choose a path without one."
+            )
+        self._record = self.path / self.record_name
+        self._config = self.path / "config.yaml"
+        self._lock = self.path / "lock"
+
+    @abc.abstractmethod
+    def find_record(self) -> object | None: ...
+
+    def log(self, name: str) -> Path:
+        return self.path / "logs" / f"{name}.log"
+
+    def open_log(self, name: str) -> IO[bytes]:
+        """For appending."""
+        self.log(name).parent.mkdir(parents=True, exist_ok=True)
+        return self.log(name).open("ab")
+
+    def read_config(self) -> Config:
+        """The defaults, for a job that was killed between its record and its config."""
+        is_due = self._config.exists() or self._has_work()
+        return recorded.read(self._config) if is_due else Config()
+
+    def _has_work(self) -> bool:
+        return any((self.path / name).exists() for name in ("checkpoints", "trials"))
+
+    def write_config(self, config: Config) -> None:
+        files.write_text(self._config, text.dump(config.to_mapping()))
+
+    def is_in_use(self) -> bool:
+        return lock.is_held(self._lock)
+
+    def check_is_ours_or_empty(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise UsageError(f"The run directory {self.path} is a file. Choose a folder.")
+        if not self.path.exists() or self.find_record() is not None:
+            return
+        # What a run leaves if it is killed before its first write, and what a new disk holds.
+        harmless = {self._lock.name, files.partial_path(self._record).name, "lost+found"}
+        if self._lock.exists() and any((self.path / "logs").glob("worker-*.log")):
+            harmless.add("logs")  # Workers log from their start.
+        others = sorted(set(os.listdir(self.path)) - harmless)
+        if others:
+            hint = " To start from its weights, set warm_start." if "checkpoint" in others else ""
+            for kind, command in (("run", "train"), ("search", "search")):
+                if f"{kind}.json" in others:
+                    raise UsageError(
+                        f"{self.path} holds a {kind}, and `{command}` goes on with it. For a "
+                        f"{self.kind}, choose a new or empty folder.{hint}"
+                    )
+            raise UsageError(
+                f"{self.path} is not empty (it holds {others[0]}) and is not a {self.kind} "
+                f"directory, so it is left alone. Choose a new or empty folder.{hint}"
+            )
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        """Creates the folder if need be, and keeps other processes out of it."""
+        self.check_is_ours_or_empty()
+        with contextlib.ExitStack() as stack:
+            try:
+                with files.explaining_full_disk(self.path):
+                    self.path.mkdir(parents=True, exist_ok=True)
+                    stack.enter_context(lock.hold(self._lock))
+            except OSError as error:
+                raise UsageError(
+                    f"Can't write to the run directory {self.path}: {error.strerror}. "
+                    "Choose another."
+                ) from None
+            stack.callback(self._remove_leftovers)
+            yield
+
+    def _remove_leftovers(self) -> None:
+        """What killed processes have left: earlier ones, and this job's workers and trials."""
+        scratch.remove_abandoned()
+        for name in self._replaced:
+            for path in self.path.glob(str(files.partial_path(Path(name)))):
+                files.remove(path)
+
+
+class RunDirectory(OwnedDirectory):
+    record_name = "run.json"
+    kind = "run"
+    _replaced = (
+        *(record_name, "config.yaml", "checkpoint", _OPENED_CHECKPOINTS),
+        *("checkpoints/*/manifest.json", "workers/*/checkpoint"),
+    )
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        super().__init__(path)
+        self.checkpoints = CheckpointStore(self.path)
+        self.metrics = MetricsFile(self.path / "metrics.jsonl")
+        self.exports = self.path / "exports"
+
+    def _remove_leftovers(self) -> None:
+        super()._remove_leftovers()
+        saved_models.remove_unfinished(self.exports.rglob("temp-*"))
+
+    def worker_log(self, rank: int) -> Path:
+        return self.log(f"worker-{rank}")
+
+    def open_worker_log(self, rank: int) -> IO[bytes]:
+        return self.open_log(f"worker-{rank}")
+
+    def worker_folder(self, rank: int) -> Path:
+        """A worker's scratch folder, which holds nothing that a resume needs."""
+        return self.path / "workers" / str(rank)
+
+    def model_dir(self, rank: int) -> Path:
+        """The Estimator's model_dir: one each, so that the workers' hooks don't collide."""
+        return self.worker_folder(rank) if rank else self.path
+
+    def prepare_model_dir(self, rank: int, step: int | None) -> None:
+        """Has Estimator find the checkpoint of `step` there, or none."""
+        self.model_dir(rank).mkdir(parents=True, exist_ok=True)
+        self.checkpoints.point_at(step, self.model_dir(rank))
+
+    def find_record(self) -> RunRecord | None:
+        return records.read_versioned(
+            self._record,
+            records.FORMAT,
+            lambda values: RunRecord(**{**values, "model": ModelRecord(**values["model"])}),
+        )
+
+    def read_record(self) -> RunRecord:
+        record = self.find_record()
+        if record is None:
+            cause = "it has no run.json of ours" if self.path.exists() else "it does not exist"
+            raise UsageError(
+                f"{self.path} is not a run directory: {cause}. Name the folder that `train` wrote."
+            )
+        return record
+
+    def write_record(self, record: RunRecord) -> None:
+        records.write_versioned(self._record, records.FORMAT, record)
+
+    def read_opened_checkpoints(self) -> dict[str, Any]:
+        """What was in the checkpoints that the model starts from, which may be gone by now."""
+        path = self.path / _OPENED_CHECKPOINTS
+        return json.loads(path.read_bytes()) if path.exists() else {}
+
+    def write_opened_checkpoints(self, listings: dict[str, Any]) -> None:
+        if listings:
+            files.write_json(self.path / _OPENED_CHECKPOINTS, listings)
+
+    def step_to_resume(self) -> int | None:
+        """The newest whole checkpoint's step, or None if the run has never saved."""
+        step = self.checkpoints.latest_whole()
+        record = self.find_record()
+        if step is None and record is not None and record.has_saved:
+            raise RunError(
+                f"The run in {self.path} has saved checkpoints, but they are gone. Restore one "
+                "from a backup, or start over in another run directory."
+            )
+        return step

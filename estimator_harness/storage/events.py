@@ -1,0 +1,57 @@
+"""TensorBoard's event files, which show each step once however often the run was resumed."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from estimator_harness.storage import files
+
+_SUFFIX = ".harness"
+
+
+class EventFile:
+    def __init__(self, folder: Path, is_kept: Callable[[int], bool]) -> None:
+        """Drops the events of steps that will run again, and starts a new file."""
+        folder.mkdir(parents=True, exist_ok=True)
+        earlier = sorted(folder.glob(f"events.out.tfevents.*{_SUFFIX}"))
+        have_graphs = [_rewind(path, is_kept) for path in earlier]
+        self.has_graph = any(have_graphs)
+        names = (
+            f"events.out.tfevents.{int(time.time())}.{number:06d}{_SUFFIX}"
+            for number in itertools.count(len(earlier))
+        )
+        self._path = next(folder / name for name in names if not (folder / name).exists())
+        self._writer = tf.io.TFRecordWriter(str(self._path))
+        self.write(file_version="brain.Event:2")
+
+    def write(self, **fields: Any) -> None:
+        """Takes the fields of an Event."""
+        self._writer.write(tf.compat.v1.Event(wall_time=time.time(), **fields).SerializeToString())
+        self._writer.flush()  # The stock early-stopping hooks read the file.
+
+    def sync(self) -> None:
+        files.sync(self._path)
+
+    def close(self) -> None:
+        with contextlib.suppress(tf.errors.OpError):  # All was flushed, or has been reported.
+            self._writer.close()
+
+
+def _rewind(path: Path, is_kept: Callable[[int], bool]) -> bool:
+    """Cuts a file off at its first event that is torn or not kept. Returns if it has a graph."""
+    length, has_graph = 0, False
+    with contextlib.suppress(tf.errors.DataLossError):
+        for record in tf.compat.v1.io.tf_record_iterator(str(path)):
+            event = tf.compat.v1.Event.FromString(record)
+            if event.HasField("summary") and not is_kept(event.step):
+                break
+            has_graph |= event.HasField("graph_def")
+            length += len(record) + 16  # A record is framed by its length and two checksums.
+    with path.open("r+b") as file:
+        file.truncate(length)
+    return has_graph

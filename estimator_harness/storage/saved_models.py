@@ -1,0 +1,54 @@
+"""Folders of exports, each of which holds NAME/VERSION/saved_model.pb."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from estimator_harness.errors import UsageError
+from estimator_harness.storage import files, lock
+
+
+def newest_version(folder: Path) -> Path | None:
+    names = os.listdir(folder) if folder.is_dir() else []
+    versions = [name for name in names if name.isdecimal()]
+    return folder / max(versions, key=int) if versions else None
+
+
+def exists(version: Path) -> bool:
+    return any(version.glob("saved_model.pb*"))
+
+
+def read_graph(version: Path) -> bytes | None:
+    """None for an export that was written as text."""
+    file = version / "saved_model.pb"
+    return file.read_bytes() if file.is_file() else None
+
+
+def check_output(output: Path) -> None:
+    if output.exists() and not output.is_dir():
+        raise UsageError(f"The output {output} is a file. Choose a folder.")
+
+
+@contextlib.contextmanager
+def exporting_to(output: Path, names: list[str], run_path: Path) -> Iterator[None]:
+    """Removes what a killed `export` has left, unless it may be another's work in progress."""
+
+    def clean() -> None:
+        if not output.resolve().is_relative_to(run_path.resolve()):
+            remove_unfinished(path for name in names for path in (output / name).glob("temp-*"))
+
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"Can't write to {output}: {error.strerror}.") from None
+    with files.explaining_full_disk(output), lock.share(output, if_alone=clean):
+        yield
+
+
+def remove_unfinished(candidates: Iterable[Path]) -> None:
+    """Estimator writes an export as temp-VERSION, and renames it once it is whole."""
+    for path in list(candidates):
+        if re.fullmatch(r"temp-\d{10,}", path.name):
+            files.remove(path)

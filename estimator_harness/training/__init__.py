@@ -1,1 +1,0 @@
-"""The one loop: the rebuilt Estimator, its input, the control hook and validation."""

@@ -1,0 +1,107 @@
+"""The search's loop: hands trials to free slots, answers their questions, and notes their ends."""
+
+import dataclasses
+import shutil
+from multiprocessing import connection
+from typing import Any
+
+from estimator_harness.cluster import supervisor
+from estimator_harness.errors import DiskFull, Interrupted
+from estimator_harness.logs import logger
+from estimator_harness.runs import pruning
+from estimator_harness.runs.request import Request
+from estimator_harness.signals import StopSignal
+from estimator_harness.storage.search import Draw, SearchDirectory
+from estimator_harness.tuning.display import Display
+from estimator_harness.tuning.ledger import Ledger
+from estimator_harness.tuning.sampler import first_rung
+from estimator_harness.tuning.slot import Slot
+
+_POLL_SECS = 0.01
+
+
+@dataclasses.dataclass(kw_only=True)
+class TrialScheduler:
+    request: Request
+    directory: SearchDirectory
+    ledger: Ledger
+    slots: list[Slot]
+    stop: StopSignal
+    display: Display
+    _notes: set[str] = dataclasses.field(default_factory=set)
+
+    def run(self) -> None:
+        """After a signal, it waits for the trials to save, and raises Interrupted."""
+        has_told_trials = False
+        while True:
+            if not self.stop.signal_number:
+                self._fill_free_slots()
+            busy = {slot.connection: slot for slot in self.slots if slot.draw}
+            if not busy:
+                break
+            if self.stop.signal_number and not has_told_trials:
+                has_told_trials = True
+                for slot in busy.values():
+                    slot.send(signal=self.stop.signal_number)
+            ready = connection.wait(list(busy), _POLL_SECS)
+            for slot in busy.values():
+                self._answer(slot)
+                if slot.connection in ready:
+                    self._hear(slot, slot.receive())
+            self.display.refresh()
+        if self.stop.signal_number:
+            raise Interrupted(self.stop.signal_number)
+
+    def _fill_free_slots(self) -> None:
+        for slot in (each for each in self.slots if each.draw is None):
+            draw = self.ledger.next_trial(slot.share.threads)
+            if draw is None:
+                return
+            questions = self.directory.questions(draw.number)
+            shutil.rmtree(questions, ignore_errors=True)
+            questions.mkdir(parents=True)
+            trial = dataclasses.replace(
+                self.request,
+                config=dataclasses.replace(self.ledger.config_of(draw), hosts=slot.share.hosts),
+                directory=self.directory.trial(draw.number),
+                questions=questions if first_rung(self.request.config) else None,
+            )
+            slot.draw, slot.outcome = draw, None
+            slot.send(trial=trial.to_json(), log=self.directory.log(f"trial-{draw.number}"))
+
+    def _answer(self, slot: Slot) -> None:
+        assert slot.draw is not None
+        folder = self.directory.questions(slot.draw.number)
+        for step, value in list(pruning.open_questions(folder)):
+            pruning.answer(folder, step, stop=self.ledger.stops(slot.draw, step, value))
+
+    def _hear(self, slot: Slot, message: dict[str, Any]) -> None:
+        slot.outcome = message.get("outcome", slot.outcome)
+        self._tell_once(message.get("note"))
+        if "exit_status" in message:
+            assert slot.draw is not None
+            draw, slot.draw = slot.draw, None
+            shutil.rmtree(self.directory.questions(draw.number), ignore_errors=True)
+            how = supervisor.describe_exit(message["exit_status"])
+            self._note_end(draw, slot.outcome or {"kind": "died", "text": f"Its process {how}."})
+
+    def _note_end(self, draw: Draw, outcome: dict[str, Any]) -> None:
+        for warning in outcome.get("warnings", ()):
+            self._tell_once(f"Warning: {warning}")
+        if outcome["kind"] == "interrupted":
+            self.stop.signal_number = self.stop.signal_number or outcome["signal"]
+        elif outcome["kind"] == "disk":
+            raise DiskFull(outcome["text"])
+        elif outcome["kind"] == "invalid":
+            self.ledger.reject(draw, outcome["text"])
+        elif outcome["kind"] == "done":
+            self.ledger.finish(draw)
+            self.display.announce(draw)
+        elif not self.stop.signal_number:  # The signal may be its cause, so it is tried again.
+            self.ledger.fail(draw, outcome["text"])
+            self.display.announce(draw)
+
+    def _tell_once(self, note: str | None) -> None:
+        if note and note not in self._notes:
+            self._notes.add(note)
+            logger.info("%s", note)

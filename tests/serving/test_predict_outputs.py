@@ -1,0 +1,112 @@
+"""Each row gets the outputs that it would get alone, whatever their shapes."""
+
+import contextlib
+import json
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from estimator_harness.serving.predict import predictions
+from estimator_harness.serving.row_files import TableReader
+from estimator_harness.serving.signature import Signature
+
+v1 = tf.compat.v1
+
+
+@pytest.fixture
+def predict(tmp_path):
+    def run(outputs, rows, batch_size=None):
+        with tf.Graph().as_default(), v1.Session() as session:
+            x = v1.placeholder(tf.float32, [batch_size, 3])
+            found = outputs(x)
+            session.run(v1.global_variables_initializer())
+            v1.saved_model.simple_save(session, str(tmp_path / "model"), {"x": x}, found)
+        (tmp_path / "a.jsonl").write_text("".join(f"{json.dumps({'x': x})}\n" for x in rows))
+        with (
+            contextlib.closing(Signature(tmp_path / "model", None)) as signature,
+            contextlib.closing(TableReader(tmp_path / "a.jsonl")) as table,
+        ):
+            return list(predictions(signature, table))
+
+    return run
+
+
+def rows_of(count):
+    return [[float((7 * i) % 5), i + 10.0, -1.0 - i % 2] for i in range(count)]
+
+
+def unknown_shape(tensor):
+    return v1.placeholder_with_default(tensor, None)
+
+
+# Each output, and what it is for one row.
+PER_ROW = {
+    "same": (lambda x: x, lambda row: row),
+    "sum": (lambda x: unknown_shape(tf.reduce_sum(x, 1)), sum),
+    "squeezed": (lambda x: tf.squeeze(x[:, :1]), lambda row: row[0]),
+    "text": (lambda x: tf.as_string(x[:, 1], precision=0), lambda row: str(int(row[1]))),
+    "names": (lambda x: tf.constant(["a", "b", "c"]), lambda row: ["a", "b", "c"]),
+    "one": (lambda x: unknown_shape(tf.constant([4])), lambda row: [4]),
+    "512": (lambda x: unknown_shape(tf.range(512)), lambda row: list(range(512))),
+}
+MIXED = {
+    "mean": (lambda x: tf.reduce_mean(x, 0), lambda row: row),
+    "mean of unknown shape": (lambda x: unknown_shape(tf.reduce_mean(x, 0)), lambda row: row),
+    "mean of one": (lambda x: unknown_shape(tf.reduce_mean(x[:, :1], 0)), lambda row: row[:1]),
+    "total": (tf.reduce_sum, sum),
+    "flat": (lambda x: tf.reshape(x, [-1]), lambda row: row),
+    "transposed": (lambda x: unknown_shape(tf.transpose(x)), lambda row: [[x] for x in row]),
+    "columns": (lambda x: tf.range(tf.shape(unknown_shape(x))[1]), lambda row: [0, 1, 2]),
+    "sorted": (lambda x: tf.sort(x[:, 0]), lambda row: row[0]),
+    "reversed": (lambda x: x[::-1], lambda row: row),
+    "centred": (lambda x: x - tf.reduce_mean(x, 0), lambda row: [0, 0, 0]),
+    "unique": (lambda x: tf.unique(x[:, 1]).y, lambda row: [row[1]]),
+}
+
+
+def check(predict, cases, rows, batch_size=None):
+    found = predict(lambda x: {name: of(x) for name, (of, _) in cases.items()}, rows, batch_size)
+    assert found == [{name: of(row) for name, (_, of) in cases.items()} for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("count", "batch_size"), [(1, None), (3, None), (513, None), (515, None), (2, 1), (7, 3)]
+)
+def test_an_entry_for_each_row_and_constants(count, batch_size, predict, monkeypatch):
+    calls, call = [], Signature.__call__
+    monkeypatch.setattr(Signature, "__call__", lambda *both: calls.append(1) or call(*both))
+    check(predict, PER_ROW, rows_of(count), batch_size)
+    assert len(calls) <= 10
+
+
+@pytest.mark.parametrize("name", MIXED)
+def test_three_rows_of_three_values(name, predict):
+    check(predict, {**PER_ROW, name: MIXED[name]}, rows_of(3))
+
+
+@pytest.mark.parametrize("count", [1, 2, 513])
+def test_outputs_that_mix_rows(count, predict):
+    check(predict, MIXED, rows_of(count))
+
+
+@pytest.mark.parametrize("count", [1, 3, 5])
+def test_a_fixed_batch_is_filled_with_the_row(count, predict):
+    cases = {name: MIXED[name] for name in ("mean", "sorted", "centred")}
+    cases["transposed"] = tf.transpose, lambda row: [[x] * 3 for x in row]
+    check(predict, {**PER_ROW, **cases}, rows_of(count), batch_size=3)
+
+
+@pytest.mark.parametrize("batch_size", [None, 3])
+def test_a_random_output_keeps_its_rows(batch_size, predict):
+    rows = rows_of(4)
+    found = predict(lambda x: {"y": x + tf.random.uniform(tf.shape(x), 0, 0.1)}, rows, batch_size)
+    np.testing.assert_allclose([each["y"] for each in found], rows, atol=0.11)
+
+
+def test_a_model_with_state_sees_each_row_once(predict):
+    def outputs(x):
+        total = v1.get_variable("total", initializer=0.0, use_resource=True)
+        return {"total": total.assign_add(x[0, 1])[None]}
+
+    assert predict(outputs, rows_of(3), 1) == [{"total": 10}, {"total": 21}, {"total": 33}]

@@ -1,0 +1,58 @@
+"""A run directory of each released format still opens, whole, and goes on.
+
+tests/released/README.md says what they are.
+"""
+
+import shutil
+
+import pytest
+from support import TESTS, command, history, largest_difference
+from table_models import TABLES
+
+import estimator_harness as eh
+
+
+@pytest.mark.parametrize(
+    "saved", sorted((TESTS / "released").glob("format-*")), ids=lambda p: p.name
+)
+def test_a_saved_run_opens_and_goes_on(saved, tmp_path, run_dir):
+    shutil.copytree(saved, run_dir)
+    run = eh.load_run(run_dir, TABLES)
+    assert (run.state, run.step, run.checkpoints) == ("completed", 7, [7])
+    assert run.metrics == history(run, "validation")[-1]["metrics"]
+    assert len(eh.embedding.read_table(run, "users")[0]) == 14
+
+    config = {"max_steps": 20, "hyperparameters": {"global_batch_size": 12, "kind": "words"}}
+    record = run_dir / "run.json"
+    record.write_text(record.read_text().replace("TESTS", str(TESTS)))
+    resumed = eh.train(TABLES, config, run_dir=run_dir)
+    straight = eh.train(TABLES, config, run_dir=tmp_path / "straight")
+    assert largest_difference(resumed, straight) < 1e-5
+
+
+def test_a_newer_format_is_refused(run_dir):
+    shutil.copytree(TESTS / "released/format-1", run_dir)
+    record = run_dir / "run.json"
+    record.write_text(record.read_text().replace('"format_version": 1', '"format_version": 99'))
+    with pytest.raises(eh.UsageError, match=r"format version 99.*Upgrade"):
+        eh.load_run(run_dir)
+
+
+@pytest.mark.any_stack
+@pytest.mark.parametrize(
+    "saved", sorted((TESTS / "released").glob("search-*")), ids=lambda p: p.name
+)
+def test_a_saved_search_opens_and_goes_on(saved, run_dir):
+    shutil.copytree(saved, run_dir)
+    for record in run_dir.rglob("*.json"):
+        record.write_text(record.read_text().replace("TESTS", str(TESTS)))
+    search = eh.load_run(run_dir)
+    assert {trial["state"] for trial in search.trials} == {"completed", "pruned", "failed"}
+    best = search.trials[search.best_trial]
+    assert search.best_metrics["loss"] == best["score"]
+    assert search.estimator().get_variable_value("global_step") == best["step"]
+
+    more = f"--set=search.max_trials={len(search.trials) + 1}"
+    arguments = f"--run_dir={run_dir}", f"--config={run_dir / 'config.yaml'}", more
+    assert command("search", search.model, *arguments) == 0
+    assert eh.load_run(run_dir).trials[:-1] == search.trials
