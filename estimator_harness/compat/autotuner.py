@@ -10,6 +10,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import tensorflow as tf
+
 from estimator_harness.compat import datasets
 
 _THREADS = "/proc/self/task"
@@ -19,7 +21,10 @@ class IteratorEnder:
     """Ends what an iterator has been reading on another thread, so that its next start is quick."""
 
     def __init__(self, iterator: Any) -> None:
-        self._op = datasets.empty_initializer(iterator)
+        nothing = tf.data.Dataset.range(0).map(
+            lambda _: tf.experimental.Optional.empty(iterator.element_spec).get_value()
+        )
+        self._op = datasets.make_initializer(iterator, nothing)
         self._thread: threading.Thread | None = None
 
     def start(self, session: Any) -> None:

@@ -56,20 +56,6 @@ def make_initializer(iterator: Any, dataset: Any) -> tf.Operation:
         return tf.raw_ops.MakeIterator(dataset=dataset._variant_tensor, iterator=handle)
 
 
-def empty_initializer(iterator: Any) -> tf.Operation:
-    """An op that points `iterator` at no elements, whatever composite tensors they would hold."""
-    structure = {
-        "output_types": iterator._flat_tensor_types,
-        "output_shapes": iterator._flat_tensor_shapes,
-    }
-    zero, one = tf.constant(0, tf.int64), tf.constant(1, tf.int64)
-    unread = tf.raw_ops.RangeDataset(
-        start=zero, stop=zero, step=one, output_types=[tf.int64], output_shapes=[[]]
-    )
-    nothing = tf.raw_ops.TakeDataset(input_dataset=unread, count=zero, **structure)
-    return tf.raw_ops.MakeIterator(dataset=nothing, iterator=internals.iterator_handle(iterator))
-
-
 @contextlib.contextmanager
 def renaming_caches(rename: Callable[[Any, Any], Any]) -> Iterator[None]:
     """Has `dataset.cache(filename)` use `rename(dataset, filename)` instead."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import time
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import pytest
 import tensorflow as tf
 from models import IDS, X, Y, batches, logits_of, records, spec_of, trial_of, v1
 from pipelines import EXACT, Dataset, experimental, files, numbers, with_options
-from support import history, largest_difference
+from support import largest_difference
 
 import estimator_harness as eh
 from estimator_harness.api.setup import Wiring
@@ -141,16 +142,6 @@ def position_file(run):
     return Path(run.checkpoint).with_name("state") / "0/input.json"
 
 
-def resumed_exactly(trial, **config):
-    straight = eh.train(trial, {**config, "max_steps": 9}, run_dir="straight")
-    eh.train(trial, {**config, "max_steps": 4}, run_dir="resumed")
-    resumed = eh.train(trial, {**config, "max_steps": 9}, run_dir="resumed")
-    assert largest_difference(straight, resumed) == 0
-    assert history(straight)[-1] == history(resumed)[-1]
-    assert resumed.exact_resume
-    return resumed
-
-
 def test_an_untrusted_state_is_replayed_though_required_or_already_saved(capsys, monkeypatch):
     np.savetxt("rows.csv", np.c_[X, IDS, Y], delimiter=",", header="a,b,c,d,id,y", comments="")
 
@@ -187,27 +178,33 @@ def composite_batches():
             "y": tf.RaggedTensor.from_tensor(labels[:, None]),
         }
 
-    return records(40).batch(8).map(pack).shuffle(3).prefetch(2)
+    return records(40).batch(8).map(pack).shuffle(2)
 
 
-@pytest.mark.parametrize(("input_resume", "has_labels"), [("state", True), ("replay", False)])
-def test_composite_tensors(input_resume, has_labels):
-    def input_fn():
-        return composite_batches().map(lambda each: (each, each["y"] if has_labels else None))
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+def test_composite_tensors():
+    def labelled():
+        return composite_batches().map(lambda each: (each, each["y"]))
+
+    def unlabelled():
+        return composite_batches().map(lambda each: (each, None))
 
     def model(features, labels, mode):
         sparse, masked = features["nested"][0], features["nested"][1]["masked"]
         x = features["ragged"].to_tensor() + tf.sparse.to_dense(sparse)
         x += tf.where(masked.mask, masked.values, 0)
         logits = logits_of({"x": x, "id": features["optional"].get_value()})
-        return spec_of(logits, (labels if has_labels else features["y"]).flat_values, mode)
+        return spec_of(logits, (features["y"] if labels is None else labels).flat_values, mode)
 
-    trial = trial_of(model, input_fn, input_fn)
-    run = resumed_exactly(trial, input_resume=input_resume, validate_every=3)
-    assert run.metrics["count"] == 40
-    assert json.loads(position_file(run).read_text())["state_at_batch"] == (
-        9 if has_labels else None
-    )
+    trial, config = trial_of(model, labelled, unlabelled), {"max_steps": 6, "validate_every": 3}
+    straight = eh.train(trial, config, run_dir="straight")
+    half = eh.train(trial, {**config, "max_steps": 1}, run_dir="half")
+    assert json.loads(position_file(half).read_text())["state_at_batch"] == 1
+    for mode in "state", "replay":
+        shutil.copytree("half", mode)
+        run = eh.train(trial, {**config, "input_resume": mode}, run_dir=mode)
+        assert largest_difference(straight, run) == 0
+        assert (run.metrics, run.metrics["count"], run.exact_resume) == (straight.metrics, 40, True)
 
 
 def causes_of(make, deterministic=True):
