@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -11,6 +12,10 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection would walk all that TensorFlow's import has made.
+
+
 def pytest_runtest_setup(item):
     # In CI the test runs, and fails.
     if item.get_closest_marker("horovod") and not os.environ.get("CI") and horovod_build.problem():
@@ -20,6 +25,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def two_workers(tmp_path_factory):
     with WorkerPool(2, tmp_path_factory.mktemp("pool")) as pool:
+        yield pool
+
+
+@pytest.fixture(scope="session")
+def three_workers(tmp_path_factory):
+    with WorkerPool(3, tmp_path_factory.mktemp("pool")) as pool:
         yield pool
 
 

@@ -139,14 +139,3 @@ def sets(config):
 
 def interrupt_self():
     os.kill(os.getpid(), signal.SIGINT)
-
-
-def under_horovodrun(workers, model, jobs, folder):
-    """Trains each job in one start of the processes, and returns what they said."""
-    plan = [[name, str(folder / name), config] for name, config in jobs]
-    horovodrun = [Path(sys.executable).with_name("horovodrun"), "-np", workers]
-    done = run_process(
-        *horovodrun, sys.executable, TESTS / "joined_jobs.py", model, json.dumps(plan)
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout + done.stderr

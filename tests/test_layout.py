@@ -74,7 +74,7 @@ def imports_of(tree):
 
 
 FILE_CALL = re.compile(
-    r"open|(shutil|tf\.io\.gfile)\.\w+|np\.(load|save)|tf\.io\.TFRecordWriter"
+    r"open|(shutil|tf\.io\.gfile)\.(?!which)\w+|np\.(load|save)|tf\.io\.TFRecordWriter"
     r"|os\.(open|listdir|scandir|makedirs|remove|link|path\.(exists|isdir|isfile))"
     r"|.*\.((read|write)_(text|bytes)|mkdir|unlink|touch|r?glob|iterdir|is_dir|is_file)"
     r"|.*(path|file|folder|log)\.(open|exists|rename)"
@@ -127,7 +127,7 @@ def test_only_compat_uses_private_names_of_other_packages():
             if isinstance(node, ast.Attribute)
             and re.match("_[a-z]", node.attr)
             and node.attr not in ours
-            and ast.unparse(node.value) not in ("self", "os")
+            and ast.unparse(node.value) not in ("self", "super()", "os")
         ]
     assert found == []
 

@@ -26,7 +26,7 @@ class Outcome:
     run_dir: Path
     # By rank: the text of what `eh.train` has raised, or None.
     errors: list
-    # What rank 0 has shown.
+    # What the workers have shown and printed.
     said: str
 
     @property
@@ -55,7 +55,12 @@ class WorkerPool(contextlib.AbstractContextManager):
         wait_until(lambda: all(map(Path.exists, answers)) or self._process.poll() is not None)
         assert self._process.poll() is None, (self._folder / "log").read_text()[-3000:]
         errors, said = zip(*(json.loads(each.read_text()) for each in answers), strict=True)
-        return Outcome(Path(run_dir), list(errors), said[0])
+        return Outcome(Path(run_dir), list(errors), "".join(said))
+
+    def train_all(self, model, jobs, folder):
+        """Trains each `(name, config)` in `folder / name`. Returns what was shown and raised."""
+        outcomes = [(name, self.train(model, config, folder / name)) for name, config in jobs]
+        return "".join(f"{each.said}{name}: {each.errors[0]}\n" for name, each in outcomes)
 
     def __exit__(self, *exception):
         self._process.terminate()
@@ -78,7 +83,7 @@ def _work(folder):
         model, config, run_dir, variables = json.loads(job.read_text())
         os.environ.update(variables)
         try:
-            with contextlib.redirect_stderr(screen):
+            with contextlib.redirect_stderr(screen), contextlib.redirect_stdout(screen):
                 eh.train(model, config, run_dir=run_dir)
         except Exception as raised:
             error = f"{type(raised).__name__}: {raised}"

@@ -12,7 +12,7 @@ from typing import Any
 from estimator_harness import logs
 from estimator_harness.cli import summaries
 from estimator_harness.cli.parsing import Command
-from estimator_harness.cluster import environment, horovod_build
+from estimator_harness.cluster import environment
 from estimator_harness.commands import check as check_job
 from estimator_harness.commands import doctor as doctor_job
 from estimator_harness.commands import evaluate as evaluate_job
@@ -20,7 +20,7 @@ from estimator_harness.commands import export as export_job
 from estimator_harness.commands import init as init_job
 from estimator_harness.commands import predict as predict_job
 from estimator_harness.commands import search as search_job
-from estimator_harness.compat import versions
+from estimator_harness.commands.install_horovod import install_horovod as build_horovod
 from estimator_harness.config import sources
 from estimator_harness.errors import Interrupted, UsageError
 from estimator_harness.loading import plugins
@@ -173,10 +173,8 @@ def doctor() -> int:
 
 def install_horovod(*, mpi: bool = False, nccl: bool = False) -> None:
     """Build Horovod for the installed TensorFlow, and install it."""
-    with logs.capture():
-        versions.warn_if_untested()
-        wheel = horovod_build.install(mpi=mpi, nccl=nccl)
-    print(f"Installed Horovod {horovod_build.VERSION}. Its wheel is cached: {wheel}")
+    version, wheel = build_horovod(mpi=mpi, nccl=nccl)
+    print(f"Installed Horovod {version}. Its wheel is cached: {wheel}")
 
 
 def _as_json(value: Any) -> str:

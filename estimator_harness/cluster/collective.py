@@ -45,6 +45,8 @@ class Collective(Protocol):
     def reconnect(self) -> None:
         """Ends the others' collective calls with WorkerLost, and waits until they call it too."""
 
+    def close(self) -> None: ...
+
     def sum(self, tensor: "tf.Tensor") -> "tf.Tensor": ...
 
     def concat(self, tensor: "tf.Tensor") -> "tf.Tensor":
@@ -69,6 +71,8 @@ class OneWorker:
 
     def reconnect(self) -> None:
         pass
+
+    close = reconnect
 
     def sum(self, tensor: "tf.Tensor") -> "tf.Tensor":
         return tensor

@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from estimator_harness.cluster import environment, horovod_build
-from estimator_harness.cluster.collective import is_collective_op, values_of
-from estimator_harness.compat.errors import failed_nodes, gist
+from estimator_harness.cluster.collective import values_of
+from estimator_harness.compat.errors import gist
 from estimator_harness.errors import RunError, UsageError, WorkerLost
 from estimator_harness.graphs.ancestry import BOOKKEEPING
 
@@ -120,10 +120,3 @@ class HorovodWorkers:
     def close(self) -> None:
         self._session.close()
         self._hvd.shutdown()
-
-
-def is_peer_failure(error: BaseException) -> bool:
-    """Whether an error only says that some other worker has gone."""
-    if isinstance(error, tf.errors.OpError):
-        return any(map(is_collective_op, failed_nodes(error)))
-    return isinstance(error, WorkerLost)

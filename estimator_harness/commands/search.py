@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 
 from estimator_harness import logs, signals
@@ -72,7 +71,7 @@ def run(request: Request) -> None:
         record = record or SearchRecord(unknown, {}, drawn_seed=request.seed_to_record(drawn_seed))
         ledger = Ledger(directory, config, record)
         if ledger.record.state == states.COMPLETED and not ledger.has_trials_left:
-            with contextlib.closing(Slot(request, all_shares[0], directory.log("slots"))) as slot:
+            with contextlib.closing(Slot(request, all_shares[0], directory)) as slot:
                 _check_model(directory, ledger.record.model, _await_model(slot))
             logs.logger.info("The search is finished. A higher search.max_trials continues it.")
             return
@@ -82,11 +81,11 @@ def run(request: Request) -> None:
             stack.enter_context(files.explaining_full_disk(directory.path))
             stack.enter_context(_recording_its_end(directory))
             if is_new:
-                shutil.rmtree(directory.trial(0).path.parent, ignore_errors=True)  # None has saved.
+                files.remove(directory.trial(0).path.parent)  # None has saved.
                 directory.write_record(ledger.record)
                 directory.write_config(config)
             slots = [
-                stack.enter_context(contextlib.closing(Slot(request, each, directory.log("slots"))))
+                stack.enter_context(contextlib.closing(Slot(request, each, directory)))
                 for each in all_shares
             ]
             model, *_ = map(_await_model, slots)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 
 from estimator_harness import logs, signals
-from estimator_harness.cluster import environment, launcher, supervisor
+from estimator_harness.cluster import engines, environment, launcher, supervisor
 from estimator_harness.cluster.collective import OneWorker
 from estimator_harness.compat import missing_names
 from estimator_harness.errors import Interrupted, RunError, UsageError, WorkerLost
@@ -112,9 +112,7 @@ def _launch(request: Request, stop: signals.StopSignal) -> None:
 def _join(request: Request, stop: signals.StopSignal) -> None:
     is_chief = environment.job_rank() == 0
     with logs.capture(to_screen=is_chief) as log, stop.deferred():
-        from estimator_harness.cluster import horovod
-
-        workers = horovod.HorovodWorkers()
+        workers = engines.join()
         try:
             with worker.owning(request.directory) if is_chief else contextlib.nullcontext():
                 if is_chief:
@@ -127,7 +125,7 @@ def _join(request: Request, stop: signals.StopSignal) -> None:
                 worker.work(request, workers, stop, log)
             workers.exchange("done", None)  # The run's record is final before any worker reads it.
         except Exception as error:
-            if horovod.is_peer_failure(error):
+            if engines.is_peer_failure(error):
                 cause = f" {error}" if isinstance(error, WorkerLost) else ""
                 raise RunError(f"Worker {workers.rank} stops because another has.{cause}") from None
             raise

@@ -15,10 +15,9 @@ from estimator_harness.errors import HarnessError, RunError, UsageError, user_tr
 from estimator_harness.loop.state import PRUNED, Validation
 from estimator_harness.loop.stopwatch import EXPORTS, Stopwatch
 from estimator_harness.runs import admission
-from estimator_harness.runs.pruning import PruningClient
 from estimator_harness.runs.request import Request
 from estimator_harness.signals import StopSignal
-from estimator_harness.storage import files
+from estimator_harness.storage import files, questions
 from estimator_harness.storage import record as states
 from estimator_harness.storage.directory import RunDirectory
 
@@ -124,9 +123,14 @@ def _complete(job: TrainingJob, record: states.RunRecord) -> None:
 
 
 def _pruning(request: Request, collective: Collective) -> Callable[[Validation], bool]:
-    if request.questions is None:
-        return lambda validation: False
-    return PruningClient(request.questions, request.config.metric, collective).stops_at
+    def should_prune(validation: Validation) -> bool:
+        if request.questions is None:
+            return False
+        metric = validation.metrics[request.config.metric]
+        verdict = collective.rank == 0 and questions.ask(request.questions, validation.step, metric)
+        return collective.exchange("pruning", verdict)[0]
+
+    return should_prune
 
 
 @contextlib.contextmanager

@@ -5,10 +5,10 @@ import os
 import sys
 
 from estimator_harness import logs, scratch, signals
-from estimator_harness.cluster import environment, supervisor
+from estimator_harness.cluster import engines, environment, supervisor
 from estimator_harness.cluster.channel import LauncherChannel
 from estimator_harness.compat import missing_names, versions
-from estimator_harness.errors import UsageError, user_traceback
+from estimator_harness.errors import user_traceback
 from estimator_harness.runs import launch, worker
 from estimator_harness.runs.request import Request
 
@@ -22,23 +22,18 @@ def main() -> None:
             if environment.job_rank():
                 logs.silence_screen()
             try:
-                with missing_names.explained():
-                    from estimator_harness.cluster import horovod
-            except UsageError as refusal:
-                channel.send(outcome=supervisor.outcome_of(refusal))
-                return
-            try:
                 request = Request.from_json(channel.payload)
                 # At once, since a crash would take with it what is still held back.
                 log.move_to(request.directory.open_worker_log(environment.job_rank()))
-                workers = horovod.HorovodWorkers(channel.note_arrival)
+                with missing_names.explained():
+                    workers = engines.join(channel.note_arrival)
                 worker.work(request, workers, stop, log)
                 workers.exchange("done", None)  # Leaving would end Horovod for those still at work.
             except BaseException as error:
                 logs.write_to_file(user_traceback(error))
                 channel.send(
                     outcome=supervisor.outcome_of(
-                        error, is_peer_failure=horovod.is_peer_failure(error)
+                        error, is_peer_failure=engines.is_peer_failure(error)
                     )
                 )
                 with contextlib.suppress(OSError):

@@ -88,6 +88,9 @@ class SearchDirectory(OwnedDirectory):
         super().__init__(path)
         self.best_config = self.path / "best_config.yaml"
 
+    def write_best_config(self, text: str) -> None:
+        files.write_text(self.best_config, text)
+
     def trial(self, number: int | None) -> RunDirectory:
         return RunDirectory(self.path / "trials" / str(number))
 

@@ -1,7 +1,6 @@
 """Decides whether a search makes sense, and whether it may go on with the one in its directory."""
 
 import dataclasses
-import shutil
 from typing import Any
 
 from estimator_harness.cluster import environment
@@ -12,6 +11,7 @@ from estimator_harness.errors import UsageError
 from estimator_harness.logs import logger
 from estimator_harness.runs import admission
 from estimator_harness.runs.request import Request
+from estimator_harness.storage import files
 from estimator_harness.storage import record as states
 from estimator_harness.storage.search import SearchDirectory, SearchRecord
 
@@ -85,7 +85,7 @@ def record_to_resume(directory: SearchDirectory, request: Request) -> SearchReco
         for trial in record.trials:
             run = directory.trial(trial.number)
             if (ended := run.find_record()) and ended.state == states.COMPLETED:  # It diverged.
-                shutil.rmtree(run.path)
+                files.remove(run.path)
                 trial.rungs, trial.pruned_at = [], None
             trial.state, trial.error = states.RUNNING, None
     return record

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import math
-import shutil
 import time
 
 from estimator_harness.config import ranges, text
@@ -49,7 +48,7 @@ class Ledger:
             taken = {each.number for each in self.record.trials}
             number = next(each for each in itertools.count() if each not in taken)
             # What a rejected draw has left under this number.
-            shutil.rmtree(self._directory.trial(number).path, ignore_errors=True)
+            files.remove(self._directory.trial(number).path)
             draw = self._sampler.draw(number, threads)
             self.record.draws.append(draw)
             try:
@@ -98,7 +97,7 @@ class Ledger:
         folder = self._directory.trial(draw.number).path
         draw.number, draw.error = None, cause
         self._end(draw, REJECTED)
-        shutil.rmtree(folder, ignore_errors=True)
+        files.remove(folder)
 
     def _end(self, draw: Draw, state: str) -> None:
         draw.state = state
@@ -133,7 +132,7 @@ class Ledger:
             del values["search"]
             flags = self.record.flag_line
             heading = f"# Give `train` these flags too: {show_value(flags)}\n" if flags else ""
-            files.write_text(self._directory.best_config, heading + text.dump(values))
+            self._directory.write_best_config(heading + text.dump(values))
         self._directory.write_record(self.record)
 
     def _may_draw(self) -> bool:

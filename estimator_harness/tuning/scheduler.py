@@ -1,16 +1,15 @@
 """The search's loop: hands trials to free slots, answers their questions, and notes their ends."""
 
 import dataclasses
-import shutil
 from multiprocessing import connection
 from typing import Any
 
 from estimator_harness.cluster import supervisor
 from estimator_harness.errors import DiskFull, Interrupted
 from estimator_harness.logs import logger
-from estimator_harness.runs import pruning
 from estimator_harness.runs.request import Request
 from estimator_harness.signals import StopSignal
+from estimator_harness.storage import files, questions
 from estimator_harness.storage.search import Draw, SearchDirectory
 from estimator_harness.tuning.display import Display
 from estimator_harness.tuning.ledger import Ledger
@@ -57,14 +56,13 @@ class TrialScheduler:
             draw = self.ledger.next_trial(slot.share.threads)
             if draw is None:
                 return
-            questions = self.directory.questions(draw.number)
-            shutil.rmtree(questions, ignore_errors=True)
-            questions.mkdir(parents=True)
+            folder = self.directory.questions(draw.number)
+            questions.reset(folder)
             trial = dataclasses.replace(
                 self.request,
                 config=dataclasses.replace(self.ledger.config_of(draw), hosts=slot.share.hosts),
                 directory=self.directory.trial(draw.number),
-                questions=questions if first_rung(self.request.config) else None,
+                questions=folder if first_rung(self.request.config) else None,
             )
             slot.draw, slot.outcome = draw, None
             slot.send(trial=trial.to_json(), log=self.directory.log(f"trial-{draw.number}"))
@@ -72,8 +70,8 @@ class TrialScheduler:
     def _answer(self, slot: Slot) -> None:
         assert slot.draw is not None
         folder = self.directory.questions(slot.draw.number)
-        for step, value in list(pruning.open_questions(folder)):
-            pruning.answer(folder, step, stop=self.ledger.stops(slot.draw, step, value))
+        for step, value in list(questions.open_questions(folder)):
+            questions.answer(folder, step, stop=self.ledger.stops(slot.draw, step, value))
 
     def _hear(self, slot: Slot, message: dict[str, Any]) -> None:
         slot.outcome = message.get("outcome", slot.outcome)
@@ -81,7 +79,7 @@ class TrialScheduler:
         if "exit_status" in message:
             assert slot.draw is not None
             draw, slot.draw = slot.draw, None
-            shutil.rmtree(self.directory.questions(draw.number), ignore_errors=True)
+            files.remove(self.directory.questions(draw.number))
             how = supervisor.describe_exit(message["exit_status"])
             self._note_end(draw, slot.outcome or {"kind": "died", "text": f"Its process {how}."})
 

@@ -6,29 +6,27 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 from typing import Any
 
 from estimator_harness.cluster import environment
 from estimator_harness.errors import RunError
 from estimator_harness.runs.request import Request
-from estimator_harness.storage.search import Draw
+from estimator_harness.storage.search import Draw, SearchDirectory
 from estimator_harness.tuning.shares import Share
 
 _EXIT_SECS = 1
 
 
 class Slot:
-    def __init__(self, request: Request, share: Share, log: Path) -> None:
+    def __init__(self, request: Request, share: Share, directory: SearchDirectory) -> None:
         self.share = share
         self.draw: Draw | None = None
         # The last word of the trial that it runs.
         self.outcome: dict[str, Any] | None = None
         self.connection, theirs = multiprocessing.Pipe()
-        self._log = log
-        log.parent.mkdir(exist_ok=True)
+        self._log = directory.log("slots")
         variables = {**os.environ, **environment.thread_variables(share.threads), **share.variables}
-        with contextlib.closing(theirs), log.open("ab") as output:
+        with contextlib.closing(theirs), directory.open_log("slots") as output:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", f"{__package__}.slot_main", str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,

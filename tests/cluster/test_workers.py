@@ -17,7 +17,6 @@ from support import (
     run_process,
     saved_steps,
     sets,
-    under_horovodrun,
     wait_until,
     weights,
 )
@@ -59,66 +58,71 @@ SAME_ANSWER = {
 }
 
 
-@pytest.mark.parametrize("workers", [2, pytest.param(3, marks=pytest.mark.any_stack)])
-def test_the_same_answer_as_one_worker(workers, tmp_path):
-    cases = (
-        SAME_ANSWER
-        if workers == 2
-        else {k: SAME_ANSWER[k] for k in ("v1", "canned", "empty_shard")}
-    )
-    jobs = [(name, config_of(options)) for name, options in cases.items()]
-    jobs += [("accumulated", config_of(accumulate_steps=2))]
-    jobs += [("compressed", config_of(gradient_compression=True))]
-    said = under_horovodrun(workers, FLEXIBLE, jobs, tmp_path)
-
-    ones = {
-        name: eh.train(FLEXIBLE, config_of(options), run_dir=tmp_path / f"one-{name}")
-        for name, options in cases.items()
-    }
-    for name, one in [*ones.items(), ("accumulated", ones["v1"])]:
-        assert_same_answer(eh.load_run(tmp_path / name), one)
-    assert 1e-6 < largest_difference(eh.load_run(tmp_path / "compressed"), ones["v1"]) < 1e-2
-    assert eh.load_run(tmp_path / "v1").metrics["count"] == 203
-    assert "`loss` picks the best step" in said
-    if workers == 2:
-        assert said.count("Take them with context.gradients") == 2  # own_gradients and current
-        assert said.count("Every worker validates on the whole set") == 1  # running_max
+@pytest.mark.parametrize(
+    ("pool", "case"),
+    [
+        *(("two_workers", case) for case in SAME_ANSWER),
+        *(("three_workers", case) for case in ("v1", "canned", "empty_shard")),
+    ],
+)
+def test_the_same_answer_as_one_worker(pool, case, request, tmp_path):
+    config = config_of(SAME_ANSWER[case])
+    many = request.getfixturevalue(pool).train(FLEXIBLE, config, tmp_path / "many")
+    assert_same_answer(many.run, eh.train(FLEXIBLE, config, run_dir=tmp_path / "one"))
+    assert case != "v1" or many.run.metrics["count"] == 203
+    assert ("`loss` picks the best step" in many.said) == (case != "running_max")
+    assert many.said.count("with context.gradients") == (case in ("own_gradients", "current"))
+    assert many.said.count("Every worker validates on the whole set") == (case == "running_max")
 
 
-def test_resume_randomness_and_refusals_in_one_job(tmp_path):
+@pytest.fixture(scope="module")
+def one_worker(tmp_path_factory):
+    return eh.train(FLEXIBLE, config_of(), run_dir=tmp_path_factory.mktemp("one"))
+
+
+@pytest.mark.parametrize("pool", ["two_workers", "three_workers"])
+def test_accumulation_and_compression(pool, one_worker, request, tmp_path):
+    def train(name, **changes):
+        return request.getfixturevalue(pool).train(FLEXIBLE, config_of(**changes), tmp_path / name)
+
+    assert_same_answer(train("accumulated", accumulate_steps=2).run, one_worker)
+    compressed = train("compressed", gradient_compression=True).run
+    assert 1e-6 < largest_difference(compressed, one_worker) < 1e-2
+
+
+def test_dropout_and_batch_norm_resume_exactly(two_workers, tmp_path):
     noisy = {"dropout": 0.3, "batch_norm": True}
-    eh.train(FLEXIBLE, config_of(max_steps=11), run_dir=tmp_path / "grown")
-    jobs = [
-        ("straight", config_of(noisy)),
-        ("resumed", config_of(noisy, max_steps=13)),
-        ("resumed", config_of(noisy)),
-        ("grown", config_of()),
-        ("shrunk", config_of(max_steps=11)),
-        ("unwrapped", config_of({"unwrapped": True})),
-        ("unsharded", config_of({"unsharded": True})),
-        ("endless", config_of(max_steps=None)),
-        ("masks", config_of({"dropout": 0.5})),
-    ]
-    said = under_horovodrun(2, FLEXIBLE, jobs, tmp_path)
+    straight = two_workers.train(FLEXIBLE, config_of(noisy), tmp_path / "straight").run
+    two_workers.train(FLEXIBLE, config_of(noisy, max_steps=13), tmp_path / "run")
+    resumed = two_workers.train(FLEXIBLE, config_of(noisy), tmp_path / "run").run
+    assert largest_difference(straight, resumed) == 0
+    # Validation scores the statistics that are saved, which are rank 0's.
+    score = straight.estimator().evaluate(batches)["auc"]
+    assert score == pytest.approx(straight.metrics["auc"], abs=1e-6)
 
-    assert (
-        largest_difference(*(eh.load_run(tmp_path / name) for name in ("straight", "resumed"))) == 0
-    )
-    one = eh.train(FLEXIBLE, config_of(), run_dir=tmp_path / "one")
-    shrunk = eh.train(FLEXIBLE, config_of(), run_dir=tmp_path / "shrunk")
-    assert largest_difference(eh.load_run(tmp_path / "grown"), one) < 1e-5
-    assert largest_difference(shrunk, one) < 1e-5
-    assert "saved with workers=1. Each worker's input starts anew and skips ahead 11 steps" in said
-    assert re.search("unwrapped: .*wrap_optimizer", said)
-    assert re.search("unsharded: .*wrap_dataset", said)
-    assert re.search("endless: .*Set max_steps", said)
-    draws = re.findall(r"first draw: (\S+)", said)
-    assert len(set(draws)) == len(draws) == 2
 
-    # Validation scores the statistics that are saved, which are the first worker's.
-    run = eh.load_run(tmp_path / "straight")
-    trial = run.estimator()
-    assert trial.evaluate(batches)["auc"] == pytest.approx(run.metrics["auc"], abs=1e-6)
+def test_a_run_resumes_on_more_workers(two_workers, one_worker, run_dir):
+    eh.train(FLEXIBLE, config_of(max_steps=11), run_dir=run_dir)
+    grown = two_workers.train(FLEXIBLE, config_of(), run_dir)
+    assert largest_difference(grown.run, one_worker) < 1e-5
+    assert "with workers=1. Each worker's input starts anew and skips ahead 11 steps" in grown.said
+
+
+def test_a_run_resumes_on_fewer_workers(two_workers, one_worker, run_dir):
+    assert two_workers.train(FLEXIBLE, config_of(max_steps=11), run_dir).run.step == 11
+    assert largest_difference(eh.train(FLEXIBLE, config_of(), run_dir=run_dir), one_worker) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("config", "fix"),
+    [
+        (config_of({"unwrapped": True}), "wrap_optimizer"),
+        (config_of({"unsharded": True}), "wrap_dataset"),
+        (config_of(max_steps=None), "Set max_steps"),
+    ],
+)
+def test_what_workers_need_is_asked_for(config, fix, two_workers, run_dir):
+    assert all(fix in error for error in two_workers.train(FLEXIBLE, config, run_dir).errors)
 
 
 def train_command(run_dir, config):
@@ -223,7 +227,8 @@ def test_a_fault_ends_the_job_with_its_cause(fault, changes, message, run_dir, m
     assert re.search(message, said, re.MULTILINE), said
     assert "Horovod" not in said
     assert_gone(workers)
-    assert (eh.load_run(run_dir).state, saved_steps(run_dir)) == ("failed", [5])
+    saved = [5, 7] if fault.startswith("raise") else [5]
+    assert (eh.load_run(run_dir).state, saved_steps(run_dir)) == ("failed", saved)
 
 
 @pytest.mark.any_stack

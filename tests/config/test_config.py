@@ -1,13 +1,13 @@
 import codecs
 
 import pytest
-from estimator_harness.training.schedule import Schedule
 from hypothesis import given
 from hypothesis import strategies as st
 
 import estimator_harness as eh
 from estimator_harness.config import sources, text
 from estimator_harness.config.schema import Config
+from estimator_harness.loop.schedule import Schedule
 
 YAML = "max_steps: 1e3\n\nhyperparameters:\n  rate: 1e-3  # small\n  name: Zoë\n"
 JSON = '{\n\t"max_steps": 1000, "hyperparameters": {"rate": 1e-3, "name": "Zoë"}}\n'

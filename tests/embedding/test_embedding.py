@@ -7,7 +7,7 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from models import IDS, TRAIN, X, Y, batches, spec_of, trial_of, v1
-from support import command, history, largest_difference, under_horovodrun, weights
+from support import command, history, largest_difference, weights
 from table_models import TABLES, USERS, WORDS
 
 import estimator_harness as eh
@@ -251,7 +251,8 @@ def test_the_scope_puts_everything_back():
 
 @pytest.mark.horovod
 @pytest.mark.parametrize("workers", [2, pytest.param(3, marks=pytest.mark.any_stack)])
-def test_many_workers_match_one(workers, tmp_path):
+def test_many_workers_match_one(workers, request, tmp_path):
+    pool = request.getfixturevalue({2: "two_workers", 3: "three_workers"}[workers])
     half = {"precision": "float16", "loss_scale": 1024}
     # What the workers run, and what one worker runs to compare.
     cases = {
@@ -275,7 +276,7 @@ def test_many_workers_match_one(workers, tmp_path):
         ("shrunk", config_of(cases["words"][0], max_steps=7)),
         ("clipped", config_of({"clip": True})),
     ]
-    said = under_horovodrun(workers, TABLES, jobs, tmp_path)
+    said = pool.train_all(TABLES, jobs, tmp_path)
 
     for name, (options, changes, more) in cases.items():
         one = eh.train(
@@ -286,7 +287,7 @@ def test_many_workers_match_one(workers, tmp_path):
     assert_alike(eh.load_run(tmp_path / "grown"), eh.load_run(tmp_path / "one-sharded"))
     shrunk = eh.train(TABLES, config_of(cases["words"][0]), run_dir=tmp_path / "shrunk")
     assert_alike(shrunk, eh.load_run(tmp_path / "one-words"))
-    assert "clipped: Clipping would see one worker's share" in said
+    assert "clipped: UsageError: Clipping would see one worker's share" in said
     assert "all-to-alls: 9" not in said
     # Keys, vectors and gradients: three rounds for three lookups.
     assert "all-to-alls: 3\n" in said

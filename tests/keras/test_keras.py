@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from models import IDS, X, Y, trial_of
-from support import command, largest_difference, under_horovodrun
+from support import command, largest_difference
 
 import estimator_harness as eh
 
@@ -379,13 +379,13 @@ class OnWorkers(keras_trial(subclassed)):
 
 
 @pytest.mark.horovod
-def test_two_workers_match_one(tmp_path):
+def test_two_workers_match_one(two_workers, tmp_path):
     # A Sequence's batches are each worker's own, so two of them make a global batch.
     configs = {
         form: {"max_steps": 20, "hyperparameters": {"global_batch_size": 2 * BATCH, "form": form}}
         for form in ("arrays", "sequence")
     }
-    under_horovodrun(2, f"{__file__}:OnWorkers", configs.items(), tmp_path)
+    two_workers.train_all(f"{__file__}:OnWorkers", configs.items(), tmp_path)
     one = eh.train(OnWorkers, configs["arrays"], run_dir=tmp_path / "one")
     for form in configs:
         assert largest_difference(eh.load_run(tmp_path / form), one) < 1e-5

@@ -11,7 +11,8 @@ pytestmark = pytest.mark.any_stack
 
 
 def succeed(*arguments, **options):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    unwanted = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")  # TensorFlow is compiled only once.
+    environment = {name: value for name, value in os.environ.items() if name not in unwanted}
     done = run_process(*arguments, timeout=900, env=environment, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

@@ -8,7 +8,7 @@ import pytest
 import yaml
 from models import dropout_model_fn, trial_of
 from search_models import BOWL, Bowl
-from support import largest_difference, under_horovodrun
+from support import largest_difference
 
 import estimator_harness as eh
 from estimator_harness.runs.request import Request
@@ -65,8 +65,8 @@ def test_a_search_draws_once(run_dir):
 
 
 @pytest.mark.horovod
-def test_the_ranks_of_a_joined_job_share_the_draw(tmp_path):
+def test_the_ranks_of_a_joined_job_share_the_draw(two_workers, tmp_path):
     config = {"seed": None, "hyperparameters": {"x": 1}, "threads": 1}
     jobs = [("drawn", {**config, "max_steps": steps}) for steps in (1, 2)]
-    said = under_horovodrun(2, f"{__file__}:ShowsItsSeed", jobs, tmp_path)
+    said = two_workers.train_all(f"{__file__}:ShowsItsSeed", jobs, tmp_path)
     assert re.findall(r"my seed: (\d+)", said) == [str(seed_of(tmp_path / "drawn"))] * 4
