@@ -104,7 +104,8 @@ class Noisy(Flexible):
             return tf.reshape(value, [])
 
         def input_fn():
-            dataset = records().map(lambda x, y: ({**x, "before": draw()}, y))
+            offset = draw()
+            dataset = records().map(lambda x, y: ({**x, "before": draw() + offset}, y))
             dataset = self.context.wrap_dataset(dataset, shard_dataset=False)
             rank = self.context.distributed.rank
             dataset = dataset.flat_map(lambda *row: tf.data.Dataset.from_tensors(row).repeat(2))

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import logging
 import os
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -158,6 +159,17 @@ def _without_warning_of_no_steps() -> Iterator[None]:
         tf.get_logger().removeFilter(is_kept)
 
 
+def before_init_fn(scaffold: Any, prepare: Callable[[Any], None]) -> None:
+    if init_fn := scaffold.init_fn:
+        scaffold._init_fn = lambda session: (prepare(session), init_fn(session))
+
+
+def end_training(coordinator: Any) -> None:
+    """Has Estimator's own loop end at once. Its queues stay open until the hooks have ended."""
+    should_stop, thread = coordinator.should_stop, threading.get_ident()
+    coordinator.should_stop = lambda: threading.get_ident() == thread or should_stop()
+
+
 def overrides_evaluate(estimator: Any) -> bool:
     owner = next(cls for cls in type(estimator).__mro__ if "evaluate" in vars(cls))
     return not owner.__module__.startswith("tensorflow_estimator.")
@@ -169,7 +181,9 @@ def evaluate(estimator: Any, run_pass: Callable[..., dict[str, Any]], **argument
     def actual_eval(
         input_fn: Any, *, steps: Any, hooks: Any, checkpoint_path: str, **_: Any
     ) -> Any:
-        return run_pass(input_fn, steps, hooks or (), checkpoint_path)
+        return run_pass(
+            input_fn, steps, hooks or (), checkpoint_path or arguments["checkpoint_path"]
+        )
 
     with overriding(estimator, _actual_eval=actual_eval):
         return estimator.evaluate(**arguments)

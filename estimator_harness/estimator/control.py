@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
+from estimator_harness.compat import estimators
 from estimator_harness.errors import RunError
 
 _Hook = tf.compat.v1.train.SessionRunHook
@@ -42,7 +43,7 @@ class ControlHook(_Hook):  # type: ignore[misc,valid-type]
         except (tf.errors.AbortedError, tf.errors.UnavailableError) as error:
             # Estimator would start again with the last checkpoint's weights, but not its input.
             raise RunError(f"{error}\nRun the same command to resume.") from error
-        coord.request_stop()
+        estimators.end_training(coord)
 
     def end(self, session: Any) -> None:
         self._user.end(session)

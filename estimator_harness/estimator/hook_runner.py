@@ -88,7 +88,7 @@ class HookRunner:
             if request.fetches is not None:
                 fetches[str(index)] = request.fetches
             if request.feed_dict:
-                self._check_feeds(hook, request.feed_dict, feeds)
+                self._check_feeds(request.feed_dict, feeds)
                 feeds.update(request.feed_dict)
             if request.options:
                 level = max(options.trace_level, request.options.trace_level)
@@ -96,11 +96,10 @@ class HookRunner:
                 options.trace_level = level
         return fetches, feeds, options
 
-    def _check_feeds(self, hook: Any, new: dict[Any, Any], earlier: dict[Any, Any]) -> None:
+    def _check_feeds(self, new: dict[Any, Any], earlier: dict[Any, Any]) -> None:
         if both := set(new) & set(earlier):
             raise RuntimeError(f"Same tensor is fed by two hooks. Conflict(s): {list(both)}")
-        if not isinstance(hook, RunHook):
-            self._watcher.note_inexact("feeds the model, and only an eh.RunHook's state is saved")
+        self._watcher.note_feed()
 
     def _after_run(
         self, context: Any, results: dict[str, Any], options: Any, metadata: Any

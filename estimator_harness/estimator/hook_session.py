@@ -14,6 +14,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_harness.api.hooks import RunHook
 from estimator_harness.compat import hooks as stock_hooks
 from estimator_harness.compat.patching import overriding
 from estimator_harness.estimator.train_graph import TrainGraph
@@ -21,6 +22,7 @@ from estimator_harness.graphs import ancestry
 from estimator_harness.graphs.random_streams import derive_seed
 from estimator_harness.storage.checkpoint_folder import CheckpointFolder
 
+_STORING = ("Assign", "Var", "ReadVariable", "Identity", "NoOp", "Const", "Cast")
 _FILE = "hook_draws.json"
 
 
@@ -30,14 +32,17 @@ class _Effects:
     key: str
     draws: bool
     writes: bool
+    # Whether it does more than store a value, as `variable.load` does.
+    computes: bool
     readers: list[str]
     restarts_input: bool
     ops: set[tf.Operation]
 
 
 class HookSession:
-    def __init__(self, graph: TrainGraph, reads: collections.Counter[str]) -> None:
-        """`reads` counts the batches that hooks take, by the reader's name."""
+    def __init__(self, graph: TrainGraph, reads: collections.Counter[str], own_op: Any) -> None:
+        """`reads` counts the batches that hooks take, by reader. `own_op` starts the input."""
+        self._own_op = own_op
         # How many runs have changed the model or its input, and the hooks that made them.
         self.changes = 0
         self.changing_hooks: set[int] = set()
@@ -65,14 +70,17 @@ class HookSession:
         stock_run, thread = session.run, threading.get_ident()
 
         def run(fetches: Any, feed_dict: Any = None, *args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() != thread:  # Such as a queue runner.
+            if threading.get_ident() != thread or fetches is self._own_op:
                 return stock_run(fetches, feed_dict, *args, **kwargs)
             effects = self._effects_of(fetches, feed_dict or {})
+            feeds_values = bool(feed_dict)
             if effects.draws:
                 self._draws[effects.key] += 1
                 salt = derive_seed(effects.key, self._draws[effects.key])
                 feed_dict = {**(feed_dict or {}), self._graph.salt: salt}
             self._note_changes(effects)
+            if feeds_values and self.hook is not None and effects.writes and effects.computes:
+                self.note_feed()
             result = stock_run(fetches, feed_dict, *args, **kwargs)
             self._reads.update(effects.readers)
             return result
@@ -90,6 +98,12 @@ class HookSession:
         effects = self._effects_of(request.fetches, {}) if request.fetches is not None else None
         if effects and effects.writes and ancestry.state_writers(effects.ops - self._graph.ops):
             self._note_change()
+            self._changing_runs[effects.key] = effects.ops
+            self._reads.update(set(effects.readers) - {op.name for op in self._graph.readers})
+
+    def note_feed(self) -> None:
+        if not isinstance(self.hook, RunHook):
+            self._note_inexact("feeds the model, and only an eh.RunHook's state is saved")
 
     def could_write(self, value: Any) -> bool:
         """Whether it is a variable, or an op that changes one."""
@@ -104,15 +118,15 @@ class HookSession:
         if effects.writes and self.hook is not None:
             self._changing_runs[effects.key] = effects.ops
         if effects.restarts_input and self.hook is not None:
-            self.note_inexact("starts the training input anew; repeat the Dataset instead")
+            self._note_inexact("starts the training input anew; repeat the Dataset instead")
 
     def _note_change(self) -> None:
         self.changes += 1
         self.changing_hooks.add(id(self.hook))
         if self.hook is not None and stock_hooks.has_clock_timer(self.hook):
-            self.note_inexact("changes the run by the clock; give its timer every_steps")
+            self._note_inexact("changes the run by the clock; give its timer every_steps")
 
-    def note_inexact(self, deed: str) -> None:
+    def _note_inexact(self, deed: str) -> None:
         cause = f"the hook {type(self.hook).__name__} {deed}"
         if cause not in self.inexact_causes:
             self.inexact_causes.append(cause)
@@ -133,6 +147,7 @@ class HookSession:
                 key=format(derive_seed(key), "x"),
                 draws=self._graph.salt.op in ops,
                 writes=writes or bool(restarted & self._graph.ops),
+                computes=not all(op.type.startswith(_STORING) for op in ops),
                 readers=[op.name for op in readers],
                 restarts_input=bool(restarted & self._graph.ops),
                 ops=ops,

@@ -63,8 +63,9 @@ def _never_updated(graph: tf.Graph, run_ops: set[tf.Operation], *, has_hooks: bo
     variables = graph.get_collection(_Keys.GLOBAL_VARIABLES)
     trainable = {each.op for each in graph.get_collection(_Keys.TRAINABLE_VARIABLES)}
     initializers = ancestry.ancestors(each.initializer for each in variables)
+    updates = tf.nest.flatten(graph.get_collection(_Keys.UPDATE_OPS))
     declared = ancestry.ancestors(
-        each for each in graph.get_collection(_Keys.UPDATE_OPS) if not callable(each)
+        each for each in updates if isinstance(each, tf.Operation | tf.Tensor | tf.Variable)
     )
     from_input = ancestry.fed_by(ancestry.reads_input, ops)
     from_weights = ancestry.fed_by(trainable.__contains__, ops)

@@ -30,19 +30,22 @@ class Rollback:
             for each in variables
             if held_up and not held_up.issuperset(self._writers.get(each.op, ()))
         }
-        copied = [each for each in early.values() if self._can_copy(each)]
+        at_start = ancestry.initializers() if early else set()
+        copied = [each for each in early.values() if self._can_copy(each, at_start)]
         self._copied = {each.op for each in copied}
         if copied:
-            self._build_copies(copied, batch)
+            with batch.graph.name_scope(f"{ancestry.BOOKKEEPING}_rollback/"):
+                self._build_copies(copied, batch)
 
-    def _can_copy(self, variable: tf.Variable) -> bool:
-        size = variable.shape.num_elements()
-        is_in_loop = any(map(internals.is_in_v1_loop, self._writers[variable.op]))
-        return size is not None and size <= _MAX_VALUES and not is_in_loop
+    def _can_copy(self, variable: tf.Variable, at_start: set[tf.Operation]) -> bool:
+        """Not if a writer is in a loop, or also runs before there is anything to copy."""
+        size, writers = variable.shape.num_elements(), self._writers[variable.op]
+        can_wait = at_start.isdisjoint(writers) and not any(map(internals.is_in_v1_loop, writers))
+        return size is not None and size <= _MAX_VALUES and can_wait
 
     def _build_copies(self, variables: list[tf.Variable], batch: tf.Tensor) -> None:
         def store(dtype: tf.DType) -> tf.Tensor:
-            name = tf.compat.v1.get_default_graph().unique_name("harness_rollback")
+            name = tf.compat.v1.get_default_graph().unique_name("copy")
             return tf.raw_ops.VarHandleOp(dtype=dtype, shape=None, shared_name=name)
 
         copies, restores = [], []

@@ -66,7 +66,7 @@ class TrainingSession:
             accumulate_steps=config.accumulate_steps,
             rank=collective.rank,
             first_step=job.state.step,
-            has_hooks=bool(hooks),
+            has_hooks=self._has_own_hooks,
         )
         self._saved_state = variables.saved_state(own_objects) | tables.state
         self._examined: tuple[int, list[str]] = 0, []
@@ -92,7 +92,7 @@ class TrainingSession:
             repeated=job.max_steps is not None,
             check_signal=self._check_signal,
         )
-        self._watcher = HookSession(self._graph, self._position.extra_reads)
+        self._watcher = HookSession(self._graph, self._position.extra_reads, source.initializer)
         self._watching = cleanup.enter_context(contextlib.ExitStack())
         self._broadcast = replicas.broadcast_op(model.variables, collective)
         self._drift = replicas.DriftCheck(

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat import internals
+from estimator_harness.compat import estimators, internals
 from estimator_harness.config.schema import MAX_WORKERS
 from estimator_harness.estimator.rollback import Rollback
 from estimator_harness.gradients.gradient_path import GradientPath
@@ -84,6 +84,7 @@ class TrainGraph:
             model, batch, self.salt if has_hooks else None, rank, first_step
         )
         self.rollback = Rollback(self.ops, batch)
+        estimators.before_init_fn(model.spec.scaffold, lambda session: self.start(session, 0))
 
     def start(self, session: Any, batches: int) -> None:
         session.run(self._reset)
@@ -97,14 +98,25 @@ def _prepare_random_ops(
     graph = batch.graph
     # An initialiser runs before there is a batch.
     ops = set(graph.get_operations()) - ancestry.initializers()
-    replaced = random_ops.replaceable(ops)
+    apart = _apart_from_steps(model, ops)
+    replaced = random_ops.replaceable(ops & model.ops if salt is None else ops - apart)
     random_streams.RandomStreams(graph).separate(replaced, rank=0)
     random_ops.key_on_batch(replaced, batch, salt, rank)
     others = random_streams.RandomStreams(graph)
-    others.separate((ops & model.input_ops) - replaced, rank)
+    others.separate((ops & (model.input_ops | apart)) - replaced, rank)
     # These start anew in each process, and must not repeat the draws of the first steps.
-    others.separate(ops - model.input_ops - replaced, rank + first_step * MAX_WORKERS)
+    others.separate(ops - model.input_ops - apart - replaced, rank + first_step * MAX_WORKERS)
     return replaced
+
+
+def _apart_from_steps(model: ModelGraph, ops: set[tf.Operation]) -> set[tf.Operation]:
+    """The ops that start a session or an input, or that threads run to fill a queue."""
+    scaffold = model.spec.scaffold
+    starts = [scaffold.init_op, scaffold.local_init_op]
+    starts += tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.TABLE_INITIALIZERS)
+    starts += [op for op in ops if op.type == "MakeIterator" or "Enqueue" in op.type]
+    found = ancestry.ancestors(each for each in tf.nest.flatten(starts) if each is not None)
+    return (found - model.ops) | {op for op in ops if op.type == "OneShotIterator"}
 
 
 def variable_signature() -> dict[str, str]:

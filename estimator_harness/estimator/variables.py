@@ -97,7 +97,7 @@ class OmittedVariables:
 
     @contextlib.contextmanager
     def restored_with_the_model(self, folder: CheckpointFolder | None) -> Iterator[None]:
-        if not (self._saver and folder):
+        if not (self._saver and folder and folder.has_saver_files("omitted", rank=0)):
             yield
             return
         restore_own = self._own_saver.restore

@@ -47,9 +47,9 @@ class RandomStreams:
                 self._uses[_seeds_of(node)] += 1
         shared = before_shard(ordered)
         for op in ordered:
-            own_rank = 0 if op in shared else rank
+            # With no shard in sight, the user may divide the records after a shuffle.
+            own_rank = 0 if op in shared or (op.type == "RandomShuffle" and not shared) else rank
             if op.type.startswith(seeds.SEEDED_DATASETS):
-                # With no shard in sight, the user may divide the records after this shuffle.
                 if shared and own_rank and seeds.is_unseeded(op.node_def):
                     seed = tf.constant(derive_seed(op.name, own_rank), tf.int64)
                     internals.replace_input(op, _seed_input(op.type), seed)

@@ -47,8 +47,8 @@ class CheckpointFolder:
         """Where a Saver puts variables that the model's own checkpoint lacks."""
         return str(self._state(self.rank if rank is None else rank) / name)
 
-    def has_saver_files(self, name: str) -> bool:
-        return os.path.exists(f"{self.saver_prefix(name)}.index")
+    def has_saver_files(self, name: str, rank: int | None = None) -> bool:
+        return os.path.exists(f"{self.saver_prefix(name, rank)}.index")
 
     def folder_for_hooks(self) -> str:
         """Where this worker's hooks write."""

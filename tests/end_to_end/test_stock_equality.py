@@ -115,6 +115,33 @@ def queued():
     return v1.estimator.inputs.numpy_input_fn(features, Y, 16, num_epochs=3, shuffle=False)()
 
 
+def permuted():
+    order = tf.random.shuffle(tf.range(len(X)))
+    rows = {"x": tf.gather(X, order), "id": tf.gather(IDS, order)}, tf.gather(Y, order)
+    return tf.data.Dataset.from_tensor_slices(rows).repeat().batch(16)
+
+
+def produced():
+    x, id_, y = v1.train.slice_input_producer([X, IDS, Y], num_epochs=3)
+    *features, labels = v1.train.batch([x + tf.random.normal([4]), id_, y], 16)
+    return dict(zip(("x", "id"), features, strict=True)), labels
+
+
+def with_random_start_and_a_reset(config):
+    def model(features, labels, mode):
+        logits = logits_of(features)
+        start = v1.trainable_variables()[-1].assign(tf.random.normal([8, 1]))
+        total = v1.get_variable("total", initializer=0.0, trainable=False)
+        v1.add_to_collection(v1.GraphKeys.UPDATE_OPS, [total.initializer])
+        scaffold = v1.train.Scaffold(init_fn=lambda _, session: session.run(start))
+        spec = spec_of(logits, labels, mode, scaffold=scaffold)
+        if mode != TRAIN:
+            return spec
+        return spec._replace(train_op=tf.group(spec.train_op, total.initializer))
+
+    return tf.estimator.Estimator(model, config=config)
+
+
 def constants():
     return {"x": tf.constant(X), "id": tf.constant(IDS)}, tf.constant(Y)
 
@@ -131,6 +158,9 @@ CASES = {
     "one-shot iterator": (custom, one_shot, one_shot),
     "generator": (custom, generated, generated),
     "queue": (custom, queued, queued),
+    "shuffled tensors": (custom, permuted, batches),
+    "input producer": (custom, produced, batches),
+    "random start": (with_random_start_and_a_reset, shuffled, batches),
     "constants": (custom, constants, constants),
     "shuffled validation": (custom, shuffled, lambda: records().shuffle(99).batch(16)),
 }

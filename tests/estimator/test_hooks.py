@@ -199,6 +199,54 @@ def test_a_hook_that_loads_weights_at_each_start_does_not_undo_the_training(tmp_
     assert_resumes_exactly(tmp_path, [5], config, model_fn=model)
 
 
+def test_an_update_that_a_hook_adds_resumes_with_its_own_noisy_input(tmp_path, capsys):
+    def model(features, labels, mode):
+        spec = model_fn(features, labels, mode)
+        total = v1.get_variable("total", initializer=0.0, trainable=False)
+        noisy = tf.data.Dataset.range(99).map(lambda index: tf.random.normal([]) + float(index))
+        update = total.assign_add(v1.data.make_one_shot_iterator(noisy).get_next())
+
+        class Add(Hook):
+            def before_run(self, run_context):
+                return v1.train.SessionRunArgs(update)
+
+        return spec._replace(training_hooks=[Add()])
+
+    assert_resumes_exactly(tmp_path, [5], {"max_steps": 9}, model_fn=model)
+    assert "restored again" not in capsys.readouterr().err
+
+
+def test_a_hook_that_trains_on_fed_values_is_reported(run_dir):
+    def model(features, labels, mode):
+        spec, noise = model_fn(features, labels, mode), v1.placeholder(tf.float32, [])
+        update = v1.train.GradientDescentOptimizer(0.1).minimize(noise * spec.loss)
+
+        class Critic(Hook):
+            def before_run(self, run_context):
+                run_context.session.run(update, {noise: np.random.random()})
+
+        return spec._replace(training_hooks=[Critic()])
+
+    run = eh.train(trial_of(model), {"max_steps": 1}, run_dir=run_dir)
+    assert "Critic feeds the model" in run.inexact_resume_causes[0]
+
+
+def test_a_queue_is_still_open_at_a_hooks_end(run_dir):
+    def train_input():
+        features, labels = v1.data.make_one_shot_iterator(records().repeat()).get_next()
+        *features, labels = v1.train.batch([features["x"], features["id"], labels], 16, capacity=16)
+        return dict(zip(("x", "id"), features, strict=True)), labels
+
+    class Read(Hook):
+        def end(self, session):
+            self.sizes = [len(session.run("batch:2")) for _ in range(3)]
+
+    eh.train(
+        trial_of(model_fn, train_input, hooks=[hook := Read()]), {"max_steps": 2}, run_dir=run_dir
+    )
+    assert hook.sizes == [16] * 3
+
+
 def test_state_that_nothing_saves_is_reported(run_dir):
     def model(features, labels, mode):
         seen = tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, 0, "seen", False)

@@ -102,6 +102,20 @@ def test_hooks_see_each_validation_whole(run_dir, capsys):
     assert capsys.readouterr().err.count("because it has hooks") == 1
 
 
+def test_an_evaluate_that_drops_the_checkpoint_still_scores_it(tmp_path):
+    class Forgetful(tf.estimator.Estimator):
+        def _assert_members_are_not_overridden(self):
+            pass
+
+        def evaluate(self, input_fn, **_):
+            return super().evaluate(input_fn)
+
+    run = eh.train(
+        trial_of(estimator=lambda: Forgetful(model_fn)), {"max_steps": 9}, run_dir=tmp_path
+    )
+    assert run.metrics["auc"] == run.estimator().evaluate(batches)["auc"]
+
+
 def test_batches_can_be_weighted(tmp_path):
     def model(features, labels, mode):
         v1.add_to_collection(BATCH_WEIGHT, tf.cast(tf.size(labels), tf.float32))
