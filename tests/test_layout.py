@@ -106,14 +106,15 @@ def test_only_cluster_knows_an_engine():
         f"{name}: {imported}"
         for name, tree in modules()
         for imported in imports_of(tree)
-        if re.search("horovod|mpi4py", imported.removesuffix("install_horovod"), re.IGNORECASE)
+        if re.search("horovod|mpi4py", imported.replace("install_horovod", ""), re.IGNORECASE)
         and not name.startswith(("cluster/", "commands/install_horovod.py"))
     ]
     assert found == []
 
 
 def test_only_compat_uses_private_names_of_other_packages():
-    ours = {"_replace", "_process_settings", "_setup", "_model"}  # The first is a namedtuple's.
+    # The first is a namedtuple's.
+    ours = {"_replace", "_process_settings", "_setup", "_model", "_remove_leftovers"}
     found = []
     for name, tree in (each for each in modules() if not each[0].startswith("compat/")):
         found += [

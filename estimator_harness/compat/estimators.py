@@ -160,8 +160,14 @@ def _without_warning_of_no_steps() -> Iterator[None]:
 
 
 def before_init_fn(scaffold: Any, prepare: Callable[[Any], None]) -> None:
-    if init_fn := scaffold.init_fn:
-        scaffold._init_fn = lambda session: (prepare(session), init_fn(session))
+    init_fn = scaffold.init_fn
+
+    def prepare_and_init(session: Any) -> None:
+        prepare(session)
+        init_fn(session)
+
+    if init_fn:
+        scaffold._init_fn = prepare_and_init
 
 
 def end_training(coordinator: Any) -> None:
