@@ -146,10 +146,6 @@ def nodes_in_functions(op: tf.Operation) -> list[Any]:
     return nodes
 
 
-def op_types_in_functions(op: tf.Operation) -> set[str]:
-    return {node.op for node in nodes_in_functions(op)}
-
-
 def op_types_in_saved_model(serialized: bytes) -> set[str]:
     graph = saved_model_pb2.SavedModel.FromString(serialized).meta_graphs[0].graph_def
     functions = graph.library.function

@@ -129,11 +129,13 @@ def initializers() -> set[tf.Operation]:
 
 def op_types(ops: Iterable[tf.Operation]) -> set[str]:
     """The types of `ops` and of all ops in the functions that they call."""
-    return {name for op in ops for name in (op.type, *internals.op_types_in_functions(op))}
+    ops = list(ops)
+    nodes = (node for op in ops for node in internals.nodes_in_functions(op))
+    return {op.type for op in ops} | {n.op for n in nodes if not n.name.startswith(BOOKKEEPING)}
 
 
 def calls_function(op: tf.Operation) -> bool:
-    return bool(internals.op_types_in_functions(op))
+    return bool(internals.nodes_in_functions(op))
 
 
 def calls_python(ops: Iterable[tf.Operation]) -> bool:
