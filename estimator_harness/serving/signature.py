@@ -107,7 +107,9 @@ def _describe(tensor: tf.Tensor, inputs: set[tf.Operation]) -> Output:
         parents = {each.op for each in op.inputs}.union(op.control_inputs) - ops
         ops |= parents
         pending += parents
-    types = {name for op in ops for name in (op.type, *internals.op_types_in_functions(op))}
+    types = {
+        name for op in ops for name in (op.type, *(n.op for n in internals.nodes_in_functions(op)))
+    }
     return Output(
         reads_input=bool(ops & inputs),
         is_random=any(_RANDOM.search(name) and internals.is_stateful(name) for name in types),
