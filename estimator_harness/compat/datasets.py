@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.framework import dataset_options_pb2
+from tensorflow.core.protobuf import snapshot_pb2
 from tensorflow.python.data.ops import cache_op
 from tensorflow.python.framework import op_def_registry
 
@@ -32,6 +33,15 @@ def parse_options(serialized: bytes) -> tf.data.Options:
     options = tf.data.Options()
     options._from_proto(dataset_options_pb2.Options.FromString(serialized))
     return options
+
+
+def is_unfinished_save(path: str) -> bool:
+    """Whether `Dataset.save` began to write there and did not end."""
+    try:
+        with tf.io.gfile.GFile(f"{path}/snapshot.metadata", "rb") as file:
+            return not snapshot_pb2.SnapshotMetadataRecord.FromString(file.read()).finalized
+    except tf.errors.NotFoundError:
+        return False
 
 
 def dataset_op(dataset: Any) -> tf.Operation | None:

@@ -14,6 +14,7 @@ import os
 import re
 import signal
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ import tensorflow as tf
 
 from estimator_harness.api.setup import TrialSetup
 from estimator_harness.compat import datasets
+from estimator_harness.errors import UsageError
 from estimator_harness.graphs import ancestry, pipelines
 from estimator_harness.logs import logger
 
@@ -48,8 +50,12 @@ class FileCaches:
         self._claiming = threading.Lock()
         self._locks = contextlib.ExitStack()
 
-    def active(self) -> contextlib.AbstractContextManager[None]:
-        return datasets.renaming_caches(self._rename)
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """The context in which to call the input_fn."""
+        with datasets.renaming_caches(self._rename):
+            yield
+        _check_loads(tf.compat.v1.get_default_graph())
 
     def close(self) -> None:
         self._locks.close()
@@ -115,6 +121,17 @@ class FileCaches:
                 file.write(json.dumps(owner))
             self._locks.push(stack.pop_all())
             return True
+
+
+def _check_loads(graph: tf.Graph) -> None:
+    """`Dataset.load` would read what a killed `save` left as if it were all."""
+    loads = (op for op in graph.get_operations() if op.type == "LoadDataset")
+    for path in (tf.get_static_value(op.inputs[0]) for op in loads):
+        if path is not None and datasets.is_unfinished_save(_text(path)):
+            raise UsageError(
+                f"The input loads {_text(path)}, which Dataset.save did not finish writing. "
+                "Delete it, and save it again."
+            )
 
 
 def _text(value: Any) -> str:

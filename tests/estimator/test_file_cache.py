@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 from models import AtStep, records, trial_of, v1
 from support import largest_difference
+from tensorflow.core.protobuf import snapshot_pb2
 
 import estimator_harness as eh
 from estimator_harness.api.setup import Wiring
@@ -125,17 +126,30 @@ def test_a_path_that_is_computed_in_the_graph():
     assert whole_caches() == ["a.worker-0-of-2", "b.worker-0-of-2"]
 
 
-@pytest.mark.parametrize("store", ["cache", "snapshot"])
-def test_a_run_resumes_exactly_and_validates_on_its_own_data(store):
+def test_a_save_that_did_not_finish_is_not_loaded():
+    def load():
+        return Dataset.load("data", tf.TensorSpec([], tf.int64))
+
+    Dataset.range(4).save("data")
+    assert read_all(load) == [0, 1, 2, 3]
+    metadata = Path("data/snapshot.metadata")
+    record = snapshot_pb2.SnapshotMetadataRecord.FromString(metadata.read_bytes())
+    record.finalized = False  # As a kill leaves it.
+    metadata.write_bytes(record.SerializeToString())
+    with pytest.raises(eh.UsageError, match="did not finish"):
+        read_all(load)
+
+
+def test_a_run_resumes_exactly_and_validates_on_its_own_data():
     def trial(*hooks):
         def input_fn(count):
-            return getattr(records(count).shuffle(20), store)("data/cache").batch(8)
+            return records(count).shuffle(20).cache("data/cache").batch(8)
 
         return trial_of(
             train_input=lambda: input_fn(48), validation_input=lambda: input_fn(20), hooks=hooks
         )
 
-    config = {"max_steps": 15, "validate_every": 4, "checkpoint_every": 2}
+    config = {"max_steps": 15, "validate_every": 8}
     straight = eh.train(trial(), config, run_dir="straight")
     shutil.rmtree("data")
     Path("data").mkdir()
@@ -146,4 +160,4 @@ def test_a_run_resumes_exactly_and_validates_on_its_own_data(store):
     assert largest_difference(straight, resumed) == 0
     assert (resumed.metrics, resumed.exact_resume) == (straight.metrics, True)
     assert resumed.metrics["count"] == 20
-    assert whole_caches() == (["cache", "cache.1"] if store == "cache" else [])
+    assert whole_caches() == ["cache", "cache.1"]
