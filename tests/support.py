@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 
 import estimator_harness as eh
+from estimator_harness.api.setup import TrialSetup
 from estimator_harness.cli import main
 
 TESTS = Path(__file__).parent
@@ -63,6 +64,12 @@ def event_steps(folder, tag):
         for value in event.summary.value
         if value.tag == tag
     ]
+
+
+def setup_of(config, collective):
+    return TrialSetup(
+        config=config, collective=collective, run_path=Path(), first_step=0, opened_checkpoints={}
+    )
 
 
 def first_cells(page):

@@ -1,15 +1,14 @@
 """The order of dataset steps that the docs give, for any sizes."""
 
 import contextlib
-from pathlib import Path
 from types import SimpleNamespace
 
 import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import setup_of
 
 import estimator_harness as eh
-from estimator_harness.api.setup import Wiring
 from estimator_harness.config import sources
 
 
@@ -18,7 +17,7 @@ def first_batches(rank, workers, count, batch_size, epochs):
         [{"workers": workers, "hyperparameters": {"global_batch_size": batch_size}}]
     )
     place = SimpleNamespace(rank=rank, size=workers, local_rank=rank)
-    context, found = eh.TrialContext(Wiring(config, place, Path("unused"))), []
+    context, found = eh.TrialContext(setup_of(config, place)), []
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         tf.compat.v1.set_random_seed(0)
         share = context.wrap_dataset(tf.data.Dataset.range(count).shuffle(7).repeat(epochs))

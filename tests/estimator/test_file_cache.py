@@ -8,11 +8,10 @@ from pathlib import Path
 import pytest
 import tensorflow as tf
 from models import AtStep, records, trial_of, v1
-from support import largest_difference
+from support import largest_difference, setup_of
 from tensorflow.core.protobuf import snapshot_pb2
 
 import estimator_harness as eh
-from estimator_harness.api.setup import Wiring
 from estimator_harness.config.schema import Config
 from estimator_harness.estimator.file_cache import FileCaches
 
@@ -33,7 +32,7 @@ def cached(start=0, path="data/cache"):
 def reading(make, mode="train", rank=0, size=1, **config):
     """Yields a function that reads so many elements, or all, from a one-shot iterator."""
     place = types.SimpleNamespace(rank=rank, size=size)
-    caches = FileCaches(mode, Wiring(Config(**config), place, Path()))
+    caches = FileCaches(mode, setup_of(Config(**config), place), is_sharded=True)
     graph = tf.Graph()
     with graph.as_default(), caches.active() if mode else contextlib.nullcontext():
         element = v1.data.make_one_shot_iterator(make()).get_next()

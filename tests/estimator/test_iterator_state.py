@@ -12,10 +12,10 @@ import pytest
 import tensorflow as tf
 from models import IDS, X, Y, batches, logits_of, records, spec_of, trial_of, v1
 from pipelines import EXACT, Dataset, experimental, files, numbers, with_options
-from support import largest_difference
+from support import largest_difference, setup_of
 
 import estimator_harness as eh
-from estimator_harness.api.setup import Wiring
+from estimator_harness.api.setup import InputCall
 from estimator_harness.cluster.collective import OneWorker
 from estimator_harness.compat import datasets, internals
 from estimator_harness.config.schema import Config
@@ -44,7 +44,7 @@ class Input:
         with tf.Graph().as_default() as self.graph:
             v1.set_random_seed(1)
             self.source = ModelInput(
-                estimator, make, "train", Wiring(Config(), OneWorker(), Path())
+                estimator, make, "train", setup_of(Config(), OneWorker()), InputCall()
             )
             self.one_epoch = self.source.initializer
             self.source.repeat()
@@ -274,7 +274,7 @@ def test_an_order_that_depends_on_timing_is_reported():
 
 def test_a_keras_trials_arrays_keep_their_state():
     context = eh.TrialContext(
-        Wiring(Config(hyperparameters={"global_batch_size": 2}), OneWorker(), Path())
+        setup_of(Config(hyperparameters={"global_batch_size": 2}), OneWorker())
     )
     options = {"repeat": True, "shuffle": True, "is_built": True}
     source = Input(lambda: to_dataset(lambda: (X, Y), context, **options))
