@@ -28,7 +28,7 @@ class InvalidHP(UsageError):
 
 
 class RunError(HarnessError, RuntimeError):
-    """The run could not go on."""
+    """The run could not continue."""
 
 
 class UnsoundState(RunError):

@@ -8,9 +8,6 @@ from worker_pool import WorkerPool
 import estimator_harness  # noqa: F401  (makes tf.estimator work in every test)
 from estimator_harness.cluster import horovod_build
 
-# Horovod's thread wakes each millisecond, which takes the cores from workers that build graphs.
-os.environ.setdefault("HOROVOD_CYCLE_TIME", "10")
-
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

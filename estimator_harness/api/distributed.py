@@ -28,12 +28,12 @@ class Distributed:
         return vars(self)["_collective"].exchange("context.distributed", stuff)
 
     def gather(self, stuff: _Value) -> list[_Value] | None:
-        """The same, but None on every worker except the first."""
+        """The same, but None on every worker except rank 0."""
         values = self.allgather(stuff)
         return None if self.rank else values
 
     def broadcast(self, stuff: _Value) -> _Value:
-        """The first worker's value."""
+        """Rank 0's value."""
         return self.allgather(stuff)[0]
 
     # Determined's spellings.

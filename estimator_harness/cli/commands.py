@@ -40,7 +40,7 @@ def train(
     config: str | None = None,
     set: Sequence[str] = (),
 ) -> None:
-    """Train a model, or go on with its run.
+    """Train a model, or resume its run.
 
     MODEL is a plug-in's name, a folder with a model_def.py, a .py file with one trial,
     file.py:Class, package.module:Class, or an experiment file of Determined's. Flags that the
@@ -58,7 +58,7 @@ def search(
     config: str | None = None,
     set: Sequence[str] = (),
 ) -> None:
-    """Search a model's hyperparameter ranges, or go on with its search.
+    """Search a model's hyperparameter ranges, or resume its search.
 
     A range is, for example: --set='hyperparameters.rate={type: log, min: 1e-4, max: 0.1}'
     With none, the model's search.yaml is used. The default folder is runs/NAME-search.
@@ -165,7 +165,7 @@ def check(
 
 
 def doctor() -> int:
-    """Show the versions and devices, and how to mend what is missing."""
+    """Show the versions and devices, and how to fix what is missing."""
     diagnosis = doctor_job.diagnose()
     print(summaries.diagnosis(diagnosis))
     return 1 if diagnosis.problems else 0

@@ -101,7 +101,7 @@ def plugins(found: Sequence[Plugin]) -> str:
 def interruption(run: Status) -> str:
     saved = f"Step {run.step} is saved." if run.checkpoint else "Nothing was saved yet."
     saved = "The trials are saved." if run.trials else saved
-    return f"Stopped. {saved} Run the same command to go on."
+    return f"Stopped. {saved} Run the same command to resume."
 
 
 def diagnosis(found: Diagnosis) -> str:

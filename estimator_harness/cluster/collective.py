@@ -53,7 +53,7 @@ class Collective(Protocol):
         """Joins the workers' tensors, by rank, along their first dimension."""
 
     def broadcast(self, tensor: "tf.Tensor") -> "tf.Tensor":
-        """The first worker's tensor."""
+        """Rank 0's tensor."""
 
     def all_to_all(
         self, values: "tf.Tensor", counts: "tf.Tensor"

@@ -70,8 +70,9 @@ class HorovodWorkers:
         return values_of(messages)
 
     def reconnect(self) -> None:
-        if not self._hvd.gloo_enabled():
-            raise RunError("Horovod can't start again on MPI.")
+        # With its cycle time fixed as well as its fusion threshold, a second start crashes.
+        if not self._hvd.gloo_enabled() or "HOROVOD_CYCLE_TIME" in os.environ:
+            raise RunError("Horovod can't start again on MPI, or with HOROVOD_CYCLE_TIME.")
         self._on_arrival()
         self._hvd.shutdown()
         self._hvd.init()

@@ -18,7 +18,7 @@ from estimator_harness.errors import (
 from estimator_harness.signals import StopSignal
 
 _POLL_SECS = 0.05
-# How long a worker's echo of another's failure waits for the failure itself.
+# How long to wait for the cause, once a worker has said that it lost another.
 _PEER_FAILURE_SECS = 10
 # Python's own start, before the first heartbeat, on a busy machine.
 _MIN_SILENCE_SECS = 5
@@ -39,7 +39,7 @@ def outcome_of(error: BaseException | None, *, is_peer_failure: bool = False) ->
     if isinstance(error, HarnessError) and not is_peer_failure:
         kinds = (kind for kind, cls in _PASSED_ON.items() if isinstance(error, cls))
         return {"kind": next(kinds, "run"), "text": str(error)}
-    return {"kind": "echo" if is_peer_failure else "raised", "text": user_traceback(error)}
+    return {"kind": "lost" if is_peer_failure else "raised", "text": user_traceback(error)}
 
 
 def supervise(
@@ -55,12 +55,12 @@ def supervise(
                 worker.send(signal=stop.signal_number)
         statuses = [worker.exit_status() for worker in workers]
         _raise_failure(workers, statuses)
-        echo = next((each for each in workers if _kind(each) == "echo"), None)
+        lost = next((each for each in workers if _kind(each) == "lost"), None)
         has_ended = None not in statuses
-        if echo is not None and echo.outcome is not None:
+        if lost is not None and lost.outcome is not None:
             peer_deadline = peer_deadline or time.monotonic() + _PEER_FAILURE_SECS
             if has_ended or time.monotonic() > peer_deadline:
-                raise WorkerKilled(f"Worker {echo.rank} lost the others:\n{echo.outcome['text']}")
+                raise WorkerKilled(f"Worker {lost.rank} lost the others:\n{lost.outcome['text']}")
         elif has_ended:
             break
         running = [each for each, status in zip(workers, statuses, strict=True) if status is None]

@@ -95,7 +95,7 @@ def _weights(run: Status) -> dict[str, str]:
 
 
 def _dry_run(request: Request) -> None:
-    """Goes as the first of many workers would, up to its first step."""
+    """Goes as rank 0 of many workers would, up to its first step."""
     stop = StopSignal()
     stop.signal_number = signal.SIGINT
     with contextlib.suppress(Interrupted), worker.owning(request.directory), logs.capture() as log:

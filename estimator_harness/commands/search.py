@@ -23,7 +23,7 @@ from estimator_harness.tuning.slot import Slot
 def search(
     model: Model, config: sources.Source | None = None, *, run_dir: str | os.PathLike[str]
 ) -> Run:
-    """Searches the config's ranges, or goes on with the search that is in `run_dir`.
+    """Searches the config's ranges, or resumes the search that is in `run_dir`.
 
     The result is the best trial's run, with `trials` and `best_trial`. The arguments, and what
     a signal raises, are those of `train`.
@@ -91,7 +91,7 @@ def run(request: Request) -> None:
             model, *_ = map(_await_model, slots)
             if not is_new:
                 _check_model(directory, ledger.record.model, model)
-                logs.logger.info("Going on with the search.")
+                logs.logger.info("Resuming the search.")
             _begin(ledger.record, model)
             directory.write_config(config)
             ledger.save()

@@ -11,7 +11,7 @@ from tensorflow.python.data.ops import iterator_ops
 class CheckpointInputPipelineHook(tf.compat.v1.train.SessionRunHook):
     """Saves an Estimator's iterators at its checkpoint cadence, and restores them on a restart.
 
-    The file names are those of TensorFlow 2.15, so that a model_dir written there goes on here.
+    The file names are those of TensorFlow 2.15, so that a model_dir written there resumes here.
     """
 
     def __init__(self, estimator: Any, external_state_policy: str | None = None) -> None:

@@ -149,7 +149,7 @@ class DynamicEmbedding(_TableLayer):
 
     Args:
         capacity: Each worker holds at most its even share of this many keys. One more ends the
-            run with an error, and it can go on with a higher capacity.
+            run with an error, and it can resume with a higher capacity.
     """
 
     def __init__(

@@ -1,6 +1,6 @@
 """Writes down what happens: metrics.jsonl, TensorBoard events, run.json and the screen.
 
-On every worker but the first it does nothing.
+On every worker but rank 0 it does nothing.
 """
 
 import time

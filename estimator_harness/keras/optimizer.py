@@ -108,7 +108,7 @@ class _GraphVariables:
     """What stands in the graph for each eager variable that an optimizer can reach."""
 
     def __init__(self, optimizer: Any, graph_variables: GraphVariables) -> None:
-        self._twins = graph_variables
+        self._graph_variables = graph_variables
         family = list(filter(_is_keras, copying.owned_by(optimizer, _is_keras)))
         self._own = set(map(id, _own_variables(optimizer)))
         self._slots = {id(slot) for each in family for slot in stock.slots(each)}
@@ -116,16 +116,16 @@ class _GraphVariables:
         self._borrowed: list[tf.Variable] = []
 
     def of(self, variable: tf.Variable) -> Any:
-        if variable in self._twins:
-            return self._twins.of(variable)
+        if variable in self._graph_variables:
+            return self._graph_variables.of(variable)
         if id(variable) in self._hypers:
             return eagerly(variable.numpy)  # From which the copy makes a variable of its own.
         if id(variable) in self._slots:
             return copying.DROPPED
         if id(variable) in self._own:
-            self._twins.add([variable])
-            return self._twins.of(variable)
-        twin = tf.compat.v1.Variable(
+            self._graph_variables.add([variable])
+            return self._graph_variables.of(variable)
+        copy = tf.compat.v1.Variable(
             eagerly(variable.numpy),
             name="optimizer_state",
             dtype=variable.dtype,
@@ -133,8 +133,8 @@ class _GraphVariables:
             collections=[],
             use_resource=True,
         )
-        self._borrowed.append(twin)
-        return twin
+        self._borrowed.append(copy)
+        return copy
 
     def save_those_that_change(self) -> None:
         for each in self._borrowed:
@@ -244,7 +244,7 @@ def _check_scaler(scaler: Any) -> None:
 def _check(optimizer: Any) -> None:
     if getattr(optimizer, "use_ema", False):
         raise UsageError(
-            "use_ema has `fit` swap the weights at its end, which a run that can go on has not. "
+            "use_ema has `fit` swap the weights at its end, which a run that can resume has not. "
             "Turn it off, or keep a tf.train.ExponentialMovingAverage in a model_fn."
         )
     if optimizer.iterations.numpy():

@@ -126,7 +126,7 @@ class RunState:
         return {validation.step for validation in kept}
 
     def has_more_to_do(self, config: Config, max_steps: int | None) -> bool:
-        """Whether a run that has ended would go on under this config and step limit."""
+        """Whether a run that has ended would continue under this config and step limit."""
         is_at_limit = max_steps is not None and self.step >= max_steps
         if is_at_limit or self.is_out_of_patience(config.early_stopping.patience):
             return False

@@ -1,4 +1,4 @@
-"""Decides whether a request may go on with the run in its directory, and from where."""
+"""Decides whether a request may resume the run in its directory, and from where."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ from estimator_harness.storage.record import ModelRecord, RunRecord
 
 @dataclasses.dataclass
 class Start:
-    """Where a run goes on from. The first worker finds it, and tells the others."""
+    """Where a run starts from. Rank 0 finds it, and tells the others."""
 
     record: RunRecord
     state: RunState
@@ -109,7 +109,7 @@ def _note_other_versions(old: dict[str, str]) -> None:
     new = versions.in_use()
     if old.get("tensorflow") != new.get("tensorflow"):
         logger.warning(
-            "The run was saved with TensorFlow %s and goes on with %s, which may round otherwise.",
+            "The run was saved with TensorFlow %s and resumes with %s, which may round otherwise.",
             old.get("tensorflow"),
             new.get("tensorflow"),
         )

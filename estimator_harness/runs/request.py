@@ -29,7 +29,7 @@ class Request:
     flag_arguments: Sequence[str] = ()
     # What the user should be told of the config.
     notes: Sequence[str] = ()
-    # For a search's trial: the folder in which it asks whether to go on.
+    # For a search's trial: the folder in which it asks whether it is pruned.
     questions: Path | None = None
     batches_to_check: int | None = None
     # For another process: whether the user's binary has set up absl's logging.

@@ -90,7 +90,7 @@ class OwnedDirectory(abc.ABC):
             for kind, command in (("run", "train"), ("search", "search")):
                 if f"{kind}.json" in others:
                     raise UsageError(
-                        f"{self.path} holds a {kind}, and `{command}` goes on with it. For a "
+                        f"{self.path} holds a {kind}, and `{command}` resumes it. For a "
                         f"{self.kind}, choose a new or empty folder.{hint}"
                     )
             raise UsageError(

@@ -95,7 +95,7 @@ class SearchDirectory(OwnedDirectory):
         return RunDirectory(self.path / "trials" / str(number))
 
     def questions(self, number: int | None) -> Path:
-        """Scratch space, in which a trial asks whether to go on."""
+        """Scratch space, in which a trial asks whether it is pruned."""
         return self.path / "questions" / str(number)
 
     def _remove_leftovers(self) -> None:

@@ -1,4 +1,4 @@
-"""Decides whether a search makes sense, and whether it may go on with the one in its directory."""
+"""Decides whether a search makes sense, and whether it may resume the one in its directory."""
 
 import dataclasses
 from typing import Any
@@ -81,7 +81,7 @@ def record_to_resume(directory: SearchDirectory, request: Request) -> SearchReco
     new = {**_fixed_values(request.config), "seed": request.seed_as_given(record.drawn_seed)}
     changes = differences(_fixed_values(directory.read_config()), new)
     admission.refuse(directory, "another config", changes)
-    if not record.has_succeeded:  # The cause of the failures may have been mended.
+    if not record.has_succeeded:  # The cause of the failures may have been fixed.
         for trial in record.trials:
             run = directory.trial(trial.number)
             if (ended := run.find_record()) and ended.state == states.COMPLETED:  # It diverged.

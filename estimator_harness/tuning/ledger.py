@@ -115,7 +115,7 @@ class Ledger:
             )
         if not self.record.has_succeeded:
             raise RunError(
-                f"The first {len(trials)} trials all failed, so the search has stopped. Mend the "
+                f"The first {len(trials)} trials all failed, so the search has stopped. Fix the "
                 "cause, and run it again. If their values are the cause, narrow the ranges or have "
                 f"the model raise eh.InvalidHP. Trial {trials[0].number} ({trials[0].describe()}):"
                 f"\n{trials[0].error}"

@@ -48,7 +48,7 @@ class Slot:
         except (EOFError, OSError):
             raise RunError(
                 f"The process that starts the trials has died. Its log is {self._log}. "
-                "Run the same command to go on."
+                "Run the same command to resume."
             ) from None
 
     def close(self) -> None:

@@ -63,7 +63,7 @@ def test_digits_beats_a_poor_default_and_its_best_config_repeats_it(tmp_path, mo
     assert command("export", search.run_dir, "--output=served") == 0
     assert list(Path("served/digits").glob("*/saved_model.pb"))
     assert command("train", "digits", f"--run_dir={search.run_dir}") == 2
-    assert "`search` goes on with it" in capsys.readouterr().err
+    assert "`search` resumes it" in capsys.readouterr().err
 
 
 @pytest.mark.any_stack
@@ -246,4 +246,4 @@ def test_refusals_come_before_any_work(run_dir, capsys):
         == 0
     )
     assert command("search", BOWL, f"--run_dir={run_dir}", *sets(ASHA)) == 2
-    assert "`train` goes on with it" in capsys.readouterr().err
+    assert "`train` resumes it" in capsys.readouterr().err
