@@ -230,8 +230,9 @@ def test_a_run_hook_saves_and_restores_its_state(run_dir):
 def test_rows_after_the_checkpoint_appear_once(tmp_path):
     config = {"max_steps": 30, "validate_every": 4, "checkpoint_every": 10, "keep_best": 0}
     straight = eh.train(trial_of(), config, run_dir=tmp_path / "straight")
+    crash = type("Crash", (AtStep, eh.RunHook), {})(18, lambda _: 1 / 0)  # Which saves nothing.
     with pytest.raises(ZeroDivisionError):
-        eh.train(trial_of(hooks=[AtStep(18, lambda _: 1 / 0)]), config, run_dir=tmp_path / "run")
+        eh.train(trial_of(hooks=[crash]), config, run_dir=tmp_path / "run")
     for path in (tmp_path / "run/metrics.jsonl", *(tmp_path / "run").rglob("events.out.*")):
         path.write_bytes(path.read_bytes()[:-3])  # Torn, as by a crash.
     run = eh.train(trial_of(), config, run_dir=tmp_path / "run")
