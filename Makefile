@@ -5,8 +5,9 @@ PYTHON ?= python3
 VENV := $(if $(filter legacy,$(STACK)),.venv-legacy,.venv)
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadgroup
 
-.PHONY: quickstart test lint horovod soak two-hosts bazel-test test-matrix bench bench-search bench-tables baselines
+.PHONY: quickstart test test-fast test-slow lint horovod soak two-hosts bazel-test test-matrix bench bench-search bench-tables baselines
 
 quickstart: $(READY)
 	$(BIN)/estimator-harness train digits
@@ -14,7 +15,13 @@ quickstart: $(READY)
 test: $(READY)
 	@$(MAKE) --no-print-directory horovod || { [ -z "$$CI" ] && \
 		echo "Horovod could not be built, so the tests of many workers are skipped."; }
-	$(BIN)/pytest -q -n 2 --dist worksteal $(TESTS)
+	$(PYTEST) -m 'not slow' $(TESTS)
+
+test-fast: $(READY)
+	$(PYTEST) tests/loop tests/config tests/test_layout.py
+
+test-slow: horovod
+	$(PYTEST) -m slow $(TESTS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -12,6 +12,13 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("horovod"):  # One job at a time, and one start of each pool.
+            item.add_marker(pytest.mark.xdist_group("horovod"))
+
+
 def pytest_collection_finish():
     gc.freeze()  # Or each collection would walk all that TensorFlow's import has made.
 

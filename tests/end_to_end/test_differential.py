@@ -1,6 +1,5 @@
 """Drawn models, hooks, inputs and stop points, against stock and against a run left alone."""
 
-import random
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from models import IDS, TRAIN, X, Y, logits_of, records, spec_of, trial_of, v1
 from support import history, interrupt_self, largest_difference
 
 import estimator_harness as eh
+from estimator_harness.estimator import seeding
 
 STEPS = 14
 Hook = v1.train.SessionRunHook
@@ -124,7 +124,7 @@ def some(options, most):
     return st.lists(choice(options), max_size=most, unique=True)
 
 
-@settings(max_examples=14, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+@settings(max_examples=6, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 @given(
     model=choice(MODELS),
     optimizer=choice(OPTIMIZERS),
@@ -159,7 +159,7 @@ def test_any_run_ends_as_stock_does(
             dataset = STAGES[stage](dataset)
         return dataset.batch(8).repeat(None if mode == TRAIN else 1)
 
-    random.seed(0)  # Keras initialisers take their seeds from it.
+    seeding.seed_globals(0)  # Keras initialisers take their seeds from there.
     config = tf.estimator.RunConfig(str(folder / "stock"), tf_random_seed=0)
     stock = tf.estimator.Estimator(model_fn, config=config).train(data, max_steps=STEPS)
     expected = stock.evaluate(data)

@@ -1,6 +1,5 @@
 """What works under train_and_evaluate works unedited, and reaches the same weights."""
 
-import random
 
 import numpy as np
 import pytest
@@ -9,6 +8,7 @@ from models import IDS, TRAIN, X, Y, batches, logits_of, model_fn, records, spec
 from support import largest_difference
 
 import estimator_harness as eh
+from estimator_harness.estimator import seeding
 
 columns = tf.feature_column
 STEPS = 30
@@ -170,7 +170,7 @@ CASES = {
 def test_same_weights_and_metrics_as_stock(case, tmp_path):
     make, train_input, validation_input = CASES[case]
     stock = make(tf.estimator.RunConfig(str(tmp_path / "stock"), tf_random_seed=0))
-    random.seed(0)  # Keras initialisers take their seeds from it.
+    seeding.seed_globals(0)  # Keras initialisers take their seeds from there.
     expected, _ = tf.estimator.train_and_evaluate(
         stock,
         tf.estimator.TrainSpec(train_input, STEPS),

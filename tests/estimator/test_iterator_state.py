@@ -19,6 +19,7 @@ from estimator_harness.api.setup import InputCall
 from estimator_harness.cluster.collective import OneWorker
 from estimator_harness.compat import datasets, internals
 from estimator_harness.config.schema import Config
+from estimator_harness.determined.estimator import _v1_behavior as v1_behavior
 from estimator_harness.estimator import iterator_state
 from estimator_harness.estimator.inputs import ModelInput
 from estimator_harness.estimator.iterator_state import TRUSTED_DATASETS, IteratorState
@@ -93,7 +94,7 @@ def test_a_trusted_pipeline_restores_at_every_position(name):
     with internals.op_determinism(True):
         current = Input(EXACT[name])
         current.assert_restores_at_every_position()
-        with eh.determined.estimator.EstimatorTrial._process_settings():
+        with v1_behavior():
             old = Input(EXACT[name])
             if fingerprint(old.ops) != fingerprint(current.ops):
                 old.assert_restores_at_every_position()
@@ -130,9 +131,7 @@ REPLAYED = {
 }
 
 
-@pytest.mark.parametrize(
-    "behavior", [contextlib.nullcontext, eh.determined.estimator.EstimatorTrial._process_settings]
-)
+@pytest.mark.parametrize("behavior", [contextlib.nullcontext, v1_behavior])
 def test_other_pipelines_neither_give_nor_take_a_state(behavior):
     for name, make in REPLAYED.items():
         with behavior():

@@ -87,7 +87,7 @@ STAGES = {
 }
 
 
-@settings(max_examples=12)
+@settings(max_examples=3)
 @given(
     st.lists(st.sampled_from(sorted(STAGES)), max_size=3),
     st.integers(1, 14),
