@@ -146,7 +146,7 @@ def test_captures_leak_no_descriptor_and_an_old_stream_still_leads_to_the_screen
     before = len(os.listdir("/dev/fd"))
     for _ in range(3):
         with signals.handled(), logs.capture() as log:
-            log.move_to(tmp_path / "log")
+            log.move_to((tmp_path / "log").open("ab"))
             held.write("late\n")
     assert len(os.listdir("/dev/fd")) <= before
     assert (capfd.readouterr().err, (tmp_path / "log").read_text()) == ("late\n" * 3, "")

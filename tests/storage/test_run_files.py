@@ -15,10 +15,10 @@ from support import COMMAND, TESTS, command, largest_difference, run_process, we
 
 import estimator_harness as eh
 from estimator_harness import scratch
+from estimator_harness.commands import evaluate, export
 from estimator_harness.compat.errors import determinism_refusal
 from estimator_harness.errors import DiskFull
 from estimator_harness.loop.state import RunState
-from estimator_harness.runs import run as run_job
 from estimator_harness.storage import checkpoints, files
 from estimator_harness.storage.directory import RunDirectory
 from estimator_harness.storage.search import SearchDirectory
@@ -197,14 +197,14 @@ def test_a_pin_chooses_again_and_then_outlasts_pruning(can_link, run_dir, monkey
 @pytest.mark.any_stack
 def test_status_follows_a_run_that_prunes_while_it_reads(run_dir, monkeypatch):
     directory = RunDirectory(shutil.copytree(TESTS / "released/format-1", run_dir))
-    stock = checkpoints.CheckpointStore.progress
+    stock = checkpoints.CheckpointStore.state
 
-    def progress(store, step):
+    def state(store, step):
         if step == 7:
             rotate(directory)
         return stock(store, step)
 
-    monkeypatch.setattr(checkpoints.CheckpointStore, "progress", progress)
+    monkeypatch.setattr(checkpoints.CheckpointStore, "state", state)
     run = eh.load_run(run_dir)
     assert (run.step, run.checkpoints) == (8, [8])
 
@@ -223,11 +223,11 @@ def test_a_reader_keeps_its_checkpoint_when_the_run_prunes_it(reader, tmp_path, 
     expected = weights(run)
     armed.append(True)
     if reader == "evaluate":
-        assert run_job.evaluate(directory, trial, "latest").metrics == run.metrics
+        assert evaluate.evaluate(directory, trial, "latest").metrics == run.metrics
     elif reader == "export":
         unfinished = tmp_path / "out/raw/temp-1700000000"
         unfinished.mkdir(parents=True)
-        folder = run_job.export(directory, trial, "best", tmp_path / "out")["raw"]
+        folder = export.export(directory, trial, "best", tmp_path / "out")["raw"]
         assert np.array_equal(weights(folder / "variables/variables")["out"], expected["out"])
         assert not unfinished.exists()
     elif reader == "estimator":
