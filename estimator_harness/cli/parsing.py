@@ -1,4 +1,7 @@
-"""Reads a command's arguments with absl, on flags that no other module can see."""
+"""Reads a command's arguments with absl, on flags that no other module can see.
+
+absl's `argparse_flags` can't do this job: it refuses `--json=false` and `-run_dir=DIR`.
+"""
 
 import dataclasses
 import difflib

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from estimator_harness.config import sources
+from estimator_harness.config import sources, text
 from estimator_harness.config.schema import Config
 from estimator_harness.errors import RunError, UsageError
 
@@ -21,7 +21,7 @@ _SEARCH_KEYS = ("threads", "search", "determined")
 
 def read(path: Path) -> Config:
     try:
-        values = sources.read(path)
+        values = text.read_file(path, is_limited=False)  # It has its aliases written out.
     except UsageError as error:
         raise _damaged(path, str(error).rstrip(".")) from None
     if not values:

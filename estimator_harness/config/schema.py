@@ -1,11 +1,12 @@
-"""The config's keys, their defaults and what each accepts."""
+"""The config's keys, their defaults and what each accepts. docs/config.md describes them."""
 
-import contextlib
 import dataclasses
-import math
 import re
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from estimator_harness.config import ranges
 from estimator_harness.errors import UsageError, suggest
@@ -15,155 +16,134 @@ MAX_COUNT = 2**53
 MAX_WORKERS = 4096
 MAX_TRIALS = 10_000
 
-
-class _Expected(Exception):
-    """Carries what a key accepts to the place that knows the key's name."""
-
-
-def _key(default: Any, parse: Callable[[Any], Any], *, fixed: bool = False) -> Any:
-    """Declares a key. A `fixed` one shapes the result, and can't change once a run has begun."""
-    metadata = {"parse": parse, "fixed": fixed, "optional": default is None}
-    if callable(default):
-        return dataclasses.field(default_factory=default, metadata=metadata)
-    return dataclasses.field(default=default, metadata=metadata)
+# These shape the result, and can't change once a run has begun.
+FIXED_KEYS = (
+    *("hyperparameters", "data", "seed", "deterministic", "metric", "mode"),
+    *("gradient_compression", "precision", "loss_scale", "graph_rewrite", "threads"),
+)
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
+def _expecting(description: str) -> pydantic.WrapValidator:
+    """Puts what a key accepts in place of pydantic's messages, of which a union has several."""
+
+    def validate(value: Any, handler: Any) -> Any:
+        try:
+            return handler(value)
+        except pydantic.ValidationError as error:
+            limit = error.errors()[0].get("ctx", {}).get("le")
+            raise ValueError(
+                f"{description} and at most {limit}" if limit else description
+            ) from None
+
+    return pydantic.WrapValidator(validate)
 
 
-def _integer(low: int, high: int = MAX_COUNT) -> Callable[[Any], int]:
-    def parse(value: Any) -> int:
-        if _is_number(value) and low <= value <= high and value == int(value):
-            return int(value)
-        too_high = _is_number(value) and value > high
-        bounds = f"from {low} to {high}" if too_high else f"of at least {low}"
-        raise _Expected(f"a whole number {bounds}")
-
-    return parse
-
-
-def _seconds(value: Any) -> float:
-    if _is_number(value) and 0 < value < MAX_COUNT:
-        return value
-    raise _Expected("a number of seconds above 0")
+def _whole(low: int, high: int = MAX_COUNT) -> pydantic.GetPydanticSchema:
+    """Takes `1e3` too, but no boolean and no text."""
+    checked = Annotated[
+        int,
+        Field(strict=True, ge=low, le=high),
+        BeforeValidator(lambda n: int(n) if isinstance(n, float) and n.is_integer() else n),
+        _expecting(f"a whole number of at least {low}"),
+    ]
+    return pydantic.GetPydanticSchema(lambda _, handler: handler.generate_schema(checked))
 
 
-def _non_negative(value: Any) -> float:
-    if _is_number(value) and 0 <= value < math.inf:
-        return value
-    raise _Expected("a number of at least 0")
+def _in_order(steps: list[int]) -> list[int]:
+    first, last = steps
+    if first > last:
+        raise ValueError
+    return steps
 
 
-def _loss_scale(value: Any) -> str | float:
-    if value == "dynamic" or (_is_number(value) and 0 < value < math.inf):
-        return value
-    raise _Expected("'dynamic' or a number above 0")
+def _with_slots(hosts: Any) -> str:
+    if not isinstance(hosts, str | list):
+        raise ValueError
+    entries = [
+        str(each).strip() for each in (hosts.split(",") if isinstance(hosts, str) else hosts)
+    ]
+    pattern = r"\w[\w.-]*(:[1-9]\d{0,3})?"
+    if not entries or not all(re.fullmatch(pattern, entry, re.ASCII) for entry in entries):
+        raise ValueError
+    return ",".join(entry if ":" in entry else f"{entry}:1" for entry in entries)
 
 
-def _step_range(value: Any) -> list[int]:
-    with contextlib.suppress(_Expected, TypeError, ValueError):
-        first, last = map(_integer(1), value)
-        if first <= last:
-            return [first, last]
-    raise _Expected("a first and a last step, such as [100, 110]")
+_EMPTY_IF_NULL = BeforeValidator(lambda value: {} if value is None else value)
+
+_Number = pydantic.StrictInt | Annotated[pydantic.StrictFloat, Field(allow_inf_nan=False)]
+_Seconds = Annotated[_Number, Field(gt=0, lt=MAX_COUNT), _expecting("a number of seconds above 0")]
+_Margin = Annotated[_Number, Field(ge=0), _expecting("a number of at least 0")]
+_LossScale = Annotated[
+    Literal["dynamic"] | Annotated[_Number, Field(gt=0)],
+    _expecting("'dynamic' or a number above 0"),
+]
+_Count = Annotated[int, _whole(1)]
+_Boolean = Annotated[pydantic.StrictBool, _expecting("true or false")]
+_Text = Annotated[pydantic.StrictStr, Field(min_length=1), _expecting("some text")]
+_Mapping = Annotated[dict[Any, Any], _EMPTY_IF_NULL, _expecting("a mapping of names to values")]
+_Steps = Annotated[
+    list[_Count],
+    AfterValidator(_in_order),
+    _expecting("a first and a last step, such as [100, 110]"),
+]
+_Hosts = Annotated[
+    str,
+    BeforeValidator(_with_slots),
+    _expecting("hosts with their numbers of workers, such as 'node1:2,node2:2'"),
+]
+_NO_OTHER_KEYS = pydantic.ConfigDict(extra="forbid")
 
 
-def _boolean(value: Any) -> bool:
-    if isinstance(value, bool):
-        return value
-    raise _Expected("true or false")
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, str) and value:
-        return value
-    raise _Expected("some text")
-
-
-def _one_of(*choices: str) -> Callable[[Any], str]:
-    def parse(value: Any) -> str:
-        if value in choices:
-            return value
-        raise _Expected(f"one of {', '.join(choices)}")
-
-    return parse
-
-
-def _mapping(value: Any) -> dict[Any, Any]:
-    if value is None or isinstance(value, dict):
-        return value or {}
-    raise _Expected("a mapping of names to values")
-
-
-def _hosts(value: Any) -> str:
-    entries = value.split(",") if isinstance(value, str) else value
-    if isinstance(entries, list) and entries:
-        entries = [str(entry).strip() for entry in entries]
-        if all(re.fullmatch(r"\w[\w.-]*(:[1-9]\d{0,3})?", entry, re.ASCII) for entry in entries):
-            return ",".join(entry if ":" in entry else f"{entry}:1" for entry in entries)
-    raise _Expected("hosts with their numbers of workers, such as 'node1:2,node2:2'")
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@pydantic.dataclasses.dataclass(frozen=True, kw_only=True, config=_NO_OTHER_KEYS)
 class EarlyStopping:
-    patience: int | None = _key(None, _integer(1))
-    min_delta: float = _key(0, _non_negative)
+    patience: _Count | None = None
+    min_delta: _Margin = 0
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@pydantic.dataclasses.dataclass(frozen=True, kw_only=True, config=_NO_OTHER_KEYS)
 class Search:
-    method: str = _key("asha", _one_of("grid", "random", "tpe", "asha"))
-    max_trials: int = _key(16, _integer(1, MAX_TRIALS))
-    parallel: int = _key(1, _integer(1, MAX_WORKERS))
-    reduction_factor: int = _key(3, _integer(2))
-    min_steps: int | None = _key(None, _integer(1))
+    method: Literal["grid", "random", "tpe", "asha"] = "asha"
+    max_trials: Annotated[int, _whole(1, MAX_TRIALS)] = 16
+    parallel: Annotated[int, _whole(1, MAX_WORKERS)] = 1
+    reduction_factor: Annotated[int, _whole(2)] = 3
+    min_steps: _Count | None = None
 
 
 SECTIONS = {"early_stopping": EarlyStopping, "search": Search}
 
 
-def _section(name: str) -> Any:
-    cls = SECTIONS[name]
-    return _key(cls, lambda value: _build(cls, _mapping(value), f"{name}."))
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@pydantic.dataclasses.dataclass(frozen=True, kw_only=True, config=_NO_OTHER_KEYS)
 class Config:
-    """A resolved config. docs/config.md describes each key."""
-
-    hyperparameters: dict[Any, Any] = _key(dict, _mapping, fixed=True)
-    data: dict[Any, Any] = _key(dict, _mapping, fixed=True)
-    seed: int = _key(0, _integer(0, MAX_SEED), fixed=True)
-    deterministic: bool = _key(True, _boolean, fixed=True)
-    max_steps: int | None = _key(None, _integer(1))
-    validate_every: int | None = _key(None, _integer(1))
-    validation_steps: int | None = _key(None, _integer(1))
-    input_resume: str = _key("auto", _one_of("auto", "state", "replay"))
-    checkpoint_every: int | None = _key(None, _integer(1))
-    checkpoint_every_secs: float | None = dataclasses.field(
-        default=600, metadata={"parse": _seconds, "fixed": False, "optional": True}
-    )
-    metric: str = _key("loss", _text, fixed=True)
-    mode: str = _key("min", _one_of("min", "max"), fixed=True)
-    keep_latest: int = _key(2, _integer(1))
-    keep_best: int = _key(1, _integer(0))
-    early_stopping: EarlyStopping = _section("early_stopping")
-    warm_start: str | None = _key(None, _text)
-    workers: int = _key(1, _integer(1, MAX_WORKERS))
-    hosts: str | None = _key(None, _hosts)
-    max_restarts: int = _key(3, _integer(0))
-    worker_timeout_secs: float = _key(600, _seconds)
-    accumulate_steps: int = _key(1, _integer(1))
-    gradient_compression: bool = _key(False, _boolean, fixed=True)
-    precision: str = _key("float32", _one_of("float32", "float16", "bfloat16"), fixed=True)
-    loss_scale: str | float = _key("dynamic", _loss_scale, fixed=True)
-    graph_rewrite: bool = _key(False, _boolean, fixed=True)
-    threads: int | None = _key(None, _integer(1, MAX_WORKERS), fixed=True)
-    profile_steps: list[int] | None = _key(None, _step_range)
-    search: Search = _section("search")
+    hyperparameters: _Mapping = dataclasses.field(default_factory=dict)
+    data: _Mapping = dataclasses.field(default_factory=dict)
+    seed: Annotated[int, _whole(0, MAX_SEED)] = 0
+    deterministic: _Boolean = True
+    max_steps: _Count | None = None
+    validate_every: _Count | None = None
+    validation_steps: _Count | None = None
+    input_resume: Literal["auto", "state", "replay"] = "auto"
+    checkpoint_every: _Count | None = None
+    checkpoint_every_secs: _Seconds | None = 600
+    metric: _Text = "loss"
+    mode: Literal["min", "max"] = "min"
+    keep_latest: _Count = 2
+    keep_best: Annotated[int, _whole(0)] = 1
+    early_stopping: Annotated[EarlyStopping, _EMPTY_IF_NULL] = EarlyStopping()
+    warm_start: _Text | None = None
+    workers: Annotated[int, _whole(1, MAX_WORKERS)] = 1
+    hosts: _Hosts | None = None
+    max_restarts: Annotated[int, _whole(0)] = 3
+    worker_timeout_secs: _Seconds = 600
+    accumulate_steps: _Count = 1
+    gradient_compression: _Boolean = False
+    precision: Literal["float32", "float16", "bfloat16"] = "float32"
+    loss_scale: _LossScale = "dynamic"
+    graph_rewrite: _Boolean = False
+    threads: Annotated[int, _whole(1, MAX_WORKERS)] | None = None
+    profile_steps: _Steps | None = None
+    search: Annotated[Search, _EMPTY_IF_NULL] = Search()
     # Last, so that a recorded config that is cut short lacks it.
-    determined: dict[Any, Any] = _key(dict, _mapping)
+    determined: _Mapping = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.early_stopping.patience and not self.validate_every:
@@ -188,16 +168,18 @@ class Config:
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> "Config":
         if values.get("hosts") and "workers" not in values:
-            hosts = _build(cls, {"hosts": values["hosts"]}).hosts
+            hosts = _validated(cls, {"hosts": values["hosts"]}).hosts
             values = {**values, "workers": host_slots(hosts)}
-        return _build(cls, values)
+        return _validated(cls, values)
+
+    def replace(self, **changes: Any) -> "Config":
+        return _validated(Config, {**vars(self), **changes})
 
     def to_mapping(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
     def fixed_values(self) -> dict[str, Any]:
-        fields = dataclasses.fields(self)
-        return {each.name: getattr(self, each.name) for each in fields if each.metadata["fixed"]}
+        return {name: getattr(self, name) for name in FIXED_KEYS}
 
     @property
     def best_end(self) -> str:
@@ -210,7 +192,7 @@ class Config:
                 "Set 'hyperparameters.global_batch_size'."
             )
         value = self.hyperparameters["global_batch_size"]
-        return _parse("hyperparameters.global_batch_size", _integer(1), value)
+        return _validated(_Count, value, "hyperparameters", "global_batch_size")
 
     def per_slot_batch_size(self) -> int:
         size, shares = self.global_batch_size(), self.workers * self.accumulate_steps
@@ -227,23 +209,25 @@ def host_slots(hosts: str) -> int:
     return sum(int(entry.partition(":")[2]) for entry in hosts.split(","))
 
 
-def _build(cls: type, values: Mapping[Any, Any], prefix: str = "") -> Any:
-    fields = {field.name: field.metadata for field in dataclasses.fields(cls)}
-    parsed = {}
-    for name, value in values.items():
-        if name not in fields:
-            raise UsageError(f"Unknown config key '{prefix}{name}'.{_hint(f'{prefix}{name}')}")
-        unset = value is None and fields[name]["optional"]
-        parsed[name] = None if unset else _parse(prefix + name, fields[name]["parse"], value)
-    return cls(**parsed)
-
-
-def _parse(key: str, parse: Callable[[Any], Any], value: Any) -> Any:
+def _validated(kind: Any, value: Any, *place: str) -> Any:
     try:
-        return parse(value)
-    except _Expected as expected:
-        shown = "empty" if value is None else f"{value!r:.80}"
-        raise UsageError(f"Config key '{key}' must be {expected}, but is {shown}.") from None
+        return pydantic.TypeAdapter(kind).validate_python(value)
+    except pydantic.ValidationError as errors:
+        raise _refusal(errors.errors()[0], place) from None
+
+
+def _refusal(error: Mapping[str, Any], place: tuple[str, ...]) -> UsageError:
+    key, context = ".".join(map(str, (*place, *error["loc"]))), error.get("ctx", {})
+    if isinstance(context.get("error"), UsageError):
+        return context["error"]
+    if error["type"] in ("unexpected_keyword_argument", "invalid_key"):
+        return UsageError(f"Unknown config key '{key}'.{_hint(key)}")
+    if error["type"] == "literal_error":
+        expected = "one of " + ", ".join(re.findall(r"'(\w+)'", context["expected"]))
+    else:
+        expected = context.get("error", "a mapping of names to values")
+    shown = "empty" if error["input"] is None else f"{error['input']!r:.80}"
+    return UsageError(f"Config key '{key}' must be {expected}, but is {shown}.")
 
 
 def _hint(key: str) -> str:

@@ -8,11 +8,9 @@ from typing import Any
 
 from estimator_harness.config import ranges, text
 from estimator_harness.config.determined import experiment
+from estimator_harness.config.limits import MAX_DEPTH, Size
 from estimator_harness.config.schema import Config
 from estimator_harness.errors import UsageError
-
-MAX_DEPTH = 32
-MAX_VALUES = 200_000
 
 Source = Mapping[str, Any] | str | os.PathLike[str]
 
@@ -35,7 +33,7 @@ def read(source: Source | None) -> dict[Any, Any]:
         source = text.read_file(Path(source).expanduser())
     elif not isinstance(source, Mapping | None):
         raise UsageError(f"The config must be a mapping or a path, not {source!r:.80}.")
-    return _plain(source or {}, (), iter(range(MAX_VALUES)))
+    return _plain(source or {}, (), Size())
 
 
 def merge(sources: Iterable[Source | None]) -> Merged:
@@ -121,21 +119,20 @@ def _replaces(earlier: Any, later: dict[Any, Any]) -> bool:
     return ranges.is_range(later) or (ranges.is_range(earlier) and not is_part)
 
 
-def _plain(value: Any, path: tuple[Any, ...], budget: Iterator[int]) -> Any:
+def _plain(value: Any, path: tuple[Any, ...], size: Size) -> Any:
     """Copies a value as the plain types that a run can record, within the limits."""
     if len(path) > MAX_DEPTH:
         raise UsageError(f"Config key '{path[0]}' is nested more than {MAX_DEPTH} levels deep.")
-    if next(budget, None) is None:
-        raise UsageError(f"The config has more than {MAX_VALUES:,} values, aliases expanded.")
+    size.add(1, sum(len(each) for each in (value, *path[-1:]) if isinstance(each, str)))
     if hasattr(value, "dtype") and hasattr(value, "tolist"):  # NumPy
         value = value.tolist()
     if isinstance(value, Mapping):
         for key in value:
             if type(key) not in (str, int, float, bool):
                 raise UsageError(f"Config keys must be text or numbers, but one is {key!r:.80}.")
-        return {key: _plain(item, (*path, key), budget) for key, item in value.items()}
+        return {key: _plain(item, (*path, key), size) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item, (*path, index), budget) for index, item in enumerate(value)]
+        return [_plain(item, (*path, index), size) for index, item in enumerate(value)]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if value is None or type(value) in (bool, int, float, str):

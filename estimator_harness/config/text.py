@@ -1,92 +1,45 @@
-"""YAML and JSON text to plain values, and back.
+"""YAML and JSON text to plain values, and back."""
 
-Numbers follow YAML 1.2, where PyYAML's 1.1 would surprise: `1e-3` is a number, `010` is ten,
-and `12:30` and dates stay text.
-"""
-
+import io
 import json
-import re
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.reader import ReaderError
 
+from estimator_harness.config import limits, yaml_dialect
 from estimator_harness.errors import UsageError
 
-MAX_FILE_BYTES = 2**20
 
-_TAG = "tag:yaml.org,2002:"
-_INTEGER = re.compile(r"^[-+]?(?:[0-9][0-9_]*|0x[0-9a-fA-F]+)$")
-_FLOAT = re.compile(
-    r"^(?:[-+]?(?:[0-9][0-9_]*\.?[0-9_]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
-    r"|[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN))$"
-)
-
-
-class _Loader(yaml.SafeLoader):
-    def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        # Before `<<` merges, whose keys may be overridden. A mapping is flattened again each
-        # time that it is merged, so what it has merged is made unique below.
-        first_lines: dict[Any, int] = {}
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if (key.tag, key.value) in first_lines:
-                    problem = (
-                        f"the key '{key.value}' is already set on line "
-                        f"{first_lines[key.tag, key.value]}; keep one of the two"
-                    )
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                first_lines[key.tag, key.value] = key.start_mark.line + 1
-        super().flatten_mapping(node)
-        node.value = list({(key.tag, str(key.value)): (key, v) for key, v in node.value}.values())
-
-
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-
-def _construct_integer(loader: _Loader, node: Any) -> int:
-    digits = loader.construct_scalar(node).replace("_", "")
-    return int(digits, 16 if "x" in digits else 10)
-
-
-def _refuse_tag(loader: _Loader, node: Any) -> None:
-    problem = f"the tag '{node.tag.replace(_TAG, '!!')}' is not allowed; write a plain value"
-    raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
-
-
-_Loader.yaml_implicit_resolvers = {
-    first: [each for each in resolvers if each[0].removeprefix(_TAG) in ("bool", "null", "merge")]
-    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-}
-for _each in (_Loader, _Dumper):
-    _each.add_implicit_resolver(_TAG + "int", _INTEGER, list("-+0123456789"))
-    _each.add_implicit_resolver(_TAG + "float", _FLOAT, list("-+0123456789."))
-_Loader.add_constructor(_TAG + "int", _construct_integer)
-_Loader.add_constructor(None, _refuse_tag)
-
-
-def dump(value: Any) -> str:
-    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=False)
+def dump(value: Any, *, allow_unicode: bool = False) -> str:
+    text = io.StringIO()
+    yaml_dialect.writer(allow_unicode=allow_unicode).dump(value, text)
+    return text.getvalue()
 
 
 def parse_yaml(text: str | bytes, source: str) -> Any:
     try:
-        return yaml.load(text, Loader=_Loader)
-    except yaml.MarkedYAMLError as error:
+        return yaml_dialect.reader().load(text)
+    except UsageError:
+        raise
+    except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = ", ".join(filter(None, (error.context, error.problem)))
         if "'\\t'" in problem:
             problem = "YAML does not allow a tab here; use spaces"
         raise UsageError(f"{source}{line}: {problem}.") from None
-    except yaml.reader.ReaderError as error:
+    except ReaderError as error:
         raise UsageError(
             f"{source} is not UTF-8 text ({error.reason}). Save it as UTF-8."
         ) from None
     except RecursionError:
         raise UsageError(f"{source} is nested too deeply.") from None
-    except (ValueError, KeyError) as error:  # An explicit tag on a value of another kind.
+    except (
+        ValueError,
+        KeyError,
+        IndexError,
+    ) as error:  # An explicit tag on a value of another kind.
         raise UsageError(f"{source} has a value that can't be read: {error}.") from None
 
 
@@ -111,13 +64,13 @@ def _parse_json(text: bytes, source: str) -> Any:
         raise UsageError(f"{source} is nested too deeply.") from None
 
 
-def read_file(path: Path) -> dict[Any, Any]:
+def read_file(path: Path, *, is_limited: bool = True) -> dict[Any, Any]:
     try:
         with path.open("rb") as file:
-            text = file.read(MAX_FILE_BYTES + 1)
+            text = file.read(limits.MAX_FILE_BYTES + 1 if is_limited else -1)
     except OSError as error:
         raise UsageError(f"Can't read the config file {path}: {error.strerror}.") from None
-    if len(text) > MAX_FILE_BYTES:
+    if is_limited and len(text) > limits.MAX_FILE_BYTES:
         raise UsageError(
             f"{path} is larger than 1 MiB, the limit for a config. Keep large values in a file "
             "of their own, and put its path under 'data'."

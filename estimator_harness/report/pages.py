@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import yaml
 
-from estimator_harness.config import ranges
+from estimator_harness.config import ranges, text
 from estimator_harness.config.schema import Config
 from estimator_harness.report import charts, curves
 from estimator_harness.storage import files, metrics, search
@@ -97,7 +96,7 @@ def _render(template: str, status: Status, config: Config, **values: Any) -> str
         run=status,
         title=Path(status.run_dir).name,
         config=config,
-        config_text=yaml.safe_dump(config.to_mapping(), sort_keys=False, allow_unicode=True),
+        config_text=text.dump(config.to_mapping(), allow_unicode=True),
         written=datetime.datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
         **values,
     )

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import estimator_harness as eh
-from estimator_harness.config import sources, text
+from estimator_harness.config import recorded, sources, text
 from estimator_harness.config.schema import Config
 from estimator_harness.loop.schedule import Schedule
 
@@ -50,6 +50,22 @@ def test_files_as_people_save_them(name, content, save, tmp_path):
             + "".join(f"  a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(28)),
             "more than 200,000 values",
         ),
+        (
+            "data:\n  m0: &m0 {k: 1}\n"
+            + "".join(f"  m{i + 1}: &m{i + 1} {{<<: *m{i}, k{i}: 1}}\n" for i in range(20_000)),
+            "more than 200,000 values",
+        ),
+        (f"data: {{a: &a {'x' * 10**5}, b: [{'*a,' * 10**5}]}}", "4,194,304 characters"),
+        ("data: {<<: {a: 1}, b: 1, b: 2}", "the key 'b' is already set"),
+        ("data: {[a]: 1}", "a key must be text or a number"),
+        ("workers: 5000", "at least 1 and at most 4096, but is 5000"),
+        ("search: 3", "'search' must be a mapping"),
+        ("search: {parallel: 1.5}", "'search.parallel' must be a whole number"),
+        ("checkpoint_every_secs: .inf", "must be a number of seconds above 0"),
+        ("loss_scale: 0", "'dynamic' or a number above 0, but is 0"),
+        ("profile_steps: [5, 3]", "a first and a last step"),
+        ("hyperparameters: {global_batch_size: a}", "'hyperparameters.global_batch_size' must"),
+        ("3: 4", "Unknown config key '3'"),
     ],
     ids=lambda value: value[:20],
 )
@@ -57,6 +73,34 @@ def test_a_wrong_config_gets_its_cause(content, message, tmp_path):
     (tmp_path / "a.yaml").write_text(content)
     with pytest.raises(eh.UsageError, match=message):
         sources.resolve([tmp_path / "a.yaml"])
+
+
+def test_scalars_and_merge_keys_read_as_documented():
+    words = "[010, 1_000, 0x1f, 1e-3, -.5, no, On, y, ~, 12:30, 2020-01-01, 0o7, '1']"
+    expected = [
+        10,
+        1000,
+        31,
+        0.001,
+        -0.5,
+        False,
+        True,
+        "y",
+        None,
+        "12:30",
+        "2020-01-01",
+        "0o7",
+        "1",
+    ]
+    assert repr(text.parse_yaml(words, "test")) == repr(expected)
+    merged = text.parse_yaml("[&a {x: 1, y: 2}, &b {<<: *a, y: 3}, {<<: [*b, *a], z: 4}]", "test")
+    assert merged[1:] == [{"x": 1, "y": 3}, {"x": 1, "y": 3, "z": 4}]
+
+
+def test_a_config_that_grows_past_a_mebibyte_when_recorded_reads_back(tmp_path):
+    config = sources.resolve([{"data": {"words": ["x" * 1000] * 1100}}])
+    (tmp_path / "config.yaml").write_text(text.dump(config.to_mapping()))
+    assert recorded.read(tmp_path / "config.yaml") == config
 
 
 def test_later_sources_win_key_by_key():
