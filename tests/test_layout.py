@@ -82,7 +82,7 @@ FILE_CALL = re.compile(
 # These handle the user's files, or the process's own.
 OTHER_FILES = (
     *("cli/", "compat/", "config/", "loading/", "logs.py", "scratch.py", "signals.py"),
-    *("cluster/channel.py", "cluster/horovod_build.py", "tuning/slot_main.py"),
+    *("cluster/channel.py", "cluster/pipe.py", "cluster/horovod_build.py", "tuning/slot_main.py"),
     *("commands/exec.py", "commands/init.py", "commands/predict.py", "serving/row_files.py"),
     *("runs/config_warnings.py", "runs/request.py"),
     *(f"estimator/{name}.py" for name in ("file_cache", "inputs", "rebuild", "warm_start")),

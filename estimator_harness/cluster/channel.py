@@ -1,10 +1,6 @@
-"""A worker's line to the launcher: JSON lines over its standard input and output.
-
-The same line works through ssh, needs no port, and tells a worker when the launcher has died.
-"""
+"""A worker's pipe to the launcher, which is its standard input and output."""
 
 import contextlib
-import json
 import os
 import signal
 import socket
@@ -13,6 +9,7 @@ import time
 from typing import Any, NoReturn
 
 from estimator_harness.cluster import environment
+from estimator_harness.cluster.pipe import Parent, Pipe
 from estimator_harness.signals import StopSignal
 
 HEARTBEAT_SECS = 0.5
@@ -21,19 +18,18 @@ HEARTBEAT_SECS = 0.5
 class LauncherChannel:
     def __init__(self, stop: StopSignal) -> None:
         # Taken out of the reach of the user's code, whose prints go with the logs.
-        self._incoming = open(os.dup(0), "rb")  # noqa: SIM115
-        self._outgoing = open(os.dup(1), "wb")  # noqa: SIM115
+        self._pipe = Pipe(os.dup(0), os.dup(1))
         self._lock = threading.Lock()
         self._arrivals = 0
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
         os.dup2(2, 1)
-        opening = json.loads(self._incoming.readline())
+        opening = self._pipe.receive() or _die_with_children()
         self.payload: Any = opening["payload"]
         os.environ.update(opening["environment"])
         os.environ.setdefault("HOROVOD_GLOO_IFACE", _interface_to_launcher())
         environment.share_cores(int(os.environ["HOROVOD_LOCAL_SIZE"]))
-        threading.Thread(target=self._listen, args=[stop], daemon=True).start()
+        self.ask_search = Parent(self._pipe, stop, _die_with_children).ask_search
         threading.Thread(target=self._beat, daemon=True).start()
 
     def note_arrival(self) -> None:
@@ -42,21 +38,13 @@ class LauncherChannel:
             self._arrivals += 1
 
     def send(self, **message: Any) -> None:
-        with self._lock, contextlib.suppress(OSError):  # `_listen` deals with a dead launcher.
-            self._outgoing.write(
-                json.dumps({**message, "arrivals": self._arrivals}).encode() + b"\n"
-            )
-            self._outgoing.flush()
+        with self._lock:
+            self._pipe.send(**message, arrivals=self._arrivals)
 
     def _beat(self) -> None:
         while True:
             self.send()
             time.sleep(HEARTBEAT_SECS)
-
-    def _listen(self, stop: StopSignal) -> None:
-        for line in self._incoming:
-            stop.signal_number = json.loads(line)["signal"]
-        _die_with_children()
 
 
 def _die_with_children() -> NoReturn:

@@ -1,13 +1,14 @@
 """One worker, as the launcher sees it."""
 
 import contextlib
-import json
 import os
 import signal
 import subprocess
 import threading
 import time
 from typing import Any
+
+from estimator_harness.cluster.pipe import Pipe
 
 
 class WorkerProcess:
@@ -18,15 +19,15 @@ class WorkerProcess:
         self.arrivals = 0
         # The worker's last word: how its part of the job ended.
         self.outcome: dict[str, Any] | None = None
+        # What it waits for a search's verdict on.
+        self.question: list[Any] | None = None
         self._process = process
+        assert process.stdin is not None and process.stdout is not None
+        with process.stdin, process.stdout:
+            self._pipe = Pipe(os.dup(process.stdout.fileno()), os.dup(process.stdin.fileno()))
+        self.send = self._pipe.send
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
-
-    def send(self, **message: Any) -> None:
-        assert self._process.stdin is not None
-        with contextlib.suppress(OSError):  # Its death is seen in `exit_status`.
-            self._process.stdin.write(json.dumps(message).encode() + b"\n")
-            self._process.stdin.flush()
 
     def exit_status(self) -> int | None:
         status = self._process.poll()
@@ -35,20 +36,17 @@ class WorkerProcess:
         return status
 
     def close(self) -> None:
-        assert self._process.stdin is not None
-        with contextlib.suppress(OSError):
-            self._process.stdin.close()  # Which is what ends a worker on another host.
+        self._pipe.close_outgoing()  # Which is what ends a worker on another host.
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
 
     def _read(self) -> None:
-        assert self._process.stdout is not None
-        with self._process.stdout as lines:
-            for line in lines:
-                self.last_heard = time.monotonic()
-                with contextlib.suppress(ValueError, TypeError, KeyError):  # A login's banner.
-                    message = json.loads(line)
-                    if message["arrivals"] != self.arrivals:
-                        self.arrivals, self.last_arrived = message["arrivals"], self.last_heard
-                    self.outcome = message.get("outcome", self.outcome)
+        for message in self._pipe:
+            self.last_heard = time.monotonic()
+            if message.get("arrivals", self.arrivals) != self.arrivals:
+                self.arrivals, self.last_arrived = message["arrivals"], self.last_heard
+            if "question" in message:
+                self.question = message["question"]
+            self.outcome = message.get("outcome", self.outcome)
+        self._pipe.close_incoming()

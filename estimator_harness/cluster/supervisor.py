@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from estimator_harness.cluster.pipe import AskSearch
 from estimator_harness.cluster.process import WorkerProcess
 from estimator_harness.errors import (
     DiskFull,
@@ -43,7 +44,12 @@ def outcome_of(error: BaseException | None, *, is_peer_failure: bool = False) ->
 
 
 def supervise(
-    workers: list[WorkerProcess], stop: StopSignal, *, timeout_secs: float, logs: Path
+    workers: list[WorkerProcess],
+    stop: StopSignal,
+    *,
+    timeout_secs: float,
+    logs: Path,
+    ask_search: AskSearch | None,
 ) -> None:
     """Returns when all workers are done, and otherwise raises what went wrong first."""
     forwarded = False
@@ -53,6 +59,9 @@ def supervise(
             forwarded = True
             for worker in workers:
                 worker.send(signal=stop.signal_number)
+        if ask_search and (question := workers[0].question):
+            workers[0].question = None
+            workers[0].send(verdict=ask_search(*question))
         statuses = [worker.exit_status() for worker in workers]
         _raise_failure(workers, statuses)
         lost = next((each for each in workers if _kind(each) == "lost"), None)

@@ -38,8 +38,7 @@ def check(request: Request) -> TrialCheck:
     """Raises what `train` would."""
     found = ranges.find(request.config.hyperparameters) if request.has_ranges else []
     middles = {each.name: each.points(1)[0] for each in found}
-    config = dataclasses.replace(
-        request.config,
+    config = request.config.replace(
         hyperparameters=ranges.pin(request.config.hyperparameters, middles),
         early_stopping=EarlyStopping(),
         workers=1,
@@ -51,7 +50,7 @@ def check(request: Request) -> TrialCheck:
     with scratch.temporary_folder() as folder, logs.capture(to_screen=False) as log:
 
         def varied(name: str, **changes: Any) -> Request:
-            changed, directory = dataclasses.replace(config, **changes), folder / name
+            changed, directory = config.replace(**changes), folder / name
             return dataclasses.replace(request, config=changed, directory=RunDirectory(directory))
 
         def trained(name: str, steps: int) -> Status:

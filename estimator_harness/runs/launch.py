@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from estimator_harness import logs, signals
 from estimator_harness.cluster import engines, environment, launcher, supervisor
 from estimator_harness.cluster.collective import OneWorker
+from estimator_harness.cluster.pipe import AskSearch
 from estimator_harness.compat import missing_names
 from estimator_harness.errors import Interrupted, RunError, UsageError, WorkerLost
 from estimator_harness.loading import importing
@@ -43,19 +44,21 @@ def run(request: Request) -> None:
 
 
 @missing_names.explained()
-def run_with_stop_signal(request: Request, stop: signals.StopSignal) -> None:
+def run_with_stop_signal(
+    request: Request, stop: signals.StopSignal, ask_search: AskSearch | None = None
+) -> None:
     with environment.using_threads(request.config.threads):
         if environment.job_size() > 1:
             _join(request, stop)
             return
         request = admission.check_config(request)
         if request.config.workers > 1 or request.config.hosts:
-            _launch(request, stop)
+            _launch(request, stop, ask_search)
             return
         with worker.owning(request.directory), logs.capture() as log:
             request.tell_notes()
             _warn_if_threads_are_settled(request.config.threads)
-            worker.work(request, OneWorker(), stop, log)
+            worker.work(request, OneWorker(), stop, log, ask_search)
 
 
 def _warn_if_threads_are_settled(threads: int | None) -> None:
@@ -76,7 +79,7 @@ def check_can_launch(request: Request) -> None:
         launcher.check_can_launch(request.config)
 
 
-def _launch(request: Request, stop: signals.StopSignal) -> None:
+def _launch(request: Request, stop: signals.StopSignal, ask_search: AskSearch | None) -> None:
     config, directory = request.config, request.directory
     check_can_launch(request)
     with worker.owning(directory), logs.capture(), stop.deferred():
@@ -91,6 +94,7 @@ def _launch(request: Request, stop: signals.StopSignal) -> None:
                         stop,
                         timeout_secs=config.worker_timeout_secs,
                         logs=directory.worker_log(0).parent,
+                        ask_search=ask_search,
                     )
                 return
             except supervisor.WorkerKilled as killed:

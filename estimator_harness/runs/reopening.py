@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +28,7 @@ def reopened(
     """Builds a run's model as one worker, whatever number trained it."""
     with logs.capture(), temporary_files.in_scratch(), missing_names.explained():
         trial_class = _trial_class(directory, model)
-        config = dataclasses.replace(directory.read_config(), workers=1, hosts=None)
+        config = directory.read_config().replace(workers=1, hosts=None)
 
         from estimator_harness.estimator import rebuild
 

@@ -29,8 +29,8 @@ class Request:
     flag_arguments: Sequence[str] = ()
     # What the user should be told of the config.
     notes: Sequence[str] = ()
-    # For a search's trial: the folder in which it asks whether it is pruned.
-    questions: Path | None = None
+    # Whether it is a search's trial that asks, after each validation, if it should go on.
+    can_be_pruned: bool = False
     batches_to_check: int | None = None
     # For another process: whether the user's binary has set up absl's logging.
     starts_logging: bool = False
@@ -67,7 +67,7 @@ class Request:
         """Takes over an earlier draw, if there is one and the config asks for a draw."""
         if seed is None or not self.draws_seed:
             return self
-        return dataclasses.replace(self, config=dataclasses.replace(self.config, seed=seed))
+        return dataclasses.replace(self, config=self.config.replace(seed=seed))
 
     def seed_to_record(self, drawn_before: int | None) -> int | None:
         """The seed if it is a draw, which it still is when the config writes the number out."""
@@ -108,7 +108,7 @@ class Request:
             "run_dir": str(self.directory.path),
             "flags": user_flags.for_workers(self.flag_arguments),
             "sys_path": [os.path.abspath(each) for each in sys.path],
-            "questions": self.questions and str(self.questions),
+            "can_be_pruned": self.can_be_pruned,
             "starts_logging": self.starts_logging or user_flags.logs_as_a_binary(),
             "draws_seed": self.draws_seed,
         }
@@ -121,7 +121,7 @@ class Request:
             Config.from_mapping(text.parse_yaml(values["config"], "The launcher's config")),
             RunDirectory(values["run_dir"]),
             values["flags"],
-            questions=values["questions"] and Path(values["questions"]),
+            can_be_pruned=values["can_be_pruned"],
             starts_logging=values["starts_logging"],
             draws_seed=values["draws_seed"],
         )

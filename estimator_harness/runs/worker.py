@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from estimator_harness import logs
 from estimator_harness.api.setup import TrialSetup
 from estimator_harness.cluster.collective import Collective
+from estimator_harness.cluster.pipe import AskSearch
 from estimator_harness.compat import missing_names, temporary_files
 from estimator_harness.compat.errors import determinism_refusal
 from estimator_harness.errors import HarnessError, RunError, UsageError, user_traceback
@@ -17,7 +18,7 @@ from estimator_harness.loop.stopwatch import EXPORTS, Stopwatch
 from estimator_harness.runs import admission
 from estimator_harness.runs.request import Request
 from estimator_harness.signals import StopSignal
-from estimator_harness.storage import files, questions
+from estimator_harness.storage import files
 from estimator_harness.storage import record as states
 from estimator_harness.storage.directory import RunDirectory
 
@@ -29,7 +30,13 @@ if TYPE_CHECKING:
 @temporary_files.in_scratch()
 @logs.tolerant_stdout()
 @missing_names.explained()
-def work(request: Request, collective: Collective, stop: StopSignal, log: logs.Log) -> None:
+def work(
+    request: Request,
+    collective: Collective,
+    stop: StopSignal,
+    log: logs.Log,
+    ask_search: AskSearch | None = None,
+) -> None:
     """The caller holds the run directory's lock."""
     directory, is_chief = request.directory, collective.rank == 0
     trial_class = request.model.load()
@@ -61,7 +68,8 @@ def work(request: Request, collective: Collective, stop: StopSignal, log: logs.L
             if start is None:
                 return
             log.move_to(directory.open_worker_log(collective.rank))
-            job = _training_job(request, definition, setup, start, stop, log.started_at)
+            pruning = _pruning(request, collective, ask_search)
+            job = _training_job(request, definition, setup, start, stop, pruning, log.started_at)
             trainer.train(job)
             if is_chief:
                 _complete(job, start.record)
@@ -83,6 +91,7 @@ def _training_job(
     setup: TrialSetup,
     start: admission.Start,
     stop: StopSignal,
+    should_prune: Callable[[Validation], bool],
     started_at: float,
 ) -> TrainingJob:
     from estimator_harness.estimator.exports import Exports
@@ -101,7 +110,7 @@ def _training_job(
         max_validation_batches=request.batches_to_check,
         recorder=NullRecorder() if setup.collective.rank else Recorder(directory, record, config),
         exports=Exports(definition, config.seed, directory.exports),
-        should_prune=_pruning(request, setup.collective),
+        should_prune=should_prune,
         signal=stop,
         stopwatch=Stopwatch(record.seconds, since=started_at),
     )
@@ -122,12 +131,14 @@ def _complete(job: TrainingJob, record: states.RunRecord) -> None:
     directory.write_record(record)
 
 
-def _pruning(request: Request, collective: Collective) -> Callable[[Validation], bool]:
+def _pruning(
+    request: Request, collective: Collective, ask_search: AskSearch | None
+) -> Callable[[Validation], bool]:
     def should_prune(validation: Validation) -> bool:
-        if request.questions is None:
+        if ask_search is None or not request.can_be_pruned:
             return False
         metric = validation.metrics[request.config.metric]
-        verdict = collective.rank == 0 and questions.ask(request.questions, validation.step, metric)
+        verdict = collective.rank == 0 and ask_search(validation.step, metric)
         return collective.exchange("pruning", verdict)[0]
 
     return should_prune

@@ -27,7 +27,7 @@ def main() -> None:
                 log.move_to(request.directory.open_worker_log(environment.job_rank()))
                 with missing_names.explained():
                     workers = engines.join(channel.note_arrival)
-                worker.work(request, workers, stop, log)
+                worker.work(request, workers, stop, log, channel.ask_search)
                 workers.exchange("done", None)  # Leaving would end Horovod for those still at work.
             except BaseException as error:
                 logs.write_to_file(user_traceback(error))

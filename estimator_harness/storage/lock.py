@@ -1,4 +1,8 @@
-"""One process at a time on a run directory. The kernel frees a dead process's lock."""
+"""One process at a time on a run directory. The kernel frees a dead process's lock.
+
+This is not the filelock package, whose `flock` is always exclusive and creates its file: `status`
+must look at a lock without writing to the run, and without turning another `status` away.
+"""
 
 import contextlib
 import fcntl

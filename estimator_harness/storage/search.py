@@ -4,7 +4,6 @@ import dataclasses
 import json
 import os
 import shlex
-from pathlib import Path
 from typing import Any
 
 from estimator_harness.loop import state
@@ -94,13 +93,9 @@ class SearchDirectory(OwnedDirectory):
     def trial(self, number: int | None) -> RunDirectory:
         return RunDirectory(self.path / "trials" / str(number))
 
-    def questions(self, number: int | None) -> Path:
-        """Scratch space, in which a trial asks whether it is pruned."""
-        return self.path / "questions" / str(number)
-
     def _remove_leftovers(self) -> None:
         super()._remove_leftovers()
-        files.remove(self.questions(0).parent)
+        files.remove(self.path / "questions")  # Scratch space of earlier releases.
         for path in self.path.glob("trials/*"):
             trial = RunDirectory(path)
             if not trial.is_in_use():  # One that was killed counts as failed, and is not resumed.

@@ -1,6 +1,5 @@
 """A search's decisions. Each is on the disk before anyone acts on it."""
 
-import dataclasses
 import itertools
 import math
 import time
@@ -64,9 +63,7 @@ class Ledger:
         # Not the draw's own copy of the values, whose keys JSON has turned into text.
         values = ranges.values_of(ranges.find(self._config.hyperparameters), draw.drawn)
         pinned = ranges.pin(self._config.hyperparameters, values)
-        return dataclasses.replace(
-            self._config, hyperparameters=pinned, threads=draw.threads, search=Search()
-        )
+        return self._config.replace(hyperparameters=pinned, threads=draw.threads, search=Search())
 
     def stops(self, draw: Draw, step: int, value: float) -> bool:
         """A resumed trial that asks again gets the same answer."""

@@ -1,7 +1,7 @@
 """The search's loop: hands trials to free slots, answers their questions, and notes their ends."""
 
 import dataclasses
-from multiprocessing import connection
+import select
 from typing import Any
 
 from estimator_harness.cluster import supervisor
@@ -9,14 +9,13 @@ from estimator_harness.errors import DiskFull, Interrupted
 from estimator_harness.logs import logger
 from estimator_harness.runs.request import Request
 from estimator_harness.signals import StopSignal
-from estimator_harness.storage import files, questions
 from estimator_harness.storage.search import Draw, SearchDirectory
 from estimator_harness.tuning.display import Display
 from estimator_harness.tuning.ledger import Ledger
 from estimator_harness.tuning.sampler import first_rung
 from estimator_harness.tuning.slot import Slot
 
-_POLL_SECS = 0.01
+_POLL_SECS = 0.05
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -35,18 +34,15 @@ class TrialScheduler:
         while True:
             if not self.stop.signal_number:
                 self._fill_free_slots()
-            busy = {slot.connection: slot for slot in self.slots if slot.draw}
+            busy = [slot for slot in self.slots if slot.draw]
             if not busy:
                 break
             if self.stop.signal_number and not has_told_trials:
                 has_told_trials = True
-                for slot in busy.values():
+                for slot in busy:
                     slot.send(signal=self.stop.signal_number)
-            ready = connection.wait(list(busy), _POLL_SECS)
-            for slot in busy.values():
-                self._answer(slot)
-                if slot.connection in ready:
-                    self._hear(slot, slot.receive())
+            for slot in select.select(busy, [], [], _POLL_SECS)[0]:
+                self._hear(slot, slot.receive())
             self.display.refresh()
         if self.stop.signal_number:
             raise Interrupted(self.stop.signal_number)
@@ -56,30 +52,23 @@ class TrialScheduler:
             draw = self.ledger.next_trial(slot.share.threads)
             if draw is None:
                 return
-            folder = self.directory.questions(draw.number)
-            questions.reset(folder)
             trial = dataclasses.replace(
                 self.request,
-                config=dataclasses.replace(self.ledger.config_of(draw), hosts=slot.share.hosts),
+                config=self.ledger.config_of(draw).replace(hosts=slot.share.hosts),
                 directory=self.directory.trial(draw.number),
-                questions=folder if first_rung(self.request.config) else None,
+                can_be_pruned=bool(first_rung(self.request.config)),
             )
             slot.draw, slot.outcome = draw, None
-            slot.send(trial=trial.to_json(), log=self.directory.log(f"trial-{draw.number}"))
-
-    def _answer(self, slot: Slot) -> None:
-        assert slot.draw is not None
-        folder = self.directory.questions(slot.draw.number)
-        for step, value in list(questions.open_questions(folder)):
-            questions.answer(folder, step, stop=self.ledger.stops(slot.draw, step, value))
+            slot.send(trial=trial.to_json(), log=str(self.directory.log(f"trial-{draw.number}")))
 
     def _hear(self, slot: Slot, message: dict[str, Any]) -> None:
         slot.outcome = message.get("outcome", slot.outcome)
         self._tell_once(message.get("note"))
+        assert slot.draw is not None
+        if "question" in message:
+            slot.send(verdict=self.ledger.stops(slot.draw, *message["question"]))
         if "exit_status" in message:
-            assert slot.draw is not None
             draw, slot.draw = slot.draw, None
-            files.remove(self.directory.questions(draw.number))
             how = supervisor.describe_exit(message["exit_status"])
             self._note_end(draw, slot.outcome or {"kind": "died", "text": f"Its process {how}."})
 

@@ -1,14 +1,15 @@
 """A process that runs trials one after another, as the search sees it. slot_main.py is its code."""
 
 import contextlib
-import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 import sys
 from typing import Any
 
 from estimator_harness.cluster import environment
+from estimator_harness.cluster.pipe import Pipe
 from estimator_harness.errors import RunError
 from estimator_harness.runs.request import Request
 from estimator_harness.storage.search import Draw, SearchDirectory
@@ -23,7 +24,9 @@ class Slot:
         self.draw: Draw | None = None
         # The last word of the trial that it runs.
         self.outcome: dict[str, Any] | None = None
-        self.connection, theirs = multiprocessing.Pipe()
+        ours, theirs = socket.socketpair()
+        self._pipe = Pipe(os.dup(ours.fileno()), ours.detach())
+        self.send, self.fileno = self._pipe.send, self._pipe.fileno
         self._log = directory.log("slots")
         variables = {**os.environ, **environment.thread_variables(share.threads), **share.variables}
         with contextlib.closing(theirs), directory.open_log("slots") as output:
@@ -38,21 +41,17 @@ class Slot:
             )
         self.send(request=request.to_json())
 
-    def send(self, **message: Any) -> None:
-        with contextlib.suppress(OSError):  # `receive` reports its death.
-            self.connection.send(message)
-
     def receive(self) -> dict[str, Any]:
-        try:
-            return self.connection.recv()
-        except (EOFError, OSError):
+        if (message := self._pipe.receive()) is None:
             raise RunError(
                 f"The process that starts the trials has died. Its log is {self._log}. "
                 "Run the same command to resume."
-            ) from None
+            )
+        return message
 
     def close(self) -> None:
-        self.connection.close()  # Which ends its trial too.
+        self._pipe.close_incoming()
+        self._pipe.close_outgoing()  # Which ends its trial too.
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_EXIT_SECS)
         if self._process.poll() is None:

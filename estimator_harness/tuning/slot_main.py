@@ -10,13 +10,12 @@ import importlib
 import os
 import signal
 import sys
-import threading
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
 from estimator_harness import logs, scratch, signals
 from estimator_harness.cluster import supervisor
+from estimator_harness.cluster.pipe import Parent, Pipe
 from estimator_harness.compat import missing_names, temporary_files, versions
 from estimator_harness.errors import UsageError, user_traceback
 from estimator_harness.loading import importing
@@ -28,7 +27,7 @@ _LOOP_MODULES = ("estimator.trainer", "estimator.rebuild", "estimator.exports")
 
 
 def main(descriptor: str, preload: str = _MODEL) -> None:
-    search = Connection(int(descriptor))
+    search = Pipe(int(descriptor), os.dup(int(descriptor)))
     signals.disregard()  # The search and the trial see to them.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)
     versions.skip_warning()
@@ -46,35 +45,33 @@ def main(descriptor: str, preload: str = _MODEL) -> None:
                 importlib.import_module(f"estimator_harness.{name}")
         if cause := _cause_not_to_fork(files_before):
             less = _TENSORFLOW if preload == _MODEL else _NOTHING
-            search.send({"note": f"Each trial imports the {preload} anew, because {cause}."})
+            search.send(note=f"Each trial imports the {preload} anew, because {cause}.")
             scratch.remove()
             signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)  # Handlers don't last.
             os.execv(sys.executable, [sys.executable, "-m", __spec__.name, descriptor, less])
     os.set_inheritable(search.fileno(), False)
-    with contextlib.suppress(EOFError, OSError):
-        while True:
-            message = search.recv()
-            if "trial" in message:
-                search.send({"exit_status": _fork(search, message)})
+    for message in search:
+        if "trial" in message:
+            search.send(exit_status=_fork(search, message))
     scratch.remove()
     os._exit(0)
 
 
 @temporary_files.in_scratch()
-def _introduce_model(search: Connection) -> None:
+def _introduce_model(search: Pipe) -> None:
     try:
         launch.is_launched_worker = True
-        request = Request.from_json(search.recv()["request"])
+        request = Request.from_json(next(iter(search))["request"])
         with missing_names.explained():
             trial_class = request.model.load()
         request.parse_flags(with_logging=False)
         model = admission.describe_model(request.model, trial_class)
         launch.is_launched_worker = False
     except BaseException as error:
-        search.send({"refusal": supervisor.outcome_of(error)})
+        search.send(refusal=supervisor.outcome_of(error))
         scratch.remove()
         os._exit(1)
-    search.send({"model": dataclasses.asdict(model)})
+    search.send(model=dataclasses.asdict(model))
 
 
 def _open_files() -> set[str]:
@@ -97,7 +94,7 @@ def _cause_not_to_fork(files_before: set[str]) -> str | None:
     return None
 
 
-def _fork(search: Connection, message: dict[str, Any]) -> int:
+def _fork(search: Pipe, message: dict[str, Any]) -> int:
     sys.stdout.flush()
     sys.stderr.flush()
     child = os.fork()
@@ -109,18 +106,19 @@ def _fork(search: Connection, message: dict[str, Any]) -> int:
     return os.waitstatus_to_exitcode(status)
 
 
-def _run_trial(search: Connection, message: dict[str, Any]) -> NoReturn:
+def _run_trial(search: Pipe, message: dict[str, Any]) -> NoReturn:
     try:
         os.setpgid(0, 0)
         with open(message["log"], "ab") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
         with signals.handled() as stop, logs.capture() as captured:
-            threading.Thread(target=_listen, args=[search, stop], daemon=True).start()
-            launch.run_with_stop_signal(Request.from_json(message["trial"]), stop)
-        search.send({"outcome": {**supervisor.outcome_of(None), "warnings": captured.warnings}})
+            parent = Parent(search, stop, on_death=lambda: os.killpg(0, signal.SIGKILL))
+            request = Request.from_json(message["trial"])
+            launch.run_with_stop_signal(request, stop, parent.ask_search)
+        search.send(outcome={**supervisor.outcome_of(None), "warnings": captured.warnings})
     except BaseException as error:
-        search.send({"outcome": supervisor.outcome_of(error)})
+        search.send(outcome=supervisor.outcome_of(error))
         print(user_traceback(error), file=sys.stderr)
     finally:
         with contextlib.suppress(OSError):
@@ -128,13 +126,6 @@ def _run_trial(search: Connection, message: dict[str, Any]) -> NoReturn:
             sys.stderr.flush()
         scratch.remove()
         os._exit(0)  # What the model's import has set up for the exit is the other trials' too.
-
-
-def _listen(search: Connection, stop: signals.StopSignal) -> None:
-    with contextlib.suppress(EOFError, OSError):
-        while True:
-            stop.signal_number = search.recv()["signal"]
-    os.killpg(0, signal.SIGKILL)  # The search is gone.
 
 
 if __name__ == "__main__":

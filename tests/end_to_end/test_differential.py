@@ -1,6 +1,5 @@
 """Drawn models, hooks, inputs and stop points, against stock and against a run left alone."""
 
-
 import numpy as np
 import pytest
 import tensorflow as tf

@@ -1,6 +1,5 @@
 """What works under train_and_evaluate works unedited, and reaches the same weights."""
 
-
 import numpy as np
 import pytest
 import tensorflow as tf
