@@ -27,7 +27,7 @@ LAYERS = {
 # What `import estimator_harness` needs.
 py_library(
     name = "base",
-    srcs = glob(["compat/*.py"]) + [
+    srcs = glob(["compat/**/*.py"]) + [
         "__init__.py",
         "errors.py",
         "logs.py",

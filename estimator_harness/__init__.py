@@ -19,6 +19,7 @@ if _typing.TYPE_CHECKING:
     from estimator_harness.cli.main import main
     from estimator_harness.commands.search import search
     from estimator_harness.commands.train import train
+    from estimator_harness.compat.tf1.mode import enable_tf1
     from estimator_harness.keras.trial import KerasTrial
     from estimator_harness.runs.run import Run, load_run
 
@@ -35,6 +36,7 @@ __all__ = [
     "UsageError",
     "determined",
     "embedding",
+    "enable_tf1",
     "keras",
     "load_run",
     "main",
@@ -51,6 +53,7 @@ _HOMES = {
     "Run": "runs.run",
     "RunHook": "api.hooks",
     "TrialContext": "api.context",
+    "enable_tf1": "compat.tf1.mode",
     "load_run": "runs.run",
     "main": "cli.main",
     "search": "commands.search",

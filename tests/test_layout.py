@@ -14,8 +14,8 @@ BASE = {"compat", "errors", "logs", "scratch", "signals"}
 
 PUBLIC = {
     eh: """EstimatorTrial HarnessError InvalidHP KerasTrial MetricReducer Run RunError RunHook
-        TrialContext UsageError determined embedding keras load_run main precision search testing
-        train""",
+        TrialContext UsageError determined embedding enable_tf1 keras load_run main precision
+        search testing train""",
     eh.determined: "InvalidHP TrialContext estimator keras",
     eh.determined.estimator: """EstimatorTrial EstimatorTrialContext MetricReducer RunHook
         ServingInputReceiverFn""",

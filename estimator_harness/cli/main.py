@@ -12,7 +12,7 @@ from absl import flags
 
 from estimator_harness import logs, signals
 from estimator_harness.api.trial import EstimatorTrial
-from estimator_harness.cli import parsing
+from estimator_harness.cli import exec_arguments, parsing
 from estimator_harness.cli.commands import COMMANDS
 from estimator_harness.commands.exec import run_script
 from estimator_harness.compat import missing_names, versions
@@ -21,9 +21,6 @@ from estimator_harness.loading import user_flags
 from estimator_harness.loading.model_source import Model, locate
 
 _PROGRAM = "estimator-harness"
-_HELP = {"-h", "--help", "-help", "--helpshort", "--helpfull"}
-_EXEC_USAGE = "exec SCRIPT [ARG ...]"
-_EXEC_SUMMARY = "Run an unedited Estimator script, with its own arguments."
 
 
 def run() -> NoReturn:
@@ -81,7 +78,7 @@ def dispatch(arguments: Sequence[str], trial: Model | None = None) -> int | None
         print(f"{_PROGRAM} {versions.installed(_PROGRAM)}")
         return 0
     arguments = parsing.expand_flagfiles(arguments)
-    wants_help = bool(_HELP & set(arguments))
+    wants_help = bool(exec_arguments.HELP_FLAGS & set(arguments))
     if trial and not wants_help:
         importlib.import_module("absl.logging")  # Which defines its flags.
         arguments = user_flags.take_from(arguments)
@@ -120,19 +117,18 @@ def dispatch(arguments: Sequence[str], trial: Model | None = None) -> int | None
 
 
 def _exec(arguments: Sequence[str]) -> int:
-    if not arguments:
-        raise UsageError(f"exec needs a script: {_EXEC_USAGE}")
-    if arguments[0] in _HELP:
-        print(f"Usage: {_PROGRAM} {_EXEC_USAGE}\n\n{_EXEC_SUMMARY}")
+    parsed = exec_arguments.parse(arguments)
+    if parsed is None:
+        print(exec_arguments.help_text(_PROGRAM))
     else:
-        run_script(arguments[0], arguments[1:])
+        run_script(parsed.script, tf1=parsed.tf1)
     return 0
 
 
 def _overview(program: str, trial: Model | None) -> str:
     summaries = {name: command.summary for name, command in COMMANDS.items()}
     if trial is None:
-        summaries["exec"] = _EXEC_SUMMARY
+        summaries["exec"] = exec_arguments.SUMMARY
     lines = [
         f"Usage: {program} {'[COMMAND]' if trial else 'COMMAND'} [ARGUMENT ...]\n",
         *(f"  {name:17}{summary}" for name, summary in summaries.items()),

@@ -14,6 +14,7 @@ from pathlib import Path
 from types import ModuleType
 
 from estimator_harness.api.trial import EstimatorTrial
+from estimator_harness.compat.tf1 import hints
 from estimator_harness.errors import HarnessError, UsageError, suggest, user_traceback
 from estimator_harness.loading import importing, plugins
 
@@ -59,10 +60,11 @@ class ModelSource:
 
     def _import(self) -> ModuleType:
         try:
-            if self.module_name:
-                return importlib.import_module(self.module_name)
-            assert self.file is not None
-            return importing.import_file(self.file)
+            with hints.suggesting(hints.FOR_A_TRIAL):
+                if self.module_name:
+                    return importlib.import_module(self.module_name)
+                assert self.file is not None
+                return importing.import_file(self.file)
         except HarnessError:
             raise
         except Exception as error:

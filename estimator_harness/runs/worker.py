@@ -12,6 +12,7 @@ from estimator_harness.cluster.collective import Collective
 from estimator_harness.cluster.pipe import AskSearch
 from estimator_harness.compat import missing_names, temporary_files
 from estimator_harness.compat.errors import determinism_refusal
+from estimator_harness.compat.tf1 import hints
 from estimator_harness.errors import HarnessError, RunError, UsageError, user_traceback
 from estimator_harness.loop.state import PRUNED, Validation
 from estimator_harness.loop.stopwatch import EXPORTS, Stopwatch
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 @temporary_files.in_scratch()
 @logs.tolerant_stdout()
 @missing_names.explained()
+@hints.suggesting(hints.FOR_A_TRIAL)
 def work(
     request: Request,
     collective: Collective,

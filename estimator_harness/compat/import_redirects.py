@@ -1,0 +1,66 @@
+"""Lets the import of one package give different modules to different importers.
+
+    redirect("tensorflow", lambda importer: old_interface if is_old(importer) else None)
+
+`sys.modules` keeps the real package, so the package's own code and pickles are not affected.
+"""
+
+import builtins
+import importlib
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+# The globals of the module that has the import statement.
+Importer = Mapping[str, Any]
+Chooser = Callable[[Importer], ModuleType | None]
+
+_choosers: dict[str, Chooser] = {}
+_stock_import = builtins.__import__
+_stock_import_module = importlib.import_module
+
+
+def redirect(package: str, choose: Chooser) -> None:
+    """Lasts for the process. `choose` returns None for an importer that gets the real package."""
+    global _stock_import, _stock_import_module
+    if not _choosers:
+        _stock_import, _stock_import_module = builtins.__import__, importlib.import_module
+        vars(builtins)["__import__"], vars(importlib)["import_module"] = _import, _import_module
+    _choosers[package] = choose
+
+
+def _import(
+    name: str,
+    globals: Importer | None = None,
+    locals: Any = None,
+    fromlist: Sequence[str] | None = (),
+    level: int = 0,
+) -> ModuleType:
+    choose = _choosers.get(name.partition(".")[0])
+    # C code passes an empty list, and then reads the module from `sys.modules`.
+    if choose and not level and fromlist != []:
+        root = choose(globals or sys._getframe(1).f_globals)
+        if root is not None:
+            module = _submodule(root, name)
+            if module is None:
+                module = _stock_import(name, None, None, fromlist or ())
+            return module if fromlist else root
+    return _stock_import(name, globals, locals, fromlist or (), level)
+
+
+def _import_module(name: str, package: str | None = None) -> ModuleType:
+    choose = _choosers.get(name.partition(".")[0])
+    root = choose(sys._getframe(1).f_globals) if choose else None
+    module = None if root is None else _submodule(root, name)
+    return _stock_import_module(name, package) if module is None else module
+
+
+def _submodule(root: ModuleType, name: str) -> ModuleType | None:
+    """None where the stock import has the answer, which may be that there is no such module."""
+    module: Any = root
+    for part in name.split(".")[1:]:
+        module = getattr(module, part, None)
+        if not isinstance(module, ModuleType):
+            return None
+    return None if module is sys.modules.get(name) else module

@@ -1,0 +1,1 @@
+"""`tf.contrib`: the names that have a faithful successor, and an error for the others."""

@@ -1,0 +1,67 @@
+"""The modules of `tf.contrib`, which find each name's successor when it is first asked for."""
+
+import functools
+import importlib
+import importlib.util
+import re
+from types import ModuleType
+from typing import Any
+
+from estimator_harness.compat.module_view import ModuleView
+from estimator_harness.compat.tf1.contrib.successors import (
+    ADVICE,
+    ALIASES,
+    MODULES,
+    NAMES,
+    PACKAGES,
+)
+from estimator_harness.compat.tf1.contrib.unavailable import Unavailable
+
+_NEEDS_SLIM = "needs tf-slim. Install it with: pip install 'estimator-harness[tf1]'"
+_GENERAL_ADVICE = "Replace it, or copy its source from TensorFlow 1.15 into your project."
+
+
+@functools.cache
+def module(path: str) -> ModuleType:
+    """`path` is below `tf.contrib`, which itself is ''."""
+    return _ContribModule(ALIASES.get(path, path))
+
+
+class _ContribModule(ModuleView):
+    def __init__(self, path: str) -> None:
+        prefix, place = f"{path}." if path else "", MODULES.get(path)
+        below = (each for each in (*NAMES, *MODULES, *ALIASES) if each.startswith(prefix))
+        children = {each.removeprefix(prefix).partition(".")[0] for each in below}
+        self._path, self._lacks_slim = path, bool(place and _lacks_slim(place))
+        super().__init__(
+            f"tensorflow.contrib.{path}".rstrip("."),
+            *([_load(place)] if place and not self._lacks_slim else []),
+            computed={name: functools.partial(_child, prefix + name) for name in children},
+        )
+
+    def _missing(self, name: str) -> Any:
+        if name.startswith("__") or not (self._path or name in PACKAGES):
+            return super()._missing(name)
+        path = f"{self._path}.{name}".lstrip(".")
+        if self._lacks_slim:
+            return Unavailable(f"tf.contrib.{path}", _NEEDS_SLIM)
+        advice = next((ADVICE[each] for each in ADVICE if re.match(each, path)), _GENERAL_ADVICE)
+        return Unavailable(f"tf.contrib.{path}", f"has no successor in TensorFlow 2. {advice}")
+
+
+def _child(path: str) -> Any:
+    if path not in NAMES:
+        return module(path)
+    if _lacks_slim(NAMES[path]):
+        return Unavailable(f"tf.contrib.{path}", _NEEDS_SLIM)
+    return _load(NAMES[path])
+
+
+def _lacks_slim(place: str) -> bool:
+    return place.startswith("tf_slim") and importlib.util.find_spec("tf_slim") is None
+
+
+def _load(place: str) -> Any:
+    name, _, attributes = place.partition(":")
+    value = importlib.import_module(name)
+    return functools.reduce(getattr, attributes.split(".") if attributes else (), value)

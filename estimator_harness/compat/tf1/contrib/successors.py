@@ -1,0 +1,252 @@
+"""Where each `tf.contrib` name went. A name is here only if its successor means the same.
+
+Keys are paths below `tf.contrib`. A place is `MODULE` or `MODULE:ATTRIBUTE.ATTRIBUTE`.
+"""
+
+_V1 = "tensorflow.compat.v1:"
+_PYTHON = "tensorflow.python."
+_ESTIMATOR = "tensorflow_estimator.python.estimator."
+_ADAPTERS = f"{__package__}."
+
+# The packages of tf.contrib 1.15, most of which have no successor.
+_PACKAGES = """autograph batching bayesflow boosted_trees checkpoint cloud cluster_resolver compiler
+    constrained_optimization copy_graph crf cudnn_rnn data deprecated distribute distributions eager
+    estimator factorization feature_column ffmpeg framework gan graph_editor grid_rnn image
+    input_pipeline integrate keras kernel_methods labeled_tensor layers learn legacy_seq2seq
+    linear_optimizer lite lookup losses memory_stats metrics mixed_precision model_pruning nccl nn
+    opt optimizer_v2 periodic_resample predictor proto quantization quantize receptive_field
+    recurrent reduce_slice_ops remote_fused_graph resampler rnn rpc saved_model seq2seq
+    session_bundle signal slim solvers sparsemax specs staging stat_summarizer stateless summary
+    tensor_forest tensorboard tensorrt testing tfprof timeseries tpu training util"""
+PACKAGES = _PACKAGES.split()
+
+
+def _each(path: str, names: str, place: str) -> dict[str, str]:
+    return {f"{path}.{name}": place + name for name in names.split()}
+
+
+# Modules that have all the names of a place, and those that NAMES adds.
+MODULES = {
+    "framework": "tf_slim.ops.variables",
+    "framework.python.ops": "tf_slim.ops.variables",
+    "framework.python.ops.arg_scope": "tf_slim.ops.arg_scope",
+    "framework.python.ops.variables": "tf_slim.ops.variables",
+    "layers": "tf_slim.layers",
+    "layers.python.layers": "tf_slim.layers",
+    "losses": "tf_slim.losses",
+    "losses.python.losses": "tf_slim.losses",
+    "metrics": "tf_slim.metrics",
+    "metrics.python.ops.metric_ops": "tf_slim.metrics.metric_ops",
+    "slim": "tf_slim",
+    "slim.nets": "tf_slim.nets",
+    "slim.python.slim": "tf_slim",
+    "slim.python.slim.data": "tf_slim.data",
+    "slim.python.slim.nets": "tf_slim.nets",
+    "tensorboard.plugins.projector": "tensorboard.plugins.projector",
+    "training.python.training.training": "tf_slim.training.training",
+    "training.python.training.evaluation": "tf_slim.training.evaluation",
+}
+
+# Paths that hold the same names as another.
+ALIASES = {
+    "cluster_resolver.python.training": "cluster_resolver",
+    "cluster_resolver.python.training.tpu_cluster_resolver": "cluster_resolver",
+    "lookup.lookup_ops": "lookup",
+    "rnn.python.ops.core_rnn_cell": "rnn",
+    "rnn.python.ops.rnn": "rnn",
+    "rnn.python.ops.rnn_cell": "rnn",
+    "rnn.python.ops.lstm_ops": "rnn",
+    "training.python.training.hparam": "training",
+    "learn.python.learn": "learn",
+    **{
+        f"data.python.ops.{name}": "data"
+        for name in ("batching", "grouping", "interleave_ops", "readers", "shuffle_ops")
+    },
+    **{
+        f"estimator.python.estimator.{name}": "estimator"
+        for name in ("early_stopping", "extenders", "head")
+    },
+    **{
+        f"opt.python.training.{name}": "opt"
+        for name in ("lazy_adam_optimizer", "weight_decay_optimizers")
+    },
+}
+
+_ARG_SCOPE = "add_arg_scope arg_scope arg_scoped_arguments current_arg_scope has_arg_scope"
+
+NAMES = {
+    "keras": f"{_V1}keras",
+    "signal": f"{_V1}signal",
+    **_each(
+        "cluster_resolver",
+        """ClusterResolver GCEClusterResolver KubernetesClusterResolver SimpleClusterResolver
+        TFConfigClusterResolver TPUClusterResolver""",
+        f"{_V1}distribute.cluster_resolver.",
+    ),
+    "cluster_resolver.UnionClusterResolver": f"{_V1}distribute.cluster_resolver.UnionResolver",
+    **_each(
+        "data",
+        """AUTOTUNE CheckpointInputPipelineHook Counter CsvDataset Optional RandomDataset Reducer
+        SqlDataset TFRecordWriter bucket_by_sequence_length choose_from_datasets copy_to_device
+        dense_to_sparse_batch enumerate_dataset get_next_as_optional get_single_element
+        group_by_reducer group_by_window ignore_errors make_batched_features_dataset
+        make_csv_dataset make_saveable_from_iterator map_and_batch parallel_interleave
+        parse_example_dataset prefetch_to_device rejection_resample sample_from_datasets scan
+        shuffle_and_repeat unbatch unique""",
+        f"{_V1}data.experimental.",
+    ),
+    **_each("data", "Dataset Iterator TextLineDataset TFRecordDataset", f"{_V1}data."),
+    **_each(
+        "data",
+        """batch_and_drop_remainder padded_batch_and_drop_remainder read_batch_features
+        sloppy_interleave""",
+        f"{_ADAPTERS}data:",
+    ),
+    **_each(
+        "estimator",
+        "BaselineEstimator DNNEstimator DNNLinearCombinedEstimator LinearEstimator add_metrics",
+        f"{_V1}estimator.",
+    ),
+    **_each(
+        "estimator",
+        """InMemoryEvaluatorHook build_raw_supervised_input_receiver_fn call_logit_fn
+        dnn_logit_fn_builder linear_logit_fn_builder make_early_stopping_hook
+        make_stop_at_checkpoint_step_hook stop_if_higher_hook stop_if_lower_hook
+        stop_if_no_decrease_hook stop_if_no_increase_hook""",
+        f"{_V1}estimator.experimental.",
+    ),
+    "estimator.read_eval_metrics": f"{_ESTIMATOR}early_stopping:read_eval_metrics",
+    **_each(
+        "estimator",
+        "binary_classification_head forward_features multi_class_head regression_head",
+        f"{_ADAPTERS}estimator:",
+    ),
+    "estimator.clip_gradients_by_norm": f"{_ADAPTERS}optimizers:clip_gradients_by_norm",
+    **_each("framework", _ARG_SCOPE, "tf_slim.ops.arg_scope:"),
+    **_each("framework.python.ops", _ARG_SCOPE, "tf_slim.ops.arg_scope:"),
+    **_each(
+        "framework",
+        """TensorSpec argsort assert_same_float_dtype assert_scalar
+        convert_to_tensor_or_sparse_tensor is_tensor sort""",
+        _V1,
+    ),
+    **_each(
+        "framework",
+        "get_name_scope init_from_checkpoint list_variables load_checkpoint load_variable",
+        f"{_ADAPTERS}framework:",
+    ),
+    **_each(
+        "framework",
+        "deprecated deprecated_arg_values deprecated_args",
+        f"{_PYTHON}util.deprecation:",
+    ),
+    **_each(
+        "framework", "smart_case smart_cond smart_constant_value", f"{_PYTHON}framework.smart_cond:"
+    ),
+    **_each("framework", "prepend_name_scope strip_name_scope", f"{_PYTHON}framework.ops:"),
+    "framework.nest": f"{_PYTHON}util.nest",
+    **{
+        f"{path}.{name}": f"{place}{name}"
+        for path in ("layers", "slim")
+        for name, place in (
+            ("embed_sequence", f"{_ADAPTERS}layers:"),
+            ("safe_embedding_lookup_sparse", f"{_ADAPTERS}layers:"),
+        )
+    },
+    "learn.ModeKeys": f"{_ADAPTERS}estimator:ModeKeys",
+    **_each(
+        "lookup",
+        """FastHashSpec HasherSpec IdTableWithHashBuckets InitializableLookupTableBase
+        KeyValueTensorInitializer LookupInterface MutableHashTable StrongHashSpec
+        TableInitializerBase TextFileIdTableInitializer TextFileIndex TextFileInitializer
+        TextFileStringTableInitializer index_table_from_file index_to_string_table_from_file""",
+        f"{_PYTHON}ops.lookup_ops:",
+    ),
+    **_each(
+        "lookup",
+        """HashTable index_table_from_tensor index_to_string index_to_string_table_from_tensor
+        string_to_index""",
+        f"{_ADAPTERS}lookup:",
+    ),
+    "lookup.MutableDenseHashTable": f"{_PYTHON}ops.lookup_ops:DenseHashTable",
+    "lookup.string_to_index_table_from_file": f"{_PYTHON}ops.lookup_ops:index_table_from_file",
+    "lookup.string_to_index_table_from_tensor": f"{_ADAPTERS}lookup:index_table_from_tensor",
+    **_each("metrics", "set_difference set_intersection set_size set_union", f"{_V1}sets."),
+    **_each(
+        "opt",
+        """AdamWOptimizer LazyAdamOptimizer MomentumWOptimizer
+        extend_with_decoupled_weight_decay""",
+        f"{_ADAPTERS}optimizers:",
+    ),
+    "predictor.from_saved_model": f"{_ADAPTERS}predictor:from_saved_model",
+    **_each(
+        "rnn",
+        """BasicLSTMCell BasicRNNCell DeviceWrapper DropoutWrapper GRUCell LSTMCell LSTMStateTuple
+        MultiRNNCell RNNCell ResidualWrapper""",
+        f"{_V1}nn.rnn_cell.",
+    ),
+    **_each("rnn", "static_bidirectional_rnn static_rnn static_state_saving_rnn", f"{_V1}nn."),
+    **_each("rnn", "LSTMBlockCell stack_bidirectional_dynamic_rnn", f"{_ADAPTERS}rnn:"),
+    "rnn.transpose_batch_time": f"{_PYTHON}ops.rnn:_transpose_batch_time",
+    **_each(
+        "summary",
+        """always_record_summaries audio create_file_writer flush generic histogram image initialize
+        never_record_summaries record_summaries_every_n_global_steps scalar
+        should_record_summaries""",
+        f"{_PYTHON}ops.summary_ops_v2:",
+    ),
+    "summary.all_summary_ops": f"{_V1}summary.all_v2_summary_ops",
+    **_each(
+        "tpu",
+        "InputPipelineConfig RunConfig TPUConfig TPUEstimator TPUEstimatorSpec",
+        f"{_V1}estimator.tpu.",
+    ),
+    **_each(
+        "tpu",
+        """CrossShardOptimizer batch_parallel bfloat16_scope core cross_replica_sum
+        initialize_system outside_compilation replicate rewrite shard shutdown_system""",
+        f"{_V1}tpu.",
+    ),
+    **_each("tpu", "DeviceAssignment Topology", f"{_V1}tpu.experimental."),
+    **_each("tpu", "repeat while_loop", f"{_PYTHON}tpu.training_loop:"),
+    **_each(
+        "tpu.python.tpu",
+        "error_handling tpu_config tpu_context tpu_estimator util",
+        f"{_ESTIMATOR}tpu.",
+    ),
+    **_each(
+        "tpu.python.tpu",
+        """bfloat16 device_assignment topology tpu tpu_feed tpu_function tpu_optimizer
+        training_loop""",
+        f"{_PYTHON}tpu.",
+    ),
+    "tpu.python.ops.tpu_ops": f"{_PYTHON}tpu.ops.tpu_ops",
+    "training.HParams": f"{_ADAPTERS}hparams:HParams",
+    **_each(
+        "training",
+        """add_gradients_summaries clip_gradient_norms clip_gradient_norms_fn create_train_op
+        multiply_gradients train""",
+        "tf_slim.training.training:",
+    ),
+    **_each(
+        "training",
+        """StopAfterNEvalsHook SummaryAtEndHook checkpoints_iterator evaluate_once
+        evaluate_repeatedly get_or_create_eval_step wait_for_new_checkpoint""",
+        "tf_slim.training.evaluation:",
+    ),
+    **_each("util", "make_ndarray make_tensor_proto", _V1),
+    "util.constant_value": f"{_V1}get_static_value",
+}
+
+# What to use in the place of a name that has no successor, by a pattern that its path starts with.
+ADVICE = {
+    r"(layers|slim)\.\w*column": "Use the columns of tf.feature_column.",
+    r"estimator\.(replicate_model_fn|TowerOptimizer)|distribute": (
+        "Remove it, and set `workers` to train on several devices."
+    ),
+    r"estimator\.\w*head": "Use the heads of tf.estimator, such as MultiLabelHead and MultiHead.",
+    r"learn": "Use tf.estimator.",
+    r"cudnn_rnn|rnn": "Use a cell of tf.nn.rnn_cell, or a recurrent layer of tf.keras.layers.",
+    r"distributions|bayesflow": "Use tensorflow-probability.",
+    r"opt": "Use an optimizer of tf.train or tf.keras.optimizers.",
+}

@@ -1,0 +1,52 @@
+"""Tells code that fails on a TensorFlow 1 name about the mode that has it."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Iterator
+
+from estimator_harness.compat.tf1 import mode
+
+FOR_A_SCRIPT = "Run the script with: estimator-harness exec --tf1"
+FOR_A_TRIAL = "Call eh.enable_tf1() in the model's file, before it imports TensorFlow."
+
+_MESSAGES = (
+    r"module '(?P<module>[\w.]+)' has no attribute '(?P<name>\w+)'",
+    r"cannot import name '(?P<name>\w+)' from '(?P<module>[\w.]+)'",
+    r"No module named '(?P<module>[\w.]+)\.(?P<name>\w+)'",
+)
+# What the modules of TensorFlow 2's interface have in front of their public path.
+_PREFIX = re.compile(
+    r"(tensorflow_estimator|tf_keras|keras)\.(\w+\.)*_v2|tensorboard\.summary\._tf"
+    r"|tensorflow(\._api\.v2)?(\.compat\.v1)?(?=\.|$)"
+)
+
+
+@contextlib.contextmanager
+def suggesting(fix: str) -> Iterator[None]:
+    """Adds `fix` to the error's message. Its type and traceback stay as they are."""
+    try:
+        yield
+    except (AttributeError, ImportError) as error:
+        if not mode.is_enabled() and fix not in str(error) and (name := _tf1_name(str(error))):
+            message = f"{error}\n{name} is a TensorFlow 1 name. {fix}"
+            error.args = (message,)
+            if isinstance(error, ImportError):
+                error.msg = message
+        raise
+
+
+def _tf1_name(message: str) -> str | None:
+    found = next(filter(None, (re.search(each, message) for each in _MESSAGES)), None)
+    prefix = found and _PREFIX.match(found["module"])
+    if not (found and prefix and "tensorflow" in sys.modules):
+        return None
+    path = f"{found['module'][prefix.end() :]}.{found['name']}".split(".")[1:]
+    # In TensorFlow 2, `tf.losses` and its like are Keras's modules.
+    for each in (path, path[1:]) if path[0] == "keras" and len(path) > 2 else (path,):
+        value = sys.modules["tensorflow"].compat.v1
+        for name in each:
+            value = getattr(value, name, None)
+        if value is not None or each[0] == "contrib":
+            return ".".join(["tf", *each])
+    return None

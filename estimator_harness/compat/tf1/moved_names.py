@@ -1,0 +1,43 @@
+"""Puts back the private names that TensorFlow has moved or renamed since 1.15.
+
+TensorFlow 1 code imported them freely, and tf-slim still does.
+"""
+
+import importlib
+from typing import Any
+
+import tensorflow as tf
+import wrapt
+from tensorflow.python.ops import ref_variable, variable_v1
+from tensorflow.python.util import nest
+
+
+def restore() -> None:
+    v1 = tf.compat.v1
+    public = {
+        "framework.graph_util": (v1.graph_util, "convert_variables_to_constants"),
+        "framework.ops": (
+            v1,
+            "IndexedSlices Tensor convert_to_tensor_or_indexed_slices "
+            "register_tensor_conversion_function",
+        ),
+        "ops.array_ops": (v1, "stack unstack"),
+        "ops.control_flow_ops": (v1, "Assert case cond switch_case while_loop"),
+    }
+    for path, (home, names) in public.items():
+        _add(path, {name: getattr(home, name) for name in names.split()})
+    _add("ops.variable_scope", {"variable": variable_v1.VariableV1})
+    _add("ops.variables", {"RefVariable": ref_variable.RefVariable, "VariableV1": v1.Variable})
+    _add("util.nest", {"is_sequence": nest.is_nested})
+    wrapt.register_post_import_hook(_find_batch_norm, "tensorflow.python.layers.normalization")
+
+
+def _add(path: str, values: dict[str, Any]) -> None:
+    names = vars(importlib.import_module(f"tensorflow.python.{path}"))
+    for name, value in values.items():
+        names.setdefault(name, value)
+
+
+def _find_batch_norm(module: Any) -> None:
+    """The module forwards to a path that Keras no longer has."""
+    module.normalization = tf.compat.v1.layers
