@@ -35,6 +35,10 @@ class UnsoundState(RunError):
     """The model's state is not worth saving, as after a NaN loss."""
 
 
+class NanLoss(UnsoundState):
+    """A managed script gets Estimator's own error in its place."""
+
+
 class WorkerLost(RunError):
     """A collective call has failed because another worker has left it."""
 

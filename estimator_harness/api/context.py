@@ -57,7 +57,7 @@ class TrialContext(DeterminedCalls):
         return self._config.global_batch_size() // aggregation_frequency(self._config)
 
     def get_per_slot_batch_size(self) -> int:
-        """The global batch size, divided by workers x `accumulate_steps`."""
+        """The global batch size, divided by `accumulate_steps` and, without `auto_wrap`, workers."""
         return self._config.per_slot_batch_size()
 
     def wrap_optimizer(self, optimizer: _Optimizer) -> _Optimizer:
@@ -95,7 +95,8 @@ class TrialContext(DeterminedCalls):
             self._setup.calls.has_wrapped_dataset = True
         else:
             call.wrap_calls.append(shard_dataset)
-        if shard_dataset and self.distributed.size > 1 and (call is None or call.is_sharded):
+        is_sharded = call.is_sharded if call else not self._config.auto_wrap
+        if shard_dataset and self.distributed.size > 1 and is_sharded:
             return dataset.shard(self.distributed.size, self.distributed.rank)
         return dataset
 

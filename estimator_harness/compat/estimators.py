@@ -96,12 +96,11 @@ def create_evaluation_step() -> Any:
 CompleteSpec = Callable[[Any], Any]
 
 
-def train(
-    estimator: Any,
-    input_fn: Callable[..., Any],
-    build_input: Callable[[], tuple[Any, CompleteSpec]],
-) -> None:
-    """Calls `Estimator.train`, with a say in the training graph.
+@contextlib.contextmanager
+def training_with(
+    estimator: Any, build_input: Callable[[], tuple[Any, CompleteSpec]]
+) -> Iterator[None]:
+    """Has a say in the graph of the next `Estimator.train`.
 
     Args:
         build_input: Returns a hook that has `features` and `labels`, and a function that takes
@@ -137,7 +136,7 @@ def train(
     with overriding(
         estimator, _get_features_and_labels_from_input_fn=get_input, _train_with_estimator_spec=loop
     ):
-        estimator.train(input_fn)
+        yield
 
 
 class _AtBegin(tf.compat.v1.train.SessionRunHook):
@@ -208,6 +207,6 @@ def export_unconditionally(best_exporter: Any, **arguments: Any) -> Any:
 
 def close_summary_writers(folder: str) -> None:
     """Closes the writers that hooks have opened below a folder, and none of the caller's."""
-    cache = tf.compat.v1.summary.FileWriterCache._cache
+    cache, folder = tf.compat.v1.summary.FileWriterCache._cache, os.path.abspath(folder)
     for path in [each for each in cache if f"{os.path.abspath(each)}/".startswith(f"{folder}/")]:
         cache.pop(path).close()

@@ -48,16 +48,17 @@ def stops_on_metric(hook: Any) -> bool:
     return module == early_stopping.__name__
 
 
-def stop_on_metric_hook(stock: Any, eval_dir: str, ignored_steps: Collection[int]) -> Any:
+def stop_on_metric_hook(stock: Any, eval_dir: str | None, ignored_steps: Collection[int]) -> Any:
     """A `stop_if_*` hook like `stock` that reads the run's validations, and has no clock.
 
     Args:
         eval_dir: In place of the folder that the hook took when it was made.
-        ignored_steps: Those whose validations it must not see.
+        ignored_steps: Those that only a continued run has validated, which it must not see.
     """
     predicate, read_all = stock._should_stop_fn, early_stopping.read_eval_metrics
     folder = predicate.__closure__[predicate.__code__.co_freevars.index("eval_dir")]
-    if os.path.basename(os.path.normpath(folder.cell_contents)) == os.path.basename(eval_dir):
+    own_name = os.path.basename(os.path.normpath(folder.cell_contents))
+    if eval_dir and own_name == os.path.basename(eval_dir):
         folder.cell_contents = eval_dir
 
     def read(path: str) -> dict[int, Any]:
@@ -89,10 +90,10 @@ class _NewEventsTimer:
         pass
 
 
-def count_from_step_zero(hook: Any) -> None:
+def count_from(hook: Any, first_step: int) -> None:
     """A stock `StopAtStepHook(num_steps)` would count anew after each restart."""
     if isinstance(hook, tf.compat.v1.train.StopAtStepHook) and hook._num_steps is not None:
-        hook._last_step = hook._num_steps
+        hook._last_step = first_step + hook._num_steps
 
 
 def awaited_step(hook: Any) -> int:

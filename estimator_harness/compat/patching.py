@@ -21,3 +21,16 @@ def overriding(target: object, **attributes: Any) -> Iterator[None]:
                 del fields[name]
             else:
                 fields[name] = value
+
+
+@contextlib.contextmanager
+def overriding_methods(cls: type, **methods: Any) -> Iterator[None]:
+    """Replaces methods that a class defines itself, for all its objects."""
+    previous = {name: vars(cls)[name] for name in methods}
+    for name, method in methods.items():
+        setattr(cls, name, method)
+    try:
+        yield
+    finally:
+        for name, method in previous.items():
+            setattr(cls, name, method)

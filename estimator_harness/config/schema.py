@@ -19,7 +19,7 @@ MAX_TRIALS = 10_000
 # These shape the result, and can't change once a run has begun.
 FIXED_KEYS = (
     *("hyperparameters", "data", "seed", "deterministic", "metric", "mode"),
-    *("gradient_compression", "precision", "loss_scale", "graph_rewrite", "threads"),
+    *("gradient_compression", "precision", "loss_scale", "graph_rewrite", "threads", "auto_wrap"),
 )
 
 
@@ -130,8 +130,10 @@ class Config:
     keep_best: Annotated[int, _whole(0)] = 1
     early_stopping: Annotated[EarlyStopping, _EMPTY_IF_NULL] = EarlyStopping()
     warm_start: _Text | None = None
+    continue_from: _Text | None = None
     workers: Annotated[int, _whole(1, MAX_WORKERS)] = 1
     hosts: _Hosts | None = None
+    auto_wrap: _Boolean = False
     max_restarts: Annotated[int, _whole(0)] = 3
     worker_timeout_secs: _Seconds = 600
     accumulate_steps: _Count = 1
@@ -150,6 +152,11 @@ class Config:
             raise UsageError(
                 "Config key 'early_stopping.patience' counts validations, but only the last step "
                 "would be validated. Set 'validate_every' too."
+            )
+        if self.warm_start and self.continue_from:
+            raise UsageError(
+                "Config keys 'warm_start' and 'continue_from' are both set. Choose one: the first "
+                "starts at step 0 with the weights that match, and the second goes on with all."
             )
         if self.graph_rewrite and self.precision != "float32":
             raise UsageError(
@@ -195,11 +202,13 @@ class Config:
         return _validated(_Count, value, "hyperparameters", "global_batch_size")
 
     def per_slot_batch_size(self) -> int:
-        size, shares = self.global_batch_size(), self.workers * self.accumulate_steps
+        """What one worker's input gives. With `auto_wrap`, it then takes a slice of that."""
+        readers = 1 if self.auto_wrap else self.workers
+        size, shares = self.global_batch_size(), readers * self.accumulate_steps
         if size % shares:
             raise UsageError(
                 f"hyperparameters.global_batch_size is {size}, which does not divide by "
-                f"{shares} (workers={self.workers} x accumulate_steps={self.accumulate_steps}). "
+                f"{shares} (workers={readers} x accumulate_steps={self.accumulate_steps}). "
                 f"Use a multiple of {shares}, such as {size - size % shares + shares}."
             )
         return size // shares

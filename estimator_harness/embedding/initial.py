@@ -75,7 +75,7 @@ def _key_on(block: tf.Tensor, number: tf.Tensor) -> None:
         if op.type == "StatelessRandomGetKeyCounter":
             seed = op.inputs[0]
             internals.replace_input(op, 0, seed + tf.cast(tf.stack([0, number]), seed.dtype))
-    random_ops.key_on_batch(random_ops.replaceable(ops), number, salt=None, rank=0)
+    random_ops.key_on_batch(dict.fromkeys(random_ops.replaceable(ops), 0), number, None)
 
 
 class VectorsByKey:

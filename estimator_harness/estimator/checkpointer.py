@@ -10,7 +10,6 @@ from estimator_harness.estimator.recorder import NullRecorder
 from estimator_harness.estimator.replicas import DriftCheck
 from estimator_harness.loop.state import STOP_REQUESTED, RunState
 from estimator_harness.loop.sync import StopRequest
-from estimator_harness.storage import stock_names
 from estimator_harness.storage.checkpoint_folder import CheckpointFolder, Resumable
 from estimator_harness.storage.directory import RunDirectory
 
@@ -30,13 +29,12 @@ class Checkpointer:
         drift: DriftCheck,
         listeners: Sequence[Any],
         inexact_causes: Callable[[], list[str]],
-        has_stock_readers: bool,
+        writes_meta_graph: bool,
+        publish: Callable[[int], None],
         saved_step: int | None,
     ) -> None:
-        """`has_stock_readers` says that exporters or listeners look for Estimator's files."""
         self._session = session
         self._store = directory.checkpoints
-        self._model_dir = directory.model_dir(collective.rank)
         self._config = config
         self._collective = collective
         self._recorder = recorder
@@ -46,7 +44,8 @@ class Checkpointer:
         self._drift = drift
         self._listeners = listeners
         self._inexact_causes = inexact_causes
-        self._has_stock_readers = has_stock_readers
+        self._writes_meta_graph = writes_meta_graph
+        self._publish = publish
         self._saved_step = saved_step
         self._staged_step: int | None = None
         self._is_broken = False
@@ -75,7 +74,7 @@ class Checkpointer:
                         listener.before_save(self._session, step)
                     self._store.clear_staging()
                     self._store.stage(step)
-                    meta = self._has_stock_readers
+                    meta = self._writes_meta_graph
                     self._saver.save(
                         self._session, prefix, write_meta_graph=meta, write_state=False
                     )
@@ -122,9 +121,5 @@ class Checkpointer:
 
     def point_at_latest(self) -> None:
         """For `tf.train.latest_checkpoint(model_dir)`, which a hook's own Saver may have moved."""
-        if self._saved_step is None:
-            return
-        if self._has_stock_readers and self._collective.rank == 0:
-            stock_names.point_at_all(self._store, self._model_dir)
-        else:
-            self._store.point_at(self._saved_step, self._model_dir)
+        if self._saved_step is not None:
+            self._publish(self._saved_step)

@@ -26,17 +26,13 @@ class FirstSteps:
         self,
         first_step: int,
         *,
-        schedule: Schedule,
         watch: stopwatch.Stopwatch,
-        read_global_step: Callable[[], Any],
         find_warnings: Callable[[], Iterable[str]],
     ) -> None:
-        self._first_step, self._first_global_step = first_step, int(read_global_step())
-        self._schedule = schedule
+        self._first_step = first_step
         self._watch = watch
-        self._read_global_step = read_global_step
         self._find_warnings = find_warnings
-        self._has_stepped = self._has_checked_global_step = False
+        self._has_stepped = False
         self._timer = threading.Timer(_SLOW_FIRST_STEP_SECS, _warn_of_slow_start)
         self._timer.start()
 
@@ -49,13 +45,27 @@ class FirstSteps:
             for warning in self._find_warnings():
                 logger.warning("%s", warning)
             self._watch.switch(stopwatch.STEPS)
-        is_due = steps >= _STEPS_TO_ADVANCE or (steps and self._schedule.is_last(state.step))
-        if is_due and not self._has_checked_global_step:
-            self._has_checked_global_step = True
-            self._check_global_step(steps)
 
-    def _check_global_step(self, steps: int) -> None:
-        advanced = int(self._read_global_step()) - self._first_global_step
+    def close(self) -> None:
+        self._timer.cancel()
+
+
+class GlobalStepCheck:
+    """Compares the global step with the loop's own count, once."""
+
+    def __init__(self, first_step: int, schedule: Schedule, read: Callable[[], Any]) -> None:
+        self._first_step, self._first_global_step = first_step, int(read())
+        self._schedule = schedule
+        self._read = read
+        self._is_done = False
+
+    def run(self, state: RunState) -> None:
+        steps = state.step - self._first_step
+        is_due = steps >= _STEPS_TO_ADVANCE or (steps and self._schedule.is_last(state.step))
+        if self._is_done or not is_due:
+            return
+        self._is_done = True
+        advanced = int(self._read()) - self._first_global_step
         if not advanced and steps >= _STEPS_TO_ADVANCE:
             raise UnsoundState(f"{NEVER_ADVANCES} It has stood still for {steps} steps.")
         if advanced != steps:
@@ -65,9 +75,6 @@ class FirstSteps:
                 advanced,
                 steps,
             )
-
-    def close(self) -> None:
-        self._timer.cancel()
 
 
 def _warn_of_slow_start() -> None:

@@ -21,9 +21,13 @@ def check(model: ModelGraph, config: Config, *, has_own_hooks: bool) -> set[tf.O
     """Returns the trainable variables that are no weights, but each worker's own state."""
     path, ops, loss = model.path, model.ops, model.spec.loss
     sharing = f"accumulate_steps={config.accumulate_steps}"
-    sharing = f"workers={config.workers}" if config.workers > 1 else sharing
+    if config.workers > 1 and not config.auto_wrap:
+        sharing = f"workers={config.workers}"
     worker_state = set()
-    if path.shares > 1 or policy.requires_scaling():
+    is_auto = model.auto_wrap is not None
+    # What auto_wrap can't average, it has every worker compute alike.
+    shares = config.accumulate_steps if is_auto else path.shares
+    if shares > 1 or policy.requires_scaling():
         need = f"{sharing}, gradients must be averaged"
         need = need if path.shares > 1 else "float16, the loss must be scaled"
         worker_state = _check_updates(model, config, need)
@@ -42,20 +46,20 @@ def check(model: ModelGraph, config: Config, *, has_own_hooks: bool) -> set[tf.O
             "The train_op changes no trainable variable. A current Keras optimizer does that "
             "in a graph, unless it has been through context.wrap_optimizer."
         )
-    if path.reduced_late:
+    if path.reduced_late and not is_auto:
         logger.warning(
             "The model takes its gradients itself, and they are averaged in apply_gradients. With "
             "%s, anything that it does to them before, such as clipping, sees only a share of the "
             "batch. Take them with context.gradients(loss, variables).",
             sharing,
         )
-    if path.shares > 1 and losses.is_summed(loss):
+    if shares > 1 and losses.is_summed(loss):
         logger.warning(
             "The loss seems to be a sum over the batch, but gradients are averaged: with %s they "
             "are 1/%d of the whole batch's. Make the loss a mean, as with "
             "loss_reduction=SUM_OVER_BATCH_SIZE.",
             sharing,
-            path.shares,
+            shares,
         )
     return worker_state
 

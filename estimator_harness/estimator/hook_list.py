@@ -10,8 +10,10 @@ from estimator_harness.errors import UsageError
 from estimator_harness.logs import logger
 
 
-def adapted(hooks: Iterable[Any], *, eval_dir: str, ignored_steps: Collection[int]) -> list[Any]:
-    """`ignored_steps` are those that only a continued run has validated."""
+def adapted(
+    hooks: Iterable[Any], *, eval_dir: str | None = None, ignored_steps: Collection[int] = ()
+) -> list[Any]:
+    """The arguments are for `stop_if_*` hooks, as in `stop_on_metric_hook`."""
     kept = []
     for hook in hooks:
         if isinstance(hook, tf.data.experimental.CheckpointInputPipelineHook):
@@ -19,7 +21,6 @@ def adapted(hooks: Iterable[Any], *, eval_dir: str, ignored_steps: Collection[in
         elif stock_hooks.stops_on_metric(hook):
             kept.append(stock_hooks.stop_on_metric_hook(hook, eval_dir, ignored_steps))
         else:
-            stock_hooks.count_from_step_zero(hook)
             kept.append(hook)
     return kept
 

@@ -35,10 +35,12 @@ class InputPosition:
         train_ops: set[tf.Operation],
         config: Config,
         *,
+        first_step: int,
         repeated: bool,
         check_signal: Callable[[], None],
     ) -> None:
-        self.batches = 0
+        # Batches are numbered as if the input had begun at step 0. This is its first one's number.
+        self.origin = self.batches = first_step * config.accumulate_steps
         # The batches that hooks have taken besides, by the reader's name.
         self.extra_reads: collections.Counter[str] = collections.Counter()
         # Why the input can't be brought back exactly, as far as is known.
@@ -48,11 +50,11 @@ class InputPosition:
         self._is_deterministic = config.deterministic
         self._check_signal = check_signal
         self._layout = {
-            "workers": config.workers,
+            "workers": 1 if config.auto_wrap else config.workers,  # Then each reads it all.
             "accumulate_steps": config.accumulate_steps,
             "repeated": repeated,
         }
-        self._first_batch: str | None = None
+        self.first_batch: str | None = None
         self._anchor: tuple[int, bytes] | None = None
         self._extra_reads_at_anchor = 0
         self._is_iterator_ahead = False
@@ -87,7 +89,7 @@ class InputPosition:
         ]
 
     def record_first_batch(self, values: list[Any]) -> None:
-        self._first_batch = _digest(values)
+        self.first_batch = _digest(values)
 
     def rewind_to(self, step: int) -> None:
         """Forgets the batches of an unfinished step, which the iterator has already given."""
@@ -105,7 +107,8 @@ class InputPosition:
         )
 
     def save(self, session: Any, folder: CheckpointFolder) -> None:
-        if self.batches and not self._is_iterator_ahead and (state := self._state.take(session)):
+        is_in_place = self.batches > self.origin and not self._is_iterator_ahead
+        if is_in_place and (state := self._state.take(session)):
             self._anchor = self.batches, state
             self._extra_reads_at_anchor = sum(self.extra_reads[op.name] for op in self._own_reader)
         if self._anchor:
@@ -116,7 +119,7 @@ class InputPosition:
             "state_at_batch": self._anchor and self._anchor[0],
             "extra_reads": self.extra_reads,
             "extra_reads_at_state": self._extra_reads_at_anchor,
-            "first_batch_sha256": self._first_batch,
+            "first_batch_sha256": self.first_batch,
         }
         folder.write_json(_POSITION, position)
 
@@ -130,7 +133,7 @@ class InputPosition:
         self._extra_reads_at_anchor = saved.get("extra_reads_at_state", 0)
         changed = [key for key, value in self._layout.items() if saved[key] != value]
         if not changed:
-            self._first_batch = saved["first_batch_sha256"]
+            self.first_batch = saved["first_batch_sha256"]
             if saved["state_at_batch"] and self._own_reader:
                 state = folder.read(_STATE)
                 if self._state.restore(session, state):
@@ -153,9 +156,11 @@ class InputPosition:
     def _replay(self, session: Any, taken: collections.Counter[str]) -> None:
         """`taken` is how far each reader has come."""
         readers = [op.name for op in (*self._own_reader, *self._other_readers)]
-        goal = self.extra_reads + collections.Counter(dict.fromkeys(readers, self.batches))
+        by_steps = dict.fromkeys(readers, self.batches - self.origin)
+        goal = self.extra_reads + collections.Counter(by_steps)
         if self._anchor:
-            taken[self._own_reader[0].name] = self._anchor[0] + self._extra_reads_at_anchor
+            at_anchor = self._anchor[0] - self.origin + self._extra_reads_at_anchor
+            taken[self._own_reader[0].name] = at_anchor
         left = {name: n for name, n in (goal - taken).items() if name not in self._saved_readers}
         if not left:
             return
@@ -171,7 +176,7 @@ class InputPosition:
 
     def _check_first_batch(self, session: Any, readers: list[str]) -> None:
         first, _ = session.run([self.first_batch_fetches, readers])
-        if self._first_batch not in (None, _digest(first)):
+        if self.first_batch not in (None, _digest(first)):
             self.inexact_causes.append(
                 "the input's first batch is not the one that the run began with (the data "
                 "has changed, or the input draws random numbers that `seed` does not reach)"

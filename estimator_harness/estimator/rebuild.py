@@ -21,6 +21,7 @@ from estimator_harness.compat import checkpoint_readers, estimators, internals
 from estimator_harness.compat.patching import overriding
 from estimator_harness.embedding import graph_tables
 from estimator_harness.estimator import seeding
+from estimator_harness.gradients import optimizers
 from estimator_harness.loading import definition as definitions
 from estimator_harness.logs import logger
 from estimator_harness.precision import policy
@@ -45,6 +46,7 @@ def built(
         policy.for_run(config),
         seeding.for_run(config.seed),
         internals.fresh_keras_names(),
+        optimizers.wrapping_all() if config.auto_wrap else contextlib.nullcontext(),
     ):
         with checkpoint_readers.remembering(setup.opened_checkpoints):
             trial = trial_class(TrialContext(setup))
@@ -107,7 +109,11 @@ def _announce_overrides(estimator: Any, seed: int, model_dir: Path) -> None:
     theirs = estimator.config
     if not _is_temporary(theirs.model_dir) and Path(theirs.model_dir).absolute() != model_dir:
         has_weights = os.path.isfile(os.path.join(theirs.model_dir, "checkpoint"))
-        hint = " To start from the weights there, set warm_start." if has_weights else ""
+        hint = (
+            " To start from the weights there, set warm_start or continue_from."
+            if has_weights
+            else ""
+        )
         _say(f"model_dir={theirs.model_dir}", f"the run directory is used.{hint}")
     if theirs.tf_random_seed not in (None, seed):
         _say(f"tf_random_seed={theirs.tf_random_seed}", f"the config's seed, {seed}, is used.")

@@ -26,7 +26,7 @@ _RECORD_EVERY_SECS = 1
 
 class NullRecorder:
     def check_variables(self, variables: dict[str, str]) -> None: ...
-    def start(self, state: RunState, eval_dir: Path, graph: Any) -> None: ...
+    def start(self, state: RunState, graph: Any) -> None: ...
     def inexact(self, causes: list[str]) -> None: ...
     def advance(self, state: RunState) -> None: ...
     def summary(self, step: int, summary: bytes) -> None: ...
@@ -38,7 +38,17 @@ class NullRecorder:
 
 
 class Recorder(NullRecorder):
-    def __init__(self, directory: RunDirectory, record: RunRecord, config: Config) -> None:
+    def __init__(
+        self,
+        directory: RunDirectory,
+        record: RunRecord,
+        config: Config,
+        *,
+        model_dir: Path,
+        eval_dir: Path | None,
+    ) -> None:
+        """The two folders take the events. A script's own `evaluate` writes those of the second."""
+        self._model_dir, self._eval_dir = model_dir, eval_dir
         self._config = config
         self._directory = directory
         self._record = record
@@ -61,13 +71,14 @@ class Recorder(NullRecorder):
             )
         self._record.variables = variables
 
-    def start(self, state: RunState, eval_dir: Path, graph: Any) -> None:
+    def start(self, state: RunState, graph: Any) -> None:
         """Forgets all that was written after `state` was saved."""
         self._directory.metrics.rewind(state)
-        self._writers = [
-            EventFile(self._directory.path, lambda step: step <= state.step),
-            EventFile(eval_dir, lambda step: rows.is_saved(step, rows.VALIDATION, state)),
-        ]
+        self._writers = [EventFile(self._model_dir, lambda step: step <= state.step)]
+        if self._eval_dir:
+            self._writers.append(
+                EventFile(self._eval_dir, lambda step: rows.is_saved(step, rows.VALIDATION, state))
+            )
         if not self._writers[0].has_graph:
             self._writers[0].write(graph_def=summaries.serialized_graph(graph))
         self._directory.write_record(self._record)

@@ -20,10 +20,8 @@ from estimator_harness.estimator.input_position import InputPosition
 from estimator_harness.estimator.inputs import ModelInput
 from estimator_harness.estimator.job import TrainingJob
 from estimator_harness.estimator.train_graph import ModelGraph, TrainGraph
-from estimator_harness.estimator.validation import Validator
-from estimator_harness.estimator.warm_start import WarmStart
+from estimator_harness.estimator.workflow import GraphParts, Workflow
 from estimator_harness.graphs import ancestry
-from estimator_harness.logs import logger
 from estimator_harness.storage.checkpoint_folder import Resumable
 
 
@@ -33,28 +31,24 @@ class TrainingSession:
     def __init__(
         self,
         job: TrainingJob,
+        workflow: Workflow,
         model: ModelGraph,
         *,
         source: ModelInput,
         tables: TrainingTables,
         hooks: Sequence[Any],
         worker_state: set[tf.Operation],
-        warm_start: WarmStart | None,
         cleanup: contextlib.ExitStack,
     ) -> None:
         config, collective, saved = job.config, job.collective, job.saved_folder
-        self._job, self._model, self._tables, self._hooks = job, model, tables, hooks
-        self._warm_start = warm_start
+        self._job, self._workflow, self._model, self._hooks = job, workflow, model, hooks
         self._cleanup = cleanup
         self._at_end: list[Callable[[], None]] = []
-        self._listeners = job.definition.train_spec.saving_listeners if not collective.rank else ()
-        self._run_hooks = RunHookState([*hooks, *job.definition.eval_spec.hooks])
+        self._run_hooks = RunHookState([*hooks, *workflow.validation_hooks])
         for hook in reversed(self._run_hooks.hooks):
             cleanup.callback(hook.on_trial_close)
         if saved:  # Before the session, so that a hook has its state when it first sees one.
             self._run_hooks.restore(None, saved)
-        for listener in self._listeners:
-            listener.begin()
 
         self._has_own_hooks = not all(map(stock_hooks.is_stock, hooks))
         own_objects = variables.of_this_worker(
@@ -73,22 +67,11 @@ class TrainingSession:
         self._python = seeding.TrainingPython(
             ancestry.ancestors(filter(None, [self._graph.train_op, source.initializer]))
         )
-        self._validator = Validator(
-            job.definition,
-            job.setup,
-            tables,
-            max_batches=job.max_validation_batches,
-            training_calls_python=self._python.is_called,
-            has_exports=bool(
-                job.exports.plan.after_each_validation or job.exports.plan.when_better
-            ),
-        )
-        cleanup.callback(self._validator.close)
-        self._validator.check_can_rank()
         self._position = InputPosition(
             source,
             model.ops,
             config,
+            first_step=job.state.first_step,
             repeated=job.max_steps is not None,
             check_signal=self._check_signal,
         )
@@ -100,6 +83,17 @@ class TrainingSession:
             collective,
             bit_exact=config.deterministic,
         )
+        cleanup.enter_context(omitted.restored_with_the_model(saved))
+        self._workflow_session = workflow.begin(
+            GraphParts(
+                model=model,
+                tables=tables,
+                hooks=hooks,
+                python=self._python,
+                watcher=self._watcher,
+                cleanup=cleanup,
+            )
+        )
         self._parts: list[Resumable] = [
             omitted,
             tables,
@@ -107,9 +101,8 @@ class TrainingSession:
             variables.WorkerVariables(own_objects, saved, collective.size),
             self._watcher,
             StockHookState(hooks),
+            *self._workflow_session.parts,
         ]
-        cleanup.enter_context(omitted.restored_with_the_model(saved))
-        self._python.seed(config.seed, collective.rank)
 
     def open(self, session: Any, coordinator: Any) -> None:
         autotuner.close_promptly(session)
@@ -131,9 +124,10 @@ class TrainingSession:
             saver=self._model.spec.scaffold.saver,
             parts=[self._run_hooks, *self._parts],
             drift=self._drift,
-            listeners=self._listeners,
+            listeners=self._workflow_session.listeners,
             inexact_causes=lambda: list(self._inexact_causes()),
-            has_stock_readers=bool(self._listeners or job.exports.plan.after_each_validation),
+            writes_meta_graph=self._workflow_session.writes_meta_graph,
+            publish=self._workflow_session.publish,
             saved_step=job.saved_step,
         )
         checkpointer.point_at_latest()
@@ -141,45 +135,38 @@ class TrainingSession:
         if job.collective.rank == 0:
             job.directory.write_opened_checkpoints(job.setup.opened_checkpoints)
         self._cleanup.callback(job.recorder.close)
-        job.recorder.start(job.state, job.eval_dir, session.graph)
+        job.recorder.start(job.state, session.graph)
         self._cleanup.enter_context(job.signal.deferred())
         self._at_end.append(checkpointer.point_at_latest)
         is_watched = any(map(watches_steps, self._hooks))
         hooks = HookRunner(self._hooks, self._watcher, job.setup.stop_request)
         build_controller(
             job,
+            self._workflow,
+            self._workflow_session,
             session,
             coordinator,
             model=self._model,
             graph=self._graph,
             position=self._position,
             hooks=hooks if is_watched else None,
-            validator=self._validator,
             checkpointer=checkpointer,
             find_warnings=self._warnings,
             cleanup=self._cleanup,
         ).run()
 
     def end(self, session: Any) -> None:
-        for listener in self._listeners:
-            listener.end(session, self._job.state.step)
+        self._workflow_session.end(session)
         for call in self._at_end:
             call()
 
     def _restore(self, session: Any) -> None:
         """Estimator has restored the model's variables, and the hooks have seen the session."""
         saved = self._job.saved_folder
-        if saved and self._watcher.changes:
-            # Such as a hook that loads pretrained weights at every start.
-            logger.info("A hook has changed variables at the start, so they are restored again.")
-            self._model.spec.scaffold.saver.restore(session, saved.prefix)
+        self._workflow_session.restore(session)
         session.run(self._broadcast)
         self._position.probe(session)
-        if saved is None:
-            self._tables.start(session, self._warm_start and self._warm_start.prefix)
-            if self._warm_start:
-                self._warm_start.release()
-        else:
+        if saved is not None:
             for part in self._parts:
                 part.restore(session, saved)
         self._graph.start(session, self._position.batches)
@@ -194,13 +181,22 @@ class TrainingSession:
             self._examined = len(ops), list(causes)
         yield from self._examined[1]
         yield from hook_list.inexact_causes(self._hooks)
-        for part in (self._position, self._validator, watcher):
-            yield from part.inexact_causes
+        yield from self._position.inexact_causes
+        yield from self._workflow_session.inexact_causes()
+        yield from watcher.inexact_causes
 
     def _warnings(self) -> Iterator[str]:
         run_ops = self._graph.ops | self._watcher.ops_run
         yield from mistakes.in_training(self._graph.loss, run_ops, has_hooks=self._has_own_hooks)
-        yield from self._python.warnings(self._job.collective.size)
+        collective = self._job.collective
+        if not self._job.config.auto_wrap:
+            yield from self._python.warnings(collective.size)
+        elif len(set(collective.exchange("first batch", self._position.first_batch))) > 1:
+            yield (
+                "The workers have read different first batches, so the result will differ from "
+                "one worker's. The input draws random numbers that `seed` does not reach, or its "
+                "order depends on timing."
+            )
 
     def _check_signal(self) -> None:
         if self._job.signal.signal_number:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from estimator_harness.cluster.collective import Collective, is_collective_op
 from estimator_harness.compat import errors as tf_errors
 from estimator_harness.compat import internals
-from estimator_harness.errors import RunError, UnsoundState, WorkerLost
+from estimator_harness.errors import NanLoss, RunError, UnsoundState, WorkerLost
 from estimator_harness.estimator.hook_runner import HookRunner
 from estimator_harness.estimator.input_position import InputPosition
 from estimator_harness.estimator.train_graph import TrainGraph
@@ -21,6 +21,10 @@ from estimator_harness.loop.sync import StopRequest
 
 # A dynamic scale comes down from its start to 1 in 15.
 MAX_OVERFLOWS_IN_A_ROW = 50
+_EMPTY_INPUT = (
+    "The training input is empty: it ended before the first step. Check the input_fn, its files "
+    "and its filters."
+)
 
 
 class StepRunner:
@@ -36,6 +40,8 @@ class StepRunner:
         collective: Collective,
         request: StopRequest,
         on_summary: Callable[[int, bytes], None],
+        needs_steps: bool,
+        inputs_end_together: bool,
     ) -> None:
         """`hooks` is None if no hook looks at single steps."""
         self.losses: list[float] = []
@@ -48,6 +54,8 @@ class StepRunner:
         self._collective = collective
         self._request = request
         self._on_summary = on_summary
+        self._needs_steps = needs_steps
+        self._inputs_end_together = inputs_end_together
         self._batches_per_step = graph.accumulate_steps
         self._loss_sum = 0.0
         self._has_run_batch = False
@@ -111,7 +119,7 @@ class StepRunner:
                 fetches["overflows"] = graph.overflows
             if graph.summary is not None and self._schedule.summarizes(self.step + 1):
                 fetches["summary"] = graph.summary
-        if batches == 0:
+        if batches == self._position.origin:
             fetches["first_batch"] = self._position.first_batch_fetches
         return fetches
 
@@ -120,7 +128,7 @@ class StepRunner:
         if self._graph.overflows is not None and not math.isfinite(loss):
             loss = math.nan  # Its gradients have overflowed too, so the step is skipped.
         elif math.isnan(loss):
-            raise UnsoundState(
+            raise NanLoss(
                 f"The training loss is NaN at step {self.step + 1}. Lower the learning rate, and "
                 "check the input for NaNs and the model for the log of 0 or a division by 0."
             )
@@ -154,17 +162,17 @@ class StepRunner:
 
     def _end_of_input(self) -> None:
         was_stopped = self._coordinator.should_stop()
-        if self.step == 0 and not was_stopped:
-            raise RunError(
-                "The training input is empty: it ended before the first step. Check the "
-                "TrainSpec's input_fn, its files and its filters."
-            ) from None
-        if self._collective.size > 1:
+        is_empty = self.step == self._position.origin // self._batches_per_step and not was_stopped
+        if is_empty and self._needs_steps:
+            raise RunError(_EMPTY_INPUT) from None
+        if self._collective.size > 1 and not self._inputs_end_together:
             raise RunError(
                 f"The training input ended at step {self.step}, and the other workers would wait "
                 "for it for ever. With many workers, return a Dataset, which is repeated."
             ) from None
-        if not was_stopped:
+        if is_empty:
+            logger.warning(_EMPTY_INPUT)
+        elif not was_stopped:
             logger.info("The training input ended at step %d.", self.step)
         self._position.rewind_to(self.step)
         self._batch_error = None

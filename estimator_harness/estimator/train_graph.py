@@ -8,6 +8,7 @@ import tensorflow as tf
 from estimator_harness.compat import estimators, internals
 from estimator_harness.config.schema import MAX_WORKERS
 from estimator_harness.estimator.rollback import Rollback
+from estimator_harness.gradients.auto_wrap import AutoWrap
 from estimator_harness.gradients.gradient_path import GradientPath
 from estimator_harness.graphs import ancestry, random_ops, random_streams
 
@@ -25,9 +26,12 @@ class ModelGraph:
     variables: list[tf.Variable]
     summary: tf.Tensor | None
     summary_tags: set[str]
+    auto_wrap: AutoWrap | None
 
     @classmethod
-    def of(cls, spec: Any, path: GradientPath, input_ops: set[tf.Operation]) -> "ModelGraph":
+    def of(
+        cls, spec: Any, path: GradientPath, input_ops: set[tf.Operation], auto_wrap: AutoWrap | None
+    ) -> "ModelGraph":
         summaries = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.SUMMARIES)
         summary = spec.scaffold.summary_op
         if summary is None and summaries:
@@ -40,6 +44,7 @@ class ModelGraph:
             variables=tf.compat.v1.global_variables(),
             summary=summary,
             summary_tags={each.op.name for each in summaries},
+            auto_wrap=auto_wrap,
         )
 
 
@@ -101,9 +106,13 @@ def _prepare_random_ops(
     apart = _apart_from_steps(model, ops)
     replaced = random_ops.replaceable(ops & model.ops if salt is None else ops - apart)
     random_streams.RandomStreams(graph).separate(replaced, rank=0)
-    random_ops.key_on_batch(replaced, batch, salt, rank)
+    # With auto_wrap all read the same batches, and they draw apart only if they slice them.
+    input_rank = 0 if model.auto_wrap else rank
+    rank = rank if model.auto_wrap is None or model.auto_wrap.is_sliced else 0
+    ranks = {op: input_rank if op in model.input_ops else rank for op in replaced}
+    random_ops.key_on_batch(ranks, batch, salt)
     others = random_streams.RandomStreams(graph)
-    others.separate((ops & (model.input_ops | apart)) - replaced, rank)
+    others.separate((ops & (model.input_ops | apart)) - replaced, input_rank)
     # These start anew in each process, and must not repeat the draws of the first steps.
     others.separate(ops - model.input_ops - apart - replaced, rank + first_step * MAX_WORKERS)
     return replaced

@@ -17,8 +17,8 @@ _MAX_NAMES_ON_SCREEN = 10
 
 
 @contextlib.contextmanager
-def find_checkpoint(source: str, collective: Collective) -> Iterator[str]:
-    """The prefix behind `warm_start`: a run, an Estimator's model_dir, or a prefix itself."""
+def find_checkpoint(source: str, collective: Collective, key: str = "warm_start") -> Iterator[str]:
+    """The prefix behind a config key: a run, an Estimator's model_dir, or a prefix itself."""
     source = os.path.expanduser(source)
     if holds_run_or_search(source):
         while True:  # The run may be saving, and all workers must load the same step.
@@ -31,10 +31,10 @@ def find_checkpoint(source: str, collective: Collective) -> Iterator[str]:
     prefix = tf.train.latest_checkpoint(source) if tf.io.gfile.isdir(source) else source
     if not prefix or not tf.compat.v1.train.checkpoint_exists(prefix):
         raise UsageError(
-            f"Config key 'warm_start' is {source}, where there is no checkpoint. Give a run "
+            f"Config key '{key}' is {source}, where there is no checkpoint. Give a run "
             "directory, an Estimator's model_dir, or a checkpoint's prefix."
         )
-    yield prefix
+    yield prefix if "://" in prefix else os.path.abspath(prefix)
 
 
 class WarmStart(tf.compat.v1.train.SessionRunHook):
@@ -80,8 +80,8 @@ class WarmStart(tf.compat.v1.train.SessionRunHook):
         if not matches:
             raise UsageError(
                 f"No variable of the model matches one in {self._source} by name, shape and type. "
-                f"The model has {_some(map(internals.saved_name, self._variables))}; the "
-                f"checkpoint has {_some(shapes)}. Check warm_start."
+                f"The model has {some(map(internals.saved_name, self._variables))}; the "
+                f"checkpoint has {some(shapes)}. Check warm_start."
             )
         self._report(
             str(self._source), [variable for parts in matches.values() for variable in parts]
@@ -96,13 +96,13 @@ class WarmStart(tf.compat.v1.train.SessionRunHook):
     def _report(self, source: str, loaded: list[Any]) -> None:
         found = set(map(internals.saved_name, loaded))
         missing = set(map(internals.saved_name, self._variables)) - found
-        logger.info("Warm start from %s loaded %d variables: %s.", source, len(found), _some(found))
+        logger.info("Warm start from %s loaded %d variables: %s.", source, len(found), some(found))
         if missing:
-            logger.info("It did not load %d: %s.", len(missing), _some(missing))
+            logger.info("It did not load %d: %s.", len(missing), some(missing))
         write_to_file(f"Loaded: {sorted(found)}\nNot loaded: {sorted(missing)}")
 
 
-def _some(names: Iterable[str]) -> str:
+def some(names: Iterable[str]) -> str:
     names = sorted(set(names))
     rest = len(names) - _MAX_NAMES_ON_SCREEN
     return ", ".join(names[:_MAX_NAMES_ON_SCREEN]) + (f" and {rest} more" if rest > 0 else "")

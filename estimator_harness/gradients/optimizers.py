@@ -7,14 +7,14 @@ checks of canned Estimators, and its slots keep their names in checkpoints.
 import contextlib
 import functools
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from estimator_harness.compat import optimizers as stock
 from estimator_harness.compat import versions
-from estimator_harness.compat.patching import overriding
+from estimator_harness.compat.patching import overriding, overriding_methods
 from estimator_harness.errors import UsageError
 from estimator_harness.gradients import gradient_path, shards
 from estimator_harness.logs import logger
@@ -149,6 +149,26 @@ def adapters(base: Any) -> dict[str, Any]:
 def _wrapped_class(base: type) -> type:
     members = {**adapters(base), "__module__": base.__module__, "_is_wrapped_by_harness": True}
     return type(base)(base.__name__, (base,), members)
+
+
+@contextlib.contextmanager
+def wrapping_all() -> Iterator[None]:
+    """Wraps each optimizer as it is made, those that canned Estimators choose too."""
+
+    def wrapping(stock_init: Any) -> Any:
+        @functools.wraps(stock_init)
+        def init(self: Any, *args: Any, **kwargs: Any) -> None:
+            stock_init(self, *args, **kwargs)
+            wrap(self)
+
+        return init
+
+    with contextlib.ExitStack() as stack:
+        for family in families():
+            stack.enter_context(
+                overriding_methods(family, __init__=wrapping(vars(family)["__init__"]))
+            )
+        yield
 
 
 def is_optimizer(value: object) -> bool:

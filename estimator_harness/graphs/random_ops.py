@@ -86,14 +86,12 @@ def replaceable(ops: Iterable[tf.Operation]) -> set[tf.Operation]:
     return {op for op in ops if op.type in _EQUIVALENTS and not internals.is_in_v1_loop(op)}
 
 
-def key_on_batch(
-    ops: Iterable[tf.Operation], batch: tf.Tensor, salt: tf.Tensor | None, rank: int
-) -> None:
-    """Replaces `ops`. Feeding `salt` gives other draws for the same batch."""
+def key_on_batch(ranks: dict[tf.Operation, int], batch: tf.Tensor, salt: tf.Tensor | None) -> None:
+    """Replaces ops with the draws of a rank. Feeding `salt` gives others for the same batch."""
     aliases = {}
-    for op in ancestry.in_order(ops):
+    for op in ancestry.in_order(ranks):
         # From the op's seeds, not its name: ops that were given one seed still draw alike.
-        number = derive_seed(op.get_attr("seed"), op.get_attr("seed2"), rank)
+        number = derive_seed(op.get_attr("seed"), op.get_attr("seed2"), ranks[op])
         with internals.beside(op), tf.control_dependencies(op.control_inputs):
             stream = tf.constant(number, tf.int64)
             stream = stream if salt is None else tf.bitwise.bitwise_xor(stream, salt)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from estimator_harness.api.context import TrialContext
+from estimator_harness.api.context import TrialContext, setup_of
 from estimator_harness.compat import eager, internals
 from estimator_harness.errors import UsageError
 from estimator_harness.graphs import ancestry
@@ -162,10 +162,12 @@ def _from_sequence(
             )
         return batches.leaves(batch)
 
+    is_sharded = not setup_of(context).config.auto_wrap
+
     def generate() -> Iterator[Any]:
         # Read here, so that no batch is still to be read when `on_epoch_end` changes the order.
         random, workers = np.random.default_rng(context.get_trial_seed()), context.distributed
-        turns = itertools.cycle(range(workers.size))
+        turns = itertools.cycle(range(workers.size) if is_sharded else [workers.rank])
         for _ in itertools.count() if repeat else range(1):
             for index in random.permutation(len(sequence)) if shuffle else range(len(sequence)):
                 if next(turns) == workers.rank:
@@ -174,7 +176,7 @@ def _from_sequence(
 
     if repeat or shuffle:
         dataset = tf.data.Dataset.from_generator(generate, output_signature=specs)
-        dataset = context.wrap_dataset(dataset, shard_dataset=False).prefetch(2)
+        dataset = context.wrap_dataset(dataset, shard_dataset=not is_sharded).prefetch(2)
     else:
         indices = context.wrap_dataset(tf.data.Dataset.range(len(sequence)))
         dataset = indices.map(_reading(read, specs))

@@ -46,6 +46,8 @@ class Controller:
     save: Callable[[RunState], None]
     can_save: Callable[[], bool]
     stopwatch: Stopwatch
+    # Asked after each step, for events that no schedule knows. All workers must answer alike.
+    has_event: Callable[[], bool] = lambda: False
 
     def run(self) -> None:
         """Returns when the run has ended or a signal has come, with the last step saved."""
@@ -54,11 +56,14 @@ class Controller:
             while not self.state.is_over:
                 step = self.state.step
                 target = min(self.schedule.next_event(step), step + self.sync.stride)
-                self.runner.run_until(target, self.sync.should_pause)
+                self.runner.run_until(target, self._should_pause)
                 self._run_actions()
         except BaseException as error:
             self._save_sound_steps(error)
             raise
+
+    def _should_pause(self) -> bool:
+        return self.has_event() or self.sync.should_pause()
 
     def _run_actions(self) -> None:
         """An action may make an earlier one due, as a stop request makes a validation."""

@@ -22,8 +22,22 @@ class Validation:
 
 
 @dataclasses.dataclass
+class TrainCall:
+    """Which of a managed script's calls of `train` is under way, and its last stock save."""
+
+    number: int
+    # Where stock Estimator would last have saved, as a step of the loop and as a global step.
+    stock_step: int | None = None
+    stock_global_step: int | None = None
+    # Whether the saving listeners have yet to hear of that save.
+    after_save_is_due: bool = False
+
+
+@dataclasses.dataclass
 class RunState:
     step: int = 0
+    # Where the input began, which is past 0 if the weights came from a model_dir.
+    first_step: int = 0
     # The training losses since the last report.
     loss_sum: float = 0.0
     loss_count: int = 0
@@ -41,6 +55,7 @@ class RunState:
     # The step of each export's last call, and of its last call as the final export.
     exported: dict[str, int] = dataclasses.field(default_factory=dict)
     exported_at_end: dict[str, int] = dataclasses.field(default_factory=dict)
+    call: TrainCall | None = None
 
     def __post_init__(self) -> None:
         # The rest is of this process alone, and no checkpoint holds it.
@@ -53,6 +68,7 @@ class RunState:
     def from_json(cls, values: dict[str, Any]) -> "RunState":
         last, chosen = values["last_validation"], values["chosen_for_export"]
         nested = {
+            "call": values.get("call") and TrainCall(**values["call"]),
             "last_validation": last and Validation(**last),
             "best": [Validation(**each) for each in values["best"]],
             "chosen_for_export": {name: Validation(**each) for name, each in chosen.items()},
@@ -137,7 +153,7 @@ class RunState:
 
 def _score(validation: Validation, config: Config) -> float | None:
     """The chosen metric with lower as better, or None if it is not a finite number."""
-    value = validation.metrics[config.metric]
-    if value is None or not math.isfinite(value):
+    value = validation.metrics.get(config.metric)
+    if not isinstance(value, int | float) or not math.isfinite(value):
         return None
     return value if config.mode == "min" else -value

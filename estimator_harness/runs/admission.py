@@ -67,12 +67,16 @@ def compare_models(directory: OwnedDirectory, old: ModelRecord, new: ModelRecord
 
 
 def admit(
-    request: Request, model: ModelRecord, saved_step: int | None, max_steps: int | None
+    request: Request,
+    model: ModelRecord,
+    saved_step: int | None,
+    first_step: int,
+    max_steps: int | None,
 ) -> Start | None:
     """Returns None, and writes nothing, if the run is already finished."""
     directory, config, store = request.directory, request.config, request.directory.checkpoints
     record = directory.find_record() or RunRecord(model, {})
-    state = RunState() if saved_step is None else store.state(saved_step)
+    state = RunState(first_step, first_step) if saved_step is None else store.state(saved_step)
     if state.stop_reason and state.has_more_to_do(config, max_steps):
         state.stop_reason = state.stop_limit = None
     if state.stop_reason and record.state == states.COMPLETED:

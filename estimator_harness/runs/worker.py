@@ -13,6 +13,7 @@ from estimator_harness.cluster.pipe import AskSearch
 from estimator_harness.compat import missing_names, temporary_files
 from estimator_harness.compat.errors import determinism_refusal
 from estimator_harness.compat.tf1 import hints
+from estimator_harness.config.schema import Config
 from estimator_harness.errors import HarnessError, RunError, UsageError, user_traceback
 from estimator_harness.loop.state import PRUNED, Validation
 from estimator_harness.loop.stopwatch import EXPORTS, Stopwatch
@@ -24,6 +25,7 @@ from estimator_harness.storage import record as states
 from estimator_harness.storage.directory import RunDirectory
 
 if TYPE_CHECKING:
+    from estimator_harness.estimator.exports import Exports
     from estimator_harness.estimator.job import TrainingJob
     from estimator_harness.loading.definition import Definition
 
@@ -50,36 +52,62 @@ def work(
     saved_step = collective.exchange("step to resume", saved_step)[0]
 
     from estimator_harness.estimator import rebuild, trainer
+    from estimator_harness.estimator.trial_workflow import TrialWorkflow
 
-    setup = TrialSetup(
-        config=request.config,
-        collective=collective,
-        run_path=directory.path,
-        first_step=saved_step or 0,
-        opened_checkpoints=directory.read_opened_checkpoints(),
-    )
-    model_dir = directory.model_dir(collective.rank)
-    with rebuild.built(trial_class, setup, model_dir, announce=True) as definition:
-        max_steps = _step_limit(definition, setup)
+    with _continuation(request.config, collective, saved_step) as (continued, first_step):
+        setup = TrialSetup(
+            config=request.config,
+            collective=collective,
+            run_path=directory.path,
+            first_step=saved_step or first_step,
+            opened_checkpoints=directory.read_opened_checkpoints(),
+        )
+        model_dir = directory.model_dir(collective.rank)
         with (
+            rebuild.built(trial_class, setup, model_dir, announce=True) as definition,
             files.explaining_full_disk(directory.path),
-            _explaining_determinism(setup.config.deterministic),
+            explaining_determinism(setup.config.deterministic),
         ):
-            start = admission.admit(request, model, saved_step, max_steps) if is_chief else None
+            max_steps, start = _step_limit(definition, setup), None
+            if is_chief:
+                start = admission.admit(request, model, saved_step, first_step, max_steps)
             start = collective.exchange("start", start)[0]
             if start is None:
                 return
             log.move_to(directory.open_worker_log(collective.rank))
-            pruning = _pruning(request, collective, ask_search)
-            job = _training_job(request, definition, setup, start, stop, pruning, log.started_at)
-            trainer.train(job)
+            job = _training_job(request, definition, setup, start, stop, log.started_at)
+            workflow = TrialWorkflow(
+                job,
+                definition,
+                restarts=start.record.restarts,
+                continued=continued,
+                max_validation_batches=request.batches_to_check,
+                should_prune=_pruning(request, collective, ask_search),
+            )
+            trainer.train(job, workflow)
             if is_chief:
-                _complete(job, start.record)
+                _complete(job, workflow.exports, start.record)
+
+
+@contextlib.contextmanager
+def _continuation(
+    config: Config, collective: Collective, saved_step: int | None
+) -> Iterator[tuple[str | None, int]]:
+    """The checkpoint behind `continue_from` and its step, until the run has one of its own."""
+    from estimator_harness.estimator import continuation, warm_start
+
+    if saved_step is not None or not config.continue_from:
+        yield None, 0
+        return
+    with warm_start.find_checkpoint(config.continue_from, collective, "continue_from") as prefix:
+        step = continuation.first_step(prefix, config.continue_from)
+        continuation.announce(config.continue_from, step)
+        yield prefix, step
 
 
 def _step_limit(definition: Definition, setup: TrialSetup) -> int | None:
     max_steps, workers = setup.config.max_steps or definition.train_spec.max_steps, setup.collective
-    if max_steps is None and workers.size > 1:
+    if max_steps is None and workers.size > 1 and not setup.config.auto_wrap:
         raise UsageError(
             f"With workers={workers.size}, the run needs a length: the workers' inputs "
             "would end at different steps. Set max_steps, in the config or the TrainSpec."
@@ -93,41 +121,37 @@ def _training_job(
     setup: TrialSetup,
     start: admission.Start,
     stop: StopSignal,
-    should_prune: Callable[[Validation], bool],
     started_at: float,
 ) -> TrainingJob:
-    from estimator_harness.estimator.exports import Exports
     from estimator_harness.estimator.job import TrainingJob
     from estimator_harness.estimator.recorder import NullRecorder, Recorder
+    from estimator_harness.estimator.trial_workflow import eval_dir
 
     directory, config, record = request.directory, request.config, start.record
+    folders = {"model_dir": directory.path, "eval_dir": eval_dir(directory.path, definition)}
+    is_chief = setup.collective.rank == 0
     return TrainingJob(
-        definition=definition,
         setup=setup,
         directory=directory,
         state=start.state,
         max_steps=record.max_steps,
         saved_step=start.saved_step,
-        restarts=record.restarts,
-        max_validation_batches=request.batches_to_check,
-        recorder=NullRecorder() if setup.collective.rank else Recorder(directory, record, config),
-        exports=Exports(definition, config.seed, directory.exports),
-        should_prune=should_prune,
+        recorder=Recorder(directory, record, config, **folders) if is_chief else NullRecorder(),
         signal=stop,
         stopwatch=Stopwatch(record.seconds, since=started_at),
     )
 
 
-def _complete(job: TrainingJob, record: states.RunRecord) -> None:
+def _complete(job: TrainingJob, exports: Exports, record: states.RunRecord) -> None:
     """Makes the last exports, once the training session has given its memory back."""
     directory, state, is_pruned = job.directory, job.state, job.state.stop_reason == PRUNED
     with job.stopwatch.timing(EXPORTS):
-        for name, validation in () if is_pruned else job.exports.plan.due_at_end(state):
+        for name, validation in () if is_pruned else exports.plan.due_at_end(state):
             prefix = directory.checkpoints.prefix(validation.step)
-            job.exports.export(name, validation, prefix, is_final=True)
+            exports.export(name, validation, prefix, is_final=True)
             state.exported[name] = state.exported_at_end[name] = validation.step
             directory.checkpoints.update_state(state.step, state)
-    folders = {} if is_pruned else job.exports.newest()
+    folders = {} if is_pruned else exports.newest()
     record.exports = {name: str(each.relative_to(directory.path)) for name, each in folders.items()}
     record.state, record.step = states.COMPLETED, state.step
     directory.write_record(record)
@@ -147,7 +171,7 @@ def _pruning(
 
 
 @contextlib.contextmanager
-def _explaining_determinism(is_enabled: bool) -> Iterator[None]:
+def explaining_determinism(is_enabled: bool) -> Iterator[None]:
     """TensorFlow refuses some ops under a setting that the user may not know is on."""
     try:
         yield

@@ -86,7 +86,8 @@ class OwnedDirectory(abc.ABC):
             harmless.add("logs")  # Workers log from their start.
         others = sorted(set(os.listdir(self.path)) - harmless)
         if others:
-            hint = " To start from its weights, set warm_start." if "checkpoint" in others else ""
+            hint = " To start from its weights, set warm_start or continue_from."
+            hint = hint if "checkpoint" in others else ""
             for kind, command in (("run", "train"), ("search", "search")):
                 if f"{kind}.json" in others:
                     raise UsageError(
