@@ -1,9 +1,13 @@
 """What a trial gets for Determined's sake: further calls, and an experiment file's conventions."""
 
 import copy
+import dataclasses
+import functools
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
+
+import tensorflow as tf
 
 from estimator_harness.api.setup import TrialSetup
 from estimator_harness.config.schema import Config
@@ -32,10 +36,47 @@ def metric_aliases(config: Config) -> dict[str, str]:
     return {config.metric: config.metric.removeprefix("val_")} if config.determined else {}
 
 
+@dataclasses.dataclass(kw_only=True)
+class EnvContext:
+    """The fields of Determined's `context.env` that mean something without its cluster.
+
+    Not frozen, since Determined's own test models assign to it. The harness never reads it.
+    """
+
+    hparams: dict[str, Any]
+    experiment_config: dict[str, Any]
+    trial_seed: int
+    steps_completed: int
+    det_trial_id: str
+    det_experiment_id: str
+    container_gpus: list[str]
+    use_gpu: bool
+    debug: bool = False
+    on_cluster: bool = False
+
+    def __getattr__(self, name: str) -> NoReturn:
+        fields = ", ".join(field.name for field in dataclasses.fields(self))
+        raise AttributeError(f"context.env has no '{name}' outside Determined. It has: {fields}.")
+
+
 class DeterminedCalls:
     _setup: TrialSetup
     _hparams: dict[str, Any]
     _data: dict[str, Any]
+
+    @functools.cached_property
+    def env(self) -> EnvContext:
+        gpus = [device.name for device in tf.config.get_visible_devices("GPU")]
+        return EnvContext(
+            hparams=self._hparams,
+            experiment_config=self.get_experiment_config(),
+            trial_seed=self._setup.config.seed,
+            steps_completed=self.get_initial_batch(),
+            det_trial_id=str(self.get_trial_id()),
+            det_experiment_id=str(self.get_experiment_id()),
+            container_gpus=gpus,
+            use_gpu=bool(gpus),
+        )
 
     def get_experiment_config(self) -> dict[str, Any]:
         """The run's config in the shape of an experiment file, without its cluster keys."""

@@ -1,11 +1,14 @@
 """Models and experiment files as Determined 0.21 had them."""
 
+import dataclasses
+
 import pytest
 import tensorflow as tf
 import yaml
-from support import command, largest_difference, steps
+from support import command, largest_difference, setup_of, steps
 
 import estimator_harness as eh
+from estimator_harness.cluster.collective import OneWorker
 from estimator_harness.config import sources
 
 EXPERIMENT = """
@@ -147,6 +150,20 @@ def test_an_estimator_trial_runs_from_its_experiment_file(tmp_path, run_dir, cap
     assert tf.executing_eagerly() and tf.TensorShape([1])[0] is not tf.TensorShape([1]).dims[0]
     assert command("train", tmp_path, *longer, "--set=searcher.max_length.batches=9") == 2
     assert "such as max_steps" in capsys.readouterr().err
+
+
+def test_env_has_what_a_trial_can_know_without_a_cluster():
+    setup = setup_of(sources.resolve([experiment()]), OneWorker())
+    context = eh.TrialContext(dataclasses.replace(setup, first_step=5))
+    env = context.env
+    assert env.hparams == {"global_batch_size": 8, "rate": 0.1}
+    assert (env.trial_seed, env.steps_completed, env.on_cluster) == (7, 10, False)
+    assert env.experiment_config["records_per_epoch"] == 200
+    assert "hunter2" not in repr(env)
+    context.env.container_gpus = ["mine"]
+    assert context.env.container_gpus == ["mine"]
+    with pytest.raises(AttributeError, match=r"no 'master_url' outside Determined. .* hparams"):
+        _ = env.master_url
 
 
 def test_a_keras_trial_ranks_by_its_val_metric_and_shuffles(tmp_path, capsys):
