@@ -16,6 +16,9 @@ from typing import Any
 Importer = Mapping[str, Any]
 Chooser = Callable[[Importer], ModuleType | None]
 
+# These import a module by its real name, on behalf of others.
+_MACHINERY = {"importlib", "pickle", "pkgutil", "runpy"}
+
 _choosers: dict[str, Chooser] = {}
 _stock_import = builtins.__import__
 _stock_import_module = importlib.import_module
@@ -37,30 +40,36 @@ def _import(
     fromlist: Sequence[str] | None = (),
     level: int = 0,
 ) -> ModuleType:
-    choose = _choosers.get(name.partition(".")[0])
     # C code passes an empty list, and then reads the module from `sys.modules`.
-    if choose and not level and fromlist != []:
-        root = choose(globals or sys._getframe(1).f_globals)
+    if not level and fromlist != [] and name.partition(".")[0] in _choosers:
+        root = _root(name, globals or sys._getframe(1).f_globals)
         if root is not None:
             module = _submodule(root, name)
-            if module is None:
-                module = _stock_import(name, None, None, fromlist or ())
+            if fromlist and module is sys.modules.get(name):
+                _stock_import(name, None, None, fromlist)  # The names may be modules to load.
             return module if fromlist else root
     return _stock_import(name, globals, locals, fromlist or (), level)
 
 
 def _import_module(name: str, package: str | None = None) -> ModuleType:
+    root = _root(name, sys._getframe(1).f_globals)
+    return _stock_import_module(name, package) if root is None else _submodule(root, name)
+
+
+def _root(name: str, importer: Importer) -> ModuleType | None:
     choose = _choosers.get(name.partition(".")[0])
-    root = choose(sys._getframe(1).f_globals) if choose else None
-    module = None if root is None else _submodule(root, name)
-    return _stock_import_module(name, package) if module is None else module
+    if choose is None or str(importer.get("__name__")).partition(".")[0] in _MACHINERY:
+        return None
+    return choose(importer)
 
 
-def _submodule(root: ModuleType, name: str) -> ModuleType | None:
-    """None where the stock import has the answer, which may be that there is no such module."""
+def _submodule(root: ModuleType, name: str) -> ModuleType:
     module: Any = root
     for part in name.split(".")[1:]:
         module = getattr(module, part, None)
         if not isinstance(module, ModuleType):
-            return None
-    return None if module is sys.modules.get(name) else module
+            # A root with the real package's path has that package's other modules too.
+            if "__path__" in vars(root):
+                return _stock_import_module(name)
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+    return module

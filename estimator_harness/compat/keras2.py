@@ -16,6 +16,8 @@ _KEEP_THE_INSTALLED = {
 }
 # The modules of Keras 2.0 to 2.8 whose classes and functions their package still has.
 _MERGED_MODULES = {
+    "backend": "tensorflow_backend",
+    "engine": "network topology",
     "layers": """advanced_activations convolutional convolutional_recurrent core cudnn_recurrent
         embeddings local merge noise normalization pooling recurrent wrappers""",
     "utils": "data_utils generic_utils layer_utils np_utils vis_utils",
@@ -43,7 +45,11 @@ def interface(api: str) -> ModuleType:
     public = getattr(tf.compat, api).keras
     package = importlib.import_module(public.Model.__module__.partition(".")[0])
     view = _KerasView("keras", public, package.src)
-    vars(view).update(__version__=package.__version__, src=package.src)
+    # `keras.engine` had the base classes, which are now public in these places.
+    bases = ModuleView("keras.engine", public.layers, public.models)
+    vars(bases)["get_source_inputs"] = public.utils.get_source_inputs
+    engine = _KerasView("keras.engine", bases, package.src.engine)
+    vars(view).update(__version__=package.__version__, src=package.src, engine=engine)
     return view
 
 

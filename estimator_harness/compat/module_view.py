@@ -53,7 +53,8 @@ def member(module: ModuleType, name: str) -> Any:
 
 
 def submodule(package: ModuleType, name: str) -> ModuleType | None:
-    if not hasattr(package, "__path__") or not name.isidentifier():
+    is_package = hasattr(package, "__path__") and not isinstance(package, ModuleView)
+    if not is_package or not name.isidentifier():
         return None
     full_name = f"{package.__name__}.{name}"
     return importlib.import_module(full_name) if importlib.util.find_spec(full_name) else None

@@ -7,7 +7,7 @@ import wrapt
 
 from estimator_harness.compat import import_redirects, keras2, requirements
 from estimator_harness.compat.import_redirects import Importer
-from estimator_harness.compat.tf1 import importers
+from estimator_harness.compat.tf1 import importers, python_names
 from estimator_harness.errors import UsageError
 
 _has_switched = False
@@ -40,6 +40,7 @@ def enable(package: str = "__main__") -> None:
     wrapt.register_post_import_hook(_switch_behavior, "tensorflow")
     import_redirects.redirect("tensorflow", _choose)
     keras2.serve_as_keras()
+    python_names.restore()
 
 
 def is_enabled() -> bool:

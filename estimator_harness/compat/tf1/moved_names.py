@@ -28,8 +28,18 @@ def restore() -> None:
         _add(path, {name: getattr(home, name) for name in names.split()})
     _add("ops.variable_scope", {"variable": variable_v1.VariableV1})
     _add("ops.variables", {"RefVariable": ref_variable.RefVariable, "VariableV1": v1.Variable})
+    _add(
+        "framework.tensor_shape",
+        {
+            "scalar": lambda: tf.TensorShape([]),
+            "vector": lambda length: tf.TensorShape([length]),
+            "matrix": lambda rows, cols: tf.TensorShape([rows, cols]),
+        },
+    )
     _add("util.nest", {"is_sequence": nest.is_nested})
     wrapt.register_post_import_hook(_find_batch_norm, "tensorflow.python.layers.normalization")
+    for package in ("keras", "tf_keras"):
+        wrapt.register_post_import_hook(_add_apply, f"{package}.src.engine.base_layer")
 
 
 def _add(path: str, values: dict[str, Any]) -> None:
@@ -41,3 +51,7 @@ def _add(path: str, values: dict[str, Any]) -> None:
 def _find_batch_norm(module: Any) -> None:
     """The module forwards to a path that Keras no longer has."""
     module.normalization = tf.compat.v1.layers
+
+
+def _add_apply(module: Any) -> None:
+    module.Layer.apply = lambda layer, inputs, *args, **kwargs: layer(inputs, *args, **kwargs)

@@ -11,9 +11,9 @@ from estimator_harness.compat.module_view import ModuleView
 from estimator_harness.compat.tf1.contrib.successors import (
     ADVICE,
     ALIASES,
+    GONE,
     MODULES,
     NAMES,
-    PACKAGES,
 )
 from estimator_harness.compat.tf1.contrib.unavailable import Unavailable
 
@@ -24,11 +24,13 @@ _GENERAL_ADVICE = "Replace it, or copy its source from TensorFlow 1.15 into your
 @functools.cache
 def module(path: str) -> ModuleType:
     """`path` is below `tf.contrib`, which itself is ''."""
-    return _ContribModule(ALIASES.get(path, path))
+    return _ContribModule(ALIASES.get(path, path), GONE.get(path))
 
 
 class _ContribModule(ModuleView):
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, gone: str | None) -> None:
+        """`gone` has the names without a successor. None stands for any name."""
+        self._gone = gone
         prefix, place = f"{path}." if path else "", MODULES.get(path)
         below = (each for each in (*NAMES, *MODULES, *ALIASES) if each.startswith(prefix))
         children = {each.removeprefix(prefix).partition(".")[0] for each in below}
@@ -40,7 +42,7 @@ class _ContribModule(ModuleView):
         )
 
     def _missing(self, name: str) -> Any:
-        if name.startswith("__") or not (self._path or name in PACKAGES):
+        if name.startswith("__") or (self._gone is not None and name not in self._gone.split()):
             return super()._missing(name)
         path = f"{self._path}.{name}".lstrip(".")
         if self._lacks_slim:

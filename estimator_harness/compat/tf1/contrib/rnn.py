@@ -4,7 +4,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_harness.compat.tf1 import private_modules
+
 v1 = tf.compat.v1
+LayerRNNCell = private_modules.module("python.ops.rnn_cell_impl").LayerRNNCell
 
 
 class LSTMBlockCell(tf.compat.v1.nn.rnn_cell.LSTMCell):

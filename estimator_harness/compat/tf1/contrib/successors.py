@@ -18,7 +18,6 @@ _PACKAGES = """autograph batching bayesflow boosted_trees checkpoint cloud clust
     recurrent reduce_slice_ops remote_fused_graph resampler rnn rpc saved_model seq2seq
     session_bundle signal slim solvers sparsemax specs staging stat_summarizer stateless summary
     tensor_forest tensorboard tensorrt testing tfprof timeseries tpu training util"""
-PACKAGES = _PACKAGES.split()
 
 
 def _each(path: str, names: str, place: str) -> dict[str, str]:
@@ -51,6 +50,8 @@ MODULES = {
 ALIASES = {
     "cluster_resolver.python.training": "cluster_resolver",
     "cluster_resolver.python.training.tpu_cluster_resolver": "cluster_resolver",
+    "crf.python.ops.crf": "crf",
+    "framework.python.framework.checkpoint_utils": "framework",
     "lookup.lookup_ops": "lookup",
     "rnn.python.ops.core_rnn_cell": "rnn",
     "rnn.python.ops.rnn": "rnn",
@@ -84,6 +85,13 @@ NAMES = {
         f"{_V1}distribute.cluster_resolver.",
     ),
     "cluster_resolver.UnionClusterResolver": f"{_V1}distribute.cluster_resolver.UnionResolver",
+    "compiler.jit.experimental_jit_scope": f"{_V1}xla.experimental.jit_scope",
+    **_each(
+        "crf",
+        """crf_binary_score crf_decode crf_log_likelihood crf_log_norm crf_sequence_score
+        crf_unary_score viterbi_decode""",
+        f"{_ADAPTERS}crf:",
+    ),
     **_each(
         "data",
         """AUTOTUNE CheckpointInputPipelineHook Counter CsvDataset Optional RandomDataset Reducer
@@ -101,6 +109,14 @@ NAMES = {
         """batch_and_drop_remainder padded_batch_and_drop_remainder read_batch_features
         sloppy_interleave""",
         f"{_ADAPTERS}data:",
+    ),
+    **_each("distribute", "OneDeviceStrategy ReductionToOneDevice", f"{_V1}distribute."),
+    "distribute.MirroredStrategy": f"{_ADAPTERS}distribute:MirroredStrategy",
+    **_each(
+        "distributions",
+        """Bernoulli Beta Categorical Dirichlet DirichletMultinomial Exponential Gamma Laplace
+        Multinomial Normal StudentT Uniform kl_divergence""",
+        f"{_V1}distributions.",
     ),
     **_each(
         "estimator",
@@ -171,6 +187,7 @@ NAMES = {
     "lookup.MutableDenseHashTable": f"{_PYTHON}ops.lookup_ops:DenseHashTable",
     "lookup.string_to_index_table_from_file": f"{_PYTHON}ops.lookup_ops:index_table_from_file",
     "lookup.string_to_index_table_from_tensor": f"{_ADAPTERS}lookup:index_table_from_tensor",
+    "metrics.confusion_matrix": f"{_V1}confusion_matrix",
     **_each("metrics", "set_difference set_intersection set_size set_union", f"{_V1}sets."),
     **_each(
         "opt",
@@ -187,7 +204,16 @@ NAMES = {
     ),
     **_each("rnn", "static_bidirectional_rnn static_rnn static_state_saving_rnn", f"{_V1}nn."),
     **_each("rnn", "LSTMBlockCell stack_bidirectional_dynamic_rnn", f"{_ADAPTERS}rnn:"),
+    **_each("rnn", "LSTMBlockFusedCell TimeReversedFusedRNN", f"{_ADAPTERS}fused_rnn:"),
+    "rnn.LayerRNNCell": f"{_ADAPTERS}rnn:LayerRNNCell",
     "rnn.transpose_batch_time": f"{_PYTHON}ops.rnn:_transpose_batch_time",
+    **_each("seq2seq", "gather_tree sequence_loss tile_batch", f"{_ADAPTERS}seq2seq:"),
+    **_each(
+        "stateless",
+        """stateless_multinomial stateless_random_normal stateless_random_uniform
+        stateless_truncated_normal""",
+        f"{_PYTHON}ops.stateless_random_ops:",
+    ),
     **_each(
         "summary",
         """always_record_summaries audio create_file_writer flush generic histogram image initialize
@@ -208,6 +234,7 @@ NAMES = {
         f"{_V1}tpu.",
     ),
     **_each("tpu", "DeviceAssignment Topology", f"{_V1}tpu.experimental."),
+    "tpu.export_estimator_savedmodel": f"{_ESTIMATOR}tpu.tpu_estimator:export_estimator_savedmodel",
     **_each("tpu", "repeat while_loop", f"{_PYTHON}tpu.training_loop:"),
     **_each(
         "tpu.python.tpu",
@@ -236,6 +263,26 @@ NAMES = {
     ),
     **_each("util", "make_ndarray make_tensor_proto", _V1),
     "util.constant_value": f"{_V1}get_static_value",
+}
+
+# All that these had and NAMES lacks. Code looks an optimizer or a cell up by its name in several
+# modules, so these must not claim a name that they never had.
+GONE = {
+    "": _PACKAGES,
+    "opt": """AGNCustomGetter AGNOptimizer AdaMaxOptimizer AdamGSOptimizer AddSignOptimizer
+        DecoupledWeightDecayExtension DropStaleGradientOptimizer ElasticAverageCustomGetter
+        ElasticAverageOptimizer ExternalOptimizerInterface GGTOptimizer LARSOptimizer
+        LazyAdamGSOptimizer ModelAverageCustomGetter ModelAverageOptimizer MovingAverageOptimizer
+        MultitaskOptimizerWrapper NadamOptimizer PowerSignOptimizer RegAdagradOptimizer
+        ScipyOptimizerInterface ShampooOptimizer VariableClippingOptimizer
+        clip_gradients_by_global_norm""",
+    "rnn": """AttentionCellWrapper BidirectionalGridLSTMCell CompiledWrapper Conv1DLSTMCell
+        Conv2DLSTMCell Conv3DLSTMCell ConvLSTMCell CoupledInputForgetGateLSTMCell EmbeddingWrapper
+        FusedRNNCell FusedRNNCellAdaptor GLSTMCell GRUBlockCell GRUBlockCellV2 GridLSTMCell
+        HighwayWrapper IndRNNCell IndyGRUCell IndyLSTMCell InputProjectionWrapper
+        IntersectionRNNCell LSTMBlockWrapper LayerNormBasicLSTMCell NASCell OutputProjectionWrapper
+        PhasedLSTMCell SRUCell TimeFreqLSTMCell UGRNNCell best_effort_input_batch_size
+        stack_bidirectional_rnn""",
 }
 
 # What to use in the place of a name that has no successor, by a pattern that its path starts with.
