@@ -58,29 +58,31 @@ def extend_with_decoupled_weight_decay(base_optimizer: Any) -> Any:
             self._decayed = {each.ref() for each in decay_var_list or ()}
             return super().apply_gradients(grads_and_vars, global_step, name)
 
-        def _after_decay(self, var: Any, rows: Any = None) -> Any:
+        def _after_decay(self, var: Any, gradient: Any, rows: Any = None) -> Any:
             if self._decayed and var.ref() not in self._decayed:
                 return tf.control_dependencies([])
-            if rows is None:
-                decay = var.assign_sub(self._weight_decay * var)
-            else:
-                decay = v1.scatter_sub(var, rows, self._weight_decay * tf.gather(var, rows))
+            # TensorFlow 1.15 did not wait, so its decay raced with the forward pass.
+            with tf.control_dependencies([gradient]):
+                if rows is None:
+                    decay = var.assign_sub(self._weight_decay * var)
+                else:
+                    decay = v1.scatter_sub(var, rows, self._weight_decay * tf.gather(var, rows))
             return tf.control_dependencies([decay])
 
         def _apply_dense(self, grad: Any, var: Any) -> Any:
-            with self._after_decay(var):
+            with self._after_decay(var, grad):
                 return super()._apply_dense(grad, var)
 
         def _resource_apply_dense(self, grad: Any, var: Any) -> Any:
-            with self._after_decay(var):
+            with self._after_decay(var, grad):
                 return super()._resource_apply_dense(grad, var)
 
         def _apply_sparse(self, grad: Any, var: Any) -> Any:
-            with self._after_decay(var, grad.indices):
+            with self._after_decay(var, grad.values, grad.indices):
                 return super()._apply_sparse(grad, var)
 
         def _resource_apply_sparse(self, grad: Any, var: Any, indices: Any) -> Any:
-            with self._after_decay(var, indices):
+            with self._after_decay(var, grad, indices):
                 return super()._resource_apply_sparse(grad, var, indices)
 
     return WithWeightDecay
