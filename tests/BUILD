@@ -5,7 +5,10 @@ py_library(
         ["*.py"],
         exclude = ["test_*.py"],
     ),
-    data = glob(["released/**"]) + [
+    data = glob([
+        "compat/tf1/checks/*",
+        "released/**",
+    ]) + [
         "//:docs",
         "//estimator_harness:BUILD",
     ],
