@@ -127,7 +127,9 @@ def test_slims_convolutions_run():
 @pytest.mark.parametrize(
     "make",
     [
-        lambda loss, step: tf.contrib.layers.optimize_loss(loss, step, 0.1, "SGD", clip_gradients=9.0),
+        lambda loss, step: tf.contrib.layers.optimize_loss(
+            loss, step, 0.1, "SGD", clip_gradients=9.0
+        ),
         lambda loss, step: tf.contrib.training.create_train_op(
             loss, tf.train.GradientDescentOptimizer(0.1)
         ),

@@ -26,7 +26,10 @@ def test_a_crf_agrees_with_trying_all_paths(lengths, dtype):
     inputs = tf.placeholder_with_default(scores, [None, None, 3])
     likelihood, transitions = crf.crf_log_likelihood(inputs, tags, lengths)
     assert variable_names() == ["transitions"]
-    decoded, gradient = crf.crf_decode(inputs, transitions, lengths), tf.gradients(likelihood, inputs)
+    decoded, gradient = (
+        crf.crf_decode(inputs, transitions, lengths),
+        tf.gradients(likelihood, inputs),
+    )
     likelihood, transitions, (best, best_score), (gradient,) = run(
         [likelihood, transitions, decoded, gradient]
     )
@@ -36,7 +39,9 @@ def test_a_crf_agrees_with_trying_all_paths(lengths, dtype):
         assert_close(likelihood[row], paths[tuple(tags[row, :length])] - norm)
         assert best[row].tolist() == [*winner, *[0] * (max(lengths) - length)]
         assert_close(best_score[row], paths[winner])
-        assert_close(crf.viterbi_decode(scores[row, :length], transitions), (list(winner), paths[winner]))
+        assert_close(
+            crf.viterbi_decode(scores[row, :length], transitions), (list(winner), paths[winner])
+        )
         expected = np.zeros_like(scores[row])
         expected[range(length), tags[row, :length]] = 1
         for path, score in paths.items():
@@ -123,7 +128,9 @@ def test_a_fused_cell_has_the_gradients_of_a_plain_one():
 @pytest.mark.parametrize("lengths", [LENGTHS, None])
 def test_a_reversed_cell_reads_each_row_from_its_end(lengths):
     cell = rnn.TimeReversedFusedRNN(rnn.LSTMBlockFusedCell(5))
-    found, weights = run_with_weights(cell(tf.constant(X), dtype=tf.float32, sequence_length=lengths))
+    found, weights = run_with_weights(
+        cell(tf.constant(X), dtype=tf.float32, sequence_length=lengths)
+    )
     lengths = lengths or [4] * 3
     own = (weights[f"lstm_fused_cell/{name}"] for name in ("kernel", "bias"))
     outputs, state = lstm(reversed_rows(X, lengths), lengths, *own)
@@ -133,14 +140,23 @@ def test_a_reversed_cell_reads_each_row_from_its_end(lengths):
 def test_each_stacked_layer_reads_both_directions():
     forward, backward = ([rnn.LSTMCell(units) for units in (3, 2)] for _ in range(2))
     result = rnn.stack_bidirectional_dynamic_rnn(
-        forward, backward, tf.constant(X), dtype=tf.float32, sequence_length=LENGTHS, time_major=True
+        forward,
+        backward,
+        tf.constant(X),
+        dtype=tf.float32,
+        sequence_length=LENGTHS,
+        time_major=True,
     )
     (outputs, forward_states, backward_states), weights = run_with_weights(result)
     x = X
     for depth in range(2):
         scope = f"stack_bidirectional_rnn/cell_{depth}/bidirectional_rnn"
         (onward, first), (back, second) = (
-            lstm(each, LENGTHS, *(weights[f"{scope}/{way}/lstm_cell/{n}"] for n in ("kernel", "bias")))
+            lstm(
+                each,
+                LENGTHS,
+                *(weights[f"{scope}/{way}/lstm_cell/{n}"] for n in ("kernel", "bias")),
+            )
             for way, each in (("fw", x), ("bw", reversed_rows(x, LENGTHS)))
         )
         x = np.concatenate([onward, reversed_rows(back, LENGTHS)], axis=2)

@@ -126,7 +126,9 @@ def rows():
 
 @pytest.fixture(scope="module")
 def estimator(tmp_path_factory):
-    return tf.estimator.Estimator(doubling, str(tmp_path_factory.mktemp("model"))).train(rows, steps=1)
+    return tf.estimator.Estimator(doubling, str(tmp_path_factory.mktemp("model"))).train(
+        rows, steps=1
+    )
 
 
 def test_features_are_forwarded_to_predictions(estimator):

@@ -125,7 +125,11 @@ def test_keras_is_keras_2_with_its_old_paths():
     from keras.utils.np_utils import to_categorical
 
     assert keras.__version__.startswith("2.")
-    assert (keras.Model, Layer, Dense) == (tf.keras.Model, tf.keras.layers.Layer, keras.layers.Dense)
+    assert (keras.Model, Layer, Dense) == (
+        tf.keras.Model,
+        tf.keras.layers.Layer,
+        keras.layers.Dense,
+    )
     assert BatchNormalization is tf.keras.layers.BatchNormalization
     assert keras.optimizers.Adam is tf.keras.optimizers.Adam
     assert K.get_session is tf.keras.backend.get_session

@@ -36,7 +36,9 @@ def test_a_library_gets_the_interface_it_was_written_for(
     if requirement:
         info = tmp_path / f"{name}-1.0.dist-info"
         info.mkdir()
-        (info / "METADATA").write_text(f"Name: {name}\nVersion: 1.0\nRequires-Dist: {requirement}\n")
+        (info / "METADATA").write_text(
+            f"Name: {name}\nVersion: 1.0\nRequires-Dist: {requirement}\n"
+        )
         (info / "RECORD").write_text(f"{name}/__init__.py,,\n")
     monkeypatch.syspath_prepend(tmp_path)
     assert importlib.import_module(name).tf.__version__[0] == major
