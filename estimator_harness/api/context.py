@@ -57,7 +57,7 @@ class TrialContext(DeterminedCalls):
         return self._config.global_batch_size() // aggregation_frequency(self._config)
 
     def get_per_slot_batch_size(self) -> int:
-        """The global batch size, divided by `accumulate_steps` and, without `auto_wrap`, workers."""
+        """The global batch size over `accumulate_steps` and, without `auto_wrap`, the workers."""
         return self._config.per_slot_batch_size()
 
     def wrap_optimizer(self, optimizer: _Optimizer) -> _Optimizer:

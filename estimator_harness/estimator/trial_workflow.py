@@ -122,11 +122,12 @@ class TrialSession:
     def __init__(self, workflow: TrialWorkflow, graph: GraphParts) -> None:
         job, definition, plan = workflow.job, workflow.definition, workflow.exports.plan
         self._workflow, self._job, self._graph = workflow, job, graph
-        self.listeners = () if job.collective.rank else definition.train_spec.saving_listeners
+        listeners = definition.train_spec.saving_listeners
+        self.listeners: Sequence[Any] = () if job.collective.rank else listeners
         # Exporters and listeners look for Estimator's files.
         self.writes_meta_graph = bool(self.listeners or plan.after_each_validation)
-        self.checkpoint_every_secs = job.config.checkpoint_every_secs
-        self.parts: list[Resumable] = []
+        self.checkpoint_every_secs: float | None = job.config.checkpoint_every_secs
+        self.parts: Sequence[Resumable] = ()
         for listener in self.listeners:
             listener.begin()
         self._validator = validation.Validator(
