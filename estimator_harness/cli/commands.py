@@ -29,7 +29,7 @@ from estimator_harness.runs import launch
 from estimator_harness.runs.request import Request
 from estimator_harness.storage import metrics
 from estimator_harness.storage.search import SearchDirectory
-from estimator_harness.storage.status import run_in, status_of
+from estimator_harness.storage.status import trial_run_in, status_of
 
 
 def train(
@@ -108,7 +108,7 @@ def evaluate(
     run_dir: str, /, *, checkpoint: str = "latest", model: Model | None = None, json: bool = False
 ) -> None:
     """Validate one of a run's checkpoints."""
-    result = evaluate_job.evaluate(run_in(run_dir), model, checkpoint)
+    result = evaluate_job.evaluate(trial_run_in(run_dir), model, checkpoint)
     text = f"step {result.step}: {metrics.describe(result.metrics)}"
     print(_as_json(dataclasses.asdict(result)) if json else text)
 
@@ -117,7 +117,7 @@ def export(
     run_dir: str, /, *, output: str, checkpoint: str = "latest", model: Model | None = None
 ) -> None:
     """Write SavedModels of one of a run's checkpoints, to OUTPUT/NAME/VERSION."""
-    folders = export_job.export(run_in(run_dir), model, checkpoint, Path(output).expanduser())
+    folders = export_job.export(trial_run_in(run_dir), model, checkpoint, Path(output).expanduser())
     for name, folder in folders.items():
         print(f"{name}: {folder}")
 
@@ -137,7 +137,7 @@ def predict(
     """
     target = Path(output).expanduser() if output else None
     count = predict_job.predict(
-        run_in(run_dir), Path(input).expanduser(), target, export=export, signature=signature
+        trial_run_in(run_dir), Path(input).expanduser(), target, export=export, signature=signature
     )
     if target:
         print(f"Wrote {count:,} rows to {target}.", file=sys.stderr)

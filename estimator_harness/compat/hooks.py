@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 import tensorflow as tf
-from tensorflow_estimator.python.estimator import early_stopping
+from tensorflow_estimator.python.estimator import early_stopping, training
 
 from estimator_harness.compat.patching import overriding
 
@@ -15,6 +15,30 @@ Timer = tf.compat.v1.train.SecondOrStepTimer
 
 def is_stock(hook: Any) -> bool:
     return type(hook).__module__.startswith(("tensorflow.", "tensorflow_estimator."))
+
+
+def is_callback(value: Any) -> bool:
+    """Whether it is one of the objects that Estimator calls while it trains, or a part of one."""
+    train = tf.compat.v1.train
+    kinds = train.SessionRunHook, train.CheckpointSaverListener, tf.estimator.Exporter, Timer
+    return isinstance(value, (*kinds, training._TrainingExecutor._Evaluator))
+
+
+def is_saver(hook: Any) -> bool:
+    return isinstance(hook, tf.compat.v1.train.CheckpointSaverHook)
+
+
+def add_listeners(saver_hook: Any, listeners: Collection[Any]) -> None:
+    saver_hook._listeners.extend(each for each in listeners if each not in saver_hook._listeners)
+
+
+def would_stop_after_save(hook: Any, global_step: int) -> bool:
+    """Asks an early-stopping hook again, if it has asked just before this step's evaluation.
+
+    With stock Estimator the save, and so the evaluation, comes before a hook's `after_run`.
+    """
+    asked_at = hook._timer.last_triggered_step() if stops_on_predicate(hook) else None
+    return asked_at is not None and asked_at >= global_step - 1 and bool(hook._should_stop_fn())
 
 
 def timers_of(hook: Any) -> dict[str, Any]:

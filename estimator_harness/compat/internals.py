@@ -216,12 +216,16 @@ def op_determinism(enabled: bool) -> Iterator[None]:
 @contextlib.contextmanager
 def keras_seeds_from(source: random.Random | None) -> Iterator[None]:
     """Has Keras draw the seeds of its initialisers from `source`, or from `random` if None."""
-    previous = getattr(_keras_backend()._SEED_GENERATOR, "generator", None)
+    previous = keras_seed_source()
     set_keras_seed_source(source)
     try:
         yield
     finally:
         set_keras_seed_source(previous)
+
+
+def keras_seed_source() -> random.Random | None:
+    return getattr(_keras_backend()._SEED_GENERATOR, "generator", None)
 
 
 def set_keras_seed_source(source: random.Random | None) -> None:

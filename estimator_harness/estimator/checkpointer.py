@@ -56,10 +56,15 @@ class Checkpointer:
         return self._is_broken
 
     @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
+    def writing(self) -> Iterator[None]:
+        """For work after whose failure the session must not be saved."""
         self._is_broken = True
         yield
         self._is_broken = False
+
+    def note_change(self) -> None:
+        """The variables have changed without a step, so the next save writes them anew."""
+        self._saved_step = self._staged_step = None
 
     def stage_weights(self, step: int) -> str:
         """Writes the model's variables as a checkpoint of this step would hold them."""
@@ -67,7 +72,7 @@ class Checkpointer:
             return self._store.prefix(step)
         prefix = CheckpointFolder(self._store.staged_folder(step), 0).prefix
         if step != self._staged_step:
-            with self._writing():
+            with self.writing():
                 self._drift.run(self._session, step)
                 if self._collective.rank == 0:
                     for listener in self._listeners:
@@ -86,7 +91,7 @@ class Checkpointer:
         """At a step that has been saved before, it only updates the state."""
         step, is_new = state.step, state.step != self._saved_step
         self.stage_weights(step)
-        with self._writing():
+        with self.writing():
             if is_new:
                 self._stage_parts(step)
             if self._collective.rank == 0:

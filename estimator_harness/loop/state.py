@@ -23,14 +23,17 @@ class Validation:
 
 @dataclasses.dataclass
 class TrainCall:
-    """Which of a managed script's calls of `train` is under way, and its last stock save."""
+    """A managed script's call of `train`: where it ends, and its last stock save."""
 
-    number: int
+    # The global step at which `steps` or `max_steps` ends it.
+    limit: int | None = None
     # Where stock Estimator would last have saved, as a step of the loop and as a global step.
     stock_step: int | None = None
     stock_global_step: int | None = None
     # Whether the saving listeners have yet to hear of that save.
     after_save_is_due: bool = False
+    # What they left behind when they did, since that was after the checkpoint's files.
+    python_state: str | None = None
 
 
 @dataclasses.dataclass

@@ -13,7 +13,7 @@ from estimator_harness.compat import missing_names
 from estimator_harness.loading import model_source, user_flags
 from estimator_harness.runs.reopening import reopened
 from estimator_harness.storage import checkpoints
-from estimator_harness.storage.status import Status, pinned_checkpoint, run_in, status_of
+from estimator_harness.storage.status import Status, pinned_checkpoint, trial_run_in, status_of
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -41,7 +41,7 @@ class Run(Status):
         from estimator_harness.compat import estimators
         from estimator_harness.estimator import rebuild
 
-        directory = run_in(self)
+        directory = trial_run_in(self)
         with contextlib.ExitStack() as stack:
             pinned = stack.enter_context(pinned_checkpoint(directory, checkpoint))
             model_dir = stack.enter_context(scratch.temporary_folder())

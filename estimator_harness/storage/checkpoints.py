@@ -16,7 +16,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -92,6 +92,8 @@ class CheckpointStore:
             files.sync(path)
         _write_manifest(staged, checksums, state)
         self._root.mkdir(exist_ok=True)
+        if self.folder(step).exists():  # The variables have changed since it was saved.
+            self.folder(step).rename(self.staging / f"replaced-{step}")
         staged.rename(self.folder(step))
         files.sync(self._root)
         self.point_at(step, self._run_path)  # Syncs the run's folder, and so `checkpoints` too.
@@ -107,7 +109,10 @@ class CheckpointStore:
             point_tensorflow_at(os.path.relpath(self.prefix(step), model_dir), model_dir, True)
 
     def prune(self, *, keep_latest: int, also_keep: set[int]) -> None:
-        for step in set(self.steps()[:-keep_latest]) - also_keep:
+        self.remove(set(self.steps()[:-keep_latest]) - also_keep)
+
+    def remove(self, steps: Iterable[int]) -> None:
+        for step in sorted(steps):
             # Renamed first: a crash in mid-removal must not leave half a checkpoint.
             self.staging.mkdir(exist_ok=True)
             shutil.rmtree(self.folder(step).rename(self.staging / f"pruned-{step}"))

@@ -28,6 +28,21 @@ def remove(path: Path) -> None:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
+def link_or_copy(source: Path, target: Path) -> None:
+    """Gives a file that never changes a second name, in place of any file of that name."""
+    if target.exists() and target.samefile(source):
+        return
+    partial = partial_path(target)
+    partial.unlink(missing_ok=True)
+    try:
+        os.link(source, partial)
+    except OSError:  # A file system without hard links.
+        with source.open("rb") as content, replacing(target) as copy:
+            shutil.copyfileobj(content, copy)
+    else:
+        partial.replace(target)
+
+
 def partial_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 

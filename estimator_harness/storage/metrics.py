@@ -90,7 +90,9 @@ def is_saved(step: int, kind: str, state: RunState) -> bool:
     """Whether a row had been written when `state` was saved."""
     if step != state.step:
         return step < state.step
-    return state.is_validated if kind == VALIDATION else step > 0 and not state.loss_count
+    if kind == VALIDATION:  # A script evaluates outside the loop, which so knows nothing of it.
+        return state.is_validated or state.call is not None
+    return step > 0 and not state.loss_count
 
 
 def describe(metrics: dict[str, Any]) -> str:

@@ -51,6 +51,8 @@ class RunRecord:
     exports: dict[str, str] = dataclasses.field(default_factory=dict)
     # What `seed: null` drew.
     drawn_seed: int | None = None
+    # Whether `exec --managed` wrote the run, which is then `harness/` in a script's model_dir.
+    is_script: bool = False
 
 
 def ending(error: BaseException) -> tuple[str, str | None]:

@@ -17,6 +17,8 @@ from estimator_harness.storage.checkpoints import (
     PrunedCheckpoint,
 )
 from estimator_harness.storage.directory import RunDirectory
+from estimator_harness.storage.metrics import VALIDATION
+from estimator_harness.storage.model_dir import ModelDir
 from estimator_harness.storage.search import SearchDirectory, SearchRecord
 
 
@@ -47,9 +49,12 @@ class Status:
 
 
 def status_of(path: str | os.PathLike[str]) -> Status:
-    """Of a run or of a search."""
-    search = SearchDirectory(path)
-    return _search_status(search) if search.find_record() else read_status(RunDirectory(path))
+    """Of a run, of a search, or of a managed script's model_dir."""
+    search, run = SearchDirectory(path), RunDirectory(path)
+    if search.find_record():
+        return _search_status(search)
+    of_a_script = ModelDir(run.path).run
+    return read_status(of_a_script if of_a_script.find_record() and not run.find_record() else run)
 
 
 def holds_run_or_search(path: str) -> bool:
@@ -72,11 +77,24 @@ def run_in(place: Status | str | os.PathLike[str]) -> RunDirectory:
     return RunDirectory(status.run_dir)
 
 
+def trial_run_in(place: Status | str | os.PathLike[str]) -> RunDirectory:
+    """Like `run_in`, for work that needs the model to be built or to have been exported."""
+    directory = run_in(place)
+    if directory.read_record().is_script:
+        raise UsageError(
+            f"{directory.path.parent} is a script's model_dir, and only the script can build its "
+            "model. Evaluate, export and predict with the script's own flags."
+        )
+    return directory
+
+
 def read_status(directory: RunDirectory) -> Status:
     was_in_use = directory.is_in_use()
     record = directory.read_record()
     state = _state(record.state, was_in_use, directory.is_in_use())
     steps, saved_step, saved = _saved_state(directory.checkpoints)
+    if record.is_script:
+        saved = _with_evaluations(directory, saved, saved.step if steps else record.step)
     step, last = saved.step, saved.last_validation
     metrics = last.metrics if last else {}
     if state == states.RUNNING:
@@ -101,6 +119,18 @@ def read_status(directory: RunDirectory) -> Status:
         seconds={phase: round(secs, 3) for phase, secs in record.seconds.items()},
         versions=record.versions,
     )
+
+
+def _with_evaluations(directory: RunDirectory, saved: RunState, step: int) -> RunState:
+    """A script's evaluations are in the history alone, since they happen outside the loop."""
+    state, config = RunState(stop_reason=saved.stop_reason), directory.read_config()
+    for row in directory.metrics.rows(VALIDATION):
+        earlier = state.last_validation
+        same_step = earlier.metrics if earlier and earlier.step == row["step"] else {}
+        state.step = row["step"]
+        state.record_validation(same_step | row["metrics"], config)
+    state.step = step
+    return state
 
 
 def _state(recorded: str, was_in_use: bool, is_in_use: bool) -> str:

@@ -1,0 +1,111 @@
+"""A managed script's model_dir: stock Estimator's files, with the run directory inside it.
+
+A checkpoint of the run is published there as `model.ckpt-STEP`, by hard links. Only checkpoints
+that were published this way are ever deleted.
+"""
+
+import dataclasses
+import json
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from estimator_harness.storage import files, stock_names
+from estimator_harness.storage.calls import CallStore
+from estimator_harness.storage.directory import RunDirectory
+
+RUN_FOLDER = "harness"
+
+
+@dataclasses.dataclass
+class Rotation:
+    """A Saver's `max_to_keep` and `keep_checkpoint_every_n_hours`."""
+
+    max_to_keep: int
+    keep_every_secs: float
+    _since: float = dataclasses.field(default_factory=time.time)
+
+    def keeps_for_good(self, saved_at: float) -> bool:
+        if is_due := saved_at > self._since + self.keep_every_secs:
+            self._since += self.keep_every_secs
+        return is_due
+
+
+@dataclasses.dataclass
+class _Published:
+    names: list[str] = dataclasses.field(default_factory=list)
+    # One that stock would not have saved. It stays until the next.
+    temporary: str | None = None
+
+
+class ModelDir:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.run = RunDirectory(os.path.join(path, RUN_FOLDER))
+        self.path = self.run.path.parent
+        self.calls = CallStore(self.run.path / "calls", self.path)
+        self._published = self.run.path / "published.json"
+
+    def has_published(self, prefix: str) -> bool:
+        return self._name(prefix) in self._read().names
+
+    def publish(
+        self,
+        source: str,
+        name: str,
+        *,
+        listed: Sequence[str],
+        rotation: Rotation,
+        is_temporary: bool = False,
+    ) -> None:
+        """Makes the checkpoint at `source` the latest. `listed` are those that came before it."""
+        published = self._read()
+        if name not in published.names:
+            self._set_aside(name)
+            published.names.append(name)
+            self._write(published)  # First, so that a kill leaves no file of ours unaccounted for.
+        for file in sorted(stock_names.files_of(source), key=lambda each: each.suffix == ".index"):
+            ending = file.name.removeprefix(os.path.basename(source))
+            files.link_or_copy(file, self.path / f"{name}{ending}")
+
+        dropped = [published.temporary] if published.temporary not in (None, name) else []
+        names = [each for each in map(self._name, listed) if each not in (name, *dropped)] + [name]
+        if rotation.max_to_keep and not is_temporary:
+            old, names = names[: -rotation.max_to_keep], names[-rotation.max_to_keep :]
+            dropped += [each for each in old if not self._stays(each, published, rotation)]
+        stock_names.write_pointer(self.path / "checkpoint", names)
+        for each in dropped:
+            for file in stock_names.files_of(self.path / str(each)):
+                files.remove(file)
+        remaining = [each for each in published.names if each not in dropped]
+        self._write(_Published(remaining, name if is_temporary else None))
+
+    def keep_temporary(self) -> None:
+        """For when a new call of `train` starts from it."""
+        if (published := self._read()).temporary:
+            self._write(_Published(published.names))
+
+    def _stays(self, name: str, published: _Published, rotation: Rotation) -> bool:
+        index = self.path / f"{name}.index"
+        is_ours = name in published.names
+        return not is_ours or (index.exists() and rotation.keeps_for_good(index.stat().st_mtime))
+
+    def _set_aside(self, name: str) -> None:
+        """Saves another program's checkpoint of this name from being overwritten."""
+        for file in stock_names.files_of(self.path / name):
+            folder = self.run.path / "replaced"
+            folder.mkdir(exist_ok=True)
+            file.replace(folder / file.name)
+
+    def _name(self, prefix: str) -> str:
+        """Relative if the checkpoint is in this folder, so that the folder can be moved."""
+        folder, name = os.path.split(os.path.abspath(prefix))
+        return name if Path(folder).resolve() == self.path.resolve() else os.path.abspath(prefix)
+
+    def _read(self) -> _Published:
+        exists = self._published.exists()
+        return _Published(**json.loads(self._published.read_bytes()) if exists else {})
+
+    def _write(self, published: _Published) -> None:
+        if published != self._read():
+            files.write_json(self._published, dataclasses.asdict(published))
