@@ -159,6 +159,11 @@ def capture(*, to_screen: bool = True) -> Iterator[Log]:
             _active = None
 
 
+def beside_other_output() -> contextlib.AbstractContextManager[None]:
+    """Shows the harness's messages, and leaves a script's output and TensorFlow's as they are."""
+    return _routed(logger, [_ScreenHandler()], logging.INFO)
+
+
 @functools.cache
 def _screen_descriptor() -> int:
     """One for all captures, never closed: the user's progress bar or handler may still hold it."""

@@ -50,12 +50,14 @@ class StopSignal:
 
 
 @contextlib.contextmanager
-def handled() -> Iterator[StopSignal]:
+def handled(*, yields_to_handlers: bool = False) -> Iterator[StopSignal]:
+    """With `yields_to_handlers`, SIGINT and SIGTERM too stay with a handler of the caller's."""
     stop = StopSignal()
     if threading.current_thread() is not threading.main_thread():
         yield stop  # Only the main thread may handle signals.
         return
-    numbers = [*_TERMINATING, *filter(_is_unclaimed, _NOTICES)]
+    numbers = [each for each in _TERMINATING if not (yields_to_handlers and _has_handler(each))]
+    numbers += filter(_is_unclaimed, _NOTICES)
     previous = {number: signal.getsignal(number) for number in numbers}
     # A Python handler waits for TensorFlow to return. This descriptor is written at once.
     read_end, write_end = os.pipe()
@@ -105,6 +107,11 @@ def _is_unclaimed(number: int) -> bool:
         if caught := re.search(rb"SigCgt:\s*(\w+)", Path("/proc/self/status").read_bytes()):
             return not int(caught[1], 16) >> (number - 1) & 1
     return True
+
+
+def _has_handler(number: int) -> bool:
+    handler = signal.getsignal(number)
+    return callable(handler) and handler is not signal.default_int_handler
 
 
 def _is_handled(number: int) -> bool:

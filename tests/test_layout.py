@@ -83,7 +83,13 @@ FILE_CALL = re.compile(
 OTHER_FILES = (
     *("cli/", "compat/", "config/", "loading/", "logs.py", "scratch.py", "signals.py"),
     *("cluster/channel.py", "cluster/pipe.py", "cluster/horovod_build.py", "tuning/slot_main.py"),
-    *("commands/exec.py", "commands/init.py", "commands/predict.py", "serving/row_files.py"),
+    *(
+        "scripts/script.py",
+        "scripts/write_guard.py",
+        "commands/init.py",
+        "commands/predict.py",
+        "serving/row_files.py",
+    ),
     *("runs/config_warnings.py", "runs/request.py"),
     *(f"estimator/{name}.py" for name in ("file_cache", "inputs", "rebuild", "warm_start")),
 )

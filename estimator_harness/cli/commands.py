@@ -29,7 +29,7 @@ from estimator_harness.runs import launch
 from estimator_harness.runs.request import Request
 from estimator_harness.storage import metrics
 from estimator_harness.storage.search import SearchDirectory
-from estimator_harness.storage.status import trial_run_in, status_of
+from estimator_harness.storage.status import status_of, trial_run_in
 
 
 def train(

@@ -14,17 +14,17 @@ from estimator_harness import logs, signals
 from estimator_harness.api.trial import EstimatorTrial
 from estimator_harness.cli import exec_arguments, parsing
 from estimator_harness.cli.commands import COMMANDS
-from estimator_harness.commands.exec import run_script
 from estimator_harness.compat import missing_names, versions
 from estimator_harness.errors import HarnessError, Interrupted, UsageError, suggest, user_traceback
 from estimator_harness.loading import user_flags
 from estimator_harness.loading.model_source import Model, locate
+from estimator_harness.scripts import script as scripts
 
 _PROGRAM = "estimator-harness"
 
 
 def run() -> NoReturn:
-    exit_after(lambda: dispatch(sys.argv[1:]))
+    exit_after(lambda: dispatch(sys.argv[1:], is_whole_process=True))
 
 
 def main(trial: type[EstimatorTrial]) -> NoReturn:
@@ -69,11 +69,13 @@ def _stdout_is_gone() -> bool:
     return is_gone
 
 
-def dispatch(arguments: Sequence[str], trial: Model | None = None) -> int | None:
+def dispatch(
+    arguments: Sequence[str], trial: Model | None = None, *, is_whole_process: bool = False
+) -> int | None:
     """`trial` is that of a binary, whose file has been imported."""
     program = os.path.basename(sys.argv[0]) if trial else _PROGRAM
     if not trial and arguments[:1] == ["exec"]:
-        return _exec(arguments[1:])
+        return _exec(arguments[1:], is_whole_process)
     if not trial and arguments[:1] == ["--version"]:
         print(f"{_PROGRAM} {versions.installed(_PROGRAM)}")
         return 0
@@ -116,13 +118,25 @@ def dispatch(arguments: Sequence[str], trial: Model | None = None) -> int | None
     return command.function(*operands, *rest, **given)
 
 
-def _exec(arguments: Sequence[str]) -> int:
+def _exec(arguments: Sequence[str], is_whole_process: bool) -> int:
     parsed = exec_arguments.parse(arguments)
     if parsed is None:
         print(exec_arguments.help_text(_PROGRAM))
-    else:
-        run_script(parsed.script, tf1=parsed.tf1)
-    return 0
+        return 0
+    scripts.check(parsed.script)
+    if not parsed.managed:
+        if parsed.tf1:
+            scripts.enable_tf1(parsed.script)
+        scripts.run(parsed.script)
+        return 0
+
+    from estimator_harness.scripts import launch, request
+
+    if is_whole_process:  # Before the config is read, which may come from a pipe.
+        launch.restart_with_fixed_hashes()
+    config = request.script_config(parsed.config_files, parsed.assignments)
+    managed = request.ScriptRequest(script=parsed.script, tf1=parsed.tf1, config=config)
+    return launch.run(managed, ends_the_process=is_whole_process)
 
 
 def _overview(program: str, trial: Model | None) -> str:

@@ -25,6 +25,9 @@ class LauncherChannel:
             os.dup2(nothing.fileno(), 0)
         os.dup2(2, 1)
         opening = self._pipe.receive() or _die_with_children()
+        if (stdout := opening.get("stdout")) is not None:
+            os.dup2(stdout, 1)
+            os.close(stdout)
         self.payload: Any = opening["payload"]
         os.environ.update(opening["environment"])
         os.environ.setdefault("HOROVOD_GLOO_IFACE", _interface_to_launcher())

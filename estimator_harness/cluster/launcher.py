@@ -23,7 +23,7 @@ from estimator_harness.errors import UsageError
 
 _LOOPBACK = "127.0.0.1"
 # Read before Python starts, so they can't be sent with the rest.
-_EARLY_VARIABLES = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH")
+_EARLY_VARIABLES = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "PYTHONHASHSEED")
 # Of the other variables, only these describe the job rather than this machine.
 _REMOTE_PREFIXES = ("HOROVOD_", "NCCL_", "TF_", "OMP_", "XLA_")
 
@@ -35,7 +35,9 @@ def check_can_launch(config: Config) -> None:
 
 
 @contextlib.contextmanager
-def started(module: str, payload: Any, config: Config) -> Iterator[list[WorkerProcess]]:
+def started(
+    module: str, payload: Any, config: Config, *, shares_stdout: bool = False
+) -> Iterator[list[WorkerProcess]]:
     """Runs `python -m module` on each worker, and ends all of them on leaving."""
     from horovod.runner import gloo_run
     from horovod.runner.common.util import hosts
@@ -62,9 +64,12 @@ def started(module: str, payload: Any, config: Config) -> Iterator[list[WorkerPr
         for slot in slots:
             variables = {**job, **gloo_run.create_slot_env_vars(slot)}
             host = slot.hostname if slot.hostname in remote else None
-            process = _start([sys.executable, "-m", module], host)
+            stdout = None
+            if shares_stdout and slot.rank == 0 and host is None:
+                stack.callback(os.close, stdout := os.dup(1))
+            process = _start([sys.executable, "-m", module], host, stdout)
             worker = stack.enter_context(contextlib.closing(WorkerProcess(slot.rank, process)))
-            worker.send(payload=payload, environment=variables)
+            worker.send(payload=payload, environment=variables, stdout=stdout)
             workers.append(worker)
         yield workers
 
@@ -97,7 +102,7 @@ def _job_variables(config: Config, address: str, port: int) -> dict[str, str]:
     }
 
 
-def _start(command: list[str], host: str | None) -> subprocess.Popen[bytes]:
+def _start(command: list[str], host: str | None, stdout: int | None) -> subprocess.Popen[bytes]:
     if host is not None:
         from horovod.runner.util import remote
 
@@ -112,6 +117,7 @@ def _start(command: list[str], host: str | None) -> subprocess.Popen[bytes]:
             stdout=subprocess.PIPE,
             stderr=_screen(),
             start_new_session=True,
+            pass_fds=() if stdout is None else (stdout,),
         )
     except FileNotFoundError:
         raise UsageError(f"Reaching {host} needs '{command[0]}', which was not found.") from None

@@ -44,6 +44,19 @@ def configured_fields(config: Any) -> dict[str, Any]:
     }
 
 
+def checked_callbacks(hooks: Any, listeners: Any) -> tuple[list[Any], list[Any]]:
+    """As lists, or else the TypeError of `Estimator.train`."""
+    return stock_estimator._check_hooks_type(hooks), stock_estimator._check_listeners_type(
+        listeners
+    )
+
+
+def has_strategy(estimator: Any) -> bool:
+    config = estimator.config
+    given = config.train_distribute, config.eval_distribute, config._experimental_distribute
+    return any(each is not None for each in given)
+
+
 def uses_real_tpus(estimator: Any) -> bool:
     return bool(getattr(getattr(estimator, "_ctx", None), "_use_tpu", False))
 

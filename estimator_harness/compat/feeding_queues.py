@@ -21,7 +21,9 @@ def in_order(stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
     data, seed = given["data"], given["seed"]
     epochs = given["num_epochs"] and given["num_epochs"] * given["num_threads"]
     shuffles_rows = given["shuffle"] and not callable(data)
-    changes = {"num_threads": 1, "num_epochs": epochs} | ({"shuffle": False} if shuffles_rows else {})
+    changes = {"num_threads": 1, "num_epochs": epochs} | (
+        {"shuffle": False} if shuffles_rows else {}
+    )
 
     state = random.getstate()
     queue = stock(**{**given, **changes})

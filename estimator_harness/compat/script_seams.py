@@ -74,6 +74,20 @@ def is_intercepted() -> bool:
     return _interceptor is not None
 
 
+def latest_checkpoint(folder: str) -> str | None:
+    """What the folder's own `checkpoint` file says, whatever the script is being shown."""
+    import tensorflow as tf
+
+    return tf.train.latest_checkpoint(folder, REAL_POINTER)
+
+
+def listed_checkpoints(folder: str) -> list[str]:
+    import tensorflow as tf
+
+    state = tf.train.get_checkpoint_state(folder, REAL_POINTER)
+    return list(state.all_model_checkpoint_paths) if state else []
+
+
 @functools.cache
 def _install() -> None:
     estimator = f"{_ESTIMATOR}.estimator"

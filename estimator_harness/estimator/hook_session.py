@@ -45,6 +45,8 @@ class HookSession:
         self._own_op = own_op
         # How many runs have changed the model or its input, and the hooks that made them.
         self.changes = 0
+        # Whether checkpoints hold the Python state of hooks that are no RunHook.
+        self.saves_all_hooks = False
         self.changing_hooks: set[int] = set()
         self._reads = reads
         self.inexact_causes: list[str] = []
@@ -102,7 +104,7 @@ class HookSession:
             self._reads.update(set(effects.readers) - {op.name for op in self._graph.readers})
 
     def note_feed(self) -> None:
-        if not isinstance(self.hook, RunHook):
+        if not self.saves_all_hooks and not isinstance(self.hook, RunHook):
             self._note_inexact("feeds the model, and only an eh.RunHook's state is saved")
 
     def could_write(self, value: Any) -> bool:

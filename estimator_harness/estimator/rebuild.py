@@ -67,12 +67,7 @@ def run_fields(estimator: Any, setup: TrialSetup, model_dir: Path) -> dict[str, 
     run_config = estimators.local_config(
         estimator.config, model_dir=str(model_dir), tf_random_seed=setup.config.seed
     )
-    session_config = copy.deepcopy(run_config.session_config)
-    gpus = tf.config.get_visible_devices("GPU")
-    if gpus and not session_config.gpu_options.visible_device_list:
-        # A session does not see this worker's choice.
-        numbers = (gpu.name.rpartition(":")[2] for gpu in gpus)
-        session_config.gpu_options.visible_device_list = ",".join(numbers)
+    session_config = on_own_gpus(run_config.session_config)
     precision = policy.current()
 
     def around(call_model_fn: Callable[[], Any]) -> Any:
@@ -92,6 +87,16 @@ def run_fields(estimator: Any, setup: TrialSetup, model_dir: Path) -> dict[str, 
         **estimators.configured_fields(run_config.replace(session_config=session_config)),
         **estimators.around_model_fn(estimator, around),
     }
+
+
+def on_own_gpus(session_config: Any) -> Any:
+    """A copy for this worker, since a session does not see its choice of GPUs."""
+    session_config = copy.deepcopy(session_config)
+    gpus = tf.config.get_visible_devices("GPU")
+    if gpus and not session_config.gpu_options.visible_device_list:
+        numbers = (gpu.name.rpartition(":")[2] for gpu in gpus)
+        session_config.gpu_options.visible_device_list = ",".join(numbers)
+    return session_config
 
 
 def _is_temporary(model_dir: str) -> bool:

@@ -6,6 +6,7 @@ checks of canned Estimators, and its slots keep their names in checkpoints.
 
 import contextlib
 import functools
+import gc
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -169,6 +170,14 @@ def wrapping_all() -> Iterator[None]:
                 overriding_methods(family, __init__=wrapping(vars(family)["__init__"]))
             )
         yield
+
+
+def wrap_existing() -> None:
+    """Wraps those that a script has made already, which an Estimator may hold in any closure."""
+    kinds = families()
+    for each in gc.get_objects():
+        if issubclass(type(each), kinds):  # `isinstance` would wake lazy proxies.
+            wrap(each)
 
 
 def is_optimizer(value: object) -> bool:

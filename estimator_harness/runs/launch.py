@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 
 from estimator_harness import logs, signals
-from estimator_harness.cluster import engines, environment, launcher, supervisor
+from estimator_harness.cluster import engines, environment, launcher, restarts
 from estimator_harness.cluster.collective import OneWorker
 from estimator_harness.cluster.pipe import AskSearch
 from estimator_harness.compat import missing_names
@@ -84,33 +84,14 @@ def _launch(request: Request, stop: signals.StopSignal, ask_search: AskSearch | 
     check_can_launch(request)
     with worker.owning(directory), logs.capture(), stop.deferred():
         request.tell_notes()
-        for restarts in range(config.max_restarts + 1):
-            try:
-                with launcher.started(
-                    f"{__package__}.worker_main", request.to_json(), config
-                ) as job:
-                    supervisor.supervise(
-                        job,
-                        stop,
-                        timeout_secs=config.worker_timeout_secs,
-                        logs=directory.worker_log(0).parent,
-                        ask_search=ask_search,
-                    )
-                return
-            except supervisor.WorkerKilled as killed:
-                if stop.signal_number:
-                    raise Interrupted(stop.signal_number) from None
-                if restarts == config.max_restarts:
-                    raise RunError(
-                        f"{killed} The job has used up its max_restarts={restarts}. The workers' "
-                        f"logs are in {directory.worker_log(0).parent}."
-                    ) from None
-                logs.logger.warning(
-                    "%s Restarting from the last checkpoint (%d of %d).",
-                    killed,
-                    restarts + 1,
-                    config.max_restarts,
-                )
+        restarts.run_job(
+            f"{__package__}.worker_main",
+            request.to_json(),
+            config,
+            stop,
+            logs=directory.worker_log(0).parent,
+            ask_search=ask_search,
+        )
 
 
 def _join(request: Request, stop: signals.StopSignal) -> None:

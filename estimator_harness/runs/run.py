@@ -13,7 +13,7 @@ from estimator_harness.compat import missing_names
 from estimator_harness.loading import model_source, user_flags
 from estimator_harness.runs.reopening import reopened
 from estimator_harness.storage import checkpoints
-from estimator_harness.storage.status import Status, pinned_checkpoint, trial_run_in, status_of
+from estimator_harness.storage.status import Status, pinned_checkpoint, status_of, trial_run_in
 
 if TYPE_CHECKING:
     import tensorflow as tf

@@ -50,9 +50,23 @@ class ObjectState:
         self._baseline = {path: _digest(data) for path, data in self._pickled()}
 
     def changes(self) -> dict[str, bytes]:
-        return {
-            path: data for path, data in self._pickled() if self._baseline.get(path) != _digest(data)
+        """What differs from the start, or has done so at an earlier call of this method."""
+        changed = {
+            path: data
+            for path, data in self._pickled()
+            if self._baseline.get(path) != _digest(data)
         }
+        self._baseline.update(dict.fromkeys(changed, b""))
+        return changed
+
+    def iterators(self) -> list[str]:
+        """The paths of generators and the like, whose place can't be saved."""
+        slots = _Walk(self._roots)
+        return [
+            path
+            for path, value, _ in slots
+            if isinstance(value, Iterator) and not hasattr(value, "write")
+        ]
 
     def apply(self, changes: dict[str, bytes]) -> None:
         """Attributes that an object lacks by now are added."""
@@ -60,6 +74,7 @@ class ObjectState:
         slots = {path: (value, assign) for path, value, assign in walk}
         for path, data in changes.items():
             value, (owner, _, name) = pickle.loads(data), path.rpartition(".")
+            self._baseline[path] = b""
             if path in slots:
                 former, assign = slots[path]
                 if not _refill(former, value):
@@ -158,7 +173,9 @@ class _Walk:
         elif isinstance(holder, types.MethodType):
             yield from (("self", holder.__self__, None), ("function", holder.__func__, None))
         elif isinstance(holder, functools.partial):
-            yield from ((name, getattr(holder, name), None) for name in ("func", "args", "keywords"))
+            yield from (
+                (name, getattr(holder, name), None) for name in ("func", "args", "keywords")
+            )
         elif isinstance(holder, types.FunctionType):
             yield from _variables(holder) if self._is_the_users(holder) else ()
         elif isinstance(holder, type):
@@ -194,10 +211,16 @@ def _items(container: Any) -> Iterator[tuple[str, Any, Any]]:
     """A container of plain data is saved whole. One that also holds other things, by its items."""
     if len(container) > _MAX_ITEMS or _plain_pickle(container) is not None:
         return
-    for key, value in list(container.items() if isinstance(container, dict) else enumerate(container)):
+    for key, value in list(
+        container.items() if isinstance(container, dict) else enumerate(container)
+    ):
         if isinstance(key, int | str):
             is_fixed = isinstance(container, tuple)
-            yield repr(key), value, None if is_fixed else functools.partial(container.__setitem__, key)
+            yield (
+                repr(key),
+                value,
+                None if is_fixed else functools.partial(container.__setitem__, key),
+            )
 
 
 def _attributes(holder: Any, assign: Callable[[str, Any], None]) -> Iterator[tuple[str, Any, Any]]:

@@ -20,8 +20,7 @@ class Randomness:
     """
 
     def __init__(self, seed: int) -> None:
-        self._stream, self._count = 0, 0
-        self.branch(seed)
+        self.move_to(seed)
         random.seed(seed)
         np.random.seed(seed)
 
@@ -29,22 +28,13 @@ class Randomness:
         self._count += 1
         return self._stream, self._count
 
-    def branch(self, *identity: object) -> None:
-        """Starts a new stream of op seeds, which follows from the last one and from `identity`."""
-        self._stream, self._count = _derive(self._stream, self._count, *identity), 0
-
-    def move_to(self, stream: int) -> None:
-        """Starts a stream that does not depend on how many ops have been made."""
-        self._stream, self._count = _derive(stream), 0
-
-    def reseed_globals(self) -> None:
-        """For when a thread may have drawn from them any number of times."""
-        random.seed(self._stream)
-        np.random.seed(self._stream)
-
     @property
-    def stream(self) -> int:
-        return self._stream
+    def position(self) -> tuple[int, int]:
+        return self._stream, self._count
+
+    def move_to(self, *identity: object) -> None:
+        """Starts the stream of op seeds that follows from `identity` alone."""
+        self._stream, self._count = derive(*identity), 0
 
     def dump(self) -> bytes:
         return pickle.dumps((self._stream, self._count, dump_globals()))
@@ -54,7 +44,7 @@ class Randomness:
         load_globals(of_globals)
 
 
-def _derive(*identity: object) -> int:
+def derive(*identity: object) -> int:
     digest = hashlib.sha256(repr(identity).encode()).digest()
     return int.from_bytes(digest[:8], "little") % _MAX_OP_SEED + 1
 

@@ -18,11 +18,16 @@ class Script:
     is_module: bool = False
 
 
-def run_script(script: Script, *, tf1: bool = False) -> None:
+def check(script: Script) -> None:
     if not script.is_module and not os.path.isfile(script.name):
         raise UsageError(f"There is no script {script.name}. Give the path of a Python file.")
-    if tf1:
-        mode.enable(script.name.partition(".")[0] if script.is_module else "__main__")
+
+
+def enable_tf1(script: Script) -> None:
+    mode.enable(script.name.partition(".")[0] if script.is_module else "__main__")
+
+
+def run(script: Script) -> None:
     sys.argv = [script.name, *script.arguments]
     with hints.suggesting(hints.FOR_A_SCRIPT):
         if script.is_module:

@@ -54,7 +54,9 @@ class CallStore:
 
     def forget_from(self, number: int) -> None:
         """Removes the calls of `train` from this one on, and what came after it, last first."""
-        numbered = ((each.name.split(".")[0].split("-"), each) for each in self._path.glob("[0-9]*"))
+        numbered = (
+            (each.name.split(".")[0].split("-"), each) for each in self._path.glob("[0-9]*")
+        )
         for (train, *between), path in sorted(numbered, key=lambda pair: -int(pair[0][0])):
             if int(train) > number or (int(train) == number and not between):
                 files.remove(path)

@@ -11,6 +11,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from estimator_harness.errors import UsageError
 from estimator_harness.storage import files, stock_names
 from estimator_harness.storage.calls import CallStore
 from estimator_harness.storage.directory import RunDirectory
@@ -39,6 +40,14 @@ class _Published:
     temporary: str | None = None
 
 
+def is_local(path: str) -> bool:
+    """Whether the folder could be a managed model_dir."""
+    try:
+        return bool(path and ModelDir(path))
+    except UsageError:
+        return False
+
+
 class ModelDir:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.run = RunDirectory(os.path.join(path, RUN_FOLDER))
@@ -47,7 +56,7 @@ class ModelDir:
         self._published = self.run.path / "published.json"
 
     def has_published(self, prefix: str) -> bool:
-        return self._name(prefix) in self._read().names
+        return self.name_of(prefix) in self._read().names
 
     def publish(
         self,
@@ -69,7 +78,9 @@ class ModelDir:
             files.link_or_copy(file, self.path / f"{name}{ending}")
 
         dropped = [published.temporary] if published.temporary not in (None, name) else []
-        names = [each for each in map(self._name, listed) if each not in (name, *dropped)] + [name]
+        names = [each for each in map(self.name_of, listed) if each not in (name, *dropped)] + [
+            name
+        ]
         if rotation.max_to_keep and not is_temporary:
             old, names = names[: -rotation.max_to_keep], names[-rotation.max_to_keep :]
             dropped += [each for each in old if not self._stays(each, published, rotation)]
@@ -79,6 +90,16 @@ class ModelDir:
                 files.remove(file)
         remaining = [each for each in published.names if each not in dropped]
         self._write(_Published(remaining, name if is_temporary else None))
+
+    def write_stand_in(self, rank: int, latest: str | None, listed: Sequence[str]) -> str:
+        """Returns a file that reads as `checkpoint` would, if `latest` were the latest."""
+        file = self.run.worker_folder(rank) / "checkpoint"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        if latest is None:
+            file.unlink(missing_ok=True)
+        else:
+            stock_names.write_pointer(file, [*map(self.name_of, listed)], self.name_of(latest))
+        return str(file)
 
     def keep_temporary(self) -> None:
         """For when a new call of `train` starts from it."""
@@ -97,7 +118,7 @@ class ModelDir:
             folder.mkdir(exist_ok=True)
             file.replace(folder / file.name)
 
-    def _name(self, prefix: str) -> str:
+    def name_of(self, prefix: str) -> str:
         """Relative if the checkpoint is in this folder, so that the folder can be moved."""
         folder, name = os.path.split(os.path.abspath(prefix))
         return name if Path(folder).resolve() == self.path.resolve() else os.path.abspath(prefix)

@@ -33,9 +33,9 @@ def point_at_all(store: CheckpointStore, model_dir: Path) -> None:
     write_pointer(model_dir / "checkpoint", [os.path.relpath(each, model_dir) for each in prefixes])
 
 
-def write_pointer(file: Path, prefixes: Sequence[str]) -> None:
-    """Lists checkpoints as a Saver does, with the latest last."""
-    paths = [json.dumps(each, ensure_ascii=False) for each in prefixes]
-    lines = [f"model_checkpoint_path: {paths[-1]}"]
-    lines += [f"all_model_checkpoint_paths: {path}" for path in paths]
-    files.write_text(file, "\n".join(lines) + "\n")
+def write_pointer(file: Path, listed: Sequence[str], latest: str | None = None) -> None:
+    """Lists checkpoints as a Saver does. The latest is the last, unless it is given."""
+    fields = [("model_checkpoint_path", latest or listed[-1])]
+    fields += [("all_model_checkpoint_paths", each) for each in listed]
+    lines = (f"{name}: {json.dumps(path, ensure_ascii=False)}\n" for name, path in fields)
+    files.write_text(file, "".join(lines))

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib
-
 from types import ModuleType
 
 from estimator_harness.compat import keras2

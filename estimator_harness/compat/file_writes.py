@@ -1,0 +1,124 @@
+"""The functions through which Python and TensorFlow change files, each with what it does."""
+
+import builtins
+import functools
+import io
+import os
+import shutil
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import wrapt
+
+_WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+
+
+class Guard(Protocol):
+    def to_write(self, path: Any, *, is_exclusive: bool = False) -> Any:
+        """The path to write in place of `path`."""
+
+    def to_write_beside(self, prefix: Any) -> Any:
+        """Likewise, for a writer that adds to the name that it is given."""
+
+    def may_create(self, path: Any) -> bool: ...
+
+    def may_remove(self, path: Any) -> bool: ...
+
+
+def install(guard: Guard) -> None:
+    """For the rest of the process's life."""
+    from tensorflow.python.client import _pywrap_events_writer
+    from tensorflow.python.lib.io import _pywrap_file_io, tf_record
+    from tensorflow.python.training import saver
+
+    def patch(owner: Any, names: str, around: Callable[..., Any]) -> None:
+        for name in names.split():
+            wrapper = wrapt.FunctionWrapper(getattr(owner, name), functools.partial(around, guard))
+            setattr(owner, name, wrapper)
+
+    patch(builtins, "open", _open)
+    patch(io, "open", _open)
+    patch(os, "open", _open_descriptor)
+    patch(os, "mkdir", _creating(0))
+    patch(os, "link symlink", _creating(1))
+    patch(os, "remove unlink rmdir", _remove)
+    patch(os, "rename replace", _rename)
+    patch(shutil, "rmtree", _remove)
+    patch(_pywrap_file_io, "WritableFile", _write)
+    patch(_pywrap_file_io, "CopyFile", _creating(1))
+    patch(_pywrap_file_io, "DeleteFile DeleteRecursively", _remove)
+    patch(_pywrap_file_io, "RenameFile", _rename)
+    patch(tf_record.TFRecordWriter, "__init__", _write)
+    patch(_pywrap_events_writer, "EventsWriter", _write_events)
+    patch(saver.Saver, "save", _save)
+
+
+def _first(args: Any, kwargs: dict[str, Any], *names: str) -> tuple[Any, Any]:
+    """The first argument, however it is given, and the positional ones after it."""
+    if args:
+        return args[0], args[1:]
+    return kwargs.pop(next(name for name in names if name in kwargs)), ()
+
+
+def _open(guard: Guard, stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    file, rest = _first(args, kwargs, "file")
+    mode = rest[0] if rest else kwargs.get("mode", "r")
+    if set(mode) & set("wax+") and not isinstance(file, int) and not kwargs.get("opener"):
+        file, original = guard.to_write(file), file
+        if "r" in mode and file is not original:
+            shutil.copyfile(original, file)
+    return stock(file, *rest, **kwargs)
+
+
+def _open_descriptor(guard: Guard, stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    path, rest = _first(args, kwargs, "path")
+    flags = rest[0] if rest else kwargs["flags"]
+    is_in_folder = kwargs.get("dir_fd") is not None or os.path.isdir(path)
+    if flags & _WRITING_FLAGS and not is_in_folder:
+        path = guard.to_write(path, is_exclusive=bool(flags & os.O_EXCL))
+    return stock(path, *rest, **kwargs)
+
+
+def _write(guard: Guard, stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    path, rest = _first(args, kwargs, "path")
+    return stock(guard.to_write(path), *rest, **kwargs)
+
+
+def _write_events(guard: Guard, stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    return stock(guard.to_write_beside(args[0]))
+
+
+def _save(guard: Guard, stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    if "save_path" in kwargs:
+        return stock(*args, **kwargs | {"save_path": guard.to_write_beside(kwargs["save_path"])})
+    return stock(args[0], guard.to_write_beside(args[1]), *args[2:], **kwargs)
+
+
+def _has_own_meaning(args: Any, kwargs: Any, paths: int) -> bool:
+    """Whether the paths can't be read off the call, as when they are relative to a descriptor."""
+    return len(args) < paths or any(
+        k.endswith("dir_fd") and v is not None for k, v in kwargs.items()
+    )
+
+
+def _creating(index: int) -> Callable[..., None]:
+    def create(guard: Guard, stock: Any, _: Any, args: Any, kwargs: Any) -> None:
+        if _has_own_meaning(args, kwargs, index + 1) or guard.may_create(args[index]):
+            stock(*args, **kwargs)
+
+    return create
+
+
+def _remove(guard: Guard, stock: Any, _: Any, args: Any, kwargs: Any) -> None:
+    if _has_own_meaning(args, kwargs, 1) or guard.may_remove(args[0]):
+        stock(*args, **kwargs)
+
+
+def _rename(guard: Guard, stock: Any, _: Any, args: Any, kwargs: Any) -> None:
+    if _has_own_meaning(args, kwargs, 2):
+        stock(*args, **kwargs)
+    elif guard.may_remove(args[0]):
+        if guard.may_create(args[1]):
+            stock(*args, **kwargs)
+        else:  # Rank 0 has put its own there.
+            shutil.rmtree(args[0]) if os.path.isdir(args[0]) else os.remove(args[0])

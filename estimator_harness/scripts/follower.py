@@ -1,0 +1,109 @@
+"""Takes a managed script's calls on the other ranks, which run it only to reach its `train` calls.
+
+A follower stays behind rank 0. It goes on when rank 0 has come to the next call that trains, and
+gets the outcomes of the calls on the way. So what follows the last one is rank 0's alone.
+"""
+
+import collections
+from typing import Any
+
+from estimator_harness import logs
+from estimator_harness.compat import estimators
+from estimator_harness.compat.script_seams import Call
+from estimator_harness.errors import RunError
+from estimator_harness.scripts import training
+from estimator_harness.scripts.calls import Event, TrainArguments
+from estimator_harness.scripts.process import Process, key_of
+from estimator_harness.scripts.write_guard import WriteGuard
+from estimator_harness.storage.model_dir import ModelDir
+
+_ADVICE = (
+    "Every worker runs the script up to its last call of `train`, and must make the same calls, "
+    "although the files that worker 0 has written are already there."
+)
+
+
+class Follower:
+    def __init__(self, process: Process, guard: WriteGuard, log: logs.Log) -> None:
+        self._process, self._guard, self._log = process, guard, log
+        self._events: collections.deque[Event] = collections.deque()
+        self._is_training = False
+
+    def wait_for_turn(self) -> None:
+        """Exits if the script has ended on rank 0."""
+        turns = self._process.turns
+        if (events := turns.wait()) is None:
+            self._process.exit(None)
+        self._events.extend(events)
+        turns.wait(self._process.collective.rank - 1)
+        turns.take()
+
+    def ended_early(self, error: BaseException | None) -> BaseException:
+        if error is not None and not isinstance(error, SystemExit):
+            return error
+        return RunError(f"The script has ended here before it came to `train`. {_ADVICE}")
+
+    def train(self, call: Call) -> Any:
+        if self._is_training:
+            return call.estimator
+        arguments, event = TrainArguments.of(call), self._next("train", call)
+        if event.outcome is None:
+            try:
+                self._train(arguments)
+                self.wait_for_turn()
+            except BaseException as error:
+                self._process.exit(error)
+            event = self._next("trained", call)
+        assert event.outcome is not None
+        self._process.take_over(event.outcome, [*arguments.hooks, *arguments.listeners])
+        return call.estimator
+
+    def _train(self, arguments: TrainArguments) -> None:
+        process, collective = self._process, self._process.collective
+        process.turns.pass_on()
+        process.turns.wait(collective.size - 1 - collective.rank)
+        start, saved_step = collective.exchange("start", None)[0]
+        run = ModelDir(start.model_dir).run
+        self._guard.allow(run.path)
+        self._log.move_to(run.open_worker_log(collective.rank))
+        self._is_training = True
+        with self._guard.creating_nothing(), process.handling_signals() as stop:
+            training.train(process, arguments, start, saved_step, stop, None)
+        self._is_training = False
+
+    def evaluate(self, call: Call) -> Any:
+        call.arguments["hooks"] = list(call.arguments["hooks"] or ())
+        return self._other("evaluate", call, call.arguments["hooks"])
+
+    def export(self, call: Call) -> Any:
+        return self._other("export", call, [])
+
+    def _other(self, kind: str, call: Call, hooks: list[Any]) -> Any:
+        if self._is_training:  # A hook's, which may act on the result.
+            return call.run_as_stock() if kind == "evaluate" else b""
+        outcome = self._next(kind, call).outcome
+        assert outcome is not None
+        return self._process.take_over(outcome, hooks)
+
+    def _next(self, kind: str, call: Call) -> Event:
+        event = self._events.popleft()
+        if event.kind != kind:
+            cause = f"The script calls `{kind}` here, where worker 0 has called `{event.kind}`."
+            self._process.exit(RunError(f"{cause} {_ADVICE}"))
+        if event.model_dir != call.estimator.model_dir:  # A temporary one, or one with the time.
+            config = call.estimator.config.replace(model_dir=event.model_dir)
+            vars(call.estimator).update(estimators.configured_fields(config))
+        return event
+
+    def check_estimator(self, estimator: Any) -> None:
+        """Rank 0 has."""
+
+    def pointer(self, folder: str) -> str | None:
+        views = self._events[0].views if self._events else {}
+        return (views | self._process.stand_ins).get(key_of(folder))
+
+    def note_save(self, folder: str) -> None:
+        """The guard drops it."""
+
+    def next_op_seeds(self) -> tuple[int, int]:
+        return self._process.randomness.next_op_seeds()

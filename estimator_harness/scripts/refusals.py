@@ -1,0 +1,34 @@
+"""What a managed script can't do, which is refused before it trains."""
+
+from typing import Any
+
+from estimator_harness.compat import estimators
+from estimator_harness.errors import UsageError
+from estimator_harness.storage import model_dir
+
+_UNMANAGED = "or run the script without --managed"
+
+
+def check(estimator: Any) -> None:
+    config = estimator.config
+    if estimators.has_strategy(estimator):
+        raise UsageError(
+            "The script's RunConfig has a distribution strategy, which can't be managed. Turn it "
+            f"off (many scripts have a flag for that) and use --set=workers=N, {_UNMANAGED}."
+        )
+    if estimators.uses_real_tpus(estimator):
+        raise UsageError(
+            "The script's TPUEstimator is set to use a TPU, which can't be managed. Give it "
+            f"use_tpu=False (many scripts have --use_tpu=false), {_UNMANAGED}."
+        )
+    tasks = sum(map(len, config.cluster_spec.as_dict().values()))
+    if tasks > 1:
+        raise UsageError(
+            f"TF_CONFIG makes this process one of {tasks} tasks, which can't be managed. Unset it "
+            f"and use --set=workers=N, {_UNMANAGED}."
+        )
+    if not model_dir.is_local(estimator.model_dir):
+        raise UsageError(
+            f"The model_dir {estimator.model_dir} is remote, or has a wildcard in its path. A "
+            f"managed script needs a local or mounted folder. Choose one, {_UNMANAGED}."
+        )

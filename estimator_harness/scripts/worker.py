@@ -1,0 +1,113 @@
+"""Runs a managed script in this process: alone, as rank 0, or as one of the other ranks."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import NoReturn
+
+from estimator_harness import logs, scratch, signals
+from estimator_harness.cluster.collective import Collective
+from estimator_harness.compat import keras2, script_seams
+from estimator_harness.compat.patching import overriding
+from estimator_harness.errors import Interrupted
+from estimator_harness.scripts import script as scripts
+from estimator_harness.scripts.leader import Leader
+from estimator_harness.scripts.process import Process
+from estimator_harness.scripts.randomness import Randomness
+from estimator_harness.scripts.request import ScriptRequest
+from estimator_harness.scripts.turns import Turns
+from estimator_harness.storage.model_dir import ModelDir
+
+Exit = Callable[[BaseException | None], NoReturn]
+# Told how the script has ended, and in which model_dirs it has finished.
+OnEnd = Callable[[BaseException | None, list[ModelDir]], None]
+
+_exit = os._exit
+
+
+def prepare(request: ScriptRequest) -> None:
+    """Before anything imports TensorFlow."""
+    if request.tf1:
+        scripts.enable_tf1(request.script)
+    else:
+        keras2.serve_as_keras()
+
+
+def process_of(
+    request: ScriptRequest, collective: Collective, stop: signals.StopSignal | None, exit: Exit
+) -> Process:
+    """With no `stop`, signals are handled only while the script trains."""
+
+    def handling_signals() -> contextlib.AbstractContextManager[signals.StopSignal]:
+        return contextlib.nullcontext(stop) if stop else signals.handled(yields_to_handlers=True)
+
+    return Process(
+        request=request,
+        collective=collective,
+        turns=Turns(collective, stop or signals.StopSignal(), lambda n: exit(Interrupted(n))),
+        randomness=Randomness(request.config.seed),
+        handling_signals=handling_signals,
+        exit=exit,
+    )
+
+
+def lead(process: Process, on_end: OnEnd, on_sudden_end: OnEnd) -> None:
+    """Raises what the script raises. `on_sudden_end` is for one that calls `os._exit(0)`."""
+    leader = Leader(process)
+
+    def end(error: BaseException | None, report: OnEnd) -> None:
+        process.turns.pass_on(None)
+        report(error, leader.finish(error))
+
+    with (
+        logs.beside_other_output(),
+        script_seams.intercepted_by(leader),
+        _before_sudden_exit(lambda: end(None, on_sudden_end)),
+    ):
+        process.turns.take()
+        try:
+            scripts.run(process.request.script)
+        except BaseException as error:
+            end(error, on_end)
+            raise
+        end(None, on_end)
+
+
+def follow(process: Process) -> NoReturn:
+    from estimator_harness.compat import file_writes
+    from estimator_harness.scripts.follower import Follower
+    from estimator_harness.scripts.write_guard import WriteGuard
+
+    with logs.capture(to_screen=False) as log:
+        logs.silence_screen()
+        guard, error = WriteGuard(process.collective.rank), None
+        follower = Follower(process, guard, log)
+        try:
+            follower.wait_for_turn()
+            file_writes.install(guard)
+            with script_seams.intercepted_by(follower):
+                scripts.run(process.request.script)
+        except BaseException as raised:
+            error = raised
+        process.exit(follower.ended_early(error))
+
+
+def exit_at_once(status: int) -> NoReturn:
+    """Runs none of the script's `finally` blocks and exit handlers."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+    scratch.remove()
+    _exit(status)
+
+
+@contextlib.contextmanager
+def _before_sudden_exit(call: Callable[[], None]) -> Iterator[None]:
+    def exit(status: int) -> NoReturn:
+        if status == 0 and script_seams.is_intercepted():  # Which a forked child is not.
+            call()
+        _exit(status)
+
+    with overriding(os, _exit=exit):
+        yield

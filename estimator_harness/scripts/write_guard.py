@@ -1,0 +1,75 @@
+"""Keeps a follower from changing files, so that a script's side effects happen once.
+
+Rank 0 has run the same lines before it, so what the follower would write is already there. It may
+still make, change and remove files of its own, such as a download that it then unpacks.
+"""
+
+import contextlib
+import itertools
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from estimator_harness import scratch
+
+
+class WriteGuard:
+    def __init__(self, rank: int) -> None:
+        self._discarded = scratch.folder().resolve() / "discarded"
+        self._discarded.mkdir()
+        self._own = {scratch.folder().resolve()}
+        self._temporary = Path(tempfile.gettempdir()).resolve()
+        # As in the names of this worker's file caches.
+        self._mark = f".worker-{rank}-of-"
+        self._numbers = itertools.count()
+        self._creates = True
+
+    def allow(self, path: Path) -> None:
+        self._own.add(path.resolve())
+
+    @contextlib.contextmanager
+    def creating_nothing(self) -> Iterator[None]:
+        """For while rank 0 runs beside this worker, and may be about to make the same file."""
+        self._creates = False
+        try:
+            yield
+        finally:
+            self._creates = True
+
+    def to_write(self, path: Any, *, is_exclusive: bool = False) -> Any:
+        real = _real(path)
+        is_stream = real.exists() and not real.is_file()
+        if is_stream or self._claims(real, is_temporary=is_exclusive):
+            return path
+        return self._stand_in(path, real.name)
+
+    def to_write_beside(self, prefix: Any) -> Any:
+        real = _real(prefix)
+        return prefix if self._is_own(real) else self._stand_in(prefix, real.name)
+
+    def may_create(self, path: Any) -> bool:
+        real = _real(path)
+        return self._claims(real, is_temporary=real.parent == self._temporary)
+
+    def may_remove(self, path: Any) -> bool:
+        return self._is_own(_real(path))
+
+    def _claims(self, path: Path, *, is_temporary: bool) -> bool:
+        if not os.path.lexists(path) and (self._creates or is_temporary):
+            self._own.add(path)
+        return self._is_own(path)
+
+    def _is_own(self, path: Path) -> bool:
+        return self._mark in path.name or not self._own.isdisjoint([path, *path.parents])
+
+    def _stand_in(self, given: Any, name: str) -> Any:
+        path = str(self._discarded / f"{next(self._numbers)}-{name}"[:200])
+        return os.fsencode(path) if isinstance(given, bytes) else path
+
+
+def _real(path: Any) -> Path:
+    """With its folder resolved. A link itself is what is made or removed."""
+    absolute = Path(os.path.abspath(os.fsdecode(path)))
+    return absolute.parent.resolve() / absolute.name
