@@ -21,7 +21,7 @@ def run_job(
     ask_search: AskSearch | None = None,
     shares_stdout: bool = False,
 ) -> dict[str, Any]:
-    """Returns rank 0's outcome. With `shares_stdout`, that worker prints where this process does."""
+    """Returns rank 0's outcome. With `shares_stdout`, that worker prints to our stdout."""
     restarts = 0
     while True:
         try:

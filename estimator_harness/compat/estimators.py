@@ -46,9 +46,7 @@ def configured_fields(config: Any) -> dict[str, Any]:
 
 def checked_callbacks(hooks: Any, listeners: Any) -> tuple[list[Any], list[Any]]:
     """As lists, or else the TypeError of `Estimator.train`."""
-    return stock_estimator._check_hooks_type(hooks), stock_estimator._check_listeners_type(
-        listeners
-    )
+    return estimator_lib._check_hooks_type(hooks), estimator_lib._check_listeners_type(listeners)
 
 
 def has_strategy(estimator: Any) -> bool:

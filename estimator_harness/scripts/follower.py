@@ -62,7 +62,8 @@ class Follower:
         process, collective = self._process, self._process.collective
         process.turns.pass_on()
         process.turns.wait(collective.size - 1 - collective.rank)
-        start, saved_step = collective.exchange("start", None)[0]
+        everyone: list[Any] = collective.exchange("start", None)
+        start, saved_step = everyone[0]
         run = ModelDir(start.model_dir).run
         self._guard.allow(run.path)
         self._log.move_to(run.open_worker_log(collective.rank))

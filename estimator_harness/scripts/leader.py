@@ -1,4 +1,4 @@
-"""Takes a managed script's calls on rank 0, which is the only worker that runs all of the script."""
+"""Takes a managed script's calls on rank 0, the only worker that runs all of the script."""
 
 import contextlib
 import copy

@@ -144,7 +144,7 @@ def _plain_pickle(value: Any) -> bytes | None:
 
 
 class _Walk:
-    """Goes through stock hooks and listeners, and through the code of the packages of the others."""
+    """Goes through stock hooks and listeners, and through all code of the others' packages."""
 
     def __init__(self, roots: dict[str, Any]) -> None:
         self.objects: dict[str, Any] = {}

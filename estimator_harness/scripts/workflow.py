@@ -1,4 +1,4 @@
-"""A managed script's part in the loop: one call of `train`, with the meaning that stock gives it."""
+"""A managed script's part in the loop: one call of `train`, with stock's meaning."""
 
 import contextlib
 import dataclasses
@@ -27,7 +27,8 @@ class ScriptWorkflow:
     def __init__(
         self, process: Process, job: TrainingJob, arguments: TrainArguments, start: TrainStart
     ) -> None:
-        self.estimator, self.hooks = arguments.estimator, arguments.hooks
+        self.estimator = arguments.estimator
+        self.hooks: Sequence[Any] = arguments.hooks
         self.session: ScriptSession | None = None
         self._process, self._job, self._arguments, self._start = process, job, arguments, start
         self._model_dir = ModelDir(start.model_dir)
