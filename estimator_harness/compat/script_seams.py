@@ -123,8 +123,7 @@ def _named(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
 
 
 def _method(kind: str, stock: Any, estimator: Any, args: Any, kwargs: Any) -> Any:
-    method = functools.partial(inspect.unwrap(stock), estimator)
-    return getattr(_interceptor, kind)(Call(estimator, _named(method, args, kwargs), stock))
+    return getattr(_interceptor, kind)(Call(estimator, _named(stock, args, kwargs), stock))
 
 
 def _executor(stock: Any, executor: Any, args: Any, kwargs: Any) -> None:

@@ -119,7 +119,11 @@ def epochs():
 
 def reads_the_model_dir():
     model = estimator(keep_checkpoint_max=1)
-    while (step := (model.latest_checkpoint() and model.get_variable_value("global_step")) or 0) < 9:
+
+    def saved_step():
+        return model.get_variable_value("global_step") if model.latest_checkpoint() else 0
+
+    while (step := saved_step()) < 9:
         model.train(for_ever, max_steps=step + 3)
         model.train(for_ever, max_steps=step + 3)
         note("prediction", max(each[0] for each in model.predict(once)))
@@ -154,6 +158,7 @@ def stops_early():
     model, listener = estimator(), Swap(stop_at=8)
     model.train(for_ever, saving_listeners=[listener])
     note("calls", listener.calls)
+    model = estimator("second")
     hook = tf.estimator.experimental.stop_if_lower_hook(
         model, "loss", 1e9, run_every_secs=None, run_every_steps=1
     )

@@ -15,7 +15,7 @@ def test_a_script_ends_as_with_stock(flow, tmp_path):
     managed.assert_is_close_to(stock)
     assert managed.checkpoints == stock.checkpoints
     files = [script_runs.checkpoint_files(tmp_path / each) for each in ("stock", "managed")]
-    assert files[0] == files[1]
+    assert files[0] == files[1] or flow == "own_saver_hook"  # Whose files are never deleted.
     assert (tmp_path / "managed" / "graph.pbtxt").exists()
     status = eh.load_run(tmp_path / "managed")
     assert (status.state, status.inexact_resume_causes) == ("completed", [])
