@@ -10,6 +10,7 @@ import json
 import os
 import random
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -117,6 +118,17 @@ def epochs():
     note("export", bool(model.export_saved_model(os.path.join(OUT, "export"), serving_input)))
 
 
+def slow_epochs():
+    class Wait(v1.train.SessionRunHook):
+        def after_run(self, context, values):
+            time.sleep(0.05)
+
+    model, hook = estimator(), Decay()
+    for _ in range(4):
+        model.train(for_ever, steps=10, hooks=[hook, Wait()])
+        note("loss", model.evaluate(once)["loss"])
+
+
 def reads_the_model_dir():
     model = estimator(keep_checkpoint_max=1)
 
@@ -214,6 +226,25 @@ def canned():
         note("loss", model.train(lambda: once().repeat(2)).evaluate(once)["average_loss"])
 
 
-if __name__ == "__main__":
-    globals()[sys.argv[1]]()
+def every_flow():
+    """In one process, since starting workers is slow. Each flow has a folder of its own."""
+    global OUT
+    root = Path(OUT)
+    root.mkdir(exist_ok=True)
+    for name in sys.argv[2:]:
+        OUT = str(root / name)
+        with (root / "log.txt").open("a") as log:
+            log.write(f"{name}\n")
+        run(name)
+    print("done")
+    sys.exit(3)
+
+
+def run(name):
+    results.clear()
+    globals()[name]()
     Path(OUT, "results.json").write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    run(sys.argv[1])

@@ -1,0 +1,67 @@
+"""A managed script on two workers, against stock Estimator on one."""
+
+import os
+import signal
+
+import psutil
+import pytest
+import script_runs
+import support
+
+import estimator_harness as eh
+
+pytestmark = pytest.mark.horovod
+EXEC = [*support.COMMAND, "exec", "--managed", "--set=workers=2"]
+# On many workers, an error in `train` ends the job.
+FLOWS = [each for each in script_runs.ALL if each != "catches_an_error"]
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    out = tmp_path_factory.mktemp("workers")
+    variables = {**os.environ, "OUT": str(out)}
+    return out, support.run_process(*EXEC, script_runs.FLOWS, "every_flow", *FLOWS, env=variables)
+
+
+@pytest.mark.parametrize("flow", FLOWS)
+def test_two_workers_end_as_stock_does(flow, job, tmp_path):
+    out, process = job
+    assert (out / flow / "results.json").exists(), process.stderr
+    stock = script_runs.run(tmp_path, flow, flags=())
+    managed = script_runs.Left.at(out / flow)
+    managed.assert_is_close_to(stock)
+    assert managed.checkpoints == stock.checkpoints
+
+
+def test_the_scripts_own_effects_happen_once(job):
+    out, process = job
+    assert (process.returncode, process.stdout) == (3, "done\n"), process.stderr
+    assert (out / "log.txt").read_text().split() == FLOWS
+    assert len(os.listdir(out / "epochs" / "export")) == 1
+    assert len(os.listdir(out / "train_and_evaluate" / "export" / "final")) == 1
+    assert eh.load_run(out / "epochs").state == "completed"
+    assert not list(out.glob("*/harness/calls"))
+
+
+def test_a_killed_worker_and_a_signal_change_nothing(tmp_path):
+    def start(name):
+        variables = {**os.environ, "OUT": str(tmp_path / name)}
+        return support.background(*EXEC, script_runs.FLOWS, "slow_epochs", "random", env=variables)
+
+    def has_saved(step):
+        return lambda: max(support.saved_steps(tmp_path / "disturbed"), default=0) >= step
+
+    with start("disturbed") as process:
+        support.wait_until(has_saved(12), process)
+        psutil.Process(process.pid).children()[1].kill()
+        support.wait_until(has_saved(24), process)
+        process.terminate()
+        assert process.wait(120) == 128 + signal.SIGTERM
+        assert "Restarting from the last checkpoint" in process.stderr.read()
+    assert eh.load_run(tmp_path / "disturbed").state == "interrupted"
+    for name in ("disturbed", "calm"):
+        with start(name) as process:
+            errors = process.communicate(timeout=240)[1]
+            assert process.returncode == 0, errors
+    left = [script_runs.Left.at(tmp_path / name) for name in ("disturbed", "calm")]
+    left[0].assert_is_close_to(left[1], 0)
