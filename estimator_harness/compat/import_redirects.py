@@ -12,6 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
+from estimator_harness.compat.module_view import ModuleView
+
 # The globals of the module that has the import statement.
 Importer = Mapping[str, Any]
 Chooser = Callable[[Importer], ModuleType | None]
@@ -66,7 +68,8 @@ def _root(name: str, importer: Importer) -> ModuleType | None:
 def _submodule(root: ModuleType, name: str) -> ModuleType:
     module: Any = root
     for part in name.split(".")[1:]:
-        module = getattr(module, part, None)
+        is_view = isinstance(module, ModuleView)
+        module = module._imported(part) if is_view else getattr(module, part, None)
         if not isinstance(module, ModuleType):
             # A root with the real package's path has that package's other modules too.
             if "__path__" in vars(root):

@@ -36,6 +36,10 @@ class ModuleView(ModuleType):
                 return value
         return self._missing(name)
 
+    def _imported(self, name: str) -> Any:
+        """What `name` is in the path of an import, where a function doesn't hide a module."""
+        return getattr(self, name, None)
+
     def _missing(self, name: str) -> Any:
         raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
 

@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Iterator
 
-from estimator_harness.compat.tf1 import mode
+from estimator_harness.compat.tf1 import mode, python_names
 
 FOR_A_SCRIPT = "Run the script with: estimator-harness exec --tf1"
 FOR_A_TRIAL = "Call eh.enable_tf1() in the model's file, before it imports TensorFlow."
@@ -13,6 +13,7 @@ FOR_A_TRIAL = "Call eh.enable_tf1() in the model's file, before it imports Tenso
 _MESSAGES = (
     r"module '(?P<module>[\w.]+)' has no attribute '(?P<name>\w+)'",
     r"cannot import name '(?P<name>\w+)' from '(?P<module>[\w.]+)'",
+    r"`np\.(?P<name>\w+)` was removed in the (?P<module>NumPy)",
     r"No module named '(?P<module>[\w.]+)\.(?P<name>\w+)'",
 )
 # What the modules of TensorFlow 2's interface have in front of their public path.
@@ -28,20 +29,30 @@ def suggesting(fix: str) -> Iterator[None]:
     try:
         yield
     except (AttributeError, ImportError) as error:
-        if not mode.is_enabled() and fix not in str(error) and (name := _tf1_name(str(error))):
-            message = f"{error}\n{name} is a TensorFlow 1 name. {fix}"
+        if not mode.is_enabled() and fix not in str(error) and (cause := _cause(str(error))):
+            message = f"{error}\n{cause} {fix}"
             error.args = (message,)
             if isinstance(error, ImportError):
                 error.msg = message
         raise
 
 
-def _tf1_name(message: str) -> str | None:
+def _cause(message: str) -> str | None:
     found = next(filter(None, (re.search(each, message) for each in _MESSAGES)), None)
-    prefix = found and _PREFIX.match(found["module"])
-    if not (found and prefix and "tensorflow" in sys.modules):
+    if not found:
         return None
-    path = f"{found['module'][prefix.end() :]}.{found['name']}".split(".")[1:]
+    module, name = found["module"].replace("NumPy", "numpy"), found["name"]
+    if python_names.restores(module, name):
+        return f"{module}.{name} was removed, and TensorFlow 1 mode puts it back."
+    old_name = _tf1_name(module, name)
+    return old_name and f"{old_name} is a TensorFlow 1 name."
+
+
+def _tf1_name(module: str, missing: str) -> str | None:
+    prefix = _PREFIX.match(module)
+    if not (prefix and "tensorflow" in sys.modules):
+        return None
+    path = f"{module[prefix.end() :]}.{missing}".split(".")[1:]
     # In TensorFlow 2, `tf.losses` and its like are Keras's modules.
     for each in (path, path[1:]) if path[0] == "keras" and len(path) > 2 else (path,):
         value = sys.modules["tensorflow"].compat.v1

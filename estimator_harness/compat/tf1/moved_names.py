@@ -3,13 +3,15 @@
 TensorFlow 1 code imported them freely, and tf-slim still does.
 """
 
+import functools
 import importlib
 from typing import Any
 
 import tensorflow as tf
 import wrapt
 from tensorflow.python.ops import ref_variable, variable_v1
-from tensorflow.python.util import nest
+from tensorflow.python.saved_model import path_helpers
+from tensorflow.python.util import nest, tf_export
 
 
 def restore() -> None:
@@ -36,6 +38,10 @@ def restore() -> None:
             "matrix": lambda rows, cols: tf.TensorShape([rows, cols]),
         },
     )
+    export = functools.partial(tf_export.api_export, api_name="estimator")
+    _add("util.tf_export", {"estimator_export": export})
+    paths = {name: value for name, value in vars(path_helpers).items() if name.startswith("get_")}
+    _add("saved_model.utils_impl", paths)
     _add("util.nest", {"is_sequence": nest.is_nested})
     wrapt.register_post_import_hook(_find_batch_norm, "tensorflow.python.layers.normalization")
     for package in ("keras", "tf_keras"):

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib
-
 from types import ModuleType
 
 from estimator_harness.compat import keras2
@@ -15,6 +14,12 @@ _WRAPPERS = "keras.src.layers.rnn.legacy_cell_wrappers"
 # The modules that now hold a module's names. They come before what is left under its own name:
 # the layers and cells there belong to a stale copy of Keras, and are not those of `tf.layers`.
 _MOVED = {
+    **{
+        f"python.{package}.distribution_strategy_context": [
+            "tensorflow.python.distribute.distribute_lib"
+        ]
+        for package in ("distribute", "training")
+    },
     **{
         f"python.layers.{name}": [f"keras.src.legacy_tf_layers.{name}"]
         for name in ("base", "convolutional", "core", "normalization", "pooling")

@@ -183,6 +183,16 @@ def test_a_script_that_fails_on_an_old_name_is_told_of_the_flag(
     assert (error.partition(":")[0], last) == (kind, hint)
 
 
+# NumPy 2 has a message of its own for the names that it removed.
+NUMPY_ALIAS = "numpy.asscalar" if hasattr(np, "NINF") else "numpy.NINF"
+
+
+@pytest.mark.parametrize("name", ["collections.Mapping", "numpy.float", NUMPY_ALIAS])
+def test_a_script_that_fails_on_a_dropped_alias_is_told_of_the_flag(name, error_without_the_flag):
+    last = error_without_the_flag(f"import collections, numpy; {name}").splitlines()[-1]
+    assert last.startswith(f"{name} was removed, and TensorFlow 1 mode puts it back. Run the")
+
+
 @pytest.mark.parametrize("line", ["tf.placeholdr", "import os; os.flags", "import tensorflow.zz"])
 def test_other_mistakes_get_no_hint(line, error_without_the_flag):
     last = error_without_the_flag(line).splitlines()[-1]

@@ -1,4 +1,4 @@
-"""The heads and extenders of `tf.contrib.estimator`, and the modes of `tf.contrib.learn`."""
+"""The heads and extenders of `tf.contrib.estimator`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,12 +9,6 @@ from tensorflow_estimator.python.estimator.canned import head
 v1 = tf.compat.v1
 # The default of contrib's heads. The canned Estimators' heads, which they are made of, sum.
 _MEAN = v1.losses.Reduction.SUM_OVER_BATCH_SIZE
-
-
-class ModeKeys:
-    TRAIN = v1.estimator.ModeKeys.TRAIN
-    EVAL = v1.estimator.ModeKeys.EVAL
-    INFER = v1.estimator.ModeKeys.PREDICT
 
 
 def binary_classification_head(

@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import re
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -24,22 +25,25 @@ _GENERAL_ADVICE = "Replace it, or copy its source from TensorFlow 1.15 into your
 @functools.cache
 def module(path: str) -> ModuleType:
     """`path` is below `tf.contrib`, which itself is ''."""
-    return _ContribModule(ALIASES.get(path, path), GONE.get(path))
+    return _ContribModule(path)
 
 
 class _ContribModule(ModuleView):
-    def __init__(self, path: str, gone: str | None) -> None:
-        """`gone` has the names without a successor. None stands for any name."""
-        self._gone = gone
-        prefix, place = f"{path}." if path else "", MODULES.get(path)
-        below = (each for each in (*NAMES, *MODULES, *ALIASES) if each.startswith(prefix))
-        children = {each.removeprefix(prefix).partition(".")[0] for each in below}
+    def __init__(self, imported_as: str) -> None:
+        path = ALIASES.get(imported_as, imported_as)
+        # The names without a successor. None stands for any name.
+        self._gone = GONE.get(imported_as)
+        place, children = MODULES.get(path), _children(path) | _children(imported_as)
         self._path, self._lacks_slim = path, bool(place and _lacks_slim(place))
         super().__init__(
             f"tensorflow.contrib.{path}".rstrip("."),
             *([_load(place)] if place and not self._lacks_slim else []),
-            computed={name: functools.partial(_child, prefix + name) for name in children},
+            computed=children,
         )
+
+    def _imported(self, name: str) -> Any:
+        path = f"{self._path}.{name}"
+        return module(path) if path in MODULES else super()._imported(name)
 
     def _missing(self, name: str) -> Any:
         if name.startswith("__") or (self._gone is not None and name not in self._gone.split()):
@@ -49,6 +53,13 @@ class _ContribModule(ModuleView):
             return Unavailable(f"tf.contrib.{path}", _NEEDS_SLIM)
         advice = next((ADVICE[each] for each in ADVICE if re.match(each, path)), _GENERAL_ADVICE)
         return Unavailable(f"tf.contrib.{path}", f"has no successor in TensorFlow 2. {advice}")
+
+
+def _children(path: str) -> dict[str, Callable[[], Any]]:
+    prefix = f"{path}." if path else ""
+    below = (each for each in (*NAMES, *MODULES, *ALIASES) if each.startswith(prefix))
+    names = {each.removeprefix(prefix).partition(".")[0] for each in below}
+    return {name: functools.partial(_child, prefix + name) for name in names}
 
 
 def _child(path: str) -> Any:

@@ -59,6 +59,7 @@ ALIASES = {
     "rnn.python.ops.lstm_ops": "rnn",
     "training.python.training.hparam": "training",
     "learn.python.learn": "learn",
+    "learn.python.learn.estimators.run_config": "learn",
     **{
         f"data.python.ops.{name}": "data"
         for name in ("batching", "grouping", "interleave_ops", "readers", "shuffle_ops")
@@ -169,7 +170,8 @@ NAMES = {
             ("safe_embedding_lookup_sparse", f"{_ADAPTERS}layers:"),
         )
     },
-    "learn.ModeKeys": f"{_ADAPTERS}estimator:ModeKeys",
+    **_each("learn", "ModeKeys RunConfig", f"{_ADAPTERS}learn:"),
+    **_each("learn.monitors", "replace_monitors_with_hooks", f"{_ADAPTERS}learn:"),
     **_each(
         "lookup",
         """FastHashSpec HasherSpec IdTableWithHashBuckets InitializableLookupTableBase

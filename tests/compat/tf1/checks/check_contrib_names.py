@@ -29,6 +29,13 @@ def test_each_mapped_module_can_be_imported():
         assert type(module) is not Unavailable and module.__all__, path
 
 
+def test_a_function_hides_the_module_of_its_name_except_in_an_imports_path():
+    from tensorflow.contrib.framework.python.ops import arg_scope
+    from tensorflow.contrib.framework.python.ops.arg_scope import arg_scope as from_the_module
+
+    assert arg_scope is from_the_module is tf.contrib.slim.arg_scope
+
+
 def test_each_name_that_is_listed_as_gone_is_unavailable():
     for path in ("opt", "rnn"):
         kinds = {type(named(f"{path}.{name}")) for name in successors.GONE[path].split()}

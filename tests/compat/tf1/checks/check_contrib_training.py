@@ -225,3 +225,36 @@ def test_hparams_refuse(change, problem):
 def test_hparams_have_no_protocol_buffer():
     with pytest.raises(UsageError, match="to_json"):
         hparams().to_proto()
+
+
+def test_learns_run_config_drives_an_estimator(tmp_path):
+    def model_fn(features, mode):
+        step = tf.train.get_global_step().assign_add(1)
+        return tf.estimator.EstimatorSpec(mode, loss=tf.constant(0.0), train_op=step)
+
+    config = tf.contrib.learn.RunConfig(master="", num_cores=3, save_checkpoints_steps=2)
+    estimator = tf.estimator.Estimator(model_fn, config=config.replace(model_dir=str(tmp_path)))
+    estimator.train(lambda: tf.constant(0), steps=3)
+    assert sorted(each.stem[-1] for each in tmp_path.glob("*.index")) == ["0", "2", "3"]
+    assert estimator.config.tf_config.intra_op_parallelism_threads == 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "seconds"),
+    [({}, 600), ({"save_checkpoints_steps": 2}, None), ({"save_checkpoints_secs": None}, None)],
+)
+def test_learns_run_config_saves_by_time_unless_told_otherwise(arguments, seconds):
+    assert tf.contrib.learn.RunConfig(**arguments).save_checkpoints_secs == seconds
+
+
+def test_learns_run_config_refuses_a_cluster(monkeypatch):
+    monkeypatch.setenv("TF_CONFIG", '{"cluster": {"master": ["localhost:1"]}}')
+    with pytest.raises(UsageError, match=r"Use tf\.estimator\.RunConfig"):
+        tf.contrib.learn.RunConfig()
+
+
+def test_hooks_pass_for_monitors_and_monitors_are_refused():
+    replace, hook = tf.contrib.learn.monitors.replace_monitors_with_hooks, tf.train.SessionRunHook()
+    assert (replace([hook], None), replace(None, None)) == ([hook], [])
+    with pytest.raises(UsageError, match="object is a monitor"):
+        replace([hook, object()], None)

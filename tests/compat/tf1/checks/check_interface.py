@@ -98,6 +98,16 @@ def test_private_modules_have_their_old_names():
     assert nest.is_sequence([1]) and not nest.is_sequence("text")
 
 
+def test_copies_of_tensorflows_own_files_find_their_helpers():
+    from tensorflow.python.distribute import distribution_strategy_context
+    from tensorflow.python.saved_model import utils_impl
+    from tensorflow.python.util.tf_export import estimator_export
+
+    assert estimator_export("estimator.copied")(lambda: 3)() == 3
+    assert distribution_strategy_context.get_strategy() is tf.distribute.get_strategy()
+    assert utils_impl.get_variables_path("export") == "export/variables/variables"
+
+
 def test_each_moved_module_loads():
     from estimator_harness.compat.tf1 import private_modules
 
@@ -156,3 +166,11 @@ def test_the_dropped_aliases_of_python_and_numpy_are_back():
     assert (np.float, np.int, np.object, np.Inf) == (float, int, object, float("inf"))
     with pytest.raises(ValueError, match="keyword-only"):
         inspect.getargspec(lambda *, a: 0)
+
+
+def test_numpys_functions_have_their_old_names_and_keywords():
+    assert (np.alltrue([1, 0]), np.asscalar(np.ones(1)), np.trapz([1, 3])) == (False, 1, 2)
+    assert np.quantile([1, 2], 0.4, interpolation="nearest") == 1
+    assert np.percentile([1, 2], 40, method="higher") == 2
+    assert np.reshape([1, 2], newshape=[2, 1]).shape == np.reshape([1, 2], [2, 1]).shape == (2, 1)
+    assert pickle.loads(pickle.dumps(np.quantile)) is np.quantile

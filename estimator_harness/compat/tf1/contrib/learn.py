@@ -1,0 +1,67 @@
+"""The parts of `tf.contrib.learn` that scripts kept when they moved to `tf.estimator`."""
+
+import json
+import os
+from typing import Any
+
+import tensorflow as tf
+
+from estimator_harness.errors import UsageError
+
+v1 = tf.compat.v1
+
+
+class ModeKeys:
+    TRAIN = v1.estimator.ModeKeys.TRAIN
+    EVAL = v1.estimator.ModeKeys.EVAL
+    INFER = v1.estimator.ModeKeys.PREDICT
+
+
+class RunConfig(tf.compat.v1.estimator.RunConfig):
+    """The three device options only fill `tf_config`, which `tf.estimator` has never read."""
+
+    def __init__(
+        self,
+        master: str | None = None,
+        num_cores: int = 0,
+        log_device_placement: bool = False,
+        gpu_memory_fraction: float = 1,
+        tf_random_seed: int | None = None,
+        save_summary_steps: int | None = 100,
+        save_checkpoints_secs: float | None = 0,
+        save_checkpoints_steps: int | None = None,
+        *,
+        evaluation_master: str | None = "",
+        **kwargs: Any,
+    ) -> None:
+        if json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster"):
+            raise UsageError(
+                "tf.contrib.learn.RunConfig had its own rules for the cluster in TF_CONFIG, which "
+                "have no successor. Use tf.estimator.RunConfig, or unset TF_CONFIG."
+            )
+        super().__init__(
+            tf_random_seed=tf_random_seed, save_summary_steps=save_summary_steps, **kwargs
+        )
+        # Set afterwards, since the base class refuses some values that this one took.
+        if save_checkpoints_secs == 0:
+            save_checkpoints_secs = 600 if save_checkpoints_steps is None else None
+        self._save_checkpoints_secs = save_checkpoints_secs
+        self._save_checkpoints_steps = save_checkpoints_steps
+        self._master, self._evaluation_master = master or "", evaluation_master or ""
+        self.tf_config = v1.ConfigProto(
+            log_device_placement=log_device_placement,
+            inter_op_parallelism_threads=num_cores,
+            intra_op_parallelism_threads=num_cores,
+            gpu_options={"per_process_gpu_memory_fraction": gpu_memory_fraction},
+        )
+
+
+def replace_monitors_with_hooks(monitors_or_hooks: Any, estimator: Any) -> list[Any]:
+    hooks = list(monitors_or_hooks or ())
+    for each in hooks:
+        if not isinstance(each, v1.train.SessionRunHook):
+            raise UsageError(
+                f"{type(each).__name__} is a monitor of tf.contrib.learn, and those have no "
+                "successor in TensorFlow 2. Make it a tf.train.SessionRunHook."
+            )
+    return hooks
