@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Iterator
 
-from estimator_harness.compat.tf1 import mode, python_names
+from estimator_harness.compat.tf1 import mode, private_modules, python_names
 
 FOR_A_SCRIPT = "Run the script with: estimator-harness exec --tf1"
 FOR_A_TRIAL = "Call eh.enable_tf1() in the model's file, before it imports TensorFlow."
@@ -52,6 +52,10 @@ def _tf1_name(module: str, missing: str) -> str | None:
     prefix = _PREFIX.match(module)
     if not (prefix and "tensorflow" in sys.modules):
         return None
+    from estimator_harness.compat.tf1 import moved_names  # It imports TensorFlow.
+
+    if private_modules.has_moved(f"{module}.{missing}") or moved_names.restores(module, missing):
+        return f"{module}.{missing}"
     path = f"{module[prefix.end() :]}.{missing}".split(".")[1:]
     # In TensorFlow 2, `tf.losses` and its like are Keras's modules.
     for each in (path, path[1:]) if path[0] == "keras" and len(path) > 2 else (path,):

@@ -15,43 +15,52 @@ from tensorflow.python.util import nest, tf_export
 
 
 def restore() -> None:
-    v1 = tf.compat.v1
-    public = {
-        "framework.graph_util": (v1.graph_util, "convert_variables_to_constants"),
-        "framework.ops": (
-            v1,
-            "IndexedSlices Tensor convert_to_tensor_or_indexed_slices "
-            "register_tensor_conversion_function",
-        ),
-        "ops.array_ops": (v1, "stack unstack"),
-        "ops.control_flow_ops": (v1, "Assert case cond switch_case while_loop"),
-    }
-    for path, (home, names) in public.items():
-        _add(path, {name: getattr(home, name) for name in names.split()})
-    _add("ops.variable_scope", {"variable": variable_v1.VariableV1})
-    _add("ops.variables", {"RefVariable": ref_variable.RefVariable, "VariableV1": v1.Variable})
-    _add(
-        "framework.tensor_shape",
-        {
-            "scalar": lambda: tf.TensorShape([]),
-            "vector": lambda length: tf.TensorShape([length]),
-            "matrix": lambda rows, cols: tf.TensorShape([rows, cols]),
-        },
-    )
-    export = functools.partial(tf_export.api_export, api_name="estimator")
-    _add("util.tf_export", {"estimator_export": export})
-    paths = {name: value for name, value in vars(path_helpers).items() if name.startswith("get_")}
-    _add("saved_model.utils_impl", paths)
-    _add("util.nest", {"is_sequence": nest.is_nested})
+    for path, values in _by_module().items():
+        names = vars(importlib.import_module(f"tensorflow.python.{path}"))
+        for name, value in values.items():
+            names.setdefault(name, value)
     wrapt.register_post_import_hook(_find_batch_norm, "tensorflow.python.layers.normalization")
     for package in ("keras", "tf_keras"):
         wrapt.register_post_import_hook(_add_apply, f"{package}.src.engine.base_layer")
 
 
-def _add(path: str, values: dict[str, Any]) -> None:
-    names = vars(importlib.import_module(f"tensorflow.python.{path}"))
-    for name, value in values.items():
-        names.setdefault(name, value)
+def restores(module: str, name: str) -> bool:
+    return name in _by_module().get(module.removeprefix("tensorflow.python."), ())
+
+
+def _by_module() -> dict[str, dict[str, Any]]:
+    """The keys are paths below `tensorflow.python`."""
+    v1 = tf.compat.v1
+    return {
+        "framework.graph_util": _take(v1.graph_util, "convert_variables_to_constants"),
+        "framework.ops": _take(
+            v1,
+            """IndexedSlices Tensor convert_to_tensor_or_indexed_slices
+            register_tensor_conversion_function""",
+        ),
+        "framework.tensor_shape": {
+            "scalar": lambda: tf.TensorShape([]),
+            "vector": lambda length: tf.TensorShape([length]),
+            "matrix": lambda rows, cols: tf.TensorShape([rows, cols]),
+        },
+        "ops.array_ops": _take(v1, "stack unstack"),
+        "ops.control_flow_ops": _take(v1, "Assert case cond switch_case while_loop"),
+        "ops.variable_scope": {"variable": variable_v1.VariableV1},
+        "ops.variables": {"RefVariable": ref_variable.RefVariable, "VariableV1": v1.Variable},
+        "saved_model.utils_impl": _take(
+            path_helpers,
+            """get_assets_dir get_or_create_assets_dir get_or_create_variables_dir
+            get_variables_dir get_variables_path""",
+        ),
+        "util.nest": {"is_sequence": nest.is_nested},
+        "util.tf_export": {
+            "estimator_export": functools.partial(tf_export.api_export, api_name="estimator")
+        },
+    }
+
+
+def _take(module: Any, names: str) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in names.split()}
 
 
 def _find_batch_norm(module: Any) -> None:

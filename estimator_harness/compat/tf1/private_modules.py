@@ -60,6 +60,10 @@ def module(path: str) -> ModuleType:
     return ModuleView(name, *sources, computed=computed)
 
 
+def has_moved(name: str) -> bool:
+    return name.removeprefix("tensorflow.") in _MOVED
+
+
 def _load(name: str) -> ModuleType:
     """Keras 2 is the package `keras` on one stack, and `tf_keras` on the other."""
     if name.startswith("keras.src"):

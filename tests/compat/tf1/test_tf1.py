@@ -183,6 +183,16 @@ def test_a_script_that_fails_on_an_old_name_is_told_of_the_flag(
     assert (error.partition(":")[0], last) == (kind, hint)
 
 
+@pytest.mark.parametrize(
+    ("module", "name"), [("training", "tracking"), ("util.tf_export", "estimator_export")]
+)
+def test_a_script_that_fails_on_a_moved_private_name_is_told_of_the_flag(
+    module, name, error_without_the_flag
+):
+    last = error_without_the_flag(f"from tensorflow.python.{module} import {name}").splitlines()[-1]
+    assert last.startswith(f"tensorflow.python.{module}.{name} is a TensorFlow 1 name. Run the")
+
+
 # NumPy 2 has a message of its own for the names that it removed.
 NUMPY_ALIAS = "numpy.asscalar" if hasattr(np, "NINF") else "numpy.NINF"
 
