@@ -15,6 +15,12 @@ _WRAPPERS = "keras.src.layers.rnn.legacy_cell_wrappers"
 # the layers and cells there belong to a stale copy of Keras, and are not those of `tf.layers`.
 _MOVED = {
     **{
+        f"python.{package}.distribution_strategy_context": [
+            "tensorflow.python.distribute.distribute_lib"
+        ]
+        for package in ("distribute", "training")
+    },
+    **{
         f"python.layers.{name}": [f"keras.src.legacy_tf_layers.{name}"]
         for name in ("base", "convolutional", "core", "normalization", "pooling")
     },
@@ -52,6 +58,10 @@ def module(path: str) -> ModuleType:
         sources.append(importlib.import_module(name))
     computed = {child: functools.partial(module, f"{path}.{child}") for child in children}
     return ModuleView(name, *sources, computed=computed)
+
+
+def has_moved(name: str) -> bool:
+    return name.removeprefix("tensorflow.") in _MOVED
 
 
 def _load(name: str) -> ModuleType:
