@@ -2,8 +2,11 @@ py_library(
     name = "support",
     testonly = True,
     srcs = glob(
-        ["*.py"],
-        exclude = ["test_*.py"],
+        [
+            "*.py",
+            "scripts/*.py",
+        ],
+        exclude = ["**/test_*.py"],
     ),
     data = glob([
         "compat/tf1/checks/*",

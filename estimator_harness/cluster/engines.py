@@ -23,6 +23,13 @@ def join(on_arrival: Callable[[], None] = lambda: None) -> Collective:
     return HorovodWorkers(on_arrival)
 
 
+def on_own_use(call: Callable[[], None]) -> None:
+    """After `join`: makes this call if the user's code starts the engine for itself."""
+    from estimator_harness.cluster import horovod
+
+    horovod.on_own_init(call)
+
+
 def is_peer_failure(error: BaseException) -> bool:
     """Whether an error only says that some other worker has gone."""
     return isinstance(error, WorkerLost) or any(map(is_collective_op, failed_nodes(error)))

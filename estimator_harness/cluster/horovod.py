@@ -30,7 +30,7 @@ class HorovodWorkers:
         os.environ["HOROVOD_FUSION_THRESHOLD"] = "0"
         import horovod.tensorflow as hvd
 
-        self._hvd = hvd
+        self._hvd, self._init = hvd, hvd.init
         on_arrival()
         hvd.init()
         self.rank: int = hvd.rank()
@@ -75,7 +75,7 @@ class HorovodWorkers:
             raise RunError("Horovod can't start again on MPI, or with HOROVOD_CYCLE_TIME.")
         self._on_arrival()
         self._hvd.shutdown()
-        self._hvd.init()
+        self._init()
 
     def sum(self, tensor: tf.Tensor) -> tf.Tensor:
         return self._op(self._hvd.allreduce, tensor, op=self._hvd.Sum)
@@ -121,3 +121,9 @@ class HorovodWorkers:
     def close(self) -> None:
         self._session.close()
         self._hvd.shutdown()
+
+
+def on_own_init(call: Callable[[], None]) -> None:
+    import horovod.tensorflow as hvd
+
+    hvd.init = lambda *args, **kwargs: call()

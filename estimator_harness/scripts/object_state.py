@@ -9,6 +9,7 @@ import contextlib
 import enum
 import functools
 import hashlib
+import inspect
 import io
 import pickle
 import random
@@ -32,8 +33,6 @@ _PLAIN = (
     *(np.ndarray, np.generic, np.dtype, np.random.RandomState, np.random.Generator),
     *(np.random.BitGenerator, np.random.SeedSequence),
 )
-# What pickle names when it writes those.
-_CONSTRUCTORS = (type, types.FunctionType, types.BuiltinFunctionType)
 
 # A place that holds a value: its path, the value, and how to put another there.
 _Slot = tuple[str, Any, Callable[[Any], None]]
@@ -128,7 +127,11 @@ class _PlainPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """Called for all but Python's basic types."""
         is_large = isinstance(value, np.ndarray) and value.nbytes > MAX_BYTES
-        if is_large or not isinstance(value, _PLAIN + _CONSTRUCTORS):
+        # Pickle writes those by naming a class or a function, which in NumPy may be Cython's.
+        is_constructor = isinstance(value, type) or (
+            inspect.isroutine(value) and not inspect.ismethod(value)
+        )
+        if is_large or not (is_constructor or isinstance(value, _PLAIN)):
             raise _NotPlain
         return NotImplemented
 

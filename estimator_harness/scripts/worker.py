@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from estimator_harness import logs, scratch, signals
+from estimator_harness.cluster import engines
 from estimator_harness.cluster.collective import Collective
 from estimator_harness.compat import keras2, script_seams
 from estimator_harness.compat.patching import overriding
-from estimator_harness.errors import Interrupted
+from estimator_harness.errors import Interrupted, UsageError
 from estimator_harness.scripts import script as scripts
 from estimator_harness.scripts.leader import Leader
 from estimator_harness.scripts.process import Process
@@ -23,6 +24,11 @@ Exit = Callable[[BaseException | None], NoReturn]
 # Told how the script has ended, and in which model_dirs it has finished.
 OnEnd = Callable[[BaseException | None, list[ModelDir]], None]
 
+_HAS_OWN_WORKERS = (
+    "The script calls hvd.init, so it shares out the work itself, and managed workers would do so "
+    "a second time. Turn its Horovod calls off, or run it without --managed: "
+    "horovodrun -np N estimator-harness exec SCRIPT"
+)
 _exit = os._exit
 
 
@@ -42,6 +48,8 @@ def process_of(
     def handling_signals() -> contextlib.AbstractContextManager[signals.StopSignal]:
         return contextlib.nullcontext(stop) if stop else signals.handled(yields_to_handlers=True)
 
+    if collective.size > 1:
+        engines.on_own_use(lambda: exit(UsageError(_HAS_OWN_WORKERS)))
     return Process(
         request=request,
         collective=collective,
