@@ -52,5 +52,5 @@ def write(folder, output_dir, *, dropout=0.1, epochs=2):
         "--max_seq_length=8",
         f"--train_batch_size={BATCH_SIZE}",
         f"--num_train_epochs={epochs}",
-        "--learning_rate=0.005",
+        "--learning_rate=0.001",
     ]
