@@ -14,6 +14,7 @@ def _row_losses(logits, labels):
 
 LOSSES = {
     "mean": lambda logits, labels: tf.reduce_mean(_row_losses(logits, labels)),
+    "noisy": lambda logits, labels: tf.reduce_mean(_row_losses(logits, labels)),
     "sum": lambda logits, labels: tf.reduce_sum(_row_losses(logits, labels)),
     "weighted": lambda logits, labels: (
         v1.losses.sigmoid_cross_entropy(labels, logits, 2 * labels)
@@ -32,9 +33,19 @@ def batches():
 
 
 def _model_fn(features, labels, mode, params):
-    loss = LOSSES[params["kind"]](models.logits_of(features), labels)
+    is_noisy = params["kind"] == "noisy" and mode == "train"
+    if is_noisy:  # Two values for each row, as a sequence model has after a reshape.
+        pairs = tf.reshape(features["x"], [-1, 2])
+        features = {**features, "x": tf.reshape(tf.nn.dropout(pairs, 0.2), [-1, 4])}
+    loss = LOSSES[params["kind"]](models.logits_of(features, 0.3 * is_noisy), labels)
+    if mode == "train":  # An update that only the loss leads to.
+        calls = v1.get_variable("calls", initializer=0, trainable=False)
+        with tf.control_dependencies([calls.assign_add(1)]):
+            loss = tf.identity(loss)
     variables = v1.trainable_variables()
     gradients, _ = tf.clip_by_global_norm(tf.gradients(loss, variables), 0.5)
+    if is_noisy:
+        gradients[1] += tf.random.normal(variables[1].shape, stddev=0.1)
     train_op = v1.train.MomentumOptimizer(0.1, 0.9).apply_gradients(
         zip(gradients, variables, strict=True), v1.train.get_global_step()
     )
@@ -53,11 +64,16 @@ class Unwrapped(eh.EstimatorTrial):
         ]
         canned = v1.estimator if kind == "canned_v1" else tf.estimator
         return canned.DNNLinearCombinedClassifier(
-            linear_feature_columns=[ids], dnn_feature_columns=dense, dnn_hidden_units=[5]
+            linear_feature_columns=[ids],
+            dnn_feature_columns=dense,
+            dnn_hidden_units=[5],
+            dnn_dropout=0.2,
         )
 
     def build_train_spec(self):
-        return tf.estimator.TrainSpec(batches, max_steps=12)
+        if self.context.get_hparams().get("is_fixed"):
+            return tf.estimator.TrainSpec(lambda: models.records().batch(16, drop_remainder=True))
+        return tf.estimator.TrainSpec(batches)
 
     def build_validation_spec(self):
         return tf.estimator.EvalSpec(batches)

@@ -10,7 +10,8 @@ from estimator_harness.config.schema import MAX_WORKERS
 from estimator_harness.estimator.rollback import Rollback
 from estimator_harness.gradients.auto_wrap import AutoWrap
 from estimator_harness.gradients.gradient_path import GradientPath
-from estimator_harness.graphs import ancestry, random_ops, random_streams
+from estimator_harness.graphs import ancestry, ordering, random_ops, random_streams
+from estimator_harness.graphs.row_draws import RowDraws
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +65,7 @@ class TrainGraph:
         self.model_train_op = model.spec.train_op
         self.readers = set(filter(ancestry.reads_input, self.ops))
         self.global_step = tf.compat.v1.train.get_global_step()
+        ordering.read_before_writing(self.global_step, self.ops)
         # With a loss scale: how many steps in a row have overflowed, which also adjusts it.
         self.overflows = path.count_overflows(model_op, self.ops)
         self.loss_scale = path.reported_scale
@@ -106,11 +108,13 @@ def _prepare_random_ops(
     apart = _apart_from_steps(model, ops)
     replaced = random_ops.replaceable(ops & model.ops if salt is None else ops - apart)
     random_streams.RandomStreams(graph).separate(replaced, rank=0)
-    # With auto_wrap all read the same batches, and they draw apart only if they slice them.
+    # With auto_wrap all read the same batches, and can draw apart only if they slice them.
     input_rank = 0 if model.auto_wrap else rank
-    rank = rank if model.auto_wrap is None or model.auto_wrap.is_sliced else 0
+    rows = model.auto_wrap.rows if model.auto_wrap else None
+    rank = rank if model.auto_wrap is None or rows else 0
     ranks = {op: input_rank if op in model.input_ops else rank for op in replaced}
-    random_ops.key_on_batch(ranks, batch, salt)
+    row_draws = RowDraws(rows, ops, model.path.reduced) if rows else None
+    random_ops.key_on_batch(ranks, batch, salt, row_draws)
     others = random_streams.RandomStreams(graph)
     others.separate((ops & (model.input_ops | apart)) - replaced, input_rank)
     # These start anew in each process, and must not repeat the draws of the first steps.

@@ -20,6 +20,7 @@ from estimator_harness.gradients.gradient_path import GradientPath
 from estimator_harness.gradients.slicing import BatchSlices
 from estimator_harness.graphs import ancestry, batch_reductions
 from estimator_harness.graphs.batch_reductions import MixesRows
+from estimator_harness.graphs.row_draws import Rows
 from estimator_harness.logs import logger
 
 _Targets = list[tuple[Any, Any]]
@@ -43,6 +44,11 @@ class AutoWrap:
     @property
     def is_sliced(self) -> bool:
         return self._slices is not None and self._slices.cause_not_to_cut is None
+
+    @property
+    def rows(self) -> Rows | None:
+        """None if every worker computes each whole batch."""
+        return self._slices.rows if self._slices and self.is_sliced else None
 
     def slices(self, batch: Any) -> Any:
         workers = self._collective
@@ -126,8 +132,11 @@ class AutoWrap:
         if self._slices is None:
             return spec
         if not self._has_gradients:
-            self._keep_whole("the model takes no gradients")
-        self._check_updates(ancestry.ancestors([spec.train_op]), path)
+            self._keep_whole(
+                "the model takes no gradients, or brings them in a traced function, as a "
+                "KerasTrial does (which can call wrap_dataset instead)"
+            )
+        self._check_updates(ancestry.ancestors([spec.train_op, spec.loss]), path)
         if not self.is_sliced:
             logger.warning(
                 "Every worker computes each whole batch, because %s. The result is that of one "
@@ -143,7 +152,8 @@ class AutoWrap:
             )
         with contextlib.suppress(MixesRows):  # It is only reported, as the mean over the workers.
             if loss := self._global_loss(spec.loss):
-                return spec._replace(loss=loss.value)
+                with tf.control_dependencies([spec.loss]):  # Updates may hang on it.
+                    return spec._replace(loss=tf.identity(loss.value))
         return spec
 
     def _check_updates(self, ops: set[tf.Operation], path: GradientPath) -> None:

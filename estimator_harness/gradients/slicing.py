@@ -5,6 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.compat import internals
+from estimator_harness.graphs.row_draws import Rows
 
 _BATCHED = (tf.Tensor, tf.SparseTensor, tf.RaggedTensor)
 
@@ -24,14 +25,17 @@ class BatchSlices:
         self.cause_not_to_cut: str | None = None
         # The ops that give the slices.
         self.ops: set[tf.Operation] = set()
+        self._uneven_ops: set[tf.Operation] = set()
         with tf.name_scope("harness_slices"):
-            self._is_enabled = tf.identity(True)
+            # No constant, from which TensorFlow would infer shapes that `keep_whole` makes false.
+            self._is_enabled = tf.compat.v1.placeholder_with_default(True, [])
             lengths = tf.stack([_length(each) for each in parts] or [tf.constant(0, tf.int64)])
             rows = tf.reduce_max(lengths)
             is_cut = self._is_enabled & (rows >= workers) & tf.equal(tf.reduce_min(lengths), rows)
             self._is_cut = is_cut
             self._begin = tf.where(is_cut, rows * rank // workers, 0 * rows)
             self._end = tf.where(is_cut, rows * (rank + 1) // workers, rows)
+            self.rows = Rows(self._begin, self._end, rows, self.ops, self._uneven_ops)
             # How much this worker's rows count in a sum over the workers: 1 or 0.
             self.weight = tf.cast(is_cut | tf.constant(rank == 0), tf.float64)
             self.batch = tf.nest.map_structure(self._cut, batch) if is_enabled else batch
@@ -56,7 +60,9 @@ class BatchSlices:
             piece = tf.cond(self._is_cut, lambda: value[self._begin : self._end], lambda: value)
         else:
             piece = value[self._begin : self._end]
-        self.ops.update(each.op for each in tf.nest.flatten(piece, expand_composites=True))
+        ops = [each.op for each in tf.nest.flatten(piece, expand_composites=True)]
+        self.ops.update(ops)
+        self._uneven_ops.update(() if isinstance(piece, tf.Tensor) else ops)
         return piece
 
     def _cut_sparse(self, value: tf.SparseTensor) -> tf.SparseTensor:

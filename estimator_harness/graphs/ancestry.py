@@ -101,7 +101,10 @@ def _needs(op: tf.Operation) -> list[tf.Operation]:
 
 
 def reads_input(op: tf.Operation) -> bool:
-    return op.type.startswith(_INPUT_PREFIXES) or (op.type in PYTHON_OPS and not op.inputs)
+    is_python_source = op.type in PYTHON_OPS and not op.inputs
+    return op.type.startswith(_INPUT_PREFIXES) or (
+        is_python_source and not op.name.startswith(BOOKKEEPING)
+    )
 
 
 def writers(ops: Iterable[tf.Operation]) -> dict[tf.Operation, list[tf.Operation]]:

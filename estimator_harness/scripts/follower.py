@@ -33,6 +33,7 @@ class Follower:
         """Exits if the script has ended on rank 0."""
         turns = self._process.turns
         if (events := turns.wait()) is None:
+            self._process.collective.close()
             self._process.exit(None)
         self._events.extend(events)
         turns.wait(self._process.collective.rank - 1)

@@ -66,6 +66,7 @@ def lead(process: Process, on_end: OnEnd, on_sudden_end: OnEnd) -> None:
 
     def end(error: BaseException | None, report: OnEnd) -> None:
         process.turns.pass_on(None)
+        process.collective.close()
         report(error, leader.finish(error))
 
     with (

@@ -1,5 +1,6 @@
 """With `auto_wrap`, a model that knows nothing of workers ends on two as it does on one."""
 
+import numpy as np
 import pytest
 import support
 import unwrapped_models
@@ -8,15 +9,23 @@ import estimator_harness as eh
 
 pytestmark = pytest.mark.horovod
 WHOLE_BATCHES = "Every worker computes each whole batch"
+KINDS = [*unwrapped_models.LOSSES, "canned", "canned_v1", "keras"]
 
 
-@pytest.mark.parametrize("kind", [*unwrapped_models.LOSSES, "canned", "canned_v1", "keras"])
-def test_two_workers_end_as_one_does(kind, two_workers, tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "is_fixed"),
+    [*((each, False) for each in KINDS), ("noisy", True), ("across_rows", True)],
+)
+def test_two_workers_end_as_one_does(kind, is_fixed, two_workers, tmp_path):
     model = f"{unwrapped_models.__file__}:Unwrapped{'Keras' * (kind == 'keras')}"
-    config = {"hyperparameters": {"kind": kind, "global_batch_size": 16}, "max_steps": 12}
+    hyperparameters = {"kind": kind, "is_fixed": is_fixed, "global_batch_size": 16}
+    config = {"hyperparameters": hyperparameters, "max_steps": 12}
     one = eh.train(model, config, run_dir=tmp_path / "one")
     two = two_workers.train(model, {**config, "auto_wrap": True}, tmp_path / "two")
 
-    assert support.largest_difference(one, two.run) < 1e-5
+    expected = support.weights(one)
+    for name, value in support.weights(two.run).items():  # Ftrl's sums are too large for 1e-5.
+        np.testing.assert_allclose(value, expected[name], rtol=5e-7, atol=1e-5, err_msg=name)
     assert two.run.metrics == pytest.approx(one.metrics, abs=1e-4)
-    assert (WHOLE_BATCHES in two.said) == (kind == "across_rows"), two.said
+    assert (WHOLE_BATCHES in two.said) == (kind in ("across_rows", "keras")), two.said
+    assert "training never runs" not in two.said

@@ -33,7 +33,9 @@ class Left:
         )
 
     def assert_is_close_to(self, other, tolerance=1e-5):
-        assert support.largest_difference(self.weights, other.weights) <= tolerance
+        assert self.weights.keys() == other.weights.keys()
+        for name, value in self.weights.items():  # An optimizer's sums are too large for 1e-5.
+            np.testing.assert_allclose(value, other.weights[name], tolerance / 20, tolerance)
         assert self.results.keys() == other.results.keys()
         for name, values in self.results.items():
             if np.asarray(values).dtype.kind == "f":

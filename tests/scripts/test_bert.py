@@ -44,8 +44,8 @@ def test_it_learns_and_ends_with_the_same_bits_after_a_kill(tmp_path):
 
 
 @pytest.mark.horovod
-def test_two_workers_match_one(tmp_path):
-    one = finish(tmp_path, "one", "--managed", dropout=0.0)
-    two = finish(tmp_path, "two", "--managed", "--set=workers=2", dropout=0.0)
+def test_two_workers_match_one_even_with_dropout(tmp_path):
+    one = finish(tmp_path, "one", "--managed")
+    two = finish(tmp_path, "two", "--managed", "--set=workers=2")
     assert support.largest_difference(one[0], two[0]) < 1e-5
     np.testing.assert_allclose(one[2], two[2], atol=1e-5)

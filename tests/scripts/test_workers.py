@@ -36,6 +36,7 @@ def test_two_workers_end_as_stock_does(flow, job, tmp_path):
 def test_the_scripts_own_effects_happen_once(job):
     out, process = job
     assert (process.returncode, process.stdout) == (3, "done\n"), process.stderr
+    assert "Horovod background loop" not in process.stderr
     assert (out / "log.txt").read_text().split() == FLOWS
     assert len(os.listdir(out / "epochs" / "export")) == 1
     assert len(os.listdir(out / "train_and_evaluate" / "export" / "final")) == 1

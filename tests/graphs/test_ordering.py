@@ -1,0 +1,24 @@
+import pytest
+import tensorflow as tf
+
+from estimator_harness.graphs import ancestry, ordering
+
+v1 = tf.compat.v1
+
+
+@pytest.mark.parametrize("use_resource", [True, False])
+def test_a_rate_reads_the_step_before_it_is_counted(use_resource):
+    with tf.Graph().as_default(), v1.Session() as session:
+        step = v1.Variable(0, use_resource=use_resource)
+        before = tf.cast(step, tf.float32)
+        count = step.assign(step + 1)
+        with tf.control_dependencies([count]):
+            after = tf.cast(step.read_value(), tf.float32)
+        ops = ancestry.ancestors([before, after])
+        ordering.read_before_writing(step, ops)
+
+        (writer,) = ancestry.writers(ops)[step.op]
+        read = before.op.inputs[0].op if use_resource else before.op
+        assert read in ancestry.ancestors([writer])
+        session.run(step.initializer)
+        assert [session.run([before, after]) for _ in range(3)] == [[0, 1], [1, 2], [2, 3]]
