@@ -30,6 +30,15 @@ def test_a_saved_run_opens_and_goes_on(saved, tmp_path, run_dir):
     assert largest_difference(resumed, straight) < 1e-5
 
 
+@pytest.mark.any_stack
+def test_an_interrupted_run_goes_on_with_the_same_batches_and_dropout(tmp_path, run_dir):
+    saved = TESTS / "released/interrupted-1"
+    assert eh.load_run(shutil.copytree(saved, run_dir)).state == "interrupted"
+    resumed = eh.train("digits", saved / "config.yaml", run_dir=run_dir)
+    straight = eh.train("digits", saved / "config.yaml", run_dir=tmp_path / "straight")
+    assert resumed.exact_resume and largest_difference(resumed, straight) < 1e-5
+
+
 def test_a_newer_format_is_refused(run_dir):
     shutil.copytree(TESTS / "released/format-1", run_dir)
     record = run_dir / "run.json"
