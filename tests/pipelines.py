@@ -110,7 +110,7 @@ EXACT = {
         numbers(9).filter(odd).take_while(lambda n: tf.not_equal(n, 5)), "filter_parallelization"
     ),
     "ignore_errors": lambda: (
-        Dataset.from_tensor_slices(["1", "x", "2", "y"]).map(tf.strings.to_number).ignore_errors()
+        Dataset.from_tensor_slices(list("1x2345678y")).map(tf.strings.to_number).ignore_errors()
     ),
     "padded": lambda: uneven().padded_batch(2),
     "sparse": lambda: uneven().sparse_batch(3, [5]),

@@ -174,10 +174,10 @@ def before_init_fn(scaffold: Any, prepare: Callable[[Any], None]) -> None:
 
     def prepare_and_init(session: Any) -> None:
         prepare(session)
-        init_fn(session)
+        if init_fn:
+            init_fn(session)
 
-    if init_fn:
-        scaffold._init_fn = prepare_and_init
+    scaffold._init_fn = prepare_and_init
 
 
 def end_training(coordinator: Any) -> None:

@@ -1,8 +1,7 @@
 """The functions through which Python and TensorFlow change files, each with what it does."""
 
-import builtins
 import functools
-import io
+import gc
 import os
 import shutil
 from collections.abc import Callable
@@ -14,7 +13,9 @@ _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
 
 class Guard(Protocol):
-    def to_write(self, path: Any, *, is_exclusive: bool = False) -> Any:
+    def to_read(self, path: Any) -> Any: ...
+
+    def to_write(self, path: Any, *, is_exclusive: bool = False, appends: bool = False) -> Any:
         """The path to write in place of `path`."""
 
     def to_write_beside(self, prefix: Any) -> Any:
@@ -36,8 +37,8 @@ def install(guard: Guard) -> None:
             wrapper = wrapt.FunctionWrapper(getattr(owner, name), functools.partial(around, guard))
             setattr(owner, name, wrapper)
 
-    patch(builtins, "open", _open)
-    patch(io, "open", _open)
+    _replace_everywhere(open, wrapt.FunctionWrapper(open, functools.partial(_open, guard)))
+    patch(_pywrap_file_io, "BufferedInputStream", _read)
     patch(os, "open", _open_descriptor)
     patch(os, "mkdir", _creating(0))
     patch(os, "link symlink", _creating(1))
@@ -53,6 +54,13 @@ def install(guard: Guard) -> None:
     patch(saver.Saver, "save", _save)
 
 
+def _replace_everywhere(stock: Any, wrapper: Any) -> None:
+    """Also where a module has kept it under a name of its own, as bz2, tarfile and NumPy do."""
+    for holder in gc.get_referrers(stock):
+        if type(holder) is dict:
+            holder.update({name: wrapper for name, value in holder.items() if value is stock})
+
+
 def _first(args: Any, kwargs: dict[str, Any], *names: str) -> tuple[Any, Any]:
     """The first argument, however it is given, and the positional ones after it."""
     if args:
@@ -63,10 +71,12 @@ def _first(args: Any, kwargs: dict[str, Any], *names: str) -> tuple[Any, Any]:
 def _open(guard: Guard, stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
     file, rest = _first(args, kwargs, "file")
     mode = rest[0] if rest else kwargs.get("mode", "r")
-    if set(mode) & set("wax+") and not isinstance(file, int) and not kwargs.get("opener"):
-        file, original = guard.to_write(file), file
-        if "r" in mode and file is not original:
-            shutil.copyfile(original, file)
+    if isinstance(file, int) or kwargs.get("opener"):
+        return stock(file, *rest, **kwargs)
+    current = guard.to_read(file)
+    file = guard.to_write(file, appends="a" in mode) if set(mode) & set("wax+") else current
+    if "r" in mode and file is not current:
+        shutil.copyfile(current, file)
     return stock(file, *rest, **kwargs)
 
 
@@ -81,7 +91,12 @@ def _open_descriptor(guard: Guard, stock: Any, _: Any, args: Any, kwargs: Any) -
 
 def _write(guard: Guard, stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
     path, rest = _first(args, kwargs, "path")
-    return stock(guard.to_write(path), *rest, **kwargs)
+    appends = bool(rest) and rest[0] in ("a", "ab", "a+")
+    return stock(guard.to_write(path, appends=appends), *rest, **kwargs)
+
+
+def _read(guard: Guard, stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    return stock(guard.to_read(args[0]), *args[1:], **kwargs)
 
 
 def _write_events(guard: Guard, stock: Any, _: Any, args: Any, kwargs: Any) -> Any:

@@ -91,7 +91,15 @@ class TrainGraph:
             model, batch, self.salt if has_hooks else None, rank, first_step
         )
         self.rollback = Rollback(self.ops, batch)
-        estimators.before_init_fn(model.spec.scaffold, lambda session: self.start(session, 0))
+        scaffold = model.spec.scaffold
+        has_own_start = scaffold.init_op is not None or scaffold.init_feed_dict
+        self._late_initializers = [] if has_own_start else ordering.initializers_after_warm_start()
+        estimators.before_init_fn(scaffold, self._initialize)
+
+    def _initialize(self, session: Any) -> None:
+        if self._late_initializers:
+            session.run(self._late_initializers)
+        self.start(session, 0)
 
     def start(self, session: Any, batches: int) -> None:
         session.run(self._reset)

@@ -17,7 +17,7 @@ from estimator_harness.estimator.first_steps import NEVER_ADVANCES, GlobalStepCh
 from estimator_harness.estimator.inputs import ModelInput
 from estimator_harness.estimator.job import TrainingJob
 from estimator_harness.estimator.train_graph import ModelGraph
-from estimator_harness.estimator.warm_start import WarmStart
+from estimator_harness.estimator.warm_start import WarmStart, find_checkpoint
 from estimator_harness.estimator.workflow import GraphParts, LoopParts
 from estimator_harness.graphs import ancestry
 from estimator_harness.loading.definition import Definition
@@ -63,6 +63,8 @@ class TrialWorkflow:
         self.max_validation_batches = max_validation_batches
         self.should_prune = should_prune
         self.warm_start: WarmStart | None = None
+        self.warm_start_pin = contextlib.ExitStack()
+        self._warm_prefix: str | None = None
         self._restarts = restarts
 
     def scale_setting(self) -> ScaleSetting | None:
@@ -73,8 +75,12 @@ class TrialWorkflow:
         directory.prepare_model_dir(rank, self.job.saved_step)
         if self.continued:
             checkpoints.point_tensorflow_at(self.continued, directory.model_dir(rank))
-        seeding.seed_globals(self.job.config.seed)
-        self.estimator.train(self.definition.train_spec.input_fn)
+        source = self.job.config.warm_start if self.job.saved_step is None else None
+        with self.warm_start_pin as pin:
+            if source:  # Before the model is built, which may be slow.
+                self._warm_prefix = pin.enter_context(find_checkpoint(source, self.job.collective))
+            seeding.seed_globals(self.job.config.seed)
+            self.estimator.train(self.definition.train_spec.input_fn)
 
     def build_input(self, build: Callable[[Callable[..., Any]], ModelInput]) -> ModelInput:
         return build(self.definition.train_spec.input_fn)
@@ -107,8 +113,9 @@ class TrialWorkflow:
         job, has_own = self.job, estimators.warm_start_settings(self.estimator) is not None
         if job.saved_step is not None or self.continued or not (has_own or job.config.warm_start):
             return []
-        self.warm_start = WarmStart(job.config.warm_start, job.collective, has_own_settings=has_own)
-        cleanup.callback(self.warm_start.release)
+        self.warm_start = WarmStart(
+            job.config.warm_start, self._warm_prefix, has_own_settings=has_own
+        )
         return [self.warm_start]
 
     def begin(self, graph: GraphParts) -> "TrialSession":
@@ -150,8 +157,7 @@ class TrialSession:
         if saved is None:
             prefix = warm_start.prefix if warm_start else self._workflow.continued
             self._graph.tables.start(session, prefix)
-            if warm_start:
-                warm_start.release()
+            self._workflow.warm_start_pin.close()
         elif self._graph.watcher.changes:
             # Such as a hook that loads pretrained weights at every start.
             logger.info("A hook has changed variables at the start, so they are restored again.")

@@ -40,11 +40,9 @@ def find_checkpoint(source: str, collective: Collective, key: str = "warm_start"
 class WarmStart(tf.compat.v1.train.SessionRunHook):
     """The first hook of a run that has no checkpoint of its own."""
 
-    def __init__(self, source: str | None, collective: Collective, *, has_own_settings: bool):
+    def __init__(self, source: str | None, prefix: str | None, *, has_own_settings: bool):
         self._source = source  # As the user knows it: the prefix may be a pinned copy's.
-        pin = contextlib.ExitStack()
-        self.prefix = pin.enter_context(find_checkpoint(source, collective)) if source else None
-        self.release = pin.close
+        self.prefix = prefix
         self._has_own_settings = has_own_settings
         self._global_step = tf.compat.v1.train.get_global_step()
         self._variables = [v for v in tf.compat.v1.global_variables() if v is not self._global_step]

@@ -19,8 +19,8 @@ from estimator_harness.gradients.global_loss import GlobalLoss
 from estimator_harness.gradients.gradient_path import GradientPath
 from estimator_harness.gradients.slicing import BatchSlices
 from estimator_harness.graphs import ancestry, batch_reductions
-from estimator_harness.graphs.batch_reductions import MixesRows
 from estimator_harness.graphs.row_draws import Rows
+from estimator_harness.graphs.row_mixing import MixesRows, has_rows
 from estimator_harness.logs import logger
 
 _Targets = list[tuple[Any, Any]]
@@ -74,7 +74,7 @@ class AutoWrap:
         targets = [(tf.convert_to_tensor(y), weight) for y, weight in zip(ys, weights, strict=True)]
         if by_rows := self._from_batch([x for x in xs if isinstance(x, tf.Tensor)]):
             # As for a gradient penalty. Each row's gradient is its own, unless rows were averaged.
-            if len(by_rows) < len(xs) or not all(batch_reductions.has_rows(y) for y, _ in targets):
+            if len(by_rows) < len(xs) or not all(has_rows(y) for y, _ in targets):
                 self._keep_whole("the model takes the gradient of a loss by the rows of a batch")
             return stock(ys, weights)
         self._has_gradients = True
@@ -117,7 +117,7 @@ class AutoWrap:
         if loss.ref() not in self._losses:
             parts = batch_reductions.parts_of(loss, self._slices.ops)
             self._normalizations.update(parts.normalizations)
-            if any(map(batch_reductions.has_rows, parts.reductions)):
+            if any(map(has_rows, parts.reductions)):
                 return None
             whole = GlobalLoss(loss, parts, self._collective, self._slices.weight)
             self._losses[loss.ref()] = whole

@@ -1,9 +1,11 @@
-"""Settles a race that many train_ops have: reading the global step while they count it."""
+"""Settles two races that stock graphs often have, in the way that they usually end."""
 
 import tensorflow as tf
 
 from estimator_harness.compat import internals
 from estimator_harness.graphs import ancestry
+
+_IS_INITIALIZED = ("VarIsInitializedOp", "IsVariableInitialized")
 
 
 def read_before_writing(variable: tf.Variable, ops: set[tf.Operation]) -> None:
@@ -27,6 +29,22 @@ def read_before_writing(variable: tf.Variable, ops: set[tf.Operation]) -> None:
         if not internals.is_in_v1_loop(writer):
             for reader in ancestry.in_order(readers):
                 internals.add_control_input(writer, reader)
+
+
+def initializers_after_warm_start() -> list[tf.Operation]:
+    """Those that start from a warm-started variable, and must run again once it has its value.
+
+    A moving average otherwise gets the cold value or the warm one, as the threads happen to run.
+    """
+    ops = ancestry.initializers()
+    restored = ancestry.fed_by(lambda op: op.type == "RestoreV2", ops)
+    initializers = {
+        each.op: ancestry.op_of(each.initializer) for each in tf.compat.v1.global_variables()
+    }
+    warm = {variable for variable, op in initializers.items() if op in restored}
+    checks = [op for op in ops if op.type in _IS_INITIALIZED and op.inputs[0].op in warm]
+    dependent = ancestry.waiting_for(checks, ops) - restored
+    return [op for op in initializers.values() if op in dependent]
 
 
 def _waits_only_for(op: tf.Operation, source: tf.Operation) -> bool:

@@ -41,6 +41,11 @@ class TrainArguments:
         )
 
     @property
+    def stateful(self) -> list[Any]:
+        """The script's objects that the call may change."""
+        return [*self.hooks, *self.listeners, self.input_fn, self.estimator]
+
+    @property
     def signature(self) -> str:
         return f"train(steps={self.steps}, max_steps={self.max_steps})"
 
@@ -48,6 +53,11 @@ class TrainArguments:
         """The global step at which the call ends."""
         last = self.max_steps if self.steps is None else first_step + self.steps
         return None if last is None or math.isinf(last) else math.ceil(last)
+
+
+def stateful_of_evaluation(call: Call) -> list[Any]:
+    call.arguments["hooks"] = list(call.arguments["hooks"] or ())
+    return [*call.arguments["hooks"], call.arguments["input_fn"], call.estimator]
 
 
 def signature_of(kind: str, call: Call) -> str:
@@ -77,7 +87,7 @@ class Outcome:
     value: Any = None
     error: BaseException | None = None
     random: bytes
-    # The changes to its hooks and listeners.
+    # The changes to its hooks, listeners, input_fn and Estimator.
     objects: dict[str, bytes] = dataclasses.field(default_factory=dict)
 
 

@@ -11,7 +11,7 @@ from estimator_harness import logs
 from estimator_harness.compat import estimators
 from estimator_harness.compat.script_seams import Call
 from estimator_harness.errors import RunError
-from estimator_harness.scripts import training
+from estimator_harness.scripts import calls, training
 from estimator_harness.scripts.calls import Event, TrainArguments
 from estimator_harness.scripts.process import Process, key_of
 from estimator_harness.scripts.write_guard import WriteGuard
@@ -56,7 +56,7 @@ class Follower:
                 self._process.exit(error)
             event = self._next("trained", call)
         assert event.outcome is not None
-        self._process.take_over(event.outcome, [*arguments.hooks, *arguments.listeners])
+        self._process.take_over(event.outcome, arguments.stateful)
         return call.estimator
 
     def _train(self, arguments: TrainArguments) -> None:
@@ -68,24 +68,24 @@ class Follower:
         run = ModelDir(start.model_dir).run
         self._guard.allow(run.path)
         self._log.move_to(run.open_worker_log(collective.rank))
+        self._guard.catch_up()
         self._is_training = True
         with self._guard.creating_nothing(), process.handling_signals() as stop:
             training.train(process, arguments, start, saved_step, stop, None)
         self._is_training = False
 
     def evaluate(self, call: Call) -> Any:
-        call.arguments["hooks"] = list(call.arguments["hooks"] or ())
-        return self._other("evaluate", call, call.arguments["hooks"])
+        return self._other("evaluate", call, calls.stateful_of_evaluation(call))
 
     def export(self, call: Call) -> Any:
         return self._other("export", call, [])
 
-    def _other(self, kind: str, call: Call, hooks: list[Any]) -> Any:
+    def _other(self, kind: str, call: Call, stateful: list[Any]) -> Any:
         if self._is_training:  # A hook's, which may act on the result.
             return call.run_as_stock() if kind == "evaluate" else b""
         outcome = self._next(kind, call).outcome
         assert outcome is not None
-        return self._process.take_over(outcome, hooks)
+        return self._process.take_over(outcome, stateful)
 
     def _next(self, kind: str, call: Call) -> Event:
         event = self._events.popleft()

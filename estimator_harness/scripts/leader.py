@@ -47,12 +47,11 @@ class Leader:
                 logger.info("Not training: %s has reached max_steps.", call.estimator.model_dir)
                 self._tell("train", call, Outcome(random=self._process.randomness.dump()))
                 return call.estimator
-            callbacks = [*arguments.hooks, *arguments.listeners]
             if outcome := managed.journal.replay_train(arguments.signature):
                 self._tell("train", call, outcome)
-                self._process.take_over(outcome, callbacks)
+                self._process.take_over(outcome, arguments.stateful)
             else:
-                self._train(managed, call, arguments, ObjectState(callbacks))
+                self._train(managed, call, arguments, ObjectState(arguments.stateful))
         return call.estimator
 
     def _train(
@@ -121,13 +120,12 @@ class Leader:
         self._process.exit(interruption)
 
     def evaluate(self, call: Call) -> Any:
-        call.arguments["hooks"] = list(call.arguments["hooks"] or ())
-        return self._other("evaluate", call, call.arguments["hooks"])
+        return self._other("evaluate", call, calls.stateful_of_evaluation(call))
 
     def export(self, call: Call) -> Any:
         return self._other("export", call, [])
 
-    def _other(self, kind: str, call: Call, hooks: Sequence[Any]) -> Any:
+    def _other(self, kind: str, call: Call, stateful: Sequence[Any]) -> Any:
         from estimator_harness.scripts.object_state import ObjectState
 
         folder, randomness = call.estimator.model_dir, self._process.randomness
@@ -138,8 +136,8 @@ class Leader:
         with self._in_call():
             if outcome := managed and managed.journal.replay_other(signature):
                 self._tell(kind, call, outcome)
-                return self._process.take_over(outcome, hooks)
-            objects = ObjectState(hooks)
+                return self._process.take_over(outcome, stateful)
+            objects = ObjectState(stateful)
             try:
                 value = self._recorded(kind, call, managed)
             except Exception as error:
@@ -199,6 +197,16 @@ class Leader:
             logger.warning(
                 "The script has not trained or evaluated an Estimator, so --managed had no effect."
             )
+        if is_finished and (
+            left := [each for each in self._dirs.values() if each.journal.upcoming()]
+        ):
+            logger.warning(
+                "The script has ended before it came back to the call of `train` that it had "
+                "stopped in, so the training in %s is not finished. Does it skip training when it "
+                "finds its own files?",
+                left[0].model_dir.path,
+            )
+            is_finished, error = False, Interrupted(0)
         for managed in self._dirs.values():
             if is_finished or (error and not managed.journal.has_unfinished_call):
                 managed.note_end(None if is_finished else error)

@@ -1,4 +1,4 @@
-"""The Python state of a script's hooks and listeners, which know nothing of being resumed.
+"""The Python state of a script's hooks, listeners and input_fns, which know nothing of resumes.
 
 It is the plain data that they hold or refer to: numbers, text, arrays, generators of random
 numbers, and containers of those. Only what has changed is saved, so an edited setting counts.
@@ -101,6 +101,8 @@ def _refill(former: Any, value: Any) -> bool:
     elif isinstance(former, dict | set):
         former.clear()
         former.update(value)
+    elif isinstance(former, np.ndarray) and _fits(former, value):
+        former[...] = value
     elif isinstance(former, random.Random):
         former.setstate(value.getstate())
     elif isinstance(former, np.random.RandomState):
@@ -112,8 +114,15 @@ def _refill(former: Any, value: Any) -> bool:
     return True
 
 
+def _fits(array: np.ndarray, value: np.ndarray) -> bool:
+    return array.flags.writeable and (array.shape, array.dtype) == (value.shape, value.dtype)
+
+
 class _NotPlain(Exception):
     pass
+
+
+_UNPICKLABLE = (_NotPlain, pickle.PicklingError, AttributeError, RuntimeError, TypeError)
 
 
 class _Buffer(io.BytesIO):
@@ -137,10 +146,10 @@ class _PlainPickler(pickle.Pickler):
 
 
 def _plain_pickle(value: Any) -> bytes | None:
-    if callable(value):
+    if callable(value) or inspect.isroutine(value):
         return None
     buffer = _Buffer()
-    with contextlib.suppress(_NotPlain, pickle.PicklingError, AttributeError, RuntimeError):
+    with contextlib.suppress(*_UNPICKLABLE):
         _PlainPickler(buffer).dump(value)
         return buffer.getvalue()
     return None
@@ -153,6 +162,8 @@ class _Walk:
         self.objects: dict[str, Any] = {}
         self._roots = roots
         self._packages = {"__main__"}
+        functions = (each for each in roots.values() if isinstance(each, types.FunctionType))
+        self._packages.update(p for p in map(_package, functions) if not p.startswith("tensorflow"))
         self._seen: dict[int, Any] = {}
 
     def __iter__(self) -> Iterator[_Slot]:
@@ -191,8 +202,12 @@ class _Walk:
             yield "class", type(holder), None
 
     def _is_followed(self, value: Any) -> bool:
-        if isinstance(value, RunHook | tf.compat.v1.estimator.Estimator | tf.Module):
+        if isinstance(value, RunHook | tf.Module):
             return False
+        if isinstance(value, tf.compat.v1.estimator.Estimator):
+            # A subclass may steer its own calls of `train` by what its hooks have noted.
+            is_subclass = not _package(type(value)).startswith("tensorflow_estimator")
+            return is_subclass or any(value is root for root in self._roots.values())
         if stock_hooks.is_callback(value) and not stock_hooks.is_stock(value):
             self._packages.add(_package(type(value)))
         is_known = stock_hooks.is_callback(value) or self._is_the_users(type(value))

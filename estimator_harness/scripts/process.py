@@ -28,12 +28,12 @@ class Process:
     # The files that are read in place of `checkpoint` files, by folder.
     stand_ins: dict[str, str] = dataclasses.field(default_factory=dict)
 
-    def take_over(self, outcome: Outcome, callbacks: Sequence[Any]) -> Any:
+    def take_over(self, outcome: Outcome, stateful: Sequence[Any]) -> Any:
         """Leaves the script as the call did, and returns or raises what that did."""
         from estimator_harness.scripts.object_state import ObjectState
 
         self.randomness.load(outcome.random)
-        ObjectState(callbacks).apply(outcome.objects)
+        ObjectState(stateful).apply(outcome.objects)
         if outcome.error is not None:
             raise outcome.error
         return copy.deepcopy(outcome.value)

@@ -25,6 +25,16 @@ class WriteGuard:
         self._mark = f".worker-{rank}-of-"
         self._numbers = itertools.count()
         self._creates = True
+        # What this worker has written in place of a file, for as long as it is behind rank 0.
+        self._versions: dict[Path, str] = {}
+
+    def catch_up(self) -> None:
+        """From here on, the files are as this worker would have left them."""
+        self._versions.clear()
+
+    def to_read(self, path: Any) -> Any:
+        """Rank 0 may have written the file again since this line, as with a scratch file."""
+        return self._versions.get(_real(path), path) if self._versions else path
 
     def allow(self, path: Path) -> None:
         self._own.add(path.resolve())
@@ -38,12 +48,17 @@ class WriteGuard:
         finally:
             self._creates = True
 
-    def to_write(self, path: Any, *, is_exclusive: bool = False) -> Any:
+    def to_write(self, path: Any, *, is_exclusive: bool = False, appends: bool = False) -> Any:
         real = _real(path)
         is_stream = real.exists() and not real.is_file()
         if is_stream or self._claims(real, is_temporary=is_exclusive):
             return path
-        return self._stand_in(path, real.name)
+        if appends and real in self._versions:
+            return self._versions[real]
+        stand_in = self._stand_in(path, real.name)
+        if not appends:
+            self._versions[real] = stand_in
+        return stand_in
 
     def to_write_beside(self, prefix: Any) -> Any:
         real = _real(prefix)

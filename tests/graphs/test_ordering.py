@@ -22,3 +22,22 @@ def test_a_rate_reads_the_step_before_it_is_counted(use_resource):
         assert read in ancestry.ancestors([writer])
         session.run(step.initializer)
         assert [session.run([before, after]) for _ in range(3)] == [[0, 1], [1, 2], [2, 3]]
+
+
+def test_an_average_starts_from_the_warm_value(tmp_path):
+    with tf.Graph().as_default(), v1.Session() as session:
+        session.run(v1.get_variable("weight", initializer=1.0).initializer)
+        prefix = v1.train.Saver().save(session, str(tmp_path / "model"))
+    with tf.Graph().as_default():
+        weight, other = (v1.get_variable(name, initializer=0.0) for name in ("weight", "other"))
+        averages = v1.train.ExponentialMovingAverage(0.9)
+        averages.apply([weight, other])
+        v1.train.warm_start(prefix, "weight:0")
+        average = averages.average(weight)
+        assert ordering.initializers_after_warm_start() == [average.initializer]
+        with v1.Session() as session:
+            session.run(average.initializer)  # As when it wins the race.
+            session.run(weight.initializer)
+            assert session.run(average) == 0
+            session.run(average.initializer)
+            assert session.run(average) == 1

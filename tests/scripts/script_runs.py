@@ -13,7 +13,7 @@ import tensorflow as tf
 FLOWS = Path(__file__).with_name("flows.py")
 ALL = [
     *("epochs", "reads_the_model_dir", "two_estimators", "train_and_evaluate", "stops_early"),
-    *("own_saver_hook", "python_inputs", "catches_an_error", "canned"),
+    *("own_saver_hook", "python_inputs", "state_outside_hooks", "catches_an_error", "canned"),
 ]
 
 

@@ -121,6 +121,15 @@ def test_a_script_that_clears_its_model_dir_starts_afresh(job):
     assert "Resuming" not in job.said
 
 
+def test_a_script_that_skips_its_unfinished_call_is_not_completed(job):
+    job.interrupt()
+    job.script.write_text(SCRIPT.rpartition("model.train")[0])
+    assert job.run() == 0 and "is not finished" in job.said
+    assert eh.load_run(job.out).state == "interrupted"
+    job.script.write_text(SCRIPT)
+    assert (job.run(), job.step) == (0, 10)
+
+
 def test_a_nan_loss_raises_what_stock_raises(job):
     fault = "context.session.run('bias/Assign', {'bias/Initializer/zeros:0': float('nan')})"
     assert job.run(FAULT=fault) == 1 and "NanLossDuringTrainingError" in job.said

@@ -5,18 +5,25 @@ import sys
 import support
 
 PROGRAM = """
-import os, pathlib, shutil, tempfile
+import bz2, os, pathlib, shutil, tempfile
 import estimator_harness
 import numpy as np
 import tensorflow as tf
 from estimator_harness.compat import file_writes
 from estimator_harness.scripts.write_guard import WriteGuard
 
+np.savetxt("log.copy", [1])
+os.remove("log.copy")
 guard = WriteGuard(1)
 file_writes.install(guard)
 with open("log.txt", "a") as file:
     file.write("again")
-pathlib.Path("log.txt").write_text("again")
+pathlib.Path("log.txt").write_text("own")
+assert open("log.txt").read() == tf.io.gfile.GFile("log.txt").read() == "own"
+guard.catch_up()
+assert open("log.txt").read() == "first"
+np.savetxt("log.txt", [1])
+bz2.open("log.txt", "a").close()
 with tf.io.gfile.GFile("log.txt", "w") as file:
     file.write("again")
 with tf.io.TFRecordWriter("data/records") as writer:
