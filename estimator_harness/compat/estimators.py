@@ -59,6 +59,10 @@ def uses_real_tpus(estimator: Any) -> bool:
     return bool(getattr(getattr(estimator, "_ctx", None), "_use_tpu", False))
 
 
+def given_model_fn(estimator: Any) -> Any:
+    return estimator._model_fn
+
+
 def warm_start_settings(estimator: Any) -> Any:
     return estimator._warm_start_settings
 

@@ -43,7 +43,10 @@ class TrainArguments:
     @property
     def stateful(self) -> list[Any]:
         """The script's objects that the call may change."""
-        return [*self.hooks, *self.listeners, self.input_fn, self.estimator]
+        from estimator_harness.compat import estimators
+
+        model_fn = estimators.given_model_fn(self.estimator)
+        return [*self.hooks, *self.listeners, self.input_fn, self.estimator, model_fn]
 
     @property
     def signature(self) -> str:
@@ -87,7 +90,7 @@ class Outcome:
     value: Any = None
     error: BaseException | None = None
     random: bytes
-    # The changes to its hooks, listeners, input_fn and Estimator.
+    # The changes to its hooks, listeners, input_fn, model_fn and Estimator.
     objects: dict[str, bytes] = dataclasses.field(default_factory=dict)
 
 

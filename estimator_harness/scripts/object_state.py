@@ -162,7 +162,7 @@ class _Walk:
         self.objects: dict[str, Any] = {}
         self._roots = roots
         self._packages = {"__main__"}
-        functions = (each for each in roots.values() if isinstance(each, types.FunctionType))
+        functions = filter(inspect.isroutine, roots.values())
         self._packages.update(p for p in map(_package, functions) if not p.startswith("tensorflow"))
         self._seen: dict[int, Any] = {}
 
