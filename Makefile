@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PYTEST := $(BIN)/pytest -q -n 2 --dist loadgroup
 
-.PHONY: quickstart test test-fast test-slow lint horovod soak two-hosts bazel-test test-matrix bench bench-search bench-tables baselines
+.PHONY: quickstart test test-fast test-core test-slow lint horovod soak two-hosts bazel-test test-matrix bench bench-search bench-tables baselines
 
 quickstart: $(READY)
 	$(BIN)/estimator-harness train digits
@@ -19,6 +19,15 @@ test: $(READY)
 
 test-fast: $(READY)
 	$(PYTEST) tests/loop tests/config tests/test_layout.py
+
+# What leans most on TensorFlow's version. CI has time for no more than this on the legacy stack.
+CORE := compat graphs gradients precision keras/test_keras_fit.py storage/test_format.py \
+	end_to_end/test_stock_equality.py embedding/test_sharding.py \
+	$(addprefix estimator/test_,hooks.py iterator_state.py randomness.py validation.py exporters.py) \
+	scripts/test_bert.py scripts/test_meaning.py
+
+test-core: horovod
+	$(PYTEST) -m 'not slow and not any_stack' $(addprefix tests/,$(CORE))
 
 test-slow: horovod
 	$(PYTEST) -m slow $(TESTS)
