@@ -22,7 +22,7 @@ MAX_STATE_BYTES = 16 * 2**20
 # A larger state than this is taken so seldom that it costs this share of the time.
 _SMALL_STATE_BYTES, _STATE_SHARE_OF_TIME = 2**17, 0.01
 
-# tests/test_iterator_state.py restores each of these at every position.
+# tests/estimator/test_iterator_state.py restores each of these at every position.
 TRUSTED_DATASETS = frozenset(
     [
         "FixedLengthRecordDatasetV2",
