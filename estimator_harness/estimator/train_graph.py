@@ -65,7 +65,9 @@ class TrainGraph:
         self.model_train_op = model.spec.train_op
         self.readers = set(filter(ancestry.reads_input, self.ops))
         self.global_step = tf.compat.v1.train.get_global_step()
-        ordering.read_before_writing(self.global_step, self.ops)
+        # A hook that fetches the step beside the train_op is in the same race.
+        fetched = [self.loss.graph.as_graph_element(self.global_step)] if has_hooks else []
+        ordering.read_before_writing(self.global_step, self.ops | ancestry.ancestors(fetched))
         # With a loss scale: how many steps in a row have overflowed, which also adjusts it.
         self.overflows = path.count_overflows(model_op, self.ops)
         self.loss_scale = path.reported_scale

@@ -104,6 +104,25 @@ def test_a_model_sees_its_own_run_config_and_may_save_for_itself(tmp_path):
     assert weights(f"{run.run_dir}/model.ckpt-8")["global_step"] == 8
 
 
+def test_a_hook_always_fetches_the_step_from_before_its_batch(run_dir):
+    seen = []
+
+    class Fetching(tf.compat.v1.train.SessionRunHook):
+        def before_run(self, context):
+            return tf.compat.v1.train.SessionRunArgs(tf.compat.v1.train.get_global_step())
+
+        def after_run(self, context, values):
+            seen.append(values.results)
+
+    def counting_first(features, labels, mode):
+        spec = model_fn(features, labels, mode)
+        count = tf.compat.v1.train.get_global_step().assign_add(1)
+        return spec._replace(train_op=count) if mode == "train" else spec
+
+    eh.train(trial_of(counting_first, hooks=[Fetching()]), {"max_steps": 300}, run_dir=run_dir)
+    assert seen == list(range(300))
+
+
 @pytest.mark.parametrize(
     ("timer", "last_step"), [({}, 11), ({"run_every_secs": None, "run_every_steps": 7}, 15)]
 )
