@@ -85,7 +85,11 @@ def _open_descriptor(guard: Guard, stock: Any, _: Any, args: Any, kwargs: Any) -
     flags = rest[0] if rest else kwargs["flags"]
     is_in_folder = kwargs.get("dir_fd") is not None or os.path.isdir(path)
     if flags & _WRITING_FLAGS and not is_in_folder:
-        path = guard.to_write(path, is_exclusive=bool(flags & os.O_EXCL))
+        is_exclusive, keeps_content = bool(flags & os.O_EXCL), not flags & os.O_TRUNC
+        current = guard.to_read(path)
+        path = guard.to_write(path, is_exclusive=is_exclusive, appends=keeps_content)
+        if not flags & os.O_CREAT and os.path.isfile(current) and not os.path.exists(path):
+            shutil.copyfile(current, path)
     return stock(path, *rest, **kwargs)
 
 

@@ -18,6 +18,8 @@ guard = WriteGuard(1)
 file_writes.install(guard)
 with open("log.txt", "a") as file:
     file.write("again")
+os.close(os.open("log.txt", os.O_WRONLY | os.O_APPEND))
+assert open("log.txt").read() == "first"
 pathlib.Path("log.txt").write_text("own")
 assert open("log.txt").read() == tf.io.gfile.GFile("log.txt").read() == "own"
 guard.catch_up()
