@@ -227,6 +227,8 @@ class Flexible(eh.EstimatorTrial):
         run_context.request_stop()
 
     def fault_hang(self, run_context):
+        if marker := os.environ.get("FAULT_MARKER"):
+            Path(marker).touch()
         time.sleep(3600)
 
     def fault_freeze(self, run_context):

@@ -161,11 +161,13 @@ def test_killed_and_stopped_processes_resume_exactly(tmp_path):
     assert history(straight) == history(resumed)
 
 
-def test_a_second_signal_exits_at_once(run_dir, monkeypatch):
+def test_a_second_signal_exits_at_once(run_dir, tmp_path, monkeypatch):
+    marker = tmp_path / "hangs"
     monkeypatch.setenv("FAULT", "hang:0:6")
+    monkeypatch.setenv("FAULT_MARKER", str(marker))
     config = {"hyperparameters": {"global_batch_size": 16}, "max_steps": 9, "checkpoint_every": 5}
     with background(*COMMAND, "train", FLEXIBLE, f"--run_dir={run_dir}", *sets(config)) as process:
-        wait_until(lambda: saved_steps(run_dir), process)
+        wait_until(marker.exists, process)  # Before the hang, one signal would stop the run.
         wait_until(
             lambda: process.send_signal(signal.SIGINT) or process.poll() is not None, seconds=20
         )
