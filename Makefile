@@ -65,7 +65,7 @@ baselines: $(READY)
 
 $(READY): pyproject.toml setup.py constraints/$(STACK).txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints/$(STACK).txt -e '.[dev,models]'
+	$(BIN)/pip install --quiet -c constraints/$(STACK).txt -e '.[dev,models,mpi,s3]'
 	touch $@
 
 $(VENV)/.horovod: $(READY)

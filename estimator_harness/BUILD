@@ -18,7 +18,7 @@ LAYERS = {
     "embedding": ["cluster", "gradients", "graphs", "storage"],
     "precision": ["config", "gradients"],
     "gradients": ["cluster", "graphs"],
-    "storage": ["config", "loop"],
+    "storage": ["cluster", "config", "loop"],
     "loop": ["cluster", "config"],
     "cluster": ["config", "graphs"],
     "graphs": [],

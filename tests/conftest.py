@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 
@@ -6,17 +7,41 @@ import pytest
 from worker_pool import WorkerPool
 
 import estimator_harness  # noqa: F401  (makes tf.estimator work in every test)
-from estimator_harness.cluster import horovod_build
+from estimator_harness.cluster import engines
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_generate_tests(metafunc):
+    """A test that takes `engine` runs on each, unless it has the mark of one."""
+    if "engine" in metafunc.fixturenames:
+        marked = [
+            name for name in engines.FASTEST_FIRST if metafunc.definition.get_closest_marker(name)
+        ]
+        slow = metafunc.definition.get_closest_marker("slow_on_horovod")
+        cases = [
+            pytest.param(
+                name,
+                marks=[
+                    getattr(pytest.mark, name),
+                    *[pytest.mark.slow] * bool(slow and name == "horovod"),
+                ],
+            )
+            for name in marked or engines.FASTEST_FIRST
+        ]
+        metafunc.parametrize("engine", cases, scope="module")
+
+
+def engines_of(item):
+    return [name for name in engines.FASTEST_FIRST if item.get_closest_marker(name)]
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("horovod"):  # One job at a time, and one start of each pool.
-            item.add_marker(pytest.mark.xdist_group("horovod"))
+        for name in engines_of(item)[:1]:  # One job at a time, and one start of each pool.
+            item.add_marker(pytest.mark.xdist_group(name))
 
 
 def pytest_collection_finish():
@@ -24,21 +49,28 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
-    # In CI the test runs, and fails.
-    if item.get_closest_marker("horovod") and not os.environ.get("CI") and horovod_build.problem():
-        pytest.skip(horovod_build.missing_build_tool() or horovod_build.problem())
+    for name in engines_of(item):
+        if not os.environ.get("CI") and (problem := engines.problem(name)):  # In CI it fails.
+            pytest.skip(problem)
 
 
 @pytest.fixture(scope="session")
-def two_workers(tmp_path_factory):
-    with WorkerPool(2, tmp_path_factory.mktemp("pool")) as pool:
-        yield pool
+def pool_of(tmp_path_factory):
+    pools = {}
+    with contextlib.ExitStack() as stack:
+
+        def get(engine, size):
+            if (engine, size) not in pools:
+                pool = WorkerPool(engine, size, tmp_path_factory.mktemp("pool"))
+                pools[engine, size] = stack.enter_context(pool)
+            return pools[engine, size]
+
+        yield get
 
 
-@pytest.fixture(scope="session")
-def three_workers(tmp_path_factory):
-    with WorkerPool(3, tmp_path_factory.mktemp("pool")) as pool:
-        yield pool
+@pytest.fixture
+def two_workers(pool_of, engine):
+    return pool_of(engine, 2)
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 import estimator_harness as eh
 from estimator_harness.api.setup import TrialSetup
@@ -132,6 +133,11 @@ def wait_until(condition, process=None, seconds=180):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.01)
     return found
+
+
+def launched_workers(process):
+    children = psutil.Process(process.pid).children()
+    return [each for each in children if each.cmdline()[-1].endswith("worker_main")]
 
 
 def saved_steps(run_dir):

@@ -1,5 +1,7 @@
 """Models with tables, each beside its twin on a plain variable."""
 
+import re
+
 import numpy as np
 import tensorflow as tf
 from models import Flexible, spec_of, v1
@@ -95,7 +97,9 @@ class Tables(Flexible):
 class CountRounds(v1.train.SessionRunHook):
     def begin(self):
         ops = v1.get_default_graph().get_operations()
-        print("all-to-alls:", sum(op.type == "HorovodAlltoall" for op in ops))
+        print(
+            "all-to-alls:", sum(bool(re.fullmatch(r"harness_alltoall_\d+", op.name)) for op in ops)
+        )
 
 
 TABLES = f"{__file__}:Tables"

@@ -1,4 +1,4 @@
-"""Workers under `horovodrun` that train one job after another, since starting them takes time.
+"""Workers under mpirun or horovodrun that train one job after another, since a start takes time.
 
     outcome = pool.train("models.py:Flexible", config, run_dir)
 
@@ -19,6 +19,15 @@ from pathlib import Path
 from support import TESTS, wait_until
 
 import estimator_harness as eh
+from estimator_harness.cluster import jobs
+
+LAUNCHERS = {
+    "mpi": [
+        *("mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
+        *("--mca", "pml", "ob1", "--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"),
+    ],
+    "horovod": [Path(sys.executable).with_name("horovodrun")],
+}
 
 
 @dataclasses.dataclass
@@ -36,12 +45,12 @@ class Outcome:
 
 
 class WorkerPool(contextlib.AbstractContextManager):
-    def __init__(self, size, folder):
+    def __init__(self, engine, size, folder):
         self.size, self._folder, self._jobs = size, folder, itertools.count()
-        horovodrun = Path(sys.executable).with_name("horovodrun")
         with (folder / "log").open("w") as log:
             self._process = subprocess.Popen(
-                [horovodrun, "-np", str(size), sys.executable, __file__, folder],
+                [*LAUNCHERS[engine], "-np", str(size), sys.executable, __file__, folder],
+                stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 env={**os.environ, "PYTHONPATH": os.pathsep.join([str(TESTS), *sys.path])},
@@ -57,9 +66,9 @@ class WorkerPool(contextlib.AbstractContextManager):
         errors, said = zip(*(json.loads(each.read_text()) for each in answers), strict=True)
         return Outcome(Path(run_dir), list(errors), "".join(said))
 
-    def train_all(self, model, jobs, folder):
+    def train_all(self, model, configs, folder):
         """Trains each `(name, config)` in `folder / name`. Returns what was shown and raised."""
-        outcomes = [(name, self.train(model, config, folder / name)) for name, config in jobs]
+        outcomes = [(name, self.train(model, config, folder / name)) for name, config in configs]
         return "".join(f"{each.said}{name}: {each.errors[0]}\n" for name, each in outcomes)
 
     def __exit__(self, *exception):
@@ -74,8 +83,7 @@ def _publish(path, value):
 
 
 def _work(folder):
-    import horovod.tensorflow as hvd
-
+    rank = jobs.find().rank
     for number in itertools.count():
         job, error, screen = folder / str(number), None, io.StringIO()
         while not job.exists():
@@ -87,10 +95,11 @@ def _work(folder):
                 eh.train(model, config, run_dir=run_dir)
         except Exception as raised:
             error = f"{type(raised).__name__}: {raised}"
-        hvd.shutdown()  # Its thread keeps a core busy.
+        if hvd := sys.modules.get("horovod.tensorflow"):
+            hvd.shutdown()  # Its thread keeps a core busy.
         for name in variables:
             del os.environ[name]
-        _publish(job.with_suffix(f".{os.environ['HOROVOD_RANK']}"), [error, screen.getvalue()])
+        _publish(job.with_suffix(f".{rank}"), [error, screen.getvalue()])
 
 
 if __name__ == "__main__":

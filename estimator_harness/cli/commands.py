@@ -12,7 +12,6 @@ from typing import Any
 from estimator_harness import logs
 from estimator_harness.cli import summaries
 from estimator_harness.cli.parsing import Command
-from estimator_harness.cluster import environment
 from estimator_harness.commands import check as check_job
 from estimator_harness.commands import doctor as doctor_job
 from estimator_harness.commands import evaluate as evaluate_job
@@ -72,7 +71,7 @@ def _sources(config: str | None, assignments: Sequence[str]) -> list[sources.Sou
 
 
 def _run_and_show(job: Callable[[Request], None], request: Request) -> None:
-    is_chief = environment.job_rank() == 0
+    is_chief = request.is_chief
     try:
         job(request)
     except Interrupted:

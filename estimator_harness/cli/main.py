@@ -134,8 +134,9 @@ def _exec(arguments: Sequence[str], is_whole_process: bool) -> int:
 
     if is_whole_process:  # Before the config is read, which may come from a pipe.
         launch.restart_with_fixed_hashes()
-    config = request.script_config(parsed.config_files, parsed.assignments)
-    managed = request.ScriptRequest(script=parsed.script, tf1=parsed.tf1, config=config)
+    managed = request.ScriptRequest.resolve(
+        parsed.script, parsed.tf1, parsed.config_files, parsed.assignments
+    )
     return launch.run(managed, ends_the_process=is_whole_process)
 
 

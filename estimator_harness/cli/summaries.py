@@ -29,6 +29,7 @@ def status(run: Status) -> str:
     rows = [
         ("model", run.model),
         ("state", state),
+        ("engine", run.engine),
         ("error", run.error),
         ("metrics", metrics.describe(run.metrics)),
     ]

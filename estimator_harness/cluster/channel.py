@@ -3,12 +3,14 @@
 import contextlib
 import os
 import signal
-import socket
 import threading
 import time
 from typing import Any, NoReturn
 
-from estimator_harness.cluster import environment
+import psutil
+
+from estimator_harness.cluster import engines, environment
+from estimator_harness.cluster.collective import Collective
 from estimator_harness.cluster.pipe import Parent, Pipe
 from estimator_harness.signals import StopSignal
 
@@ -30,12 +32,17 @@ class LauncherChannel:
             os.close(stdout)
         self.payload: Any = opening["payload"]
         os.environ.update(opening["environment"])
-        os.environ.setdefault("HOROVOD_GLOO_IFACE", _interface_to_launcher())
-        environment.share_cores(int(os.environ["HOROVOD_LOCAL_SIZE"]))
+        self.rank: int = opening["rank"]
+        self._engine, self._timeout_secs = opening["engine"], opening["timeout_secs"]
+        environment.share_cores(opening["local_size"])
         self.ask_search = Parent(self._pipe, stop, _die_with_children).ask_search
         threading.Thread(target=self._beat, daemon=True).start()
 
-    def note_arrival(self) -> None:
+    def join(self) -> Collective:
+        """Returns once all workers have joined."""
+        return engines.join_launched(self._engine, self._timeout_secs, self._note_arrival)
+
+    def _note_arrival(self) -> None:
         """Counts a collective operation that this worker has come to, and may now wait in."""
         with self._lock:
             self._arrivals += 1
@@ -51,24 +58,7 @@ class LauncherChannel:
 
 
 def _die_with_children() -> NoReturn:
-    import psutil
-
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             child.kill()
     os._exit(128 + signal.SIGHUP)
-
-
-def address_towards(host: str) -> str:
-    """This machine's address on the route to `host`."""
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((host, 1))  # Sends nothing; it only has the kernel choose a route.
-        return probe.getsockname()[0]
-
-
-def _interface_to_launcher() -> str:
-    import psutil
-
-    own = address_towards(os.environ["HOROVOD_GLOO_RENDEZVOUS_ADDR"])
-    interfaces = psutil.net_if_addrs().items()
-    return next(name for name, all_own in interfaces if any(own == a.address for a in all_own))

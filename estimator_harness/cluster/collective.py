@@ -1,7 +1,7 @@
 """What the loop needs from its workers. One worker is the simple case of many."""
 
-import re
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from estimator_harness.errors import UnsoundState
 
@@ -9,11 +9,6 @@ if TYPE_CHECKING:
     import tensorflow as tf
 
 _Value = TypeVar("_Value")
-
-
-def is_collective_op(name: str) -> bool:
-    """Whether an op's name is that of one which waits for the other workers."""
-    return bool(re.search(r"(^|/)harness_(allreduce|allgather|broadcast|alltoall)_\d+$", name))
 
 
 def values_of(messages: list[tuple[str, _Value]]) -> list[_Value]:
@@ -35,6 +30,8 @@ class Collective(Protocol):
     size: int
     local_rank: int
     host_count: int
+    # The config's name for what carries the messages, or None if there are none.
+    engine: str | None
 
     def exchange(self, tag: str, value: _Value) -> list[_Value]:
         """Returns every worker's Python value, by rank, once all of them have called.
@@ -47,13 +44,16 @@ class Collective(Protocol):
 
     def close(self) -> None: ...
 
+    def prepare_session(self, graph: "tf.Graph", session_config: Any) -> None:
+        """Changes a ConfigProto as the graph's collective ops need, once all of them are built."""
+
     def sum(self, tensor: "tf.Tensor") -> "tf.Tensor": ...
 
-    def concat(self, tensor: "tf.Tensor") -> "tf.Tensor":
-        """Joins the workers' tensors, by rank, along their first dimension."""
+    def concat(self, tensors: Sequence["tf.Tensor"]) -> list["tf.Tensor"]:
+        """Joins the workers' values of each tensor, by rank, along their first dimension."""
 
-    def broadcast(self, tensor: "tf.Tensor") -> "tf.Tensor":
-        """Rank 0's tensor."""
+    def broadcast(self, tensors: Sequence["tf.Tensor"]) -> list["tf.Tensor"]:
+        """Rank 0's values, for a run that has no other collective op."""
 
     def all_to_all(
         self, values: "tf.Tensor", counts: "tf.Tensor"
@@ -65,6 +65,7 @@ class OneWorker:
     rank = local_rank = 0
     size: int = 1
     host_count = 1
+    engine: str | None = None
 
     def exchange(self, tag: str, value: _Value) -> list[_Value]:
         return [value]
@@ -74,10 +75,16 @@ class OneWorker:
 
     close = reconnect
 
+    def prepare_session(self, graph: "tf.Graph", session_config: Any) -> None:
+        pass
+
     def sum(self, tensor: "tf.Tensor") -> "tf.Tensor":
         return tensor
 
-    concat = broadcast = sum
+    def concat(self, tensors: Sequence["tf.Tensor"]) -> list["tf.Tensor"]:
+        return list(tensors)
+
+    broadcast = concat
 
     def all_to_all(
         self, values: "tf.Tensor", counts: "tf.Tensor"

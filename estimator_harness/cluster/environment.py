@@ -1,38 +1,33 @@
-"""What a worker's environment variables say, and what it sets in them."""
+"""How many threads a worker takes, which TensorFlow reads from environment variables."""
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
-# horovodrun and our launcher; Open MPI; MPICH and Intel MPI.
-_SIZE_VARIABLES = ("HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
-_RANK_VARIABLES = ("HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 _THREAD_VARIABLES = ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS")
 
 
-def job_size() -> int:
-    """The number of workers in the job that this process was started in."""
-    return next((int(os.environ[name]) for name in _SIZE_VARIABLES if name in os.environ), 1)
-
-
-def job_rank() -> int:
-    return next((int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ), 0)
+def own_cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
 
 
 def core_count() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    return len(own_cores())
 
 
 def thread_variables(threads: int | None) -> dict[str, str]:
     return dict.fromkeys(_THREAD_VARIABLES, str(threads)) if threads else {}
 
 
-@contextlib.contextmanager
-def using_threads(threads: int | None) -> Iterator[None]:
+def using_threads(threads: int | None) -> contextlib.AbstractContextManager[None]:
     """For this process, if TensorFlow has not yet run an op, and for those that it starts."""
-    variables = thread_variables(threads)
+    return using(thread_variables(threads))
+
+
+@contextlib.contextmanager
+def using(variables: Mapping[str, str]) -> Iterator[None]:
     former = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:
@@ -43,7 +38,18 @@ def using_threads(threads: int | None) -> Iterator[None]:
         os.environ.update(former)
 
 
-def share_cores(local_workers: int) -> None:
+def share_cores(workers: int) -> None:
     """Takes this worker's share of the threads. It counts only before TensorFlow's first op."""
     for name in _THREAD_VARIABLES:
-        os.environ.setdefault(name, str(max(1, core_count() // local_workers)))
+        os.environ.setdefault(name, str(max(1, core_count() // workers)))
+
+
+def rivals(local_cores: Iterable[Iterable[int]]) -> int:
+    """How many of this host's workers run on this one's cores. A scheduler may have split them."""
+    own = set(own_cores())
+    return sum(not own.isdisjoint(cores) for cores in local_cores)
+
+
+def inter_op_threads() -> int:
+    given = os.environ.get("TF_NUM_INTEROP_THREADS", "")
+    return (int(given) if given.isdecimal() else 0) or core_count()

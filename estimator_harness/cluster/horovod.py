@@ -3,48 +3,40 @@
 import itertools
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from estimator_harness.cluster import environment, horovod_build
+from estimator_harness.cluster import devices, environment
 from estimator_harness.cluster.collective import values_of
 from estimator_harness.compat.errors import gist
-from estimator_harness.errors import RunError, UsageError, WorkerLost
+from estimator_harness.errors import RunError, WorkerLost
 from estimator_harness.graphs.ancestry import BOOKKEEPING
 
 _LENGTH_BYTES = 8
 
 
 class HorovodWorkers:
-    """Joins the job that this process was started in. Returns once all workers have."""
+    engine: str | None = "horovod"
 
-    def __init__(self, on_arrival: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, variables: Mapping[str, str], on_arrival: Callable[[], None]) -> None:
+        """Returns once all workers have called. Horovod reads `variables` whenever it starts."""
         self._on_arrival = on_arrival
-        if problem := horovod_build.problem():
-            raise UsageError(problem)
         # Horovod fuses whatever happens to be ready, and so adds floats in an order that depends
         # on timing. The gradient path fuses for itself, always alike.
-        os.environ["HOROVOD_FUSION_THRESHOLD"] = "0"
+        self._variables = {**variables, "HOROVOD_FUSION_THRESHOLD": "0"}
         import horovod.tensorflow as hvd
 
         self._hvd, self._init = hvd, hvd.init
         on_arrival()
-        hvd.init()
+        self._start()
         self.rank: int = hvd.rank()
         self.size: int = hvd.size()
         self.local_rank: int = hvd.local_rank()
-        self.host_count: int = hvd.cross_size()
-        if self.size != environment.job_size():
-            raise UsageError(
-                "This job was started by mpirun, but Horovod was built without MPI. "
-                "Run: estimator-harness install-horovod --mpi"
-            )
         environment.share_cores(hvd.local_size())
-        if gpus := tf.config.list_physical_devices("GPU"):
-            tf.config.set_visible_devices(gpus[self.local_rank % len(gpus)], "GPU")
+        devices.take_one_gpu(self.local_rank)
         self._counts: dict[str, Any] = {}
         with tf.Graph().as_default(), tf.device("/cpu:0"):
             self._outgoing = tf.compat.v1.placeholder(tf.uint8, [None])
@@ -53,6 +45,12 @@ class HorovodWorkers:
             self._session = tf.compat.v1.Session(
                 config=tf.compat.v1.ConfigProto(device_count={"GPU": 0})
             )
+        # Horovod's own `cross_size` counts only the hosts that have a worker of this local rank.
+        self.host_count = self.exchange("local rank", self.local_rank).count(0)
+
+    def _start(self) -> None:
+        with environment.using(self._variables):
+            self._init()
 
     def exchange(self, tag: str, value: Any) -> list[Any]:
         self._on_arrival()
@@ -75,16 +73,19 @@ class HorovodWorkers:
             raise RunError("Horovod can't start again on MPI, or with HOROVOD_CYCLE_TIME.")
         self._on_arrival()
         self._hvd.shutdown()
-        self._init()
+        self._start()
+
+    def prepare_session(self, graph: tf.Graph, session_config: Any) -> None:
+        """Horovod's ops wait without holding a thread."""
 
     def sum(self, tensor: tf.Tensor) -> tf.Tensor:
         return self._op(self._hvd.allreduce, tensor, op=self._hvd.Sum)
 
-    def concat(self, tensor: tf.Tensor) -> tf.Tensor:
-        return self._op(self._hvd.allgather, tensor)
+    def concat(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        return [self._op(self._hvd.allgather, each) for each in tensors]
 
-    def broadcast(self, tensor: tf.Tensor) -> tf.Tensor:
-        return self._op(self._hvd.broadcast, tensor, root_rank=0)
+    def broadcast(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        return [self._op(self._hvd.broadcast, each, root_rank=0) for each in tensors]
 
     def all_to_all(self, values: tf.Tensor, counts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         received, received_counts = self._op(self._hvd.alltoall, values, splits=counts)
@@ -123,7 +124,7 @@ class HorovodWorkers:
         self._hvd.shutdown()
 
 
-def on_own_init(call: Callable[[], None]) -> None:
+def has_mpi() -> bool:
     import horovod.tensorflow as hvd
 
-    hvd.init = lambda *args, **kwargs: call()
+    return bool(hvd.mpi_built())

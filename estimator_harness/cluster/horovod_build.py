@@ -31,13 +31,15 @@ def problem() -> str | None:
     if spec is None or spec.origin is None:
         return f"Horovod is not installed. {_FIX}"
     try:
-        built_for = json.loads(Path(spec.origin).with_name("metadata.json").read_text())
-    except (OSError, ValueError):
-        built_for = {}
+        built_for = json.loads(Path(spec.origin).with_name("metadata.json").read_text())[
+            "tensorflow"
+        ]
+    except (OSError, ValueError, KeyError):
+        built_for = None
     installed = versions.installed_tensorflow()
-    if built_for.get("tensorflow") != installed:
-        other = f"TensorFlow {built_for['tensorflow']}" if "tensorflow" in built_for else None
-        return f"Horovod was built for {other or 'no TensorFlow'}, not for {installed}. {_FIX}"
+    if not (built_for and installed and versions.is_same_build(built_for, installed)):
+        other = f"TensorFlow {built_for}" if built_for else "no TensorFlow"
+        return f"Horovod was built for {other}, not for {installed}. {_FIX}"
     return None
 
 
@@ -74,11 +76,23 @@ def install(*, mpi: bool = False, nccl: bool = False) -> Path:
     log = cache / "build.log"
     if wheel is None:
         wheel = _build(cache, log, tensorflow, mpi=mpi, nccl=nccl)
+    _try_out(wheel, log)
     # Forced, because a Horovod for another TensorFlow has the same version number.
     _run("Installing", [*_PIP, "install", "--force-reinstall", "--no-deps", str(wheel)], log)
     _run("Installing its dependencies", [*_PIP, "install", str(wheel)], log)
-    _run("Loading it", [sys.executable, "-c", "import horovod.tensorflow"], log)
     return wheel
+
+
+def _try_out(wheel: Path, log: Path) -> None:
+    """Loads the wheel apart from this environment, whose Horovod may be one that works."""
+    with tempfile.TemporaryDirectory() as folder:
+        _run("Unpacking it", [*_PIP, "install", "--target", folder, str(wheel)], log)
+        program = "import sys; sys.path.insert(0, sys.argv[1]); import horovod.tensorflow"
+        try:
+            _run("Loading it", [sys.executable, "-c", program, folder], log)
+        except RunError as error:
+            wheel.unlink()  # So that the next try builds anew.
+            raise RunError(f"{error}\nNothing has been installed or replaced.") from None
 
 
 def _cache_root() -> Path:
@@ -136,6 +150,7 @@ def _adapt(source: Path, tensorflow: str) -> None:
     if not versions.has_estimator(tensorflow):
         # Horovod's ops inside XLA on GPUs: the one file that no longer compiles.
         (source / "horovod/tensorflow/xla_mpi_ops.cc").write_text("")
+        _adapt_gpu_streams(source / "horovod/tensorflow/mpi_ops.cc")
     # The connections that carry the data ignore HOROVOD_GLOO_IFACE, and listen wherever the
     # host's name points: not on loopback for local workers, and maybe only there for remote ones.
     gloo = source / "horovod/common/gloo/gloo_context.cc"
@@ -147,6 +162,18 @@ def _adapt(source: Path, tensorflow: str) -> None:
     text = text.replace("cmake_build_args = [", "cmake_build_args = ['--target', 'tensorflow', ")
     flags = "'-DCMAKE_CXX_FLAGS_RELWITHDEBINFO=-O2 -DNDEBUG', "
     script.write_text(text.replace(" cmake_args = [", f" cmake_args = [{flags}"))
+
+
+def _adapt_gpu_streams(file: Path) -> None:
+    """For NCCL. TensorFlow has moved its Stream's header, and dropped AsGpuStreamValue."""
+    text = file.read_text().replace(
+        "tensorflow/compiler/xla/stream_executor/", "xla/stream_executor/"
+    )
+    text = re.sub(r"GpuStreamHandle AsGpuStreamValue\(.*\);", "", text)
+    handle = r"static_cast<GpuStreamHandle>(\1->platform_specific_handle().stream)"
+    file.write_text(
+        re.sub(r"stream_executor::gpu::AsGpuStreamValue\(\s*([\w>-]+\(\))\)", handle, text)
+    )
 
 
 def _run(

@@ -15,6 +15,7 @@ def run_job(
     module: str,
     payload: Any,
     config: Config,
+    engine: str,
     stop: StopSignal,
     *,
     logs: Path,
@@ -25,7 +26,9 @@ def run_job(
     restarts = 0
     while True:
         try:
-            with launcher.started(module, payload, config, shares_stdout=shares_stdout) as job:
+            with launcher.started(
+                module, payload, config, engine, shares_stdout=shares_stdout
+            ) as job:
                 timeout = config.worker_timeout_secs
                 supervisor.supervise(
                     job, stop, timeout_secs=timeout, logs=logs, ask_search=ask_search

@@ -46,7 +46,7 @@ def check(request: Request) -> TrialCheck:
         threads=None,
         profile_steps=None,
     )
-    request = dataclasses.replace(request, batches_to_check=VALIDATION_BATCHES)
+    request = dataclasses.replace(request, batches_to_check=VALIDATION_BATCHES, job=None)
     with scratch.temporary_folder() as folder, logs.capture(to_screen=False) as log:
 
         def varied(name: str, **changes: Any) -> Request:

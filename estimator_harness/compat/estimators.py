@@ -44,6 +44,11 @@ def configured_fields(config: Any) -> dict[str, Any]:
     }
 
 
+def session_config(estimator: Any) -> Any:
+    """The ConfigProto that its sessions get. `estimator.config` has only a copy."""
+    return estimator._session_config
+
+
 def checked_callbacks(hooks: Any, listeners: Any) -> tuple[list[Any], list[Any]]:
     """As lists, or else the TypeError of `Estimator.train`."""
     return estimator_lib._check_hooks_type(hooks), estimator_lib._check_listeners_type(listeners)

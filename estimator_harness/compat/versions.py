@@ -5,6 +5,8 @@ import re
 import sys
 from importlib import metadata
 
+from packaging.version import Version
+
 from estimator_harness.errors import UsageError
 from estimator_harness.logs import logger
 
@@ -35,6 +37,12 @@ def installed_tensorflow() -> str | None:
 
 def minor(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in re.findall(r"\d+", version)[:2])
+
+
+def is_same_build(first: str, second: str) -> bool:
+    """A package's version may have a suffix that its module's lacks, as in 2.15.0.post1."""
+    one, other = Version(first), Version(second)
+    return (one.release, one.pre, one.dev) == (other.release, other.pre, other.dev)
 
 
 def _series(version: tuple[int, ...]) -> str:
@@ -102,7 +110,7 @@ def check_companions(tensorflow_version: str) -> None:
 
 def in_use() -> dict[str, str]:
     """The versions to record in a run."""
-    others = ("estimator-harness", "tensorflow-estimator", "tf-keras", "horovod", "numpy")
+    others = ("estimator-harness", "tensorflow-estimator", "tf-keras", "horovod", "mpi4py", "numpy")
     versions = {
         "python": platform.python_version(),
         "tensorflow": installed_tensorflow(),

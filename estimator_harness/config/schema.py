@@ -38,13 +38,14 @@ def _expecting(description: str) -> pydantic.WrapValidator:
     return pydantic.WrapValidator(validate)
 
 
-def _whole(low: int, high: int = MAX_COUNT) -> pydantic.GetPydanticSchema:
-    """Takes `1e3` too, but no boolean and no text."""
+def _whole(low: int, high: int = MAX_COUNT, word: str = "") -> pydantic.GetPydanticSchema:
+    """Takes `1e3` too, but no boolean and no text. `word` is one that the key takes besides."""
+    alternative = f"'{word}', or " if word else ""
     checked = Annotated[
         int,
         Field(strict=True, ge=low, le=high),
         BeforeValidator(lambda n: int(n) if isinstance(n, float) and n.is_integer() else n),
-        _expecting(f"a whole number of at least {low}"),
+        _expecting(f"{alternative}a whole number of at least {low}"),
     ]
     return pydantic.GetPydanticSchema(lambda _, handler: handler.generate_schema(checked))
 
@@ -131,7 +132,9 @@ class Config:
     early_stopping: Annotated[EarlyStopping, _EMPTY_IF_NULL] = EarlyStopping()
     warm_start: _Text | None = None
     continue_from: _Text | None = None
-    workers: Annotated[int, _whole(1, MAX_WORKERS)] = 1
+    # `auto` has become a number by the time that a config is made.
+    workers: Annotated[int, _whole(1, MAX_WORKERS, "auto")] = 1
+    engine: Literal["auto", "horovod", "mpi"] = "auto"
     hosts: _Hosts | None = None
     auto_wrap: _Boolean = False
     max_restarts: Annotated[int, _whole(0)] = 3

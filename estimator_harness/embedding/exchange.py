@@ -68,7 +68,7 @@ class Exchange:
         if keys.dtype != tf.string:
             sent = self._send(keys, counts)
             return sent.received, sent.received_counts
-        # Horovod sends only numbers, so text goes as its lengths and its bytes.
+        # An engine sends only numbers, so text goes as its lengths and its bytes.
         lengths = tf.strings.length(keys)
         octets = tf.io.decode_raw(tf.strings.reduce_join(keys), tf.uint8)
         octet_counts = tf.math.unsorted_segment_sum(lengths, owners, self._size)

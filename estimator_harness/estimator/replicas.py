@@ -18,7 +18,8 @@ _BROADCAST_TYPES = (tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.int32, t
 def broadcast_op(variables: Sequence[tf.Variable], collective: Collective) -> tf.Operation:
     """Gives every worker rank 0's variables."""
     sent = [v for v in variables if collective.size > 1 and v.dtype.base_dtype in _BROADCAST_TYPES]
-    return tf.group(*(v.assign(collective.broadcast(v.read_value())) for v in sent))
+    values = collective.broadcast([each.read_value() for each in sent])
+    return tf.group(*(each.assign(value) for each, value in zip(sent, values, strict=True)))
 
 
 class DriftCheck:

@@ -9,9 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.cluster.collective import is_collective_op
 from estimator_harness.compat import internals
 from estimator_harness.graphs import ancestry
+from estimator_harness.graphs.names import is_collective_op
 
 # A larger variable is not copied at each step.
 _MAX_VALUES = 2**20

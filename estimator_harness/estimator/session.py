@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat import autotuner
+from estimator_harness.compat import autotuner, estimators
 from estimator_harness.compat import hooks as stock_hooks
 from estimator_harness.embedding.graph_tables import TrainingTables
 from estimator_harness.errors import Interrupted
@@ -103,6 +103,9 @@ class TrainingSession:
             StockHookState(hooks),
             *self._workflow_session.parts,
         ]
+        collective.prepare_session(
+            model.spec.loss.graph, estimators.session_config(workflow.estimator)
+        )
 
     def open(self, session: Any, coordinator: Any) -> None:
         autotuner.close_promptly(session)

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.cluster.collective import Collective, is_collective_op
+from estimator_harness.cluster.collective import Collective
 from estimator_harness.compat import errors as tf_errors
 from estimator_harness.compat import internals
 from estimator_harness.errors import NanLoss, RunError, UnsoundState, WorkerLost
@@ -14,6 +14,7 @@ from estimator_harness.estimator.hook_runner import HookRunner
 from estimator_harness.estimator.input_position import InputPosition
 from estimator_harness.estimator.train_graph import TrainGraph
 from estimator_harness.graphs import ancestry
+from estimator_harness.graphs.names import is_collective_op
 from estimator_harness.logs import logger
 from estimator_harness.loop.schedule import Schedule
 from estimator_harness.loop.state import INPUT_ENDED, STOP_REQUESTED

@@ -68,6 +68,7 @@ class ValidationGraph:
             self._reset = tf.compat.v1.local_variables_initializer()
             self._has_own_init = spec.scaffold.local_init_op is not None
             self._scaffold = _with_default_init(spec.scaffold)
+            setup.collective.prepare_session(self.graph, self._session_config)
             self._cardinality = None
             if self.input.dataset is not None:
                 self._cardinality = self.input.dataset.cardinality()

@@ -78,23 +78,24 @@ class Accumulator:
 def sum_over_workers(
     gradients: Sequence[Gradient], collective: Collective, *, compress: bool
 ) -> list[Gradient]:
-    def send(operation: Any, tensor: tf.Tensor) -> tf.Tensor:
-        return tf.cast(operation(tf.cast(tensor, tf.float16) if compress else tensor), tensor.dtype)
+    def outgoing(tensor: tf.Tensor) -> tf.Tensor:
+        return tf.cast(tensor, tf.float16) if compress else tensor
 
     sums = list(gradients)
-    dense = collections.defaultdict(list)
+    sparse, dense = {}, collections.defaultdict(list)
     for index, gradient in enumerate(gradients):
         if isinstance(gradient, tf.IndexedSlices):
-            values, indices = (
-                send(collective.concat, gradient.values),
-                collective.concat(gradient.indices),
-            )
-            sums[index] = tf.IndexedSlices(values, indices, gradient.dense_shape)
+            sparse[index] = gradient
         else:
             dense[gradient.dtype].append(index)
-    for group in dense.values():  # One round for all, since latency rules.
+    parts = [part for each in sparse.values() for part in (outgoing(each.values), each.indices)]
+    joined = iter(collective.concat(parts))
+    for index, gradient in sparse.items():
+        values = tf.cast(next(joined), gradient.dtype)
+        sums[index] = tf.IndexedSlices(values, next(joined), gradient.dense_shape)
+    for dtype, group in dense.items():  # One round for all, since latency rules.
         flat = [tf.reshape(gradients[index], [-1]) for index in group]
-        fused = send(collective.sum, tf.concat(flat, 0))
+        fused = tf.cast(collective.sum(outgoing(tf.concat(flat, 0))), dtype)
         pieces = tf.split(fused, tf.stack([tf.size(each) for each in flat]), num=len(flat))
         for index, piece in zip(group, pieces, strict=True):
             sums[index] = tf.reshape(piece, tf.shape(gradients[index]))

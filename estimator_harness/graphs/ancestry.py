@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.compat import internals
+from estimator_harness.graphs.names import is_collective_op
 
 # Those that may keep state. The user has said of a PyFuncStateless that it keeps none.
 PYTHON_OPS = frozenset({"PyFunc", "EagerPyFunc"})
@@ -131,10 +132,15 @@ def initializers() -> set[tf.Operation]:
 
 
 def op_types(ops: Iterable[tf.Operation]) -> set[str]:
-    """The types of `ops` and of all ops in the functions that they call."""
+    """The types of `ops` and of all ops in the functions that they call.
+
+    An engine's collective ops may call Python, but that is not the model's doing.
+    """
     ops = list(ops)
     nodes = (node for op in ops for node in internals.nodes_in_functions(op))
-    return {op.type for op in ops} | {n.op for n in nodes if not n.name.startswith(BOOKKEEPING)}
+    named = [(op.name, op.type) for op in ops]
+    named += [(node.name, node.op) for node in nodes if not node.name.startswith(BOOKKEEPING)]
+    return {kind for name, kind in named if kind not in PYTHON_OPS or not is_collective_op(name)}
 
 
 def calls_function(op: tf.Operation) -> bool:

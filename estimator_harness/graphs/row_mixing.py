@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from estimator_harness.graphs import ancestry, random_ops
+from estimator_harness.graphs.names import is_collective_op
 
 # With the index of the input that has the data, and that of the one that has the axes.
 _ALONG_AXES = {
@@ -64,7 +65,7 @@ def check(ops: set[tf.Operation], sources: Collection[tf.Operation]) -> Iterator
 
 def _check_op(op: tf.Operation, from_values: set[tf.Operation], ops: set[tf.Operation]) -> None:
     rows = [each for each in op.inputs if each.op in from_values and has_rows(each)]
-    if _OPAQUE.fullmatch(op.type):
+    if _OPAQUE.fullmatch(op.type) and not is_collective_op(op.name):
         raise MixesRows(op, "calls a function, which may work across the rows of a batch")
     # Whole numbers are mostly the indices of sparse tensors, which are cut and joined freely.
     if not (op.type in _REORDERING or any(each.dtype.is_floating for each in rows)):

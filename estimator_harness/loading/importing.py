@@ -6,6 +6,7 @@ import hashlib
 import importlib
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -117,3 +118,8 @@ def _search_first(folder: Path) -> None:
     _folders.add(str(folder))
     sys.path[:] = [str(folder), *(each for each in sys.path if each != str(folder))]
     importlib.invalidate_caches()
+
+
+def imports(file: Path, package: str) -> bool:
+    """Whether a file has an import of that package, found without running the file."""
+    return bool(re.search(rb"(?m)^\s*(import|from)\s+%b\b" % package.encode(), file.read_bytes()))

@@ -72,6 +72,7 @@ def admit(
     saved_step: int | None,
     first_step: int,
     max_steps: int | None,
+    engine: str | None,
 ) -> Start | None:
     """Returns None, and writes nothing, if the run is already finished."""
     directory, config, store = request.directory, request.config, request.directory.checkpoints
@@ -96,6 +97,7 @@ def admit(
     record.model, record.versions, record.max_steps = model, versions.in_use(), max_steps
     record.state, record.error, record.step = states.RUNNING, None, state.step
     record.has_saved = saved_step is not None
+    record.note_engine(engine, config.workers)
     if saved_step is None:  # A run with work in it changes only once its model is known to fit.
         directory.write_record(record)
         directory.write_config(config)

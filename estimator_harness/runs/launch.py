@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 
 from estimator_harness import logs, signals
-from estimator_harness.cluster import engines, environment, launcher, restarts
+from estimator_harness.cluster import engines, environment, jobs, placement, restarts
 from estimator_harness.cluster.collective import OneWorker
 from estimator_harness.cluster.pipe import AskSearch
 from estimator_harness.compat import missing_names
@@ -48,8 +48,8 @@ def run_with_stop_signal(
     request: Request, stop: signals.StopSignal, ask_search: AskSearch | None = None
 ) -> None:
     with environment.using_threads(request.config.threads):
-        if environment.job_size() > 1:
-            _join(request, stop)
+        if request.job:
+            _join(request, request.job, stop)
             return
         request = admission.check_config(request)
         if request.config.workers > 1 or request.config.hosts:
@@ -76,7 +76,18 @@ def _warn_if_threads_are_settled(threads: int | None) -> None:
 def check_can_launch(request: Request) -> None:
     if request.config.workers > 1 or request.config.hosts:
         request.check_can_be_imported("Workers")
-        launcher.check_can_launch(request.config)
+        placement.remote_hosts(request.config)
+        _engine(request)
+
+
+def _engine(request: Request) -> str:
+    file = request.model.file
+    return engines.choose(
+        request.config.engine,
+        request.job,
+        recorded=request.directory.recorded_engine(),
+        calls_horovod=bool(file and importing.imports(file, "horovod")),
+    )
 
 
 def _launch(request: Request, stop: signals.StopSignal, ask_search: AskSearch | None) -> None:
@@ -88,16 +99,20 @@ def _launch(request: Request, stop: signals.StopSignal, ask_search: AskSearch | 
             f"{__package__}.worker_main",
             request.to_json(),
             config,
+            _engine(request),
             stop,
             logs=directory.worker_log(0).parent,
             ask_search=ask_search,
         )
 
 
-def _join(request: Request, stop: signals.StopSignal) -> None:
-    is_chief = environment.job_rank() == 0
-    with logs.capture(to_screen=is_chief) as log, stop.deferred():
-        workers = engines.join()
+def _join(request: Request, job: jobs.Job, stop: signals.StopSignal) -> None:
+    is_chief, timeout_secs = request.is_chief, request.config.worker_timeout_secs
+    with (
+        logs.capture(to_screen=is_chief) as log,
+        engines.joined(job, _engine(request), timeout_secs) as workers,
+        stop.deferred(),
+    ):
         try:
             with worker.owning(request.directory) if is_chief else contextlib.nullcontext():
                 if is_chief:

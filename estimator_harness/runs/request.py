@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from estimator_harness.cluster import environment
+from estimator_harness.cluster import jobs
 from estimator_harness.compat import versions
 from estimator_harness.config import ranges, sources, text
 from estimator_harness.config.determined import experiment
@@ -36,6 +36,8 @@ class Request:
     starts_logging: bool = False
     # Whether the config said `seed: null`. Its seed is then a draw, which a recorded one replaces.
     draws_seed: bool = False
+    # Another launcher's job, whose tasks are the workers.
+    job: jobs.Job | None = None
 
     @classmethod
     def resolve(
@@ -51,17 +53,11 @@ class Request:
         merged = sources.merge([own_config, *given])
         if draws_seed := merged.values.get("seed", 0) is None:
             merged.values["seed"] = secrets.randbelow(MAX_SEED + 1)
-        config = Config.from_mapping(merged.values)
-        if (size := environment.job_size()) > 1:
-            if config.workers not in (1, size):
-                raise UsageError(
-                    f"Config key 'workers' is {config.workers}, but this job was started with "
-                    f"{size}. Leave the key out under horovodrun and mpirun."
-                )
-            config = Config.from_mapping({**merged.values, "workers": size, "hosts": None})
+        values, job, job_notes = jobs.resolve(merged.values)
+        config = Config.from_mapping(values)
         directory = RunDirectory(os.path.join("runs", source.name) if run_dir is None else run_dir)
-        notes = [*merged.notes, *config_warnings.about(config, source, own_config)]
-        return cls(source, config, directory, flag_arguments, notes, draws_seed=draws_seed)
+        notes = [*merged.notes, *job_notes, *config_warnings.about(config, source, own_config)]
+        return cls(source, config, directory, flag_arguments, notes, draws_seed=draws_seed, job=job)
 
     def with_drawn_seed(self, seed: int | None) -> "Request":
         """Takes over an earlier draw, if there is one and the config asks for a draw."""
@@ -76,6 +72,11 @@ class Request:
     def seed_as_given(self, drawn_before: int | None) -> int | None:
         """To compare with a run's seed: `null` matches only one that was drawn."""
         return None if self.draws_seed and drawn_before is None else self.config.seed
+
+    @property
+    def is_chief(self) -> bool:
+        """Whether this process speaks for the run, as all do but a joined job's later ranks."""
+        return self.job is None or self.job.rank == 0
 
     @property
     def has_ranges(self) -> bool:

@@ -70,7 +70,9 @@ def work(
         ):
             max_steps, start = _step_limit(definition, setup), None
             if is_chief:
-                start = admission.admit(request, model, saved_step, first_step, max_steps)
+                start = admission.admit(
+                    request, model, saved_step, first_step, max_steps, collective.engine
+                )
             start = collective.exchange("start", start)[0]
             if start is None:
                 return

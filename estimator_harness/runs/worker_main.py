@@ -5,7 +5,7 @@ import os
 import sys
 
 from estimator_harness import logs, scratch, signals
-from estimator_harness.cluster import engines, environment, supervisor
+from estimator_harness.cluster import engines, supervisor
 from estimator_harness.cluster.channel import LauncherChannel
 from estimator_harness.compat import missing_names, versions
 from estimator_harness.errors import user_traceback
@@ -18,17 +18,17 @@ def main() -> None:
     versions.skip_warning()
     with signals.handled() as stop, stop.deferred():
         channel = LauncherChannel(stop)
-        with logs.capture(to_screen=environment.job_rank() == 0) as log:
-            if environment.job_rank():
+        with logs.capture(to_screen=channel.rank == 0) as log:
+            if channel.rank:
                 logs.silence_screen()
             try:
                 request = Request.from_json(channel.payload)
                 # At once, since a crash would take with it what is still held back.
-                log.move_to(request.directory.open_worker_log(environment.job_rank()))
+                log.move_to(request.directory.open_worker_log(channel.rank))
                 with missing_names.explained():
-                    workers = engines.join(channel.note_arrival)
+                    workers = channel.join()
                 worker.work(request, workers, stop, log, channel.ask_search)
-                workers.exchange("done", None)  # Leaving would end Horovod for those still at work.
+                workers.exchange("done", None)  # Leaving would end the job for those still at work.
             except BaseException as error:
                 logs.write_to_file(user_traceback(error))
                 channel.send(
@@ -39,7 +39,7 @@ def main() -> None:
                 with contextlib.suppress(OSError):
                     sys.stdout.flush()
                 scratch.remove()
-                os._exit(1)  # Horovod's own exit would wait for the others.
+                os._exit(1)  # An engine's own exit would wait for the others.
             channel.send(outcome=supervisor.outcome_of(None))
             workers.close()
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from estimator_harness import logs, signals
-from estimator_harness.cluster import engines, environment, launcher, restarts
+from estimator_harness.cluster import engines, environment, jobs, restarts
 from estimator_harness.cluster.collective import OneWorker
 from estimator_harness.errors import HarnessError, Interrupted, user_traceback
 from estimator_harness.scripts import worker
@@ -29,12 +29,20 @@ def run(request: ScriptRequest, *, ends_the_process: bool) -> int:
         for each in finished:
             each.calls.remove_at_exit() if ends_the_process else each.calls.remove()
 
-    with environment.using_threads(config.threads):
-        if environment.job_size() > 1:
-            with signals.handled() as stop, stop.deferred():
-                worker.prepare(request)
-                process = worker.process_of(request, engines.join(), stop, _exit)
-                if process.collective.rank:
+    with logs.beside_other_output():
+        for note in request.notes:
+            logs.logger.warning("%s", note)
+    with environment.using_threads(config.threads), jobs.without_cluster():
+        if request.job:
+            engine = engines.choose(config.engine, request.job)
+            worker.prepare(request)
+            with (
+                signals.handled() as stop,
+                engines.joined(request.job, engine, config.worker_timeout_secs) as workers,
+                stop.deferred(),
+            ):
+                process = worker.process_of(request, workers, stop, _exit)
+                if workers.rank:
                     worker.follow(process)
                 worker.lead(process, forget, _forget_now)
         elif config.workers > 1 or config.hosts:
@@ -46,13 +54,14 @@ def run(request: ScriptRequest, *, ends_the_process: bool) -> int:
 
 
 def _launch(request: ScriptRequest) -> int:
-    launcher.check_can_launch(request.config)
+    engine = engines.choose(request.config.engine, None)
     with signals.handled() as stop, stop.deferred(), logs.beside_other_output():
         try:
             outcome = restarts.run_job(
                 f"{__package__}.worker_main",
                 request.to_json(),
                 request.config,
+                engine,
                 stop,
                 logs=Path("MODEL_DIR", RUN_FOLDER, "logs"),
                 shares_stdout=True,

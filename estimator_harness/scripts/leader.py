@@ -65,7 +65,9 @@ class Leader:
         self._events = []
         try:
             process.turns.wait(process.collective.size - 1)
-            start, saved_step = managed.begin_train(arguments, process.randomness)
+            start, saved_step = managed.begin_train(
+                arguments, process.randomness, process.collective.engine
+            )
             process.collective.exchange("start", (start, saved_step))
         except Exception as error:
             if process.collective.size > 1:

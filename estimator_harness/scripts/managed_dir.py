@@ -85,7 +85,7 @@ class ManagedDir:
         return prefix, (prefix and continuation.global_step_of(prefix)) or 0
 
     def begin_train(
-        self, arguments: TrainArguments, randomness: Randomness
+        self, arguments: TrainArguments, randomness: Randomness, engine: str | None
     ) -> tuple[TrainStart, int | None]:
         """Returns the call's start, and the step of the checkpoint to resume it from."""
         folder, store = arguments.estimator.model_dir, self._run.checkpoints
@@ -100,6 +100,7 @@ class ManagedDir:
             record.restarts.append(saved_step)
         record.state, record.error, record.has_saved = states.RUNNING, None, saved_step is not None
         record.model, record.versions = self._model(), versions.in_use()
+        record.note_engine(engine, self._request.config.workers)
         start = start or self._new_start(arguments, randomness)
         record.step = start.first_step if saved_step is None else saved_step
         record.max_steps = arguments.limit(start.first_step)

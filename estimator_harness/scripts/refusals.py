@@ -24,8 +24,8 @@ def check(estimator: Any) -> None:
     tasks = sum(map(len, config.cluster_spec.as_dict().values()))
     if tasks > 1:
         raise UsageError(
-            f"TF_CONFIG makes this process one of {tasks} tasks, which can't be managed. Unset it "
-            f"and use --set=workers=N, {_UNMANAGED}."
+            f"The script has made this process one of {tasks} tasks, by a TF_CONFIG of its own. "
+            f"Set TF_CONFIG before the script starts and use --set=workers=auto, {_UNMANAGED}."
         )
     if not model_dir.is_local(estimator.model_dir):
         raise UsageError(

@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from estimator_harness.cluster import jobs
 from estimator_harness.config import sources
 from estimator_harness.config.schema import Config
 from estimator_harness.errors import UsageError
@@ -12,7 +13,15 @@ from estimator_harness.scripts.script import Script
 
 KEYS = (
     *("seed", "deterministic", "checkpoint_every", "checkpoint_every_secs", "keep_latest"),
-    *("input_resume", "workers", "hosts", "max_restarts", "worker_timeout_secs", "auto_wrap"),
+    *(
+        "input_resume",
+        "workers",
+        "engine",
+        "hosts",
+        "max_restarts",
+        "worker_timeout_secs",
+        "auto_wrap",
+    ),
     *("gradient_compression", "threads", "profile_steps", "metric", "mode"),
 )
 # The script's own exporters and `keep_checkpoint_max` decide what is kept.
@@ -24,6 +33,17 @@ class ScriptRequest:
     script: Script
     tf1: bool
     config: Config
+    # Another launcher's job, whose tasks are the workers, and what the user should be told of it.
+    job: jobs.Job | None = None
+    notes: Sequence[str] = ()
+
+    @classmethod
+    def resolve(
+        cls, script: Script, tf1: bool, files: Sequence[str], assignments: Sequence[str]
+    ) -> "ScriptRequest":
+        given = sources.merge([*files, *map(sources.parse_assignment, assignments)]).values
+        values, job, notes = jobs.resolve(given)
+        return cls(script=script, tf1=tf1, config=_config(values), job=job, notes=notes)
 
     @property
     def command(self) -> dict[str, Any]:
@@ -42,8 +62,7 @@ class ScriptRequest:
         return cls(script=script, tf1=values["tf1"], config=Config.from_mapping(values["config"]))
 
 
-def script_config(files: Sequence[str], assignments: Sequence[str]) -> Config:
-    values = sources.merge([*files, *map(sources.parse_assignment, assignments)]).values
+def _config(values: dict[str, Any]) -> Config:
     if values.get("seed", 0) is None:
         raise UsageError(
             "A managed script can't have `seed: null`: a resume runs the script from its start, "

@@ -107,6 +107,7 @@ def exit_at_once(status: int) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError, AttributeError):
             stream.flush()
+    engines.before_sudden_exit()
     scratch.remove()
     _exit(status)
 
@@ -116,6 +117,7 @@ def _before_sudden_exit(call: Callable[[], None]) -> Iterator[None]:
     def exit(status: int) -> NoReturn:
         if status == 0 and script_seams.is_intercepted():  # Which a forked child is not.
             call()
+            engines.before_sudden_exit()
         _exit(status)
 
     with overriding(os, _exit=exit):

@@ -4,7 +4,7 @@ import sys
 from typing import NoReturn
 
 from estimator_harness import logs, signals
-from estimator_harness.cluster import engines, environment, supervisor
+from estimator_harness.cluster import engines, supervisor
 from estimator_harness.cluster.channel import LauncherChannel
 from estimator_harness.compat import missing_names, versions
 from estimator_harness.errors import HarnessError, user_traceback
@@ -16,12 +16,12 @@ from estimator_harness.storage.model_dir import ModelDir
 def main() -> None:
     with signals.handled() as stop, stop.deferred():
         channel = LauncherChannel(stop)
-        if environment.job_rank():
+        if channel.rank:
             versions.skip_warning()
 
         def exit(error: BaseException | None) -> NoReturn:
             is_peer_failure = error is not None and engines.is_peer_failure(error)
-            if error is not None and environment.job_rank():
+            if error is not None and channel.rank:
                 logs.write_to_file(user_traceback(error))
             channel.send(outcome=supervisor.outcome_of(error, is_peer_failure=is_peer_failure))
             worker.exit_at_once(0 if error is None else 1)
@@ -36,7 +36,7 @@ def main() -> None:
             request = ScriptRequest.from_json(channel.payload)
             with missing_names.explained():
                 worker.prepare(request)
-                process = worker.process_of(request, engines.join(channel.note_arrival), stop, exit)
+                process = worker.process_of(request, channel.join(), stop, exit)
                 if process.collective.rank:
                     worker.follow(process)
                 worker.lead(process, report, report)

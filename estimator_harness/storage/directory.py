@@ -12,7 +12,7 @@ from typing import IO, Any
 from estimator_harness import scratch
 from estimator_harness.config import recorded, text
 from estimator_harness.config.schema import Config
-from estimator_harness.errors import RunError, UsageError
+from estimator_harness.errors import HarnessError, RunError, UsageError
 from estimator_harness.storage import files, lock, saved_models
 from estimator_harness.storage import record as records
 from estimator_harness.storage.checkpoints import CheckpointStore
@@ -162,11 +162,18 @@ class RunDirectory(OwnedDirectory):
         self.checkpoints.point_at(step, self.model_dir(rank))
 
     def find_record(self) -> RunRecord | None:
-        return records.read_versioned(
-            self._record,
-            records.FORMAT,
-            lambda values: RunRecord(**{**values, "model": ModelRecord(**values["model"])}),
-        )
+        def build(values: dict[str, Any]) -> RunRecord:
+            if "engine" not in values:  # It is from a release that had Horovod alone.
+                with contextlib.suppress(HarnessError):  # Those who need the config report it.
+                    values["engine"] = "horovod" if self.read_config().workers > 1 else None
+            return RunRecord(**{**values, "model": ModelRecord(**values["model"])})
+
+        return records.read_versioned(self._record, records.FORMAT, build)
+
+    def recorded_engine(self) -> str | None:
+        """The engine that a resume should keep."""
+        record = self.find_record()
+        return record.engine if record and self._has_work() else None
 
     def read_record(self) -> RunRecord:
         record = self.find_record()

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from estimator_harness.cluster import jobs
 from estimator_harness.errors import UsageError
 
 # `is_held` takes the lock for an instant, which must not turn a starting run away.
@@ -30,10 +31,7 @@ def hold(path: Path) -> Iterator[None]:
                 break
             time.sleep(_PAUSE_SECS)
         else:
-            raise UsageError(
-                f"{path.parent} is in use by {path.read_text().strip() or 'another process'}. "
-                "Wait for it or stop it, or choose another run directory."
-            )
+            raise in_use(str(path.parent), path.read_text().strip())
         with contextlib.suppress(OSError):  # Only for the message above.
             os.ftruncate(descriptor, 0)
             os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}\n".encode())
@@ -42,6 +40,13 @@ def hold(path: Path) -> Iterator[None]:
         if descriptor in _held_descriptors:
             _held_descriptors.remove(descriptor)
             os.close(descriptor)
+
+
+def in_use(folder: str, holder: str) -> UsageError:
+    return UsageError(
+        f"{folder} is in use by {holder or 'another process'}. Wait for it or stop it, or choose "
+        f"another run directory.{jobs.advice_for_a_taken_directory()}"
+    )
 
 
 @contextlib.contextmanager

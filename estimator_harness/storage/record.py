@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from estimator_harness.errors import HarnessError, Interrupted, RunError, UsageError
+from estimator_harness.logs import logger
 from estimator_harness.storage import files
 
 FORMAT = "estimator-harness run"
@@ -53,6 +54,16 @@ class RunRecord:
     drawn_seed: int | None = None
     # Whether `exec --managed` wrote the run, which is then `harness/` in a script's model_dir.
     is_script: bool = False
+    # What has carried its workers' messages, if it has had several.
+    engine: str | None = None
+
+    def note_engine(self, engine: str | None, workers: int) -> None:
+        """With two workers, there is only one order to add their gradients in."""
+        if engine and self.engine not in (None, engine) and self.has_saved and workers > 2:
+            change = f"the engine has changed from {self.engine} to {engine}, which adds otherwise"
+            logger.warning("This resume may not be exact: %s.", change)
+            self.inexact_resume_causes.append(change)
+        self.engine = engine or self.engine
 
 
 def ending(error: BaseException) -> tuple[str, str | None]:

@@ -46,6 +46,7 @@ class Status:
     # Of a search, whose fields from `step` to `seconds` are its best trial's.
     trials: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     best_trial: int | None = None
+    engine: str | None = None
 
 
 def status_of(path: str | os.PathLike[str]) -> Status:
@@ -118,6 +119,7 @@ def read_status(directory: RunDirectory) -> Status:
         inexact_resume_causes=record.inexact_resume_causes,
         seconds={phase: round(secs, 3) for phase, secs in record.seconds.items()},
         versions=record.versions,
+        engine=record.engine,
     )
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-from estimator_harness.cluster import environment
 from estimator_harness.config import ranges, sources
 from estimator_harness.config.schema import Config
 from estimator_harness.config.sources import differences
@@ -36,8 +35,11 @@ def check_request(request: Request) -> None:
         )
     if config.search.method == "grid":
         ranges.grid_size(found)
-    if environment.job_size() > 1:
-        raise UsageError("A search starts its own workers. Run it without horovodrun or mpirun.")
+    if request.job:
+        raise UsageError(
+            f"A search starts its own workers, but this process is {request.job.describe()}. "
+            "Run it as a single task, and set `workers` or `hosts` for its trials."
+        )
     request.check_can_be_imported("A search's processes")
 
 

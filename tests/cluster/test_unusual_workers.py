@@ -15,8 +15,6 @@ from unusual_models import (
 
 import estimator_harness as eh
 
-pytestmark = pytest.mark.horovod
-
 
 def config_of(options=None, **changes):
     hyperparameters = {"global_batch_size": 12, "validation_records": 24, **(options or {})}

@@ -1,4 +1,4 @@
-"""Many workers give the answer of one, on real Horovod."""
+"""Many workers give the answer of one, on real MPI and Horovod."""
 
 import re
 import signal
@@ -22,8 +22,6 @@ from support import (
 )
 
 import estimator_harness as eh
-
-pytestmark = pytest.mark.horovod
 
 BASE = {"max_steps": 30, "validate_every": 20}
 
@@ -59,15 +57,15 @@ SAME_ANSWER = {
 
 
 @pytest.mark.parametrize(
-    ("pool", "case"),
+    ("size", "case"),
     [
-        *(("two_workers", case) for case in SAME_ANSWER),
-        *(("three_workers", case) for case in ("v1", "canned", "empty_shard")),
+        *((2, case) for case in SAME_ANSWER),
+        *((3, case) for case in ("v1", "canned", "empty_shard")),
     ],
 )
-def test_the_same_answer_as_one_worker(pool, case, request, tmp_path):
+def test_the_same_answer_as_one_worker(size, case, engine, pool_of, tmp_path):
     config = config_of(SAME_ANSWER[case])
-    many = request.getfixturevalue(pool).train(FLEXIBLE, config, tmp_path / "many")
+    many = pool_of(engine, size).train(FLEXIBLE, config, tmp_path / "many")
     assert_same_answer(many.run, eh.train(FLEXIBLE, config, run_dir=tmp_path / "one"))
     assert case != "v1" or many.run.metrics["count"] == 203
     assert ("`loss` picks the best step" in many.said) == (case != "running_max")
@@ -80,10 +78,10 @@ def one_worker(tmp_path_factory):
     return eh.train(FLEXIBLE, config_of(), run_dir=tmp_path_factory.mktemp("one"))
 
 
-@pytest.mark.parametrize("pool", ["two_workers", "three_workers"])
-def test_accumulation_and_compression(pool, one_worker, request, tmp_path):
+@pytest.mark.parametrize("size", [2, 3])
+def test_accumulation_and_compression(size, one_worker, engine, pool_of, tmp_path):
     def train(name, **changes):
-        return request.getfixturevalue(pool).train(FLEXIBLE, config_of(**changes), tmp_path / name)
+        return pool_of(engine, size).train(FLEXIBLE, config_of(**changes), tmp_path / name)
 
     assert_same_answer(train("accumulated", accumulate_steps=2).run, one_worker)
     compressed = train("compressed", gradient_compression=True).run
@@ -145,19 +143,22 @@ def assert_gone(processes):
     wait_until(lambda: all(map(is_gone, processes)), seconds=30)
 
 
-def test_digits_on_two_workers_exports_no_horovod_op(run_dir):
+def test_digits_on_two_workers_exports_no_collective_op(engine, run_dir):
     done = run_process(
         *COMMAND,
         "train",
         "digits",
         "--set=workers=2",
+        f"--set=engine={engine}",
         "--set=max_steps=500",
         f"--run_dir={run_dir}",
     )
     assert done.returncode == 0, done.stderr
     run = eh.load_run(run_dir)
     assert run.metrics["accuracy"] >= 0.95
-    assert b"orovod" not in Path(run.exports["digits"], "saved_model.pb").read_bytes()
+    assert run.engine == engine
+    graph = Path(run.exports["digits"], "saved_model.pb").read_bytes()
+    assert b"orovod" not in graph and b"PyFunc" not in graph
     assert sorted(path.name for path in (run_dir / "logs").iterdir()) == [
         "worker-0.log",
         "worker-1.log",
@@ -165,8 +166,8 @@ def test_digits_on_two_workers_exports_no_horovod_op(run_dir):
     assert done.stderr.count("validation") == 1
 
 
-def test_a_killed_worker_and_a_signal_leave_the_result_alone(tmp_path, monkeypatch):
-    config = config_of({"dropout": 0.3}, max_steps=10**6, checkpoint_every=10)
+def test_a_killed_worker_and_a_signal_leave_the_result_alone(engine, tmp_path, monkeypatch):
+    config = config_of({"dropout": 0.3}, max_steps=10**6, checkpoint_every=10, engine=engine)
     with monkeypatch.context() as patch:
         patch.setenv("FAULT", "die_once:1:15")
         patch.setenv("FAULT_MARKER", str(tmp_path / "died"))
@@ -176,6 +177,7 @@ def test_a_killed_worker_and_a_signal_leave_the_result_alone(tmp_path, monkeypat
             listening = [
                 each
                 for worker in (psutil.Process(process.pid), *workers)
+                if worker.name() != "mpirun"  # Open MPI's own listener can't be confined.
                 for each in worker.net_connections()
                 if each.status == psutil.CONN_LISTEN
             ]
@@ -183,7 +185,9 @@ def test_a_killed_worker_and_a_signal_leave_the_result_alone(tmp_path, monkeypat
             _, said = process.communicate()
     assert process.returncode == 143
     assert "Worker 1 was killed by SIGKILL. Restarting from the last checkpoint (1 of 3)" in said
-    assert {each.laddr.ip for each in listening} == {"127.0.0.1"}
+    assert {each.laddr.ip for each in listening} == (
+        {"127.0.0.1"} if engine == "horovod" else set()
+    )
     assert_gone(workers)
 
     stopped = eh.load_run(tmp_path / "run")
@@ -195,9 +199,8 @@ def test_a_killed_worker_and_a_signal_leave_the_result_alone(tmp_path, monkeypat
 
 
 @pytest.mark.any_stack
-def test_a_stop_on_one_worker_stops_all(run_dir, monkeypatch):
-    monkeypatch.setenv("FAULT", "stop:1:7")
-    run = eh.train(FLEXIBLE, config_of(workers=2), run_dir=run_dir)
+def test_a_stop_on_one_worker_stops_all(two_workers, run_dir):
+    run = two_workers.train(FLEXIBLE, config_of(), run_dir, FAULT="stop:1:7").run
     assert (run.state, run.checkpoints, weights(run)["global_step"]) == ("completed", [7], 7)
 
 
@@ -217,24 +220,24 @@ def test_a_stop_on_one_worker_stops_all(run_dir, monkeypatch):
         ("drift:1:7", {}, "drifted apart: at step 10, 'hidden'"),
     ],
 )
-def test_a_fault_ends_the_job_with_its_cause(fault, changes, message, run_dir, monkeypatch):
+def test_a_fault_ends_the_job_with_its_cause(fault, changes, message, engine, run_dir, monkeypatch):
     monkeypatch.setenv("FAULT" if ":" in fault else "STUCK_INPUT", fault)
-    config = config_of(checkpoint_every=5, metric="auc", **changes)
+    config = config_of(checkpoint_every=5, metric="auc", engine=engine, **changes)
     with background(*train_command(run_dir, config)) as process:
         workers = workers_of(process, run_dir)
         _, said = process.communicate(timeout=60)
     assert process.returncode == 1
     assert re.search(message, said, re.MULTILINE), said
-    assert "Horovod" not in said
+    assert "Horovod" not in said and "mpirun" not in said
     assert_gone(workers)
     saved = [5, 7] if fault.startswith("raise") else [5]
     assert (eh.load_run(run_dir).state, saved_steps(run_dir)) == ("failed", saved)
 
 
 @pytest.mark.any_stack
-def test_workers_end_when_the_launcher_is_killed(run_dir):
+def test_workers_end_when_the_launcher_is_killed(engine, run_dir):
     with background(
-        *train_command(run_dir, config_of(max_steps=10**6, checkpoint_every=5))
+        *train_command(run_dir, config_of(max_steps=10**6, checkpoint_every=5, engine=engine))
     ) as process:
         workers = workers_of(process, run_dir)
         process.kill()
@@ -243,6 +246,7 @@ def test_workers_end_when_the_launcher_is_killed(run_dir):
 
 
 @pytest.mark.any_stack
+@pytest.mark.mpi
 def test_a_binarys_flags_reach_every_worker(tmp_path):
     done = run_process(
         sys.executable,

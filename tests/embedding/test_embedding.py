@@ -1,3 +1,4 @@
+import functools
 import shutil
 from pathlib import Path
 
@@ -249,48 +250,62 @@ def test_the_scope_puts_everything_back():
     assert [dict(vars(family)) for family in families] == before
 
 
-@pytest.mark.horovod
-@pytest.mark.parametrize("workers", [2, pytest.param(3, marks=pytest.mark.any_stack)])
-def test_many_workers_match_one(workers, request, tmp_path):
-    pool = request.getfixturevalue({2: "two_workers", 3: "three_workers"}[workers])
-    half = {"precision": "float16", "loss_scale": 1024}
-    # What the workers run, and what one worker runs to compare.
-    cases = {
-        "sharded": ({}, {"kind": "plain"}, {}),
-        "uneven": ({"optimizer": "sgd", "validation_records": 13}, {"kind": "plain"}, {}),
-        "words": ({"kind": "words", "optimizer": "lazy", "validation_records": 1}, {}, {}),
-    }
-    if workers == 2:
-        cases |= {
-            "dynamic": ({"kind": "dynamic", "optimizer": "ftrl"}, {"kind": "plain"}, {}),
-            "scope": ({"scope": True}, {"kind": "plain", "scope": False}, {"accumulate_steps": 2}),
-            "overflow": ({"overflow": True}, {"kind": "plain"}, half),
-            "scoped_half": ({"scope": True}, {"kind": "plain", "scope": False}, half),
-            "columns": ({"kind": "columns"}, {}, {}),
-            "keras": ({"kind": "keras"}, {}, {}),
-        }
-    eh.train(TABLES, config_of(max_steps=7), run_dir=tmp_path / "grown")
-    jobs = [(name, config_of(options, **more)) for name, (options, _, more) in cases.items()]
-    jobs += [("grown", config_of()), ("resumed", config_of(max_steps=7)), ("resumed", config_of())]
-    jobs += [
-        ("shrunk", config_of(cases["words"][0], max_steps=7)),
-        ("clipped", config_of({"clip": True})),
-    ]
-    said = pool.train_all(TABLES, jobs, tmp_path)
+HALF = {"precision": "float16", "loss_scale": 1024}
+# What the workers run, what one worker changes in that to compare, and the config of both.
+ON_WORKERS = {
+    "sharded": ({}, {"kind": "plain"}, {}),
+    "words": ({"kind": "words", "optimizer": "lazy", "validation_records": 1}, {}, {}),
+    "uneven": ({"optimizer": "sgd", "validation_records": 13}, {"kind": "plain"}, {}),
+    "dynamic": ({"kind": "dynamic", "optimizer": "ftrl"}, {"kind": "plain"}, {}),
+    "scope": ({"scope": True}, {"kind": "plain", "scope": False}, {"accumulate_steps": 2}),
+    "overflow": ({"overflow": True}, {"kind": "plain"}, HALF),
+    "scoped_half": ({"scope": True}, {"kind": "plain", "scope": False}, HALF),
+    "columns": ({"kind": "columns"}, {}, {}),
+    "keras": ({"kind": "keras"}, {}, {}),
+}
 
-    for name, (options, changes, more) in cases.items():
-        one = eh.train(
-            TABLES, config_of({**options, **changes}, **more), run_dir=tmp_path / f"one-{name}"
-        )
-        assert_alike(eh.load_run(tmp_path / name), one)
-    assert_alike(eh.load_run(tmp_path / "resumed"), eh.load_run(tmp_path / "sharded"), 0)
-    assert_alike(eh.load_run(tmp_path / "grown"), eh.load_run(tmp_path / "one-sharded"))
-    shrunk = eh.train(TABLES, config_of(cases["words"][0]), run_dir=tmp_path / "shrunk")
-    assert_alike(shrunk, eh.load_run(tmp_path / "one-words"))
-    assert "clipped: UsageError: Clipping would see one worker's share" in said
-    assert "all-to-alls: 9" not in said
+
+@pytest.fixture(scope="module")
+def on_one_worker(tmp_path_factory):
+    @functools.cache
+    def run(case):
+        options, changes, more = ON_WORKERS[case]
+        config = config_of({**options, **changes}, **more)
+        return eh.train(TABLES, config, run_dir=tmp_path_factory.mktemp(case))
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("size", "case"), [*((2, case) for case in ON_WORKERS), (3, "words"), (3, "uneven")]
+)
+def test_many_workers_match_one(size, case, engine, pool_of, on_one_worker, run_dir):
+    options, _, more = ON_WORKERS[case]
+    outcome = pool_of(engine, size).train(TABLES, config_of(options, **more), run_dir)
+    assert_alike(outcome.run, on_one_worker(case))
     # Keys, vectors and gradients: three rounds for three lookups.
-    assert "all-to-alls: 3\n" in said
+    assert case != "sharded" or "all-to-alls: 3\n" in outcome.said
+
+
+def test_shards_resume_exactly(two_workers, tmp_path):
+    two_workers.train(TABLES, config_of(max_steps=7), tmp_path / "resumed")
+    runs = [two_workers.train(TABLES, config_of(), tmp_path / n).run for n in ("resumed", "calm")]
+    assert_alike(*runs, 0)
+
+
+def test_shards_resume_on_another_number_of_workers(two_workers, on_one_worker, tmp_path):
+    eh.train(TABLES, config_of(max_steps=7), run_dir=tmp_path / "grown")
+    grown = two_workers.train(TABLES, config_of(), tmp_path / "grown").run
+    assert_alike(grown, on_one_worker("sharded"))
+    words = ON_WORKERS["words"][0]
+    two_workers.train(TABLES, config_of(words, max_steps=7), tmp_path / "shrunk")
+    shrunk = eh.train(TABLES, config_of(words), run_dir=tmp_path / "shrunk")
+    assert_alike(shrunk, on_one_worker("words"))
+
+
+def test_clipping_a_shard_is_refused(two_workers, run_dir):
+    errors = two_workers.train(TABLES, config_of({"clip": True}), run_dir).errors
+    assert errors[0].startswith("UsageError: Clipping would see one worker's share")
 
 
 def test_a_keras_table_matches_the_embedding_layer(tmp_path):

@@ -7,7 +7,6 @@ import unwrapped_models
 
 import estimator_harness as eh
 
-pytestmark = pytest.mark.horovod
 WHOLE_BATCHES = "Every worker computes each whole batch"
 KINDS = [*unwrapped_models.LOSSES, "canned", "canned_v1", "keras"]
 

@@ -64,7 +64,6 @@ def test_a_search_draws_once(run_dir):
     assert [seed_of(run_dir / each) for each in (".", "trials/0", "trials/1")] == [drawn] * 3
 
 
-@pytest.mark.horovod
 def test_the_ranks_of_a_joined_job_share_the_draw(two_workers, tmp_path):
     config = {"seed": None, "hyperparameters": {"x": 1}, "threads": 1}
     jobs = [("drawn", {**config, "max_steps": steps}) for steps in (1, 2)]

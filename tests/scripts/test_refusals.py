@@ -37,11 +37,12 @@ def test_a_distribution_strategy(refusal):
     assert "has a distribution strategy" in said and "--set=workers=N" in said
 
 
-def test_a_cluster(refusal, monkeypatch):
+def test_a_cluster_that_the_script_sets_up_itself(refusal, monkeypatch):
     cluster = {"chief": ["127.0.0.1:1"], "worker": ["127.0.0.1:2"]}
-    task = {"type": "chief", "index": 0}
-    monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": cluster, "task": task}))
-    assert "TF_CONFIG makes this process one of 2 tasks" in refusal(PLAIN, "--managed")
+    value = json.dumps({"cluster": cluster, "task": {"type": "chief", "index": 0}})
+    monkeypatch.setenv("TF_CONFIG", "{}")
+    build = f"import os; os.environ['TF_CONFIG'] = {value!r}; {PLAIN}"
+    assert "one of 2 tasks, by a TF_CONFIG of its own" in refusal(build, "--managed")
 
 
 def test_a_real_tpu(refusal):

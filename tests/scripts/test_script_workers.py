@@ -3,24 +3,24 @@
 import os
 import signal
 
-import psutil
 import pytest
 import script_runs
 import support
 
 import estimator_harness as eh
 
-pytestmark = pytest.mark.horovod
 EXEC = [*support.COMMAND, "exec", "--managed", "--set=workers=2"]
 # On many workers, an error in `train` ends the job.
 FLOWS = [each for each in script_runs.ALL if each != "catches_an_error"]
 
 
 @pytest.fixture(scope="module")
-def job(tmp_path_factory):
+def job(engine, tmp_path_factory):
     out = tmp_path_factory.mktemp("workers")
     variables = {**os.environ, "OUT": str(out)}
-    return out, support.run_process(*EXEC, script_runs.FLOWS, "every_flow", *FLOWS, env=variables)
+    return out, support.run_process(
+        *EXEC, f"--set=engine={engine}", script_runs.FLOWS, "every_flow", *FLOWS, env=variables
+    )
 
 
 @pytest.mark.parametrize("flow", FLOWS)
@@ -44,17 +44,24 @@ def test_the_scripts_own_effects_happen_once(job):
     assert not list(out.glob("*/harness/calls"))
 
 
-def test_a_killed_worker_and_a_signal_change_nothing(tmp_path):
+def test_a_killed_worker_and_a_signal_change_nothing(engine, tmp_path):
     def start(name):
         variables = {**os.environ, "OUT": str(tmp_path / name)}
-        return support.background(*EXEC, script_runs.FLOWS, "slow_epochs", "random", env=variables)
+        return support.background(
+            *EXEC,
+            f"--set=engine={engine}",
+            script_runs.FLOWS,
+            "slow_epochs",
+            "random",
+            env=variables,
+        )
 
     def has_saved(step):
         return lambda: max(support.saved_steps(tmp_path / "disturbed"), default=0) >= step
 
     with start("disturbed") as process:
         support.wait_until(has_saved(12), process)
-        psutil.Process(process.pid).children()[1].kill()
+        support.launched_workers(process)[1].kill()
         support.wait_until(has_saved(24), process)
         process.terminate()
         assert process.wait(120) == 128 + signal.SIGTERM

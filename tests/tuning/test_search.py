@@ -177,14 +177,15 @@ def test_a_model_that_runs_ops_as_it_is_imported(tmp_path, run_dir, capsys):
     assert "tensorflow anew" not in said
 
 
-@pytest.mark.horovod
 @pytest.mark.any_stack
-def test_trials_of_two_workers_are_pruned_together(run_dir):
+def test_trials_of_two_workers_are_pruned_together(engine, run_dir):
     search = eh.search(
-        BOWL, {**ASHA, "workers": 2, "search": {"max_trials": 2}, "seed": 3}, run_dir=run_dir
+        BOWL,
+        {**ASHA, "workers": 2, "engine": engine, "search": {"max_trials": 2}, "seed": 3},
+        run_dir=run_dir,
     )
     assert [trial["state"] for trial in search.trials] == ["completed", "pruned"]
-    assert search.metrics["workers"] == 2
+    assert (search.metrics["workers"], search.engine) == (2, engine)
 
 
 def test_the_summary_and_the_best_config_leave_nothing_out(run_dir, capsys):

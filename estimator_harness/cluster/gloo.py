@@ -1,0 +1,76 @@
+"""The server through which Horovod's workers find each other, and the variables that name it."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import socket
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from estimator_harness.cluster import environment, placement, roll_call
+from estimator_harness.cluster.jobs import Job
+from estimator_harness.cluster.placement import Place
+
+_ADDRESS = "HOROVOD_GLOO_RENDEZVOUS_ADDR"
+_TIMEOUT = "HOROVOD_GLOO_TIMEOUT_SECONDS"
+
+# Horovod stays started for the life of the process, and reconnects through the same server.
+_of_joined_job: dict[str, str] = {}
+_server = contextlib.ExitStack()
+
+
+@contextlib.contextmanager
+def serving(
+    places: Sequence[Place], address: str, timeout_secs: float
+) -> Iterator[list[dict[str, str]]]:
+    """Yields each worker's environment variables."""
+    from horovod.runner.http import http_server
+
+    handler = http_server.RendezvousHandler
+    with http_server.RendezvousHTTPServer((address, 0), handler, 0) as server:
+        server.daemon_threads = True
+        server.handle_error = lambda *_: None  # A worker that dies in mid-request.
+        server.init(places)
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        shared = {
+            "HOROVOD_CONTROLLER": "gloo",
+            "HOROVOD_CPU_OPERATIONS": "gloo",
+            _ADDRESS: address,
+            "HOROVOD_GLOO_RENDEZVOUS_PORT": str(server.server_address[1]),
+            _TIMEOUT: str(min(math.ceil(timeout_secs), 2**20)),
+        }
+        try:
+            yield [shared | _own_variables(each) for each in places]
+        finally:
+            server.shutdown()
+
+
+def _own_variables(place: Place) -> dict[str, str]:
+    fields = dataclasses.asdict(place)
+    return {f"HOROVOD_{name.upper()}": str(value) for name, value in fields.items()}
+
+
+def interface_variable(variables: Mapping[str, str]) -> dict[str, str]:
+    """Has Gloo listen on the interface that leads to the server, unless the user has chosen."""
+    name = "HOROVOD_GLOO_IFACE"
+    return {name: os.environ.get(name) or placement.interface_towards(variables[_ADDRESS])}
+
+
+def variables_for(job: Job, timeout_secs: float) -> dict[str, str]:
+    """For a task of a launcher that knows nothing of Horovod. Rank 0 runs the server."""
+
+    def reply(reports: list[Any], address: str) -> Any:
+        places = placement.places([host for host, _ in reports])
+        variables = _server.enter_context(serving(places, address, timeout_secs))
+        return {"reports": reports, "variables": variables}
+
+    if not _of_joined_job:
+        own_host = socket.gethostname()
+        answer = roll_call.meet(job, [own_host, environment.own_cores()], reply, timeout_secs)
+        local_cores = (cores for host, cores in answer["reports"] if host == own_host)
+        environment.share_cores(environment.rivals(local_cores))
+        _of_joined_job.update(answer["variables"][job.rank])
+        _of_joined_job.update(interface_variable(_of_joined_job))
+    return _of_joined_job

@@ -1,0 +1,214 @@
+"""The job of several tasks that another launcher has started this process in, if there is one."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from estimator_harness.cluster import environment
+from estimator_harness.cluster.placement import LOOPBACK
+from estimator_harness.errors import UsageError
+
+HOROVODRUN, MPIRUN, SRUN, TF_CONFIG = "horovodrun", "mpirun", "srun", "TF_CONFIG"
+
+_RANKED_TYPES = ("chief", "master", "worker")
+# Below the ports that Linux gives to outgoing connections.
+_PORTS = range(20_000, 30_000)
+_FIXES = {
+    "ps": "The workers keep the variables themselves, and need no parameter server",
+    "evaluator": "The workers validate as they train",
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Job:
+    launcher: str
+    rank: int
+    size: int
+    # Whether the tasks train together even without `workers: auto`.
+    is_always_joined: bool = False
+    # Whether the launcher has given the tasks what MPI needs to start.
+    has_mpi: bool = False
+    # Where rank 0 can wait for the others, and what tells them from another job's tasks.
+    chief: tuple[str, int] | None = None
+    name: str = ""
+    # The types of the cluster's tasks that become no rank.
+    unused_types: tuple[str, ...] = ()
+
+    def describe(self) -> str:
+        source = "the cluster in TF_CONFIG" if self.launcher == TF_CONFIG else self.launcher
+        return f"one of the {self.size} tasks of {source}"
+
+
+def find() -> Job | None:
+    """The innermost launcher's job: mpirun, for one, may itself run in a Slurm step."""
+    for read in (_horovodrun, _open_mpi, _other_mpi, _tf_config, _srun):
+        if (job := read(os.environ)) and (job.size > 1 or job.unused_types):
+            return job
+    return None
+
+
+def resolve(values: Mapping[str, Any]) -> tuple[dict[str, Any], Job | None, list[str]]:
+    """Takes a config's values. Returns them with a number of workers, a job to join, and notes."""
+    values, job = dict(values), find()
+    notes: list[str] = []
+    if is_auto := str(values.get("workers")).strip().lower() == "auto":
+        del values["workers"]
+        notes += _about_auto(job)
+    if job is None or job.size == 1:
+        return values, None, notes
+    if not (is_auto or job.is_always_joined):
+        alone = f"This process is {job.describe()}, but it works apart from the others."
+        return values, None, [f"{alone} To train one model on all of them, set workers=auto."]
+    if values.get("workers", 1) not in (1, job.size):
+        raise UsageError(
+            f"Config key 'workers' is {values['workers']}, but this job was started with "
+            f"{job.size}. Under horovodrun and mpirun, leave the key out or set it to auto."
+        )
+    values.pop("hosts", None)
+    return {**values, "workers": job.size}, job, notes
+
+
+def _about_auto(job: Job | None) -> Iterator[str]:
+    if job and job.unused_types:
+        yield (
+            f"TF_CONFIG lists tasks of type {' and '.join(job.unused_types)}, which take no part "
+            "and exit with an error. Remove them from the job."
+        )
+    tasks = os.environ.get("SLURM_NTASKS", "1")
+    if job is None and tasks != "1" and "SLURM_STEP_NUM_TASKS" not in os.environ:
+        yield (
+            f"This Slurm job has {tasks} tasks, but its batch script has started only this "
+            "process. To train on all of them, put `srun` before the command."
+        )
+
+
+def advice_for_a_taken_directory() -> str:
+    job = find()
+    if job is None or job.size == 1 or job.is_always_joined:
+        return ""
+    return f" This process is {job.describe()}: to train one model on all, set workers=auto."
+
+
+def without_cluster() -> contextlib.AbstractContextManager[None]:
+    """Keeps Estimator from reading the cluster in TF_CONFIG, and starting servers of its own."""
+    values = _parsed_tf_config(os.environ)
+    rest = {key: value for key, value in values.items() if key not in ("cluster", "task")}
+    return environment.using({TF_CONFIG: json.dumps(rest)} if values.get("cluster") else {})
+
+
+def _horovodrun(variables: Mapping[str, str]) -> Job | None:
+    if "HOROVOD_SIZE" not in variables:
+        return None
+    rank, size = int(variables.get("HOROVOD_RANK", 0)), int(variables["HOROVOD_SIZE"])
+    return Job(launcher=HOROVODRUN, rank=rank, size=size, is_always_joined=True)
+
+
+def _open_mpi(variables: Mapping[str, str]) -> Job | None:
+    if (size := variables.get("OMPI_COMM_WORLD_SIZE")) is None:
+        return None
+    name = variables.get("PMIX_NAMESPACE", "")
+    is_on_one_host = variables.get("OMPI_COMM_WORLD_LOCAL_SIZE") == size
+    return Job(
+        launcher=MPIRUN,
+        rank=int(variables.get("OMPI_COMM_WORLD_RANK", 0)),
+        size=int(size),
+        is_always_joined=True,
+        has_mpi=True,
+        chief=(LOOPBACK, _port_of(name)) if is_on_one_host else None,
+        name=name,
+    )
+
+
+def _other_mpi(variables: Mapping[str, str]) -> Job | None:
+    """MPICH, Intel MPI and `srun --mpi=pmi2`."""
+    if "PMI_SIZE" not in variables:
+        return None
+    rank, size = int(variables.get("PMI_RANK", 0)), int(variables["PMI_SIZE"])
+    return Job(launcher=MPIRUN, rank=rank, size=size, is_always_joined=True, has_mpi=True)
+
+
+def _srun(variables: Mapping[str, str]) -> Job | None:
+    """A batch script has SLURM_NTASKS and SLURM_PROCID too, although it runs only once."""
+    if not variables.keys() >= {"SLURM_STEP_NUM_TASKS", "SLURM_PROCID"}:
+        return None
+    name = f"{variables.get('SLURM_JOB_ID')}.{variables.get('SLURM_STEP_ID')}"
+    nodes = variables.get("SLURM_STEP_NODELIST", "")
+    is_on_one_host = variables.get("SLURM_STEP_NUM_NODES", "1") == "1"
+    reserved = re.match(r"\d+", variables.get("SLURM_STEP_RESV_PORTS", ""))
+    port = int(reserved[0]) if reserved else _port_of(name)
+    return Job(
+        launcher=SRUN,
+        rank=int(variables["SLURM_PROCID"]),
+        size=int(variables["SLURM_STEP_NUM_TASKS"]),
+        has_mpi="PMIX_RANK" in variables,
+        chief=(LOOPBACK if is_on_one_host else _first_node(nodes), port),
+        name=name,
+    )
+
+
+def _first_node(nodes: str) -> str:
+    """Of a list such as `gpu[07-09,12],cpu3`."""
+    return re.sub(r"\[(\d+)[^]]*\]", r"\1", nodes).partition(",")[0]
+
+
+def _port_of(name: str) -> int:
+    return _PORTS[zlib.crc32(name.encode()) % len(_PORTS)]
+
+
+def _parsed_tf_config(variables: Mapping[str, str]) -> dict[str, Any]:
+    try:
+        values = json.loads(variables.get(TF_CONFIG, "").strip() or "{}")
+    except ValueError as error:
+        raise _bad_tf_config(f"is not JSON ({error})") from None
+    if not isinstance(values, dict):
+        raise _bad_tf_config("is not a JSON object")
+    return values
+
+
+def _tf_config(variables: Mapping[str, str]) -> Job | None:
+    values = _parsed_tf_config(variables)
+    if not (cluster := values.get("cluster")):
+        return None
+    task = values.get("task")
+    if not isinstance(cluster, dict) or not isinstance(task, dict) or "type" not in task:
+        raise _bad_tf_config("needs a `cluster` of addresses by type, and a `task` with its `type`")
+    kind, index = str(task["type"]), str(task.get("index", 0))
+    if kind not in _RANKED_TYPES:
+        fix = _FIXES.get(kind, f"The types that train are {', '.join(_RANKED_TYPES)}")
+        raise UsageError(
+            f"TF_CONFIG makes this process a task of type '{kind}', which has nothing to do "
+            f"here. {fix}, so remove such tasks from the job, and set workers=auto on the others."
+        )
+    addresses = {
+        (each, str(number)): address
+        for each in _RANKED_TYPES
+        for number, address in _numbered(cluster.get(each) or [], each)
+    }
+    if (kind, index) not in addresses:
+        raise _bad_tf_config(f"makes this process {kind} {index}, which its cluster does not list")
+    host, _, port = str(next(iter(addresses.values()))).rpartition(":")
+    return Job(
+        launcher=TF_CONFIG,
+        rank=list(addresses).index((kind, index)),
+        size=len(addresses),
+        chief=(host, int(port)) if host and port.isdecimal() and int(port) < 2**16 else None,
+        name=f"{zlib.crc32(repr(addresses).encode()):x}",
+        unused_types=tuple(each for each in cluster if cluster[each] and each not in _RANKED_TYPES),
+    )
+
+
+def _numbered(tasks: Any, kind: str) -> list[tuple[Any, Any]]:
+    if isinstance(tasks, dict):  # TensorFlow also takes addresses by their index.
+        return list(tasks.items())
+    if not isinstance(tasks, list):
+        raise _bad_tf_config(f"has no list of addresses for '{kind}'")
+    return list(enumerate(tasks))
+
+
+def _bad_tf_config(cause: str) -> UsageError:
+    return UsageError(f"The environment variable TF_CONFIG {cause}. Correct it, or unset it.")

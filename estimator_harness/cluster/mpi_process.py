@@ -1,0 +1,68 @@
+"""Starts MPI in this process, and ends it so that no rank is left waiting."""
+
+import atexit
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from estimator_harness import scratch
+from estimator_harness.cluster.mpi_transport import Transport
+from estimator_harness.errors import UsageError
+
+INSTALL = "pip install 'estimator-harness[mpi]'"
+INSTALL_LIBRARY = "apt install openmpi-bin"
+
+# That of the latest run under another launcher, which wants to see MPI ended.
+_to_end: Transport | None = None
+_is_ours = False
+
+
+def connect(timeout_secs: float, on_arrival: Callable[[], None], *, must_end: bool) -> Transport:
+    global _to_end
+    transport = Transport(_started(), timeout_secs, on_arrival)
+    if must_end:
+        _to_end = transport
+    return transport
+
+
+@functools.cache
+def _started() -> Any:
+    global _is_ours
+    import mpi4py
+
+    _is_ours = "mpi4py.MPI" not in sys.modules
+    if _is_ours:
+        mpi4py.rc.finalize = False  # At exit it would wait for ever for a rank that has died.
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        cause = str(error).splitlines()[0]
+        raise UsageError(f"mpi4py does not load ({cause}). Try: {INSTALL_LIBRARY}") from None
+    atexit.register(end)
+    os.register_at_fork(after_in_child=_forget)
+    return MPI
+
+
+def end() -> None:
+    """Waits for the other ranks to end too, and ends the job if one doesn't answer."""
+    transport = _to_end
+    _forget()
+    if transport is None or _started().Is_finalized():
+        return
+    transport.leave()
+    if not transport.have_all_left():
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        scratch.remove()
+        _started().COMM_WORLD.Abort(1)
+    elif _is_ours:
+        _started().Finalize()
+
+
+def _forget() -> None:
+    global _to_end
+    _to_end = None

@@ -1,0 +1,10 @@
+"""The names by which the harness knows its own ops. Loads without TensorFlow."""
+
+import re
+
+_COLLECTIVE = re.compile(r"(^|/)harness_(allreduce|allgather|broadcast|alltoall)_\d+$")
+
+
+def is_collective_op(name: str) -> bool:
+    """Whether an op's name is that of one which waits for the other workers."""
+    return bool(_COLLECTIVE.search(name))
