@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PYTEST := $(BIN)/pytest -q -n 2 --dist loadgroup
 
-.PHONY: quickstart test test-fast test-core test-slow lint horovod soak two-hosts bazel-test test-matrix bench bench-search bench-tables baselines
+.PHONY: quickstart test test-fast test-core test-slow test-clusters lint horovod soak two-hosts bazel-test test-matrix bench bench-search bench-tables baselines
 
 quickstart: $(READY)
 	$(BIN)/estimator-harness train digits
@@ -15,7 +15,7 @@ quickstart: $(READY)
 test: $(READY)
 	@$(MAKE) --no-print-directory horovod || { [ -z "$$CI" ] && \
 		echo "Horovod could not be built, so the tests of many workers are skipped."; }
-	$(PYTEST) -m 'not slow' $(TESTS)
+	$(PYTEST) -m 'not slow and not real_cluster' $(TESTS)
 
 test-fast: $(READY)
 	$(PYTEST) tests/loop tests/config tests/test_layout.py
@@ -42,8 +42,12 @@ horovod: $(VENV)/.horovod
 soak: $(READY)
 	$(BIN)/python tests/soak.py
 
-two-hosts: horovod
-	tests/two_hosts.sh $(abspath $(BIN))
+# Needs root, and: apt install iproute2 munge openssh-server slurm-wlm
+test-clusters: horovod
+	$(BIN)/pytest -q -m real_cluster $(TESTS)
+
+two-hosts:
+	$(MAKE) test-clusters TESTS='-k sshd'
 
 bazel-test: horovod
 	PATH="$(abspath $(BIN)):$$PATH" "$$(bazel/find)" test --config=offline $(or $(TARGETS),//...)

@@ -43,8 +43,12 @@ class WorkerLost(RunError):
     """A collective call has failed because another worker has left it."""
 
 
-class DiskFull(RunError):
+class StorageError(RunError):
     """No fault of the model's, so it stops a whole search and not one trial."""
+
+
+class DiskFull(StorageError):
+    pass
 
 
 class Interrupted(BaseException):

@@ -1,6 +1,8 @@
 import contextlib
 import gc
 import os
+import types
+import uuid
 
 import hypothesis
 import pytest
@@ -76,3 +78,28 @@ def two_workers(pool_of, engine):
 @pytest.fixture
 def run_dir(tmp_path):
     return tmp_path / "run"
+
+
+@pytest.fixture(scope="session")
+def s3_port(tmp_path_factory):
+    import s3_server
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in s3_server.variables("http://127.0.0.1:1").items():
+            patch.setenv(name, value)
+        with s3_server.running(tmp_path_factory.mktemp("s3")) as port:
+            yield port
+
+
+@pytest.fixture
+def bucket(s3_port, monkeypatch):
+    """A new bucket, which the environment's variables lead to."""
+    import s3_server
+
+    with s3_server.Line(s3_port) as line:
+        variables = s3_server.variables(line.endpoint)
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        name, fs = f"bucket-{uuid.uuid4().hex}", s3_server.client(s3_port)
+        fs.mkdir(name)
+        yield types.SimpleNamespace(url=f"s3://{name}", fs=fs, line=line, variables=variables)

@@ -82,9 +82,16 @@ FILE_CALL = re.compile(
 # These handle the user's files, or the process's own.
 OTHER_FILES = (
     *("cli/", "compat/", "config/", "loading/", "logs.py", "scratch.py", "signals.py"),
-    *("cluster/channel.py", "cluster/pipe.py", "cluster/horovod_build.py", "tuning/slot_main.py"),
+    *(
+        "cluster/channel.py",
+        "cluster/mpi_seat.py",
+        "cluster/pipe.py",
+        "cluster/horovod_build.py",
+        "tuning/slot_main.py",
+    ),
     *(
         "scripts/script.py",
+        "scripts/bucket_paths.py",
         "scripts/write_guard.py",
         "commands/init.py",
         "commands/predict.py",

@@ -32,7 +32,7 @@ LAUNCHERS = {
 
 @dataclasses.dataclass
 class Outcome:
-    run_dir: Path
+    run_dir: Path | str
     # By rank: the text of what `eh.train` has raised, or None.
     errors: list
     # What the workers have shown and printed.
@@ -64,7 +64,7 @@ class WorkerPool(contextlib.AbstractContextManager):
         wait_until(lambda: all(map(Path.exists, answers)) or self._process.poll() is not None)
         assert self._process.poll() is None, (self._folder / "log").read_text()[-3000:]
         errors, said = zip(*(json.loads(each.read_text()) for each in answers), strict=True)
-        return Outcome(Path(run_dir), list(errors), "".join(said))
+        return Outcome(run_dir, list(errors), "".join(said))
 
     def train_all(self, model, configs, folder):
         """Trains each `(name, config)` in `folder / name`. Returns what was shown and raised."""

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import os
 import zlib
 from pathlib import Path
 from typing import Any, NoReturn
@@ -100,7 +101,7 @@ class DeterminedCalls:
 
     def get_trial_id(self) -> int:
         """A number that follows from the run's path: good for a scratch folder's name."""
-        return zlib.crc32(bytes(self._setup.run_path)) >> 1
+        return zlib.crc32(os.fsencode(self._setup.run_location or self._setup.run_path)) >> 1
 
     def get_experiment_id(self) -> int:
         return self.get_trial_id()

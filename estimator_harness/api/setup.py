@@ -31,6 +31,8 @@ class TrialSetup:
     config: Config
     collective: Collective
     run_path: Path
+    # Its URL, if `run_path` is the working copy of a run in a bucket.
+    run_location: str | None = None
     # The step that this process starts from.
     first_step: int
     # The checkpoints that the model has opened while it was built, now or at an earlier start.

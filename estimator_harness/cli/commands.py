@@ -27,6 +27,7 @@ from estimator_harness.loading.model_source import Model
 from estimator_harness.runs import launch
 from estimator_harness.runs.request import Request
 from estimator_harness.storage import metrics
+from estimator_harness.storage.bucket.mirror import local_path, location
 from estimator_harness.storage.search import SearchDirectory
 from estimator_harness.storage.status import status_of, trial_run_in
 
@@ -100,7 +101,7 @@ def report(run_dir: str, /, *, output: str | None = None) -> None:
     """Write one HTML page about a run or a search. The default is RUN_DIR/report.html."""
     from estimator_harness.report import pages  # Matplotlib takes a moment.
 
-    print(pages.write(run_dir, Path(output).expanduser() if output else None))
+    print(location(pages.write(run_dir, local_path(output) if output else None)))
 
 
 def evaluate(
@@ -116,9 +117,9 @@ def export(
     run_dir: str, /, *, output: str, checkpoint: str = "latest", model: Model | None = None
 ) -> None:
     """Write SavedModels of one of a run's checkpoints, to OUTPUT/NAME/VERSION."""
-    folders = export_job.export(trial_run_in(run_dir), model, checkpoint, Path(output).expanduser())
+    folders = export_job.export(trial_run_in(run_dir), model, checkpoint, local_path(output))
     for name, folder in folders.items():
-        print(f"{name}: {folder}")
+        print(f"{name}: {location(folder)}")
 
 
 def predict(
@@ -134,12 +135,12 @@ def predict(
 
     The predictions go to stdout, or to --output, whose ending (.csv, .tsv, .jsonl) sets the format.
     """
-    target = Path(output).expanduser() if output else None
+    target = local_path(output) if output else None
     count = predict_job.predict(
-        trial_run_in(run_dir), Path(input).expanduser(), target, export=export, signature=signature
+        trial_run_in(run_dir), local_path(input), target, export=export, signature=signature
     )
     if target:
-        print(f"Wrote {count:,} rows to {target}.", file=sys.stderr)
+        print(f"Wrote {count:,} rows to {location(target)}.", file=sys.stderr)
 
 
 def list_() -> None:

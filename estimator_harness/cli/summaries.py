@@ -8,6 +8,7 @@ from estimator_harness.commands.doctor import Diagnosis
 from estimator_harness.loading.plugins import Plugin
 from estimator_harness.loop import state
 from estimator_harness.storage import metrics
+from estimator_harness.storage.bucket.mirror import location
 from estimator_harness.storage.search import REJECTED, SearchDirectory, cause_in_short, describe
 from estimator_harness.storage.status import Status, trial_statuses
 
@@ -59,7 +60,7 @@ def search(found: Status, directory: SearchDirectory) -> str:
         rows.append(("best", best))
         rows.append(("metrics", f"step {found.best_step}: {metrics.describe(found.best_metrics)}"))
         with_flags = ", for `train` with the same flags" if record.flag_line else ""
-        rows.append(("config", f"{directory.best_config}{with_flags}"))
+        rows.append(("config", f"{location(directory.best_config)}{with_flags}"))
     rows += [("time", f"{record.seconds:.1f} s"), ("search", found.run_dir)]
     ranked = trial_statuses(directory, record, config, is_running=found.state == "running")
     ranking = [("trial", "state", "step", config.metric, "hyperparameters")]

@@ -1,6 +1,5 @@
 """Runs a job of workers to its end, and starts it again when a worker is killed."""
 
-from pathlib import Path
 from typing import Any
 
 from estimator_harness.cluster import launcher, supervisor
@@ -18,7 +17,7 @@ def run_job(
     engine: str,
     stop: StopSignal,
     *,
-    logs: Path,
+    logs: str,
     ask_search: AskSearch | None = None,
     shares_stdout: bool = False,
 ) -> dict[str, Any]:

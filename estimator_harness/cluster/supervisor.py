@@ -2,17 +2,16 @@
 
 import signal
 import time
-from pathlib import Path
 from typing import Any
 
 from estimator_harness.cluster.pipe import AskSearch
 from estimator_harness.cluster.process import WorkerProcess
 from estimator_harness.errors import (
-    DiskFull,
     HarnessError,
     Interrupted,
     InvalidHP,
     RunError,
+    StorageError,
     UsageError,
     user_traceback,
 )
@@ -24,7 +23,7 @@ _PEER_FAILURE_SECS = 10
 # Python's own start, before the first heartbeat, on a busy machine.
 _MIN_SILENCE_SECS = 5
 # A worker's errors that the launcher raises as they are.
-_PASSED_ON = {"invalid": InvalidHP, "usage": UsageError, "disk": DiskFull}
+_PASSED_ON = {"invalid": InvalidHP, "usage": UsageError, "disk": StorageError}
 
 
 class WorkerKilled(RunError):
@@ -48,7 +47,7 @@ def supervise(
     stop: StopSignal,
     *,
     timeout_secs: float,
-    logs: Path,
+    logs: str,
     ask_search: AskSearch | None,
 ) -> None:
     """Returns when all workers are done, and otherwise raises what went wrong first."""

@@ -9,6 +9,7 @@ from estimator_harness import logs
 from estimator_harness.errors import UsageError, suggest
 from estimator_harness.serving import row_files
 from estimator_harness.storage import files, saved_models
+from estimator_harness.storage.bucket import mirror
 from estimator_harness.storage.directory import RunDirectory
 from estimator_harness.storage.status import read_status
 
@@ -23,6 +24,7 @@ def predict(
 ) -> int:
     """Writes one row of predictions for each row of input, and returns their number."""
     folder = _choose_export(directory, export)
+    mirror.refresh(input_path)
     with contextlib.ExitStack() as stack:
         table = stack.enter_context(contextlib.closing(row_files.TableReader(input_path)))
         output = stack.enter_context(_opened_output(output_path, input_path))
@@ -47,7 +49,7 @@ def _choose_export(directory: RunDirectory, name: str | None) -> Path:
     if not status.exports:
         fix = "Give its trial build_serving_input_receiver_fns, and train one step further."
         raise UsageError(
-            f"The run in {directory.path} has no export. "
+            f"The run in {directory.location} has no export. "
             + (fix if status.state == "completed" else "It gets its exports when it completes.")
         )
     name = name or next(iter(status.exports))
@@ -58,9 +60,9 @@ def _choose_export(directory: RunDirectory, name: str | None) -> Path:
         )
     if status.state != "completed":
         logs.logger.warning("The run has gone on, so its export is of an earlier end.")
-    folder = Path(status.exports[name])
+    folder = mirror.local_path(status.exports[name])
     if not saved_models.exists(folder):
-        raise UsageError(f"The export in {folder} is gone. Restore it from a backup.")
+        raise UsageError(f"The export in {status.exports[name]} is gone. Restore it from a backup.")
     return folder
 
 

@@ -56,7 +56,9 @@ def run(request: Request) -> None:
     admission.check_request(request)
     directory, all_shares = SearchDirectory(request.directory.path), shares.divide(request.config)
     launch.check_can_launch(request)
-    with signals.handled() as stop, directory.claim(), logs.capture():
+    run_admission.check_sources(request.config)
+    with signals.handled() as stop, logs.capture(), directory.claim():
+        directory.work_as(0)
         drawn_seed = earlier.drawn_seed if (earlier := directory.find_record()) else None
         request = request.with_drawn_seed(drawn_seed)
         config, record = request.config, admission.record_to_resume(directory, request)
@@ -81,7 +83,7 @@ def run(request: Request) -> None:
             stack.enter_context(files.explaining_full_disk(directory.path))
             stack.enter_context(_recording_its_end(directory))
             if is_new:
-                files.remove(directory.trial(0).path.parent)  # None has saved.
+                directory.remove_all_trials()  # None has saved.
                 directory.write_record(ledger.record)
                 directory.write_config(config)
             slots = [

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 import wrapt
 
-from estimator_harness.compat import feeding_queues
+from estimator_harness.compat import feeding_queues, path_seams
 
 _ESTIMATOR = "tensorflow_estimator.python.estimator"
 _CHECKPOINTS = "tensorflow.python.checkpoint.checkpoint_management"
@@ -45,6 +45,9 @@ class Interceptor(Protocol):
 
     def check_estimator(self, estimator: Any) -> None:
         """Called before `train_and_evaluate` starts anything."""
+
+    def translate(self, url: str, use: path_seams.Use) -> str:
+        """The path to give TensorFlow in place of a URL."""
 
     def pointer(self, folder: str) -> str | None:
         """The file to read in place of the folder's `checkpoint`, if any."""
@@ -107,6 +110,7 @@ def _install() -> None:
             wrapt.wrap_object, name=name, factory=wrapper, args=(around, is_intercepted)
         )
         wrapt.register_post_import_hook(patch, module)
+    path_seams.install(_translate, is_intercepted)
     os.register_at_fork(after_in_child=_forget_in_child)
 
 
@@ -114,6 +118,11 @@ def _forget_in_child() -> None:
     """A forked child can't share its parent's lock and workers."""
     global _interceptor
     _interceptor = None
+
+
+def _translate(url: str, use: path_seams.Use) -> str:
+    assert _interceptor is not None
+    return _interceptor.translate(url, use)
 
 
 def _named(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:

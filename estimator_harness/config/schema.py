@@ -161,6 +161,11 @@ class Config:
                 "Config keys 'warm_start' and 'continue_from' are both set. Choose one: the first "
                 "starts at step 0 with the weights that match, and the second goes on with all."
             )
+        if re.match(r"\w+://[^/]*:[^/]*@", self.warm_start or self.continue_from or ""):
+            raise UsageError(
+                "The URL in 'warm_start' or 'continue_from' has credentials in it, which the run "
+                "would record. Set them in the environment."
+            )
         if self.graph_rewrite and self.precision != "float32":
             raise UsageError(
                 f"Config key 'graph_rewrite' needs a float32 model, but 'precision' is "

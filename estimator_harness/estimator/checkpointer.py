@@ -83,7 +83,7 @@ class Checkpointer:
                     self._saver.save(
                         self._session, prefix, write_meta_graph=meta, write_state=False
                     )
-                self._collective.exchange("weights are staged", None)
+                self._store.share_staged(step, self._collective)
             self._staged_step = step
         return prefix
 
@@ -109,6 +109,7 @@ class Checkpointer:
         for part in self._parts:
             part.save(self._session, folder)
         self.share_inexact_causes()  # Which also waits for every worker's files.
+        self._store.gather(step, self._collective)
 
     def share_inexact_causes(self) -> None:
         everyone = self._collective.exchange("inexact causes", self._inexact_causes())

@@ -65,7 +65,8 @@ class Recorder(NullRecorder):
         if changes and self._record.has_saved:
             more = [f"and {len(changes) - 10} more"] if len(changes) > 10 else []
             raise UsageError(
-                f"The model's variables differ from those of the run in {self._directory.path}:\n  "
+                "The model's variables differ from those of the run in "
+                f"{self._directory.location}:\n  "
                 + "\n  ".join([*changes[:10], *more])
                 + "\nUndo the change, or start a new run directory with warm_start set to this one."
             )
@@ -102,7 +103,7 @@ class Recorder(NullRecorder):
         self._display.advance(state.step, state.last_loss)
         self._record.step = state.step
         if time.monotonic() > self._recorded_at + _RECORD_EVERY_SECS:
-            self._directory.write_record(self._record)
+            self._directory.write_record(self._record, may_wait=True)
             self._recorded_at = time.monotonic()
 
     def summary(self, step: int, summary: bytes) -> None:

@@ -198,7 +198,7 @@ class TrialSession:
 
     def _export(self, name: str, exported: Validation) -> None:
         if self._job.collective.rank == 0:
-            prefix = self._job.directory.checkpoints.prefix(exported.step)
+            prefix = self._job.directory.checkpoints.whole_prefix(exported.step)
             with self._validator.own_random_state():
                 self._workflow.exports.export(name, exported, prefix, is_final=False)
 

@@ -11,6 +11,8 @@ from estimator_harness.cluster.collective import Collective
 from estimator_harness.compat import internals
 from estimator_harness.errors import UsageError
 from estimator_harness.logs import logger, write_to_file
+from estimator_harness.storage import stock_checkpoints
+from estimator_harness.storage.bucket.mirror import is_url
 from estimator_harness.storage.status import holds_run_or_search, pinned_checkpoint, run_in
 
 _MAX_NAMES_ON_SCREEN = 10
@@ -20,15 +22,19 @@ _MAX_NAMES_ON_SCREEN = 10
 def find_checkpoint(source: str, collective: Collective, key: str = "warm_start") -> Iterator[str]:
     """The prefix behind a config key: a run, an Estimator's model_dir, or a prefix itself."""
     source = os.path.expanduser(source)
-    if holds_run_or_search(source):
+    is_in_bucket = stock_checkpoints.is_ours_to_read(source)
+    if (is_in_bucket or not is_url(source)) and holds_run_or_search(source):
         while True:  # The run may be saving, and all workers must load the same step.
             run = run_in(source)
             with pinned_checkpoint(run, "latest") as pinned:
-                chosen = collective.exchange("warm start", run.checkpoints.prefix(pinned.step))
+                chosen = collective.exchange("warm start", (run.location, pinned.step))
                 if len(set(chosen)) == 1:
                     yield pinned.prefix
                     return
-    prefix = tf.train.latest_checkpoint(source) if tf.io.gfile.isdir(source) else source
+    if is_in_bucket:
+        prefix = stock_checkpoints.fetch_latest(source)
+    else:
+        prefix = tf.train.latest_checkpoint(source) if tf.io.gfile.isdir(source) else source
     if not prefix or not tf.compat.v1.train.checkpoint_exists(prefix):
         raise UsageError(
             f"Config key '{key}' is {source}, where there is no checkpoint. Give a run "

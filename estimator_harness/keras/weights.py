@@ -38,10 +38,10 @@ def load_weights(
     keras_compile.check_model(model, "The model to load into")
     directory = run_in(run)
     with pinned_checkpoint(directory, checkpoint) as pinned:
-        return _load(model, tf.train.load_checkpoint(pinned.prefix), directory.path)
+        return _load(model, tf.train.load_checkpoint(pinned.prefix), directory.location)
 
 
-def _load(model: Any, reader: Any, run_dir: os.PathLike[str]) -> Any:
+def _load(model: Any, reader: Any, run_dir: str) -> Any:
     if not reader.has_tensor(_ORDER):
         raise UsageError(f"The run in {run_dir} did not train a model of the Keras bridge.")
     if not model.built:

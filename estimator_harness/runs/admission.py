@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from estimator_harness.compat import versions
 from estimator_harness.config import ranges
+from estimator_harness.config.schema import Config
 from estimator_harness.config.sources import differences
 from estimator_harness.errors import UsageError
 from estimator_harness.loading import importing, model_source, user_flags
@@ -12,8 +13,10 @@ from estimator_harness.logs import logger
 from estimator_harness.loop.state import RunState
 from estimator_harness.runs.request import Request
 from estimator_harness.storage import record as states
+from estimator_harness.storage import stock_checkpoints
 from estimator_harness.storage.directory import OwnedDirectory, RunDirectory
 from estimator_harness.storage.record import ModelRecord, RunRecord
+from estimator_harness.storage.status import holds_run_or_search
 
 
 @dataclasses.dataclass
@@ -36,7 +39,9 @@ def check_config(request: Request) -> Request:
         old, new = directory.read_config().fixed_values(), request.config.fixed_values()
         new["seed"] = request.seed_as_given(drawn_seed)
         refuse(directory, "another config", differences(old, new))
-    elif request.has_ranges:
+        return request
+    check_sources(request.config)
+    if request.has_ranges:
         first, *others = ranges.names(request.config.hyperparameters)
         also = f" So are: {', '.join(others)}." if others else ""
         raise UsageError(
@@ -45,6 +50,13 @@ def check_config(request: Request) -> Request:
             "as a range can go under 'data'."
         )
     return request
+
+
+def check_sources(config: Config) -> None:
+    """Finds wrong credentials or a missing bucket behind `warm_start` and `continue_from`."""
+    source = config.warm_start or config.continue_from or ""
+    if stock_checkpoints.is_ours_to_read(source):
+        holds_run_or_search(source)
 
 
 def describe_model(source: model_source.ModelSource, trial_class: type) -> ModelRecord:
@@ -136,7 +148,7 @@ def _values(arguments: list[str]) -> str:
 def refuse(directory: OwnedDirectory, what: str, changes: Iterable[str]) -> None:
     if listed := "\n  ".join(changes):
         raise UsageError(
-            f"The {directory.kind} in {directory.path} was started with {what}:\n  {listed}\n"
+            f"The {directory.kind} in {directory.location} was started with {what}:\n  {listed}\n"
             "Undo the change, or choose a new run directory with --run_dir; warm_start can bring "
             "the weights."
         )

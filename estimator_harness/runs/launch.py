@@ -1,6 +1,7 @@
 """Trains a model: in this process, on workers that it starts, or in a job that it has joined."""
 
 import contextlib
+import dataclasses
 import signal
 import sys
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from estimator_harness.errors import Interrupted, RunError, UsageError, WorkerLo
 from estimator_harness.loading import importing
 from estimator_harness.runs import admission, worker
 from estimator_harness.runs.request import Request
+from estimator_harness.storage.bucket.mirror import location
 
 # Set in a process that the launcher has started, where a call of `train` can only be a mistake.
 is_launched_worker = False
@@ -55,7 +57,7 @@ def run_with_stop_signal(
         if request.config.workers > 1 or request.config.hosts:
             _launch(request, stop, ask_search)
             return
-        with worker.owning(request.directory), logs.capture() as log:
+        with logs.capture() as log, worker.owning(request.directory):
             request.tell_notes()
             _warn_if_threads_are_settled(request.config.threads)
             worker.work(request, OneWorker(), stop, log, ask_search)
@@ -93,15 +95,16 @@ def _engine(request: Request) -> str:
 def _launch(request: Request, stop: signals.StopSignal, ask_search: AskSearch | None) -> None:
     config, directory = request.config, request.directory
     check_can_launch(request)
-    with worker.owning(directory), logs.capture(), stop.deferred():
+    with logs.capture(), worker.owning(directory), stop.deferred():
         request.tell_notes()
+        ticket = directory.ticket
         restarts.run_job(
             f"{__package__}.worker_main",
-            request.to_json(),
+            {**request.to_json(), "ticket": ticket and dataclasses.asdict(ticket)},
             config,
             _engine(request),
             stop,
-            logs=directory.worker_log(0).parent,
+            logs=location(directory.worker_log(0).parent),
             ask_search=ask_search,
         )
 
@@ -122,7 +125,10 @@ def _join(request: Request, job: jobs.Job, stop: signals.StopSignal) -> None:
                     request = request.with_drawn_seed(
                         workers.exchange("seed", request.config.seed)[0]
                     )
-                worker.work(request, workers, stop, log)
+                ticket = workers.exchange("claim", request.directory.ticket)[0]
+                with request.directory.writing_for(ticket):
+                    worker.work(request, workers, stop, log)
+                workers.exchange("last write", None)  # Before rank 0 gives up the claim.
             workers.exchange("done", None)  # The run's record is final before any worker reads it.
         except Exception as error:
             if engines.is_peer_failure(error):

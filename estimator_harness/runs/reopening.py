@@ -36,6 +36,7 @@ def reopened(
             config=config,
             collective=OneWorker(),
             run_path=directory.path,
+            run_location=directory.location,
             first_step=checkpoint.step,
             opened_checkpoints=directory.read_opened_checkpoints(),
         )

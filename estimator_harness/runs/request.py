@@ -106,7 +106,7 @@ class Request:
         return {
             "model": self.model.reference,
             "config": text.dump(self.config.to_mapping()),  # JSON would turn number keys to text.
-            "run_dir": str(self.directory.path),
+            "run_dir": self.directory.location,
             "flags": user_flags.for_workers(self.flag_arguments),
             "sys_path": [os.path.abspath(each) for each in sys.path],
             "can_be_pruned": self.can_be_pruned,

@@ -43,6 +43,7 @@ def work(
 ) -> None:
     """The caller holds the run directory's lock."""
     directory, is_chief = request.directory, collective.rank == 0
+    directory.work_as(collective.rank)
     trial_class = request.model.load()
     request.parse_flags()
     model = admission.describe_model(request.model, trial_class)
@@ -50,6 +51,8 @@ def work(
         admission.check_model(directory, model)
     saved_step = directory.step_to_resume() if is_chief else None
     saved_step = collective.exchange("step to resume", saved_step)[0]
+    if saved_step is not None:
+        directory.checkpoints.fetch(saved_step, collective)
 
     from estimator_harness.estimator import rebuild, trainer
     from estimator_harness.estimator.trial_workflow import TrialWorkflow
@@ -59,6 +62,7 @@ def work(
             config=request.config,
             collective=collective,
             run_path=directory.path,
+            run_location=directory.location,
             first_step=saved_step or first_step,
             opened_checkpoints=directory.read_opened_checkpoints(),
         )
@@ -149,7 +153,7 @@ def _complete(job: TrainingJob, exports: Exports, record: states.RunRecord) -> N
     directory, state, is_pruned = job.directory, job.state, job.state.stop_reason == PRUNED
     with job.stopwatch.timing(EXPORTS):
         for name, validation in () if is_pruned else exports.plan.due_at_end(state):
-            prefix = directory.checkpoints.prefix(validation.step)
+            prefix = directory.checkpoints.whole_prefix(validation.step)
             exports.export(name, validation, prefix, is_final=True)
             state.exported[name] = state.exported_at_end[name] = validation.step
             directory.checkpoints.update_state(state.step, state)

@@ -8,9 +8,10 @@ from estimator_harness import logs, scratch, signals
 from estimator_harness.cluster import engines, supervisor
 from estimator_harness.cluster.channel import LauncherChannel
 from estimator_harness.compat import missing_names, versions
-from estimator_harness.errors import user_traceback
+from estimator_harness.errors import HarnessError, user_traceback
 from estimator_harness.runs import launch, worker
 from estimator_harness.runs.request import Request
+from estimator_harness.storage.bucket.claims import Ticket
 
 
 def main() -> None:
@@ -21,16 +22,22 @@ def main() -> None:
         with logs.capture(to_screen=channel.rank == 0) as log:
             if channel.rank:
                 logs.silence_screen()
+            writing = contextlib.ExitStack()
             try:
-                request = Request.from_json(channel.payload)
+                request, ticket = Request.from_json(channel.payload), channel.payload["ticket"]
+                writing.enter_context(request.directory.writing_for(ticket and Ticket(**ticket)))
+                request.directory.work_as(channel.rank)
                 # At once, since a crash would take with it what is still held back.
                 log.move_to(request.directory.open_worker_log(channel.rank))
                 with missing_names.explained():
                     workers = channel.join()
                 worker.work(request, workers, stop, log, channel.ask_search)
+                writing.close()
                 workers.exchange("done", None)  # Leaving would end the job for those still at work.
             except BaseException as error:
                 logs.write_to_file(user_traceback(error))
+                with contextlib.suppress(HarnessError):  # The error at hand matters more.
+                    writing.close()
                 channel.send(
                     outcome=supervisor.outcome_of(
                         error, is_peer_failure=engines.is_peer_failure(error)

@@ -82,6 +82,10 @@ class TrainStart:
     random: bytes
     identity: tuple[int, ...]
 
+    def with_paths(self, convert: Callable[[Any], Any]) -> "TrainStart":
+        folder, prefix = convert(self.model_dir), convert(self.prefix)
+        return dataclasses.replace(self, model_dir=folder, prefix=prefix)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Outcome:

@@ -5,16 +5,20 @@ gets the outcomes of the calls on the way. So what follows the last one is rank 
 """
 
 import collections
+import contextlib
+from pathlib import Path
 from typing import Any
 
 from estimator_harness import logs
 from estimator_harness.compat import estimators
+from estimator_harness.compat.path_seams import Use
 from estimator_harness.compat.script_seams import Call
 from estimator_harness.errors import RunError
 from estimator_harness.scripts import calls, training
 from estimator_harness.scripts.calls import Event, TrainArguments
-from estimator_harness.scripts.process import Process, key_of
+from estimator_harness.scripts.process import Process, in_working_copy, key_of
 from estimator_harness.scripts.write_guard import WriteGuard
+from estimator_harness.storage.bucket import writer
 from estimator_harness.storage.model_dir import ModelDir
 
 _ADVICE = (
@@ -28,6 +32,10 @@ class Follower:
         self._process, self._guard, self._log = process, guard, log
         self._events: collections.deque[Event] = collections.deque()
         self._is_training = False
+        # By run directory. They last until the process ends, as its log does.
+        self._writing: dict[Path, contextlib.ExitStack] = collections.defaultdict(
+            contextlib.ExitStack
+        )
 
     def wait_for_turn(self) -> None:
         """Exits if the script has ended on rank 0."""
@@ -38,6 +46,7 @@ class Follower:
         self._events.extend(events)
         turns.wait(self._process.collective.rank - 1)
         turns.take()
+        self._process.paths.catch_up()
 
     def ended_early(self, error: BaseException | None) -> BaseException:
         if error is not None and not isinstance(error, SystemExit):
@@ -64,8 +73,16 @@ class Follower:
         process.turns.pass_on()
         process.turns.wait(collective.size - 1 - collective.rank)
         everyone: list[Any] = collective.exchange("start", None)
-        start, saved_step = everyone[0]
+        start, saved_step, ticket = everyone[0]
+        start = start.with_paths(in_working_copy)
         run = ModelDir(start.model_dir).run
+        if run.ticket != ticket:
+            self._writing[run.path].close()
+            self._writing[run.path].enter_context(run.writing_for(ticket))
+        run.work_as(collective.rank)
+        run.refresh_all(keeps_changes=False)
+        if saved_step is not None:
+            run.checkpoints.fetch(saved_step, collective)
         self._guard.allow(run.path)
         self._log.move_to(run.open_worker_log(collective.rank))
         self._guard.catch_up()
@@ -73,6 +90,7 @@ class Follower:
         with self._guard.creating_nothing(), process.handling_signals() as stop:
             training.train(process, arguments, start, saved_step, stop, None)
         self._is_training = False
+        writer.upload_changes(run.path)  # Its log, while rank 0 still holds the claim.
 
     def evaluate(self, call: Call) -> Any:
         return self._other("evaluate", call, calls.stateful_of_evaluation(call))
@@ -92,16 +110,22 @@ class Follower:
         if event.kind != kind:
             cause = f"The script calls `{kind}` here, where worker 0 has called `{event.kind}`."
             self._process.exit(RunError(f"{cause} {_ADVICE}"))
-        if event.model_dir != call.estimator.model_dir:  # A temporary one, or one with the time.
-            config = call.estimator.config.replace(model_dir=event.model_dir)
+        folder = in_working_copy(event.model_dir)
+        if folder != call.estimator.model_dir:  # A temporary one, or one with the time.
+            self.translate(event.model_dir, Use.MODEL_DIR)
+            config = call.estimator.config.replace(model_dir=folder)
             vars(call.estimator).update(estimators.configured_fields(config))
         return event
 
     def check_estimator(self, estimator: Any) -> None:
         """Rank 0 has."""
 
+    def translate(self, url: str, use: Use) -> str:
+        return self._process.paths.translate(url, use)
+
     def pointer(self, folder: str) -> str | None:
-        views = self._events[0].views if self._events else {}
+        told = self._events[0].views.items() if self._events else ()
+        views = {in_working_copy(key): in_working_copy(view) for key, view in told}
         return (views | self._process.stand_ins).get(key_of(folder))
 
     def note_save(self, folder: str) -> None:

@@ -74,7 +74,7 @@ class Journal:
             logger.warning(
                 "The script now calls %s where it called %s before it stopped. From here on it "
                 "runs anew, on the latest checkpoint in %s.",
-                *(signature, entry["signature"], self._model_dir.path),
+                *(signature, entry["signature"], self._model_dir.location),
             )
             self._store.forget_from(self._trains)
         elif entry and "outcome" in entry:
@@ -94,7 +94,7 @@ class Journal:
                 logger.warning(
                     "Another command has stopped midway in %s. This one does not resume it, but "
                     "starts from the latest checkpoint there.",
-                    self._model_dir.path,
+                    self._model_dir.location,
                 )
             self._store.start(self._command)
             self.is_open = True

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from pathlib import Path
 from typing import NoReturn
 
 from estimator_harness import logs, signals
@@ -63,7 +62,7 @@ def _launch(request: ScriptRequest) -> int:
                 request.config,
                 engine,
                 stop,
-                logs=Path("MODEL_DIR", RUN_FOLDER, "logs"),
+                logs=f"MODEL_DIR/{RUN_FOLDER}/logs",
                 shares_stdout=True,
             )
         except Interrupted:

@@ -7,14 +7,16 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from estimator_harness.compat.path_seams import Use
 from estimator_harness.compat.script_seams import Call
 from estimator_harness.errors import Interrupted, NanLoss
 from estimator_harness.logs import logger
 from estimator_harness.scripts import calls
 from estimator_harness.scripts.calls import Event, Outcome, TrainArguments
 from estimator_harness.scripts.managed_dir import ManagedDir
-from estimator_harness.scripts.process import Process, key_of
+from estimator_harness.scripts.process import Process, as_location, in_working_copy, key_of
 from estimator_harness.storage import model_dir as model_dirs
+from estimator_harness.storage.bucket import writer
 from estimator_harness.storage.model_dir import ModelDir
 
 
@@ -44,7 +46,7 @@ class Leader:
         managed = self._dir(call.estimator.model_dir)
         with self._in_call():
             if arguments.max_steps is not None and arguments.max_steps <= managed.first_step():
-                logger.info("Not training: %s has reached max_steps.", call.estimator.model_dir)
+                logger.info("Not training: %s has reached max_steps.", managed.model_dir.location)
                 self._tell("train", call, Outcome(random=self._process.randomness.dump()))
                 return call.estimator
             if outcome := managed.journal.replay_train(arguments.signature):
@@ -61,14 +63,18 @@ class Leader:
 
         process = self._process
         self._tell("train", call, None)
-        process.turns.pass_on(self._events)
-        self._events = []
         try:
+            writer.upload_everything()
+            process.turns.pass_on(self._events)
+            self._events = []
             process.turns.wait(process.collective.size - 1)
             start, saved_step = managed.begin_train(
                 arguments, process.randomness, process.collective.engine
             )
-            process.collective.exchange("start", (start, saved_step))
+            ticket = managed.model_dir.run.ticket
+            process.collective.exchange(
+                "start", (start.with_paths(as_location), saved_step, ticket)
+            )
         except Exception as error:
             if process.collective.size > 1:
                 process.exit(error)
@@ -133,7 +139,7 @@ class Leader:
         folder, randomness = call.estimator.model_dir, self._process.randomness
         if self._is_inner():
             return self._recorded(kind, call, self._dirs.get(key_of(folder)))
-        managed = self._dir(folder) if model_dirs.is_local(folder) else None
+        managed = self._dir(folder) if model_dirs.can_be_managed(folder) else None
         signature = calls.signature_of(kind, call)
         with self._in_call():
             if outcome := managed and managed.journal.replay_other(signature):
@@ -147,12 +153,13 @@ class Leader:
                     kind, call, Outcome(error=calls.portable(error), random=randomness.dump())
                 )
                 raise
-            kept = copy.deepcopy(value)  # The script may change what it gets.
+            writer.upload_everything()
+            kept = as_location(copy.deepcopy(value))  # The script may change what it gets.
             outcome = Outcome(value=kept, random=randomness.dump(), objects=objects.changes())
             if managed:
                 managed.journal.add_other(signature, outcome)
             self._tell(kind, call, outcome)
-            return value
+            return in_working_copy(value)
 
     def _recorded(self, kind: str, call: Call, managed: ManagedDir | None) -> Any:
         from estimator_harness.estimator import validation
@@ -170,15 +177,22 @@ class Leader:
 
         refusals.check(estimator)
 
+    def translate(self, url: str, use: Use) -> str:
+        return self._process.paths.translate(url, use)
+
     def pointer(self, folder: str) -> str | None:
         key = key_of(folder)
-        if key in self._process.stand_ins or self._training or not model_dirs.is_local(folder):
+        if (
+            key in self._process.stand_ins
+            or self._training
+            or not model_dirs.can_be_managed(folder)
+        ):
             return self._process.stand_ins.get(key)
         if threading.current_thread() is not self._thread:
             return None
         view = self._dir(folder).journal.view(is_the_scripts_read=not self._is_in_call)
         if view:
-            self._views[key] = view
+            self._views[as_location(key)] = as_location(view)
         return view
 
     def note_save(self, folder: str) -> None:
@@ -206,9 +220,10 @@ class Leader:
                 "The script has ended before it came back to the call of `train` that it had "
                 "stopped in, so the training in %s is not finished. Does it skip training when it "
                 "finds its own files?",
-                left[0].model_dir.path,
+                left[0].model_dir.location,
             )
             is_finished, error = False, Interrupted(0)
+        writer.upload_everything()
         for managed in self._dirs.values():
             if is_finished or (error and not managed.journal.has_unfinished_call):
                 managed.note_end(None if is_finished else error)
@@ -236,5 +251,7 @@ class Leader:
 
     def _tell(self, kind: str, call: Call, outcome: Outcome | None) -> None:
         if self._process.collective.size > 1:
-            self._events.append(Event(kind, call.estimator.model_dir, outcome, self._views))
+            self._events.append(
+                Event(kind, as_location(call.estimator.model_dir), outcome, self._views)
+            )
         self._views = {}

@@ -7,7 +7,7 @@ from typing import Any
 
 from estimator_harness.compat import script_seams, versions
 from estimator_harness.config.sources import differences
-from estimator_harness.errors import UsageError
+from estimator_harness.errors import StorageError, UsageError
 from estimator_harness.loading import importing
 from estimator_harness.logs import logger
 from estimator_harness.scripts.calls import TrainArguments, TrainStart
@@ -16,6 +16,7 @@ from estimator_harness.scripts.randomness import Randomness
 from estimator_harness.scripts.request import ScriptRequest
 from estimator_harness.storage import metrics
 from estimator_harness.storage import record as states
+from estimator_harness.storage.bucket.mirror import location
 from estimator_harness.storage.model_dir import ModelDir
 from estimator_harness.storage.record import ModelRecord, RunRecord
 
@@ -33,9 +34,13 @@ class ManagedDir:
         if self.journal.is_on_disk():
             with contextlib.ExitStack() as on_failure:
                 on_failure.callback(self._claim.close)
-                self._claim.enter_context(self._run.claim())
+                self._take()
                 self._reopen()
                 on_failure.pop_all()
+
+    def _take(self) -> None:
+        self._claim.enter_context(self._run.claim())
+        self._run.work_as(0)
 
     @property
     def is_gone(self) -> bool:
@@ -48,7 +53,7 @@ class ManagedDir:
             logger.warning(
                 "Another program has trained in %s since this script stopped. The script runs "
                 "anew, from the latest checkpoint there.",
-                self.model_dir.path,
+                self.model_dir.location,
             )
             return
         old, new = self._run.read_config().fixed_values(), self._request.config.fixed_values()
@@ -57,14 +62,15 @@ class ManagedDir:
             has_steps = any(step > first_step for step in self._run.checkpoints.steps())
             if has_steps or self.journal.has_finished_calls():
                 raise UsageError(
-                    f"The script was started in {self.model_dir.path} with another config:\n  "
+                    f"The script was started in {self.model_dir.location} with another config:\n  "
                     + "\n  ".join(changes)
                     + "\nUndo the change to resume it, or give the script a new model_dir."
                 )
             return
         self.journal.is_open = True
         logger.info(
-            "Resuming the script. Its finished calls in %s are not repeated.", self.model_dir.path
+            "Resuming the script. Its finished calls in %s are not repeated.",
+            self.model_dir.location,
         )
         if record.model != self._model():
             edit = "the script has been edited since it stopped"
@@ -90,7 +96,7 @@ class ManagedDir:
         """Returns the call's start, and the step of the checkpoint to resume it from."""
         folder, store = arguments.estimator.model_dir, self._run.checkpoints
         if self.record is None:
-            self._claim.enter_context(self._run.claim())
+            self._take()
             self.record = self._own_record()
         record, start = self.record, self.journal.unfinished_start(folder)
         saved_step = store.latest_whole() if start else None
@@ -118,7 +124,7 @@ class ManagedDir:
         folder = arguments.estimator.model_dir
         prefix, step = self._latest(folder)
         if prefix and not self.journal.is_open:
-            continuation.announce(folder, step)
+            continuation.announce(location(folder), step)
         start = TrainStart(
             model_dir=folder,
             prefix=prefix,
@@ -151,7 +157,7 @@ class ManagedDir:
                 (states.COMPLETED, None) if error is None else states.ending(error)
             )
             self._run.checkpoints.clear_staging()  # Which makes room on a full disk.
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, *[StorageError] if error else []):
                 self._run.write_record(self.record)
 
     def close(self) -> None:
@@ -161,8 +167,8 @@ class ManagedDir:
         record = self._run.find_record() or self._new_record()
         if not record.is_script:
             raise UsageError(
-                f"{self._run.path} holds a trial's run, and a managed script keeps its own files "
-                "there. Move that run, or give the script another model_dir."
+                f"{self._run.location} holds a trial's run, and a managed script keeps its own "
+                "files there. Move that run, or give the script another model_dir."
             )
         return record
 

@@ -8,11 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from estimator_harness.cluster.collective import Collective
+from estimator_harness.scripts.bucket_paths import BucketPaths
 from estimator_harness.scripts.calls import Outcome
 from estimator_harness.scripts.randomness import Randomness
 from estimator_harness.scripts.request import ScriptRequest
 from estimator_harness.scripts.turns import Turns
 from estimator_harness.signals import StopSignal
+from estimator_harness.storage import stock_checkpoints
+from estimator_harness.storage.bucket import mirror
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,6 +23,7 @@ class Process:
     request: ScriptRequest
     collective: Collective
     turns: Turns
+    paths: BucketPaths
     randomness: Randomness
     # Entered for each call of `train`.
     handling_signals: Callable[[], contextlib.AbstractContextManager[StopSignal]]
@@ -36,7 +40,7 @@ class Process:
         ObjectState(stateful).apply(outcome.objects)
         if outcome.error is not None:
             raise outcome.error
-        return copy.deepcopy(outcome.value)
+        return in_working_copy(copy.deepcopy(outcome.value))
 
     @contextlib.contextmanager
     def reading_as_pointer(self, folder: str, file: str) -> Iterator[None]:
@@ -47,6 +51,22 @@ class Process:
             del self.stand_ins[key_of(folder)]
 
 
+def as_location(value: Any) -> Any:
+    """Turns a path in a bucket's working copy into its URL, which holds in other processes too."""
+    if isinstance(value, bytes):
+        return os.fsencode(as_location(os.fsdecode(value)))
+    return mirror.location(value) if isinstance(value, str) else value
+
+
+def in_working_copy(value: Any) -> Any:
+    """The reverse."""
+    if isinstance(value, bytes):
+        return os.fsencode(in_working_copy(os.fsdecode(value)))
+    is_in_bucket = isinstance(value, str) and stock_checkpoints.is_ours_to_read(value)
+    return str(mirror.local_path(value)) if is_in_bucket else value
+
+
 def key_of(folder: str) -> str:
     """The same for all spellings of a folder."""
-    return os.path.realpath(folder)
+    is_in_bucket = stock_checkpoints.is_ours_to_read(folder)
+    return os.path.realpath(mirror.local_path(folder) if is_in_bucket else folder)

@@ -4,7 +4,7 @@ from typing import Any
 
 from estimator_harness.compat import estimators
 from estimator_harness.errors import UsageError
-from estimator_harness.storage import model_dir
+from estimator_harness.storage.model_dir import ModelDir
 
 _UNMANAGED = "or run the script without --managed"
 
@@ -27,8 +27,7 @@ def check(estimator: Any) -> None:
             f"The script has made this process one of {tasks} tasks, by a TF_CONFIG of its own. "
             f"Set TF_CONFIG before the script starts and use --set=workers=auto, {_UNMANAGED}."
         )
-    if not model_dir.is_local(estimator.model_dir):
-        raise UsageError(
-            f"The model_dir {estimator.model_dir} is remote, or has a wildcard in its path. A "
-            f"managed script needs a local or mounted folder. Choose one, {_UNMANAGED}."
-        )
+    try:
+        ModelDir(estimator.model_dir)
+    except UsageError as error:
+        raise UsageError(f"The script's model_dir can't be managed. {error}") from None

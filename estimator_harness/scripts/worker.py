@@ -13,11 +13,13 @@ from estimator_harness.compat import keras2, script_seams
 from estimator_harness.compat.patching import overriding
 from estimator_harness.errors import Interrupted, UsageError
 from estimator_harness.scripts import script as scripts
+from estimator_harness.scripts.bucket_paths import BucketPaths
 from estimator_harness.scripts.leader import Leader
 from estimator_harness.scripts.process import Process
 from estimator_harness.scripts.randomness import Randomness
 from estimator_harness.scripts.request import ScriptRequest
 from estimator_harness.scripts.turns import Turns
+from estimator_harness.storage.bucket import writer
 from estimator_harness.storage.model_dir import ModelDir
 
 Exit = Callable[[BaseException | None], NoReturn]
@@ -54,6 +56,7 @@ def process_of(
         request=request,
         collective=collective,
         turns=Turns(collective, stop or signals.StopSignal(), lambda n: exit(Interrupted(n))),
+        paths=BucketPaths(is_chief=collective.rank == 0),
         randomness=Randomness(request.config.seed),
         handling_signals=handling_signals,
         exit=exit,
@@ -107,6 +110,7 @@ def exit_at_once(status: int) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError, AttributeError):
             stream.flush()
+    writer.close_all()
     engines.before_sudden_exit()
     scratch.remove()
     _exit(status)

@@ -27,7 +27,7 @@ def main() -> None:
             worker.exit_at_once(0 if error is None else 1)
 
         def report(error: BaseException | None, finished: list[ModelDir]) -> None:
-            result = {"status": _status(error), "finished": [str(each.path) for each in finished]}
+            result = {"status": _status(error), "finished": [each.location for each in finished]}
             channel.send(outcome=supervisor.outcome_of(None) | result)
             ended.append(error)
 

@@ -19,6 +19,7 @@ from typing import Any
 
 from estimator_harness.errors import RunError
 from estimator_harness.storage import files, stock_names
+from estimator_harness.storage.bucket import mirror, writer
 
 # The checkpoints of views are given up once less than this share of the disk is free.
 _MIN_FREE_SHARE = 0.1
@@ -27,10 +28,12 @@ _MIN_FREE_SHARE = 0.1
 class CallStore:
     def __init__(self, path: Path, model_dir: Path) -> None:
         self._path, self._model_dir = path, model_dir
+        self._location = mirror.location(path)
         self._command = path / "command.json"
         self._own_saver = path / "own_saver"
 
     def read_command(self) -> dict[str, Any] | None:
+        mirror.refresh(self._command)
         return json.loads(self._command.read_bytes()) if self._command.is_file() else None
 
     def start(self, command: dict[str, Any]) -> None:
@@ -44,13 +47,14 @@ class CallStore:
             return pickle.loads(file.read_bytes()) if file.exists() else None
         except (pickle.UnpicklingError, EOFError) as error:
             raise RunError(
-                f"{file} is damaged ({error}). Remove {self._path} to run the script from its "
-                "start, with the model_dir as it is."
+                f"{mirror.location(file)} is damaged ({error}). Remove {self._location} to run the "
+                "script from its start, with the model_dir as it is."
             ) from None
 
     def write(self, name: str, entry: dict[str, Any]) -> None:
         with files.replacing(self._path / f"{name}.call") as file:
             pickle.dump(entry, file)
+        writer.upload_changes(self._path)
 
     def forget_from(self, number: int) -> None:
         """Removes the calls of `train` from this one on, and what came after it, last first."""
@@ -92,12 +96,17 @@ class CallStore:
         if not stock_names.files_of(folder / original.name):
             raise RunError(
                 f"To resume, the script needs {original} again, which the disk had no room to "
-                f"keep. Remove {self._path} to run it from its start, with the model_dir as it is."
+                f"keep. Remove {self._location} to run it from its start, with the model_dir as "
+                "it is."
             )
-        stock_names.write_pointer(folder / "kept", [str(folder / original.name)])
+        stock_names.write_pointer(
+            folder / "kept", [os.path.relpath(folder / original.name, self._model_dir)]
+        )
         return str(folder / "kept")
 
     def remove(self) -> None:
+        writer.remove(self._command)
+        writer.remove(self._path)
         self._command.unlink(missing_ok=True)
         files.remove(self._path)
 
@@ -106,6 +115,9 @@ class CallStore:
 
         A script that was killed in that time would otherwise seem unfinished, and yet start anew.
         """
+        if mirror.mirror_of(self._path):  # No request can be made by then.
+            self.remove()
+            return
         libc = ctypes.CDLL(None)
         libc.strdup.restype = ctypes.c_void_p
         for path in reversed(list(self._in_order_of_removal())):  # The last one runs first.

@@ -21,13 +21,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from estimator_harness import scratch
+from estimator_harness.cluster.collective import Collective
 from estimator_harness.errors import RunError
 from estimator_harness.logs import logger
 from estimator_harness.loop.state import RunState
 from estimator_harness.storage import files
+from estimator_harness.storage.bucket.mirror import location
 from estimator_harness.storage.checkpoint_folder import VARIABLES
 
-_MANIFEST = "manifest.json"
+MANIFEST = "manifest.json"
 
 _Result = TypeVar("_Result")
 
@@ -67,6 +69,11 @@ class CheckpointStore:
     def prefix(self, step: int) -> str:
         return str(self.folder(step) / VARIABLES)
 
+    def whole_prefix(self, step: int) -> str:
+        """The prefix, with every worker's files beside it."""
+        self.fetch(step)
+        return self.prefix(step)
+
     def staged_folder(self, step: int) -> Path:
         return self.staging / str(step)
 
@@ -79,18 +86,30 @@ class CheckpointStore:
     def clear_staging(self) -> None:
         shutil.rmtree(self.staging, ignore_errors=True)
 
-    def commit(self, step: int, state: RunState) -> None:
+    def share_staged(self, step: int, collective: Collective) -> None:
+        """Returns once every worker can read what rank 0 has staged. All of them call it."""
+        collective.exchange("weights are staged", None)
+
+    def gather(self, step: int, collective: Collective) -> None:
+        """Brings together what the workers have staged, before rank 0 commits. All call it."""
+
+    def fetch(self, step: int, collective: Collective | None = None) -> None:
+        """Makes a checkpoint's files readable here: all, or those that a resuming worker needs."""
+
+    def _staged_checksums(self, step: int) -> dict[str, str]:
         staged = self.staged_folder(step)
-        if (staged / _MANIFEST).exists():
+        if (staged / MANIFEST).exists():
             raise RunError(
-                f"A hook wrote {_MANIFEST}, a name that checkpoints use. Rename its file."
+                f"A hook wrote {MANIFEST}, a name that checkpoints use. Rename its file."
             )
-        checksums = {}
-        for path in sorted(staged.rglob("*")):
-            if path.is_file():
-                checksums[path.relative_to(staged).as_posix()] = _sha256(path)
+        paths = filter(Path.is_file, sorted(staged.rglob("*")))
+        return {path.relative_to(staged).as_posix(): _sha256(path) for path in paths}
+
+    def commit(self, step: int, state: RunState) -> None:
+        staged, checksums = self.staged_folder(step), self._staged_checksums(step)
+        for path in staged.rglob("*"):
             files.sync(path)
-        _write_manifest(staged, checksums, state)
+        files.write_json(staged / MANIFEST, manifest_of(checksums, state))
         self._root.mkdir(exist_ok=True)
         if self.folder(step).exists():  # The variables have changed since it was saved.
             self.folder(step).rename(self.staging / f"replaced-{step}")
@@ -99,7 +118,7 @@ class CheckpointStore:
         self.point_at(step, self._run_path)  # Syncs the run's folder, and so `checkpoints` too.
 
     def update_state(self, step: int, state: RunState) -> None:
-        _write_manifest(self.folder(step), self.checksums(step), state)
+        files.write_json(self.folder(step) / MANIFEST, manifest_of(self.checksums(step), state))
 
     def point_at(self, step: int | None, model_dir: Path) -> None:
         """Makes a step, or none, what `tf.train.latest_checkpoint(model_dir)` finds."""
@@ -144,7 +163,7 @@ class CheckpointStore:
 
     def _link_or_copy(self, step: int, folder: Path) -> bool:
         """Returns whether there was room."""
-        for name in (_MANIFEST, *self.checksums(step)):
+        for name in (MANIFEST, *self.checksums(step)):
             source, target = (self.folder(step) / name).resolve(), folder / name
             target.parent.mkdir(parents=True, exist_ok=True)
             try:
@@ -160,8 +179,13 @@ class CheckpointStore:
                 raise self._damaged(step, f"{name} is missing") from None
         return True
 
-    def latest_whole(self) -> int | None:
-        """The newest step that verifies, or None if there are no checkpoints at all."""
+    def latest_whole(self, *, is_expected: bool = True) -> int | None:
+        """The newest step that verifies, or None if there are no checkpoints at all.
+
+        A run that was copied from a bucket may have only the files of its first, killed upload.
+        """
+        if not is_expected and not any(map(self._has_manifest, self.steps())):
+            return None
 
         def verified(step: int) -> int:
             self.verify(step)
@@ -183,7 +207,7 @@ class CheckpointStore:
             return result
         if problems:
             raise RunError(
-                f"No checkpoint in {self._root} is whole. {' '.join(problems)} "
+                f"No checkpoint in {location(self._root)} is whole. {' '.join(problems)} "
                 "Restore one from a backup, or start over in another run directory."
             )
         return None
@@ -198,17 +222,28 @@ class CheckpointStore:
 
     def _manifest(self, step: int) -> dict[str, Any]:
         try:
-            manifest = json.loads((self.folder(step) / _MANIFEST).read_bytes())
+            manifest = json.loads(self._read_manifest(step))
             if manifest.pop("sha256") == _json_sha256(manifest):
                 return manifest
         except FileNotFoundError:
-            raise self._damaged(step, f"{_MANIFEST} is missing") from None
+            raise self._damaged(step, f"{MANIFEST} is missing") from None
         except (ValueError, KeyError, TypeError, AttributeError, NotADirectoryError):
             pass
-        raise self._damaged(step, f"{_MANIFEST} does not match its checksum")
+        raise self._damaged(step, f"{MANIFEST} does not match its checksum")
+
+    def _has_manifest(self, step: int) -> bool:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return self._read_manifest(step) is not None
+        return False
+
+    def _read_manifest(self, step: int) -> bytes:
+        return (self.folder(step) / MANIFEST).read_bytes()
+
+    def _exists(self, step: int) -> bool:
+        return os.path.lexists(self.folder(step))
 
     def _damaged(self, step: int, cause: str) -> RunError:
-        if not os.path.lexists(self.folder(step)):
+        if not self._exists(step):
             return PrunedCheckpoint(f"The checkpoint of step {step} is gone.")
         return DamagedCheckpoint(f"The checkpoint of step {step} is damaged: {cause}.")
 
@@ -220,9 +255,9 @@ def point_tensorflow_at(prefix: str, model_dir: Path, durable: bool = False) -> 
     files.write_text(model_dir / "checkpoint", line, durable=durable)
 
 
-def _write_manifest(folder: Path, checksums: dict[str, str], state: RunState) -> None:
+def manifest_of(checksums: dict[str, str], state: RunState) -> dict[str, Any]:
     manifest = {"files": checksums, "progress": state.to_json()}
-    files.write_json(folder / _MANIFEST, {**manifest, "sha256": _json_sha256(manifest)})
+    return {**manifest, "sha256": _json_sha256(manifest)}
 
 
 def _json_sha256(value: Any) -> str:

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import fnmatch
 import json
 import os
 import re
@@ -15,6 +16,11 @@ from estimator_harness.config.schema import Config
 from estimator_harness.errors import HarnessError, RunError, UsageError
 from estimator_harness.storage import files, lock, saved_models
 from estimator_harness.storage import record as records
+from estimator_harness.storage.bucket import claims, mirror, writer
+from estimator_harness.storage.bucket.checkpoints import BucketCheckpoints
+from estimator_harness.storage.bucket.claims import Claims, Fence, Ticket
+from estimator_harness.storage.bucket.layout import Layout
+from estimator_harness.storage.bucket.writer import Writer
 from estimator_harness.storage.checkpoints import CheckpointStore
 from estimator_harness.storage.metrics import MetricsFile
 from estimator_harness.storage.record import ModelRecord, RunRecord
@@ -29,26 +35,28 @@ class OwnedDirectory(abc.ABC):
     kind: str
     # The files that are replaced whole, as patterns.
     _replaced: tuple[str, ...]
+    # Its folders that other processes write.
+    _apart: tuple[str, ...] = ()
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], root: Path | None = None) -> None:
+        """`root` is a folder around it whose files belong to it too, as a script's model_dir."""
         name = os.fspath(path)
-        # One slash is enough: pathlib has already folded the two of a URL given as a Path.
-        if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", name):
-            raise UsageError(
-                f"The run directory {name} is a remote URL. Checkpoints need the atomic renames "
-                "and locks of a file system: use a local or mounted folder, and copy it afterwards."
-            )
         if not name:
             raise UsageError("The run directory's name is empty. Give it a folder.")
-        self.path = Path(os.path.abspath(os.path.expanduser(name)))
+        self.path = Path(os.path.abspath(mirror.local_path(name)))
+        # What people and other processes know it by: for a bucket, `path` is a working copy.
+        self.location = mirror.location(self.path)
         if wildcard := re.search(r"[*?[\\]", str(self.path)):
             raise UsageError(
-                f"The run directory {self.path} has a '{wildcard[0]}' in its path, which "
+                f"The run directory {self.location} has a '{wildcard[0]}' in its path, which "
                 "TensorFlow would take for a wildcard. Choose a path without one."
             )
         self._record = self.path / self.record_name
         self._config = self.path / "config.yaml"
         self._lock = self.path / "lock"
+        self._mirror = bucket = mirror.mirror_of(self.path)
+        self._claims = Claims(bucket.client, bucket.key(self.path)) if bucket else None
+        self._layout = Layout(root or self.path, self.path, self._apart)
 
     @abc.abstractmethod
     def find_record(self) -> object | None: ...
@@ -63,39 +71,43 @@ class OwnedDirectory(abc.ABC):
 
     def read_config(self) -> Config:
         """The defaults, for a job that was killed between its record and its config."""
+        mirror.refresh(self._config)
         is_due = self._config.exists() or self._has_work()
         return recorded.read(self._config) if is_due else Config()
 
     def _has_work(self) -> bool:
-        return any((self.path / name).exists() for name in ("checkpoints", "trials"))
+        return not mirror.names_in(self.path).isdisjoint(("checkpoints", "trials"))
 
     def write_config(self, config: Config) -> None:
         files.write_text(self._config, text.dump(config.to_mapping()))
 
     def is_in_use(self) -> bool:
-        return lock.is_held(self._lock)
+        return self._claims.is_held() if self._claims else lock.is_held(self._lock)
 
     def check_is_ours_or_empty(self) -> None:
         if self.path.exists() and not self.path.is_dir():
-            raise UsageError(f"The run directory {self.path} is a file. Choose a folder.")
-        if not self.path.exists() or self.find_record() is not None:
+            raise UsageError(f"The run directory {self.location} is a file. Choose a folder.")
+        if self.find_record() is not None:
             return
         # What a run leaves if it is killed before its first write, and what a new disk holds.
         harmless = {self._lock.name, files.partial_path(self._record).name, "lost+found"}
-        if self._lock.exists() and any((self.path / "logs").glob("worker-*.log")):
+        names = mirror.names_in(self.path)
+        harmless.add(claims.FOLDER)
+        logs = mirror.names_in(self.path / "logs") if "logs" in names else ()
+        if names & {self._lock.name, claims.FOLDER} and fnmatch.filter(logs, "worker-*.log"):
             harmless.add("logs")  # Workers log from their start.
-        others = sorted(set(os.listdir(self.path)) - harmless)
+        others = sorted(names - harmless)
         if others:
             hint = " To start from its weights, set warm_start or continue_from."
             hint = hint if "checkpoint" in others else ""
             for kind, command in (("run", "train"), ("search", "search")):
                 if f"{kind}.json" in others:
                     raise UsageError(
-                        f"{self.path} holds a {kind}, and `{command}` resumes it. For a "
+                        f"{self.location} holds a {kind}, and `{command}` resumes it. For a "
                         f"{self.kind}, choose a new or empty folder.{hint}"
                     )
             raise UsageError(
-                f"{self.path} is not empty (it holds {others[0]}) and is not a {self.kind} "
+                f"{self.location} is not empty (it holds {others[0]}) and is not a {self.kind} "
                 f"directory, so it is left alone. Choose a new or empty folder.{hint}"
             )
 
@@ -107,14 +119,41 @@ class OwnedDirectory(abc.ABC):
             try:
                 with files.explaining_full_disk(self.path):
                     self.path.mkdir(parents=True, exist_ok=True)
-                    stack.enter_context(lock.hold(self._lock))
+                    if self._claims:
+                        fence = stack.enter_context(self._claims.holding())
+                        stack.enter_context(Writer(self._layout, fence))
+                    else:
+                        stack.enter_context(lock.hold(self._lock))
             except OSError as error:
                 raise UsageError(
-                    f"Can't write to the run directory {self.path}: {error.strerror}. "
+                    f"Can't write to the run directory {self.location}: {error.strerror}. "
                     "Choose another."
                 ) from None
             stack.callback(self._remove_leftovers)
             yield
+
+    @property
+    def ticket(self) -> Ticket | None:
+        """What lets other processes write for this one's claim. A disk needs none."""
+        own = writer.writer_of(self.path)
+        return own.fence.ticket if own else None
+
+    def writing_for(self, ticket: Ticket | None) -> contextlib.AbstractContextManager[object]:
+        """For a worker, while its launcher or rank 0 holds the claim."""
+        if self._claims is None or ticket is None or ticket == self.ticket:
+            return contextlib.nullcontext()
+        return Writer(self._layout, Fence(self._claims, ticket))
+
+    def work_as(self, rank: int) -> None:
+        """Before a worker's first write, which in a bucket needs the files that it adds to."""
+        if own := writer.writer_of(self.path):
+            own.work_as(rank)
+
+    def refresh_all(self, *, keeps_changes: bool = True) -> None:
+        """All but the checkpoints."""
+        if self._mirror:
+            layout = self._layout
+            self._mirror.refresh(layout.root, layout.is_mirrored, keeps_changes=keeps_changes)
 
     def _remove_leftovers(self) -> None:
         """What killed processes have left: earlier ones, and this job's workers and trials."""
@@ -132,9 +171,12 @@ class RunDirectory(OwnedDirectory):
         *("checkpoints/*/manifest.json", "workers/*/checkpoint"),
     )
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        super().__init__(path)
-        self.checkpoints = CheckpointStore(self.path)
+    def __init__(self, path: str | os.PathLike[str], root: Path | None = None) -> None:
+        super().__init__(path, root)
+        bucket = self._mirror
+        self.checkpoints = (
+            BucketCheckpoints(self.path, bucket) if bucket else CheckpointStore(self.path)
+        )
         self.metrics = MetricsFile(self.path / "metrics.jsonl")
         self.exports = self.path / "exports"
 
@@ -178,18 +220,26 @@ class RunDirectory(OwnedDirectory):
     def read_record(self) -> RunRecord:
         record = self.find_record()
         if record is None:
-            cause = "it has no run.json of ours" if self.path.exists() else "it does not exist"
+            cause = "it has no run.json of ours" if self._exists() else "it does not exist"
             raise UsageError(
-                f"{self.path} is not a run directory: {cause}. Name the folder that `train` wrote."
+                f"{self.location} is not a run directory: {cause}. "
+                "Name the folder that `train` wrote."
             )
         return record
 
-    def write_record(self, record: RunRecord) -> None:
+    def _exists(self) -> bool:
+        return bool(mirror.names_in(self.path)) if self._mirror else self.path.exists()
+
+    def write_record(self, record: RunRecord, *, may_wait: bool = False) -> None:
+        """With `may_wait`, it goes to a bucket later, in the background."""
         records.write_versioned(self._record, records.FORMAT, record)
+        if not may_wait:
+            writer.upload_changes(self.path)
 
     def read_opened_checkpoints(self) -> dict[str, Any]:
         """What was in the checkpoints that the model starts from, which may be gone by now."""
         path = self.path / _OPENED_CHECKPOINTS
+        mirror.refresh(path)
         return json.loads(path.read_bytes()) if path.exists() else {}
 
     def write_opened_checkpoints(self, listings: dict[str, Any]) -> None:
@@ -198,11 +248,12 @@ class RunDirectory(OwnedDirectory):
 
     def step_to_resume(self) -> int | None:
         """The newest whole checkpoint's step, or None if the run has never saved."""
-        step = self.checkpoints.latest_whole()
         record = self.find_record()
-        if step is None and record is not None and record.has_saved:
+        has_saved = record is not None and record.has_saved
+        step = self.checkpoints.latest_whole(is_expected=has_saved)
+        if step is None and has_saved:
             raise RunError(
-                f"The run in {self.path} has saved checkpoints, but they are gone. Restore one "
+                f"The run in {self.location} has saved checkpoints, but they are gone. Restore one "
                 "from a backup, or start over in another run directory."
             )
         return step

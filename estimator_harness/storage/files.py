@@ -11,6 +11,7 @@ from typing import IO, Any
 
 from estimator_harness.compat.errors import no_room_errno
 from estimator_harness.errors import DiskFull, UsageError
+from estimator_harness.storage.bucket import mirror, writer
 
 
 def sync(path: Path) -> None:
@@ -102,6 +103,7 @@ def write_json(path: Path, value: Any, *, durable: bool = True) -> None:
 def report_path(run_path: Path, output: Path | None) -> Path:
     target = output or run_path / "report.html"
     is_inside = target.resolve().is_relative_to(run_path.resolve())
+    mirror.refresh(target)
     if is_inside and target.is_file() and target.suffix != ".html":
         raise UsageError(f"The output {target} is one of the run's own files. Choose another.")
     return target
@@ -114,6 +116,7 @@ def user_output(path: Path) -> Iterator[IO[str]]:
         raise UsageError(f"The output {path} is a folder. Name a file.")
     with contextlib.ExitStack() as stack:
         stack.enter_context(explaining_full_disk(path))
+        mirror.check_access(path)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             is_stream = path.exists() and not path.is_file()  # A pipe can't be replaced.
@@ -122,6 +125,7 @@ def user_output(path: Path) -> Iterator[IO[str]]:
         except OSError as error:
             raise UsageError(f"Can't write to {path}: {error.strerror}.") from None
         yield stack.enter_context(io.TextIOWrapper(file, "utf-8", "backslashreplace", newline=""))
+    writer.upload_output(path)
 
 
 @contextlib.contextmanager

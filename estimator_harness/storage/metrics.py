@@ -10,6 +10,7 @@ from typing import Any
 
 from estimator_harness.loop.state import RunState
 from estimator_harness.storage import files
+from estimator_harness.storage.bucket import mirror
 
 TRAIN = "train"
 VALIDATION = "validation"
@@ -41,6 +42,7 @@ class MetricsFile:
 
     def rows(self, kind: str | None = None) -> Iterator[dict[str, Any]]:
         """All whole rows, or those of one kind. The run may be adding to them."""
+        mirror.refresh(self._path)
         with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
             while lines := file.readlines(_TAIL_BYTES):
                 if kind is not None:
@@ -52,6 +54,7 @@ class MetricsFile:
 
     def last_validation(self) -> dict[str, Any] | None:
         """The newest validation's metrics, if it is among the last rows."""
+        mirror.refresh(self._path)
         with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
             file.seek(max(0, self._path.stat().st_size - _TAIL_BYTES))
             for line in reversed(file.readlines()):

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from estimator_harness.errors import UsageError
 from estimator_harness.storage import files, stock_names
+from estimator_harness.storage.bucket import mirror, writer
 from estimator_harness.storage.calls import CallStore
 from estimator_harness.storage.directory import RunDirectory
 
@@ -40,8 +41,7 @@ class _Published:
     temporary: str | None = None
 
 
-def is_local(path: str) -> bool:
-    """Whether the folder could be a managed model_dir."""
+def can_be_managed(path: str) -> bool:
     try:
         return bool(path and ModelDir(path))
     except UsageError:
@@ -50,8 +50,9 @@ def is_local(path: str) -> bool:
 
 class ModelDir:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.run = RunDirectory(os.path.join(path, RUN_FOLDER))
-        self.path = self.run.path.parent
+        self.path = Path(os.path.abspath(mirror.local_path(path)))
+        self.location = mirror.location(self.path)
+        self.run = RunDirectory(self.path / RUN_FOLDER, root=self.path)
         self.calls = CallStore(self.run.path / "calls", self.path)
         self._published = self.run.path / "published.json"
 
@@ -90,6 +91,7 @@ class ModelDir:
                 files.remove(file)
         remaining = [each for each in published.names if each not in dropped]
         self._write(_Published(remaining, name if is_temporary else None))
+        writer.upload_changes(self.path)
 
     def write_stand_in(self, rank: int, latest: str | None, listed: Sequence[str]) -> str:
         """Returns a file that reads as `checkpoint` would, if `latest` were the latest."""

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from estimator_harness.errors import HarnessError, Interrupted, RunError, UsageError
 from estimator_harness.logs import logger
 from estimator_harness.storage import files
+from estimator_harness.storage.bucket import mirror
 
 FORMAT = "estimator-harness run"
 FORMAT_VERSION = 1
@@ -83,6 +84,7 @@ def read_versioned(
     path: Path, format_name: str, build: Callable[[dict[str, Any]], _Record]
 ) -> _Record | None:
     """Returns None if the file is missing or some other program's."""
+    mirror.refresh(path)
     try:
         text = path.read_bytes()
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
@@ -101,10 +103,11 @@ def read_versioned(
         is_short = isinstance(error, ValueError) and not written.endswith(b"\n}")
         cause = "it is empty" if not written else "it is cut short" if is_short else error
         raise RunError(
-            f"{path} is damaged ({cause}). Restore it from a backup, or start over in another "
-            "run directory; warm_start can bring the weights from a checkpoint's prefix."
+            f"{mirror.location(path)} is damaged ({cause}). Restore it from a backup, or start "
+            "over in another run directory; warm_start can bring the weights from a checkpoint's "
+            "prefix."
         ) from None
     raise UsageError(
-        f"{path.parent} has format version {version}, and this release reads up to "
-        f"{FORMAT_VERSION}. Upgrade estimator-harness."
+        f"{mirror.location(path.parent)} has format version {version}, and this release reads "
+        f"up to {FORMAT_VERSION}. Upgrade estimator-harness."
     )

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from estimator_harness.errors import UsageError
 from estimator_harness.storage import files, lock
+from estimator_harness.storage.bucket import mirror, writer
 
 
 def newest_version(folder: Path) -> Path | None:
@@ -17,6 +18,7 @@ def newest_version(folder: Path) -> Path | None:
 
 
 def exists(version: Path) -> bool:
+    mirror.refresh(version)
     return any(version.glob("saved_model.pb*"))
 
 
@@ -27,6 +29,7 @@ def read_graph(version: Path) -> bytes | None:
 
 
 def check_output(output: Path) -> None:
+    mirror.check_access(output)
     if output.exists() and not output.is_dir():
         raise UsageError(f"The output {output} is a file. Choose a folder.")
 
@@ -39,12 +42,15 @@ def exporting_to(output: Path, names: list[str], run_path: Path) -> Iterator[Non
         if not output.resolve().is_relative_to(run_path.resolve()):
             remove_unfinished(path for name in names for path in (output / name).glob("temp-*"))
 
+    for name in names:  # An exporter removes old versions, and picks a number that is free.
+        mirror.refresh(output / name)
     try:
         output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"Can't write to {output}: {error.strerror}.") from None
     with files.explaining_full_disk(output), lock.share(output, if_alone=clean):
         yield
+    writer.upload_output(output)
 
 
 def remove_unfinished(candidates: Iterable[Path]) -> None:

@@ -4,11 +4,13 @@ import dataclasses
 import json
 import os
 import shlex
+from pathlib import Path
 from typing import Any
 
 from estimator_harness.loop import state
 from estimator_harness.storage import files
 from estimator_harness.storage import record as states
+from estimator_harness.storage.bucket import writer
 from estimator_harness.storage.directory import OwnedDirectory, RunDirectory
 from estimator_harness.storage.record import ModelRecord
 
@@ -82,6 +84,7 @@ class SearchDirectory(OwnedDirectory):
     record_name = "search.json"
     kind = "search"
     _replaced = (record_name, "config.yaml", "best_config.yaml")
+    _apart = ("trials",)
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__(path)
@@ -93,10 +96,20 @@ class SearchDirectory(OwnedDirectory):
     def trial(self, number: int | None) -> RunDirectory:
         return RunDirectory(self.path / "trials" / str(number))
 
+    def remove_trial(self, number: int | None) -> None:
+        self._remove(self.trial(number).path)
+
+    def remove_all_trials(self) -> None:
+        self._remove(self.path / "trials")
+
+    def _remove(self, folder: Path) -> None:
+        writer.remove(folder)
+        files.remove(folder)
+
     def _remove_leftovers(self) -> None:
         super()._remove_leftovers()
         files.remove(self.path / "questions")  # Scratch space of earlier releases.
-        for path in self.path.glob("trials/*"):
+        for path in () if self._mirror else self.path.glob("trials/*"):
             trial = RunDirectory(path)
             if not trial.is_in_use():  # One that was killed counts as failed, and is not resumed.
                 trial._remove_leftovers()
@@ -113,6 +126,7 @@ class SearchDirectory(OwnedDirectory):
 
     def write_record(self, record: SearchRecord) -> None:
         states.write_versioned(self._record, FORMAT, record)
+        writer.upload_changes(self.path)
 
 
 def describe(hyperparameters: dict[str, Any]) -> str:

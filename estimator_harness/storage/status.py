@@ -10,6 +10,7 @@ from estimator_harness.config.schema import Config
 from estimator_harness.errors import UsageError
 from estimator_harness.loop.state import RunState
 from estimator_harness.storage import record as states
+from estimator_harness.storage.bucket.mirror import is_bucket_url, location
 from estimator_harness.storage.checkpoints import (
     Checkpoint,
     CheckpointStore,
@@ -60,7 +61,9 @@ def status_of(path: str | os.PathLike[str]) -> Status:
 
 def holds_run_or_search(path: str) -> bool:
     kinds = RunDirectory, SearchDirectory
-    return os.path.isdir(path) and any(kind(path).find_record() for kind in kinds)
+    return (is_bucket_url(path) or os.path.isdir(path)) and any(
+        kind(path).find_record() for kind in kinds
+    )
 
 
 def run_in(place: Status | str | os.PathLike[str]) -> RunDirectory:
@@ -72,7 +75,7 @@ def run_in(place: Status | str | os.PathLike[str]) -> RunDirectory:
     if search.find_record():
         advice = "Wait for one" if status.state == states.RUNNING else "Run it again"
         raise UsageError(
-            f"The search in {search.path} ({status.state}) has no finished trial. {advice}, or "
+            f"The search in {search.location} ({status.state}) has no finished trial. {advice}, or "
             "name a trial's own folder, in trials/."
         )
     return RunDirectory(status.run_dir)
@@ -83,8 +86,8 @@ def trial_run_in(place: Status | str | os.PathLike[str]) -> RunDirectory:
     directory = run_in(place)
     if directory.read_record().is_script:
         raise UsageError(
-            f"{directory.path.parent} is a script's model_dir, and only the script can build its "
-            "model. Evaluate, export and predict with the script's own flags."
+            f"{location(directory.path.parent)} is a script's model_dir, and only the script can "
+            "build its model. Evaluate, export and predict with the script's own flags."
         )
     return directory
 
@@ -102,7 +105,7 @@ def read_status(directory: RunDirectory) -> Status:
         step = max(step, record.step)
         metrics = directory.metrics.last_validation() or metrics
     return Status(
-        run_dir=str(directory.path),
+        run_dir=directory.location,
         model=record.model.reference or record.model.class_name,
         state=state,
         step=step,
@@ -112,9 +115,11 @@ def read_status(directory: RunDirectory) -> Status:
         metrics=metrics,
         best_step=saved.best[0].step if saved.best else None,
         best_metrics=saved.best[0].metrics if saved.best else {},
-        checkpoint=None if saved_step is None else directory.checkpoints.prefix(saved_step),
+        checkpoint=None
+        if saved_step is None
+        else location(directory.checkpoints.prefix(saved_step)),
         checkpoints=steps,
-        exports={name: str(directory.path / path) for name, path in record.exports.items()},
+        exports={name: location(directory.path / path) for name, path in record.exports.items()},
         exact_resume=not record.inexact_resume_causes,
         inexact_resume_causes=record.inexact_resume_causes,
         seconds={phase: round(secs, 3) for phase, secs in record.seconds.items()},
@@ -152,7 +157,7 @@ def _search_status(directory: SearchDirectory) -> Status:
     best = record.best(config.mode)
     return dataclasses.replace(
         read_status(directory.trial(best.number)) if best else Status(),
-        run_dir=str(directory.path),
+        run_dir=directory.location,
         model=record.model.reference or record.model.class_name,
         state=state,
         error=record.error,
@@ -183,7 +188,7 @@ def trial_statuses(
                 "score": score,
                 "step": step,
                 "error": draw.error,
-                "run_dir": str(run.path),
+                "run_dir": run.location,
             }
         )
     return trials
@@ -221,7 +226,7 @@ def pinned_checkpoint(directory: RunDirectory, choice: str | int) -> Iterator[Ch
             status = read_status(directory)
             if not status.checkpoints:
                 raise UsageError(
-                    f"The run in {directory.path} has no checkpoint yet. Train it first."
+                    f"The run in {directory.location} has no checkpoint yet. Train it first."
                 )
             with contextlib.suppress(PrunedCheckpoint):
                 is_latest = choice == "latest"

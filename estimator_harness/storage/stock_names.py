@@ -29,7 +29,7 @@ def prefix_with_step(prefix: str, step: int) -> str:
 
 def point_at_all(store: CheckpointStore, model_dir: Path) -> None:
     """Writes the `checkpoint` file as Estimator does, with every checkpoint that is kept."""
-    prefixes = [prefix_with_step(store.prefix(step), step) for step in store.steps()]
+    prefixes = [prefix_with_step(store.whole_prefix(step), step) for step in store.steps()]
     write_pointer(model_dir / "checkpoint", [os.path.relpath(each, model_dir) for each in prefixes])
 
 

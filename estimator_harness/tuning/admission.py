@@ -10,7 +10,6 @@ from estimator_harness.errors import UsageError
 from estimator_harness.logs import logger
 from estimator_harness.runs import admission
 from estimator_harness.runs.request import Request
-from estimator_harness.storage import files
 from estimator_harness.storage import record as states
 from estimator_harness.storage.search import SearchDirectory, SearchRecord
 
@@ -87,7 +86,7 @@ def record_to_resume(directory: SearchDirectory, request: Request) -> SearchReco
         for trial in record.trials:
             run = directory.trial(trial.number)
             if (ended := run.find_record()) and ended.state == states.COMPLETED:  # It diverged.
-                files.remove(run.path)
+                directory.remove_trial(trial.number)
                 trial.rungs, trial.pruned_at = [], None
             trial.state, trial.error = states.RUNNING, None
     return record

@@ -8,7 +8,6 @@ from estimator_harness.config import ranges, text
 from estimator_harness.config.schema import Config, Search
 from estimator_harness.errors import RunError, UsageError
 from estimator_harness.logs import logger
-from estimator_harness.storage import files
 from estimator_harness.storage import record as states
 from estimator_harness.storage.search import (
     PRUNED,
@@ -47,7 +46,7 @@ class Ledger:
             taken = {each.number for each in self.record.trials}
             number = next(each for each in itertools.count() if each not in taken)
             # What a rejected draw has left under this number.
-            files.remove(self._directory.trial(number).path)
+            self._directory.remove_trial(number)
             draw = self._sampler.draw(number, threads)
             self.record.draws.append(draw)
             try:
@@ -91,10 +90,9 @@ class Ledger:
 
     def reject(self, draw: Draw, cause: str) -> None:
         logger.info("Rejected %s: %s", draw.describe(), cause)
-        folder = self._directory.trial(draw.number).path
-        draw.number, draw.error = None, cause
+        number, draw.number, draw.error = draw.number, None, cause
         self._end(draw, REJECTED)
-        files.remove(folder)
+        self._directory.remove_trial(number)
 
     def _end(self, draw: Draw, state: str) -> None:
         draw.state = state

@@ -5,7 +5,7 @@ import select
 from typing import Any
 
 from estimator_harness.cluster import supervisor
-from estimator_harness.errors import DiskFull, Interrupted
+from estimator_harness.errors import Interrupted, StorageError
 from estimator_harness.logs import logger
 from estimator_harness.runs.request import Request
 from estimator_harness.signals import StopSignal
@@ -78,7 +78,7 @@ class TrialScheduler:
         if outcome["kind"] == "interrupted":
             self.stop.signal_number = self.stop.signal_number or outcome["signal"]
         elif outcome["kind"] == "disk":
-            raise DiskFull(outcome["text"])
+            raise StorageError(outcome["text"])
         elif outcome["kind"] == "invalid":
             self.ledger.reject(draw, outcome["text"])
         elif outcome["kind"] == "done":

@@ -12,6 +12,7 @@ from estimator_harness.cluster import environment
 from estimator_harness.cluster.pipe import Pipe
 from estimator_harness.errors import RunError
 from estimator_harness.runs.request import Request
+from estimator_harness.storage.bucket.mirror import location
 from estimator_harness.storage.search import Draw, SearchDirectory
 from estimator_harness.tuning.shares import Share
 
@@ -27,7 +28,7 @@ class Slot:
         ours, theirs = socket.socketpair()
         self._pipe = Pipe(os.dup(ours.fileno()), ours.detach())
         self.send, self.fileno = self._pipe.send, self._pipe.fileno
-        self._log = directory.log("slots")
+        self._log = location(directory.log("slots"))
         variables = {**os.environ, **environment.thread_variables(share.threads), **share.variables}
         with contextlib.closing(theirs), directory.open_log("slots") as output:
             self._process = subprocess.Popen(

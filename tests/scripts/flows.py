@@ -271,7 +271,8 @@ def every_flow():
 def run(name):
     results.clear()
     globals()[name]()
-    Path(OUT, "results.json").write_text(json.dumps(results))
+    with tf.io.gfile.GFile(os.path.join(OUT, "results.json"), "w") as file:
+        file.write(json.dumps(results))
 
 
 if __name__ == "__main__":

@@ -108,8 +108,8 @@ def test_other_folders_and_urls_are_refused(tmp_path):
     with pytest.raises(eh.UsageError, match=r"holds notes\.txt"):
         eh.train(trial_of(), run_dir=tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
-    with pytest.raises(eh.UsageError, match="remote URL"):
-        eh.train(trial_of(), run_dir="gs://bucket/run")
+    with pytest.raises(eh.UsageError, match="an s3:// or gs:// URL"):
+        eh.train(trial_of(), run_dir="hdfs://host/run")
     with pytest.raises(eh.UsageError, match="wildcard"):
         eh.train(trial_of(), run_dir=tmp_path / "run[1]")
 

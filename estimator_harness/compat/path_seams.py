@@ -1,0 +1,107 @@
+"""The functions through which a script hands TensorFlow a path, each with what it does there.
+
+TensorFlow has no file system for s3://, so a translator may put a local path in a URL's place.
+Paths that reach an op as tensors pass none of these.
+"""
+
+import enum
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import wrapt
+
+
+class Use(enum.Enum):
+    WRITE = enum.auto()
+    # A write that may depend on the file that is there.
+    APPEND = enum.auto()
+    # Whether there is a file or a folder, and not what is in it.
+    LOOK = enum.auto()
+    READ = enum.auto()
+    GLOB = enum.auto()
+    # A checkpoint's prefix, or a folder whose latest checkpoint is meant.
+    CHECKPOINT = enum.auto()
+    REMOVE = enum.auto()
+    MODEL_DIR = enum.auto()
+
+
+Translate = Callable[[str, Use], str]
+
+_PYTHON = "tensorflow.python"
+_FILE_IO = f"{_PYTHON}.lib.io._pywrap_file_io"
+_ESTIMATOR = "tensorflow_estimator.python.estimator.estimator"
+# The uses of a function's arguments, by position or by name.
+_SEAMS: list[tuple[str, str, dict[int | str, Use]]] = [
+    (_FILE_IO, "FileExists IsDirectory", {0: Use.LOOK}),
+    (_FILE_IO, "BufferedInputStream GetChildren Stat", {0: Use.READ}),
+    (_FILE_IO, "GetMatchingFiles", {0: Use.GLOB}),
+    (_FILE_IO, "CreateDir RecursivelyCreateDir HasAtomicMove", {0: Use.WRITE}),
+    (_FILE_IO, "WritableFile", {0: Use.APPEND}),
+    (_FILE_IO, "CopyFile RenameFile", {0: Use.READ, 1: Use.APPEND}),
+    (_FILE_IO, "DeleteFile DeleteRecursively", {0: Use.REMOVE}),
+    (f"{_PYTHON}.lib.io.tf_record", "TFRecordWriter.__init__", {"path": Use.WRITE}),
+    (f"{_PYTHON}.lib.io.tf_record", "tf_record_iterator", {"path": Use.READ}),
+    (f"{_PYTHON}.client._pywrap_events_writer", "EventsWriter", {0: Use.WRITE}),
+    (f"{_PYTHON}.data.ops.readers", "_create_or_validate_filenames_dataset", {0: Use.READ}),
+    (f"{_PYTHON}.data.ops.dataset_ops", "DatasetV2.list_files", {"file_pattern": Use.GLOB}),
+    (f"{_PYTHON}.training.saver", "Saver.save", {"save_path": Use.WRITE}),
+    (f"{_PYTHON}.training.saver", "Saver.restore", {"save_path": Use.CHECKPOINT}),
+    (f"{_PYTHON}.training.py_checkpoint_reader", "CheckpointReader", {0: Use.CHECKPOINT}),
+    (f"{_PYTHON}.training.checkpoint_utils", "_set_checkpoint_initializer", {1: Use.CHECKPOINT}),
+]
+
+
+def install(translate: Translate, is_enabled: Callable[[], bool]) -> None:
+    """For the rest of the process's life, as TensorFlow's modules load."""
+
+    def patch(module: str, name: str, around: Callable[..., Any]) -> None:
+        arguments = (around, is_enabled)
+        wrap = functools.partial(
+            wrapt.wrap_object, name=name, factory=wrapt.FunctionWrapper, args=arguments
+        )
+        wrapt.register_post_import_hook(wrap, module)
+
+    for module, names, uses in _SEAMS:
+        for name in names.split():
+            patch(module, name, functools.partial(_call, translate, uses))
+    settle = functools.partial(_settle_model_dir, translate)
+    patch(_ESTIMATOR, "maybe_overwrite_model_dir_and_session_config", settle)
+
+
+def is_known_to_tensorflow(scheme: str) -> bool:
+    from tensorflow.python.lib.io import file_io
+
+    return scheme in file_io.get_registered_schemes()
+
+
+def _call(
+    translate: Translate, uses: dict[int | str, Use], stock: Any, _: Any, args: Any, kwargs: Any
+) -> Any:
+    args = list(args)
+    for place, use in uses.items():
+        if place in kwargs:
+            kwargs[place] = _translated(translate, kwargs[place], use)
+            continue
+        if isinstance(place, str):
+            place = list(inspect.signature(stock).parameters).index(place)
+        if place < len(args):
+            args[place] = _translated(translate, args[place], use)
+    return stock(*args, **kwargs)
+
+
+def _translated(translate: Translate, value: Any, use: Use) -> Any:
+    if isinstance(value, str) and "://" in value:
+        return translate(value, use)
+    if isinstance(value, bytes) and b"://" in value:
+        return translate(value.decode(), use).encode()
+    if type(value) in (list, tuple):
+        return type(value)(_translated(translate, each, use) for each in value)
+    return value
+
+
+def _settle_model_dir(translate: Translate, stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    config = stock(*args, **kwargs)
+    folder = _translated(translate, config.model_dir, Use.MODEL_DIR)
+    return config if folder == config.model_dir else config.replace(model_dir=folder)

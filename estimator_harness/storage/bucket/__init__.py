@@ -1,0 +1,1 @@
+"""Run directories in S3 and Google Cloud Storage, through a working copy on the local disk."""

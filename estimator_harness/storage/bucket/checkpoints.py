@@ -1,0 +1,160 @@
+"""Checkpoints in a bucket, from workers that share no disk.
+
+Each worker uploads its own files, and rank 0 then writes the manifest. A folder without one is no
+checkpoint.
+"""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from estimator_harness.cluster.collective import Collective
+from estimator_harness.errors import StorageError
+from estimator_harness.loop.state import RunState
+from estimator_harness.storage import checkpoints, files
+from estimator_harness.storage.bucket import writer
+from estimator_harness.storage.bucket.mirror import Mirror, in_parallel
+from estimator_harness.storage.checkpoints import MANIFEST, CheckpointStore
+
+_MESSAGE_BYTES = 2**26
+
+
+class BucketCheckpoints(CheckpointStore):
+    def __init__(self, run_path: Path, mirror: Mirror) -> None:
+        super().__init__(run_path)
+        self._mirror = mirror
+        # Of the checkpoint that is being taken: what rank 0 has sent here, and all checksums.
+        self._received: set[str] = set()
+        self._gathered: dict[str, str] = {}
+
+    def steps(self) -> list[int]:
+        manifests = [each for each in self._mirror.listing(self._root) if each.name == MANIFEST]
+        names = [each.parent.name for each in manifests if each.parent.parent == self._root]
+        return sorted(int(name) for name in names if name.isascii() and name.isdigit())
+
+    def share_staged(self, step: int, collective: Collective) -> None:
+        """Through the engine, since a validation's weights need never reach the bucket."""
+        folder = self.staged_folder(step)
+        if collective.size == 1:
+            return
+        if collective.rank:
+            self.clear_staging()
+            folder.mkdir(parents=True)
+        sizes = {each.name: each.stat().st_size for each in folder.iterdir() if each.is_file()}
+        sizes = collective.exchange("staged files", sizes)[0]
+        self._received = set(sizes) if collective.rank else set()
+        for name, size in sizes.items():
+            with (folder / name).open("wb" if collective.rank else "rb") as file:
+                for _ in range(0, size, _MESSAGE_BYTES):
+                    if collective.rank:
+                        file.write(collective.exchange("staged bytes", b"")[0])
+                    else:
+                        collective.exchange("staged bytes", file.read(_MESSAGE_BYTES))
+
+    def gather(self, step: int, collective: Collective) -> None:
+        staged, folder = self.staged_folder(step), self.folder(step)
+        if collective.rank == 0:
+            writer.remove(folder)  # A killed upload, or a save before the variables were changed.
+        collective.exchange("checkpoint's folder is empty", None)
+        own = {
+            n: each for n, each in self._staged_checksums(step).items() if n not in self._received
+        }
+        in_parallel(lambda name: self._create(folder / name, staged / name), own)
+        everyone = collective.exchange("uploaded files", own)
+        self._gathered = dict(sorted(item for each in everyone for item in each.items()))
+        if collective.rank:
+            self._mirror.forget(self._root)  # It reads only the newest.
+        self._root.mkdir(exist_ok=True)
+        staged.rename(folder)
+
+    def _create(self, path: Path, content: bytes | Path) -> None:
+        """Never over another object, so that a request of a former writer can't spoil ours."""
+        client, key, guard = self._mirror.client, self._mirror.key(path), writer.guard_of(path)
+        for _ in range(3):
+            if client.create(key, content, guard):
+                return
+            client.delete(key, guard)
+        raise StorageError(f"Another program keeps writing to {client.url}/{key}. Stop it.")
+
+    def commit(self, step: int, state: RunState) -> None:
+        self._write_manifest(step, self._gathered, state, self._create)
+        self.point_at(step, self._run_path)
+        self._write(self._run_path / "checkpoint", (self._run_path / "checkpoint").read_bytes())
+
+    def update_state(self, step: int, state: RunState) -> None:
+        self._write_manifest(step, self.checksums(step), state, self._write)
+
+    def _write_manifest(
+        self, step: int, checksums: dict[str, str], state: RunState, write: Any
+    ) -> None:
+        writer.upload_changes(
+            self._run_path
+        )  # The history and the exports that the state counts on.
+        text = json.dumps(checkpoints.manifest_of(checksums, state), indent=2) + "\n"
+        write(self.folder(step) / MANIFEST, text.encode())
+
+    def _write(self, path: Path, content: bytes) -> None:
+        self._mirror.client.write(self._mirror.key(path), content, writer.guard_of(path))
+
+    def prune(self, *, keep_latest: int, also_keep: set[int]) -> None:
+        """Also removes what killed uploads have left."""
+        names = self._mirror.client.children(self._mirror.key(self._root))
+        steps = self.steps()
+        kept = {*steps[-keep_latest:], *also_keep.intersection(steps)}
+        self.remove({int(name) for name in names if name.isascii() and name.isdigit()} - kept)
+
+    def remove(self, steps: Iterable[int]) -> None:
+        for step in sorted(steps):
+            writer.remove(self.folder(step))
+
+    def fetch(self, step: int, collective: Collective | None = None) -> None:
+        names = list(self.checksums(step))
+        saved_workers = {name.split("/")[1] for name in names if name.startswith("state/")}
+        if collective and len(saved_workers) == collective.size:  # Each keeps its shards.
+            names = [name for name in names if _is_for(name, collective.rank)]
+        self._download(step, names, self.folder(step))
+
+    def _download(self, step: int, names: Iterable[str], target: Path) -> None:
+        """What is missing in the bucket is left for `verify` to report."""
+        absent = [n for n in names if ".." not in n.split("/") and not (target / n).is_file()]
+        in_parallel(lambda n: self._mirror.download(self.folder(step) / n, target / n), absent)
+
+    def verify(self, step: int) -> None:
+        self.fetch(step)
+        try:
+            super().verify(step)
+        except checkpoints.DamagedCheckpoint:
+            self._mirror.forget(self.folder(step))
+            raise
+
+    def _link_or_copy(self, step: int, folder: Path) -> bool:
+        names = [MANIFEST, *self.checksums(step)]
+        with files.explaining_full_disk(folder):
+            self._download(step, names, folder)
+        if missing := [name for name in names if not (folder / name).is_file()]:
+            raise self._damaged(step, f"{missing[0]} is missing")
+        return True
+
+    def set_aside_after(self, step: int) -> None:
+        mirror = self._mirror
+        for newer in (each for each in self.steps() if each > step):
+            folder, target = self.folder(newer), self._run_path / "damaged" / str(newer)
+            for file in mirror.listing(folder):
+                copy = target / file.relative_to(folder)
+                mirror.client.copy(mirror.key(file), mirror.key(copy), writer.guard_of(file))
+            writer.remove(folder)
+
+    def _read_manifest(self, step: int) -> bytes:
+        content = self._mirror.client.read(self._mirror.key(self.folder(step) / MANIFEST))
+        if content is None:
+            raise FileNotFoundError
+        return content
+
+    def _exists(self, step: int) -> bool:
+        return step in self.steps()
+
+
+def _is_for(name: str, rank: int) -> bool:
+    parts = name.split("/")
+    return parts[0] != "tables" or not name.endswith(".npy") or parts[-2] == str(rank)

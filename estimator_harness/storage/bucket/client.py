@@ -1,0 +1,265 @@
+"""Requests to one bucket, through fsspec: retried in an outage, and explained when they fail."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib.util
+import logging
+import os
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from estimator_harness.compat.errors import no_room_errno
+from estimator_harness.errors import HarnessError, StorageError, UsageError
+from estimator_harness.logs import logger
+
+# How long a request is tried again, and how long the first one, whose address may be wrong.
+OUTAGE_SECS = 120.0
+FIRST_CONTACT_SECS = 5.0
+
+# Each scheme's package, and the extra that installs it.
+PACKAGES = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs")}
+_SETTINGS = ("AWS_", "FSSPEC_", "GOOGLE_", "STORAGE_EMULATOR_HOST")
+_CREDENTIALS = {
+    "s3": "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE",
+    "gs": "GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`",
+}
+# At their lowest level, these log each request's headers.
+_TALKATIVE = ("aiobotocore", "botocore", "fsspec", "gcsfs", "google.auth", "s3fs")
+_DENIED, _MISSING, _EXISTS = 403, 404, 412
+
+_Result = TypeVar("_Result")
+# Called before each attempt at a change, which it may forbid by raising.
+Guard = Callable[[], None]
+
+
+def unguarded() -> None:
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    # Differs whenever the content does.
+    version: str
+    # By the store's clock.
+    modified: float
+
+
+class Client:
+    """Keys are relative to the bucket."""
+
+    def __init__(self, scheme: str, bucket: str) -> None:
+        package, extra = PACKAGES[scheme]
+        self.url, self._scheme, self._bucket = f"{scheme}://{bucket}", scheme, bucket
+        if importlib.util.find_spec(package) is None:
+            raise UsageError(
+                f"Reaching {self.url} needs {package}. "
+                f"Run: pip install 'estimator-harness[{extra}]'"
+            )
+        self._reached: Any = None
+        self._has_given_up = False
+
+    def entries(self, key: str) -> dict[str, Entry]:
+        """The object of that key, or all below it."""
+        found = self._call(key, lambda fs, path: fs.find(path, detail=True), if_missing={})
+        keys = {path.partition("/")[2]: info for path, info in found.items()}
+        return {
+            name: _entry(info)
+            for name, info in keys.items()
+            # Not a console's marker of a folder, nor a name that would lead out of one.
+            if info["type"] == "file" and {"", ".", ".."}.isdisjoint(name.split("/"))
+        }
+
+    def children(self, key: str) -> set[str]:
+        """The names directly below a key."""
+        paths = self._call(key, lambda fs, path: fs.ls(path, detail=False), if_missing=[])
+        start = f"{self._bucket}/{key}".rstrip("/") + "/"
+        return {each.removeprefix(start).strip("/") for each in paths if each.startswith(start)} - {
+            ""
+        }
+
+    def read(self, key: str) -> bytes | None:
+        return self._call(key, lambda fs, path: fs.cat_file(path), if_missing=None)
+
+    def download(self, key: str, file: Path) -> bool:
+        """Returns whether there is such an object."""
+
+        def get(fs: Any, path: str) -> bool:
+            fs.get_file(path, str(file))
+            return True
+
+        return self._call(key, get, if_missing=False)
+
+    def write(self, key: str, content: bytes | Path, guard: Guard) -> None:
+        self._put(key, content, guard, "overwrite")
+
+    def create(self, key: str, content: bytes | Path, guard: Guard) -> bool:
+        """Returns False if the key is taken, if only by an earlier attempt of this call."""
+        try:
+            self._put(key, content, guard, "create")
+        except FileExistsError:
+            return False
+        return True
+
+    def _put(self, key: str, content: bytes | Path, guard: Guard, mode: str) -> None:
+        if isinstance(content, bytes):
+            self._call(key, lambda fs, path: fs.pipe_file(path, content, mode=mode), guard)
+        else:
+            self._call(key, lambda fs, path: fs.put_file(str(content), path, mode=mode), guard)
+
+    def copy(self, key: str, target: str, guard: Guard) -> None:
+        self._call(key, lambda fs, path: fs.cp_file(path, f"{self._bucket}/{target}"), guard)
+
+    def delete(self, key: str, guard: Guard) -> None:
+        self._call(key, lambda fs, path: fs.rm_file(path), guard, if_missing=None)
+
+    def _call(
+        self,
+        key: str,
+        request: Callable[[Any, str], Any],
+        guard: Guard | None = None,
+        **default: Any,
+    ) -> Any:
+        """`if_missing` is what to return if there is no such key."""
+        fs, path = self._connect(), f"{self._bucket}/{key}".rstrip("/")
+
+        def attempt() -> Any:
+            if guard:
+                guard()
+            return request(fs, path)
+
+        try:
+            result = self._retrying(attempt, 0 if self._has_given_up else OUTAGE_SECS)
+        except HarnessError:
+            raise
+        except Exception as error:
+            if _status(error) == _MISSING and default:
+                return default["if_missing"]
+            if _status(error) == _EXISTS:
+                raise FileExistsError(key) from None
+            if no_room_errno(error):
+                raise
+            self._has_given_up = not _is_final(error)  # What tidies up must not wait as long again.
+            raise self._explained(key, error) from None
+        self._has_given_up = False
+        return result
+
+    def _connect(self) -> Any:
+        settings = tuple(each for each in os.environ.items() if each[0].startswith(_SETTINGS))
+        try:
+            fs = _filesystem(self._scheme, settings, os.getpid())
+            if fs is not self._reached:
+                self._retrying(lambda: _look_at_bucket(fs, self._bucket), FIRST_CONTACT_SECS)
+        except Exception as error:
+            _filesystem.cache_clear()
+            if _status(error) == _MISSING:
+                raise UsageError(
+                    f"The bucket {self.url} does not exist. Create it, or check its name."
+                ) from None
+            if _status(error) == _DENIED:
+                raise self._explained("", error) from None
+            raise UsageError(
+                f"Can't reach {self.url}: {_cause(error)}. Check the network, the bucket's name, "
+                "and the store's address if you have set one."
+            ) from None
+        self._reached = fs
+        return fs
+
+    def _retrying(self, attempt: Callable[[], _Result], patience_secs: float) -> _Result:
+        deadline, pause, has_warned = time.monotonic() + patience_secs, 0.1, False
+        while True:
+            try:
+                return attempt()
+            except Exception as error:
+                if _is_final(error) or time.monotonic() + pause > deadline:
+                    raise
+                if pause > 1 and not has_warned:
+                    has_warned = True
+                    logger.warning(
+                        "%s does not answer (%s). Trying again.", self.url, _cause(error)
+                    )
+            time.sleep(pause)
+            pause = min(2 * pause, 5)
+
+    def _explained(self, key: str, error: Exception) -> HarnessError:
+        place = f"{self.url}/{key}".rstrip("/")
+        if _status(error) == _DENIED:
+            _filesystem.cache_clear()  # So that a next try reads the credentials again.
+            return AccessDenied(
+                f"No access to {place}: {_cause(error)}. Set {_CREDENTIALS[self._scheme]}, for an "
+                "account that may list, read, write and delete there."
+            )
+        how = "has refused a request" if _is_final(error) else "has stopped answering"
+        return StorageError(
+            f"{self.url} {how}, at {place}: {_cause(error)}. All that was saved before is whole. "
+            "Once the store works again, run the same command."
+        )
+
+
+class AccessDenied(UsageError, StorageError):
+    pass
+
+
+@functools.lru_cache(maxsize=len(PACKAGES))
+def _filesystem(scheme: str, settings: object, process: int) -> Any:
+    """The other arguments only say when a new one is needed."""
+    import fsspec
+
+    for name in _TALKATIVE:
+        logging.getLogger(name).setLevel(logging.WARNING)
+    options: dict[str, Any] = {"use_listings_cache": False, "skip_instance_cache": True}
+    if scheme == "s3":
+        own = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+        options["config_kwargs"] = {**own, "retries": {"total_max_attempts": 1}}
+    fs = fsspec.filesystem(scheme, **options)
+    fs.retries = 1  # A change must be retried here, where its guard is asked first.
+    return fs
+
+
+def _look_at_bucket(fs: Any, bucket: str) -> None:
+    with contextlib.suppress(PermissionError):  # An account may have rights to one prefix alone.
+        fs.info(bucket)
+
+
+def _entry(info: dict[str, Any]) -> Entry:
+    version = info.get("generation") or info["ETag"]
+    return Entry(str(version), (info.get("mtime") or info["LastModified"]).timestamp())
+
+
+def _status(error: BaseException) -> int | None:
+    """The HTTP status that an error stands for. Each library has its own way to say it."""
+    causes = [each for each in (error, error.__cause__) if each is not None]
+    names = " ".join(type(each).__name__ for each in causes)
+    if isinstance(error, PermissionError) or str(error).startswith("Forbidden"):
+        return _DENIED
+    if re.search("Credential|Token|RefreshError|ProfileNotFound", names):
+        return _DENIED
+    if isinstance(error, FileNotFoundError | FileExistsError):
+        return _MISSING if isinstance(error, FileNotFoundError) else _EXISTS
+    for each in causes:
+        if isinstance(response := getattr(each, "response", None), dict):
+            return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    return _DENIED if (code := getattr(error, "code", None)) == 401 else code
+
+
+def _is_final(error: BaseException) -> bool:
+    """400 may be a slow connection's, 409 a race between two writes, and 429 asks for a pause."""
+    status = _status(error)
+    is_refusal = isinstance(status, int) and (300 <= status < 500 or status == 501)
+    is_ours = isinstance(error, HarnessError | ValueError) or "ParamValid" in type(error).__name__
+    return (
+        (is_refusal and status not in (400, 408, 409, 429)) or is_ours or bool(no_room_errno(error))
+    )
+
+
+def _cause(error: BaseException) -> str:
+    """One line of a library's error, without the secrets that it may quote."""
+    text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    for name, value in os.environ.items():
+        if name.startswith(_SETTINGS) and re.search("KEY|SECRET|TOKEN", name) and len(value) > 3:
+            text = text.replace(value, "***").replace(repr(value)[1:-1], "***")
+    text = re.sub(r"(?<=://)[^/\s]*@|\?[^\s\"']+", "", text)
+    return " ".join(text.split()).rstrip(".")[:300]

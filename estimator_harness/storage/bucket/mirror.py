@@ -1,0 +1,225 @@
+"""This process's working copy of the parts of a bucket that it uses.
+
+    path = local_path("s3://bucket/run")   # in the scratch folder; nothing is read yet
+    refresh(path / "run.json")             # does nothing for a path on a disk
+    location(path)                         # "s3://bucket/run", for people and other processes
+
+TensorFlow, hooks and exporters all work on the copy.
+"""
+
+import concurrent.futures
+import contextlib
+import os
+import re
+import shutil
+import threading
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from estimator_harness import scratch
+from estimator_harness.errors import UsageError
+from estimator_harness.storage.bucket.client import PACKAGES, Client, Guard
+
+Selection = Callable[[Path], bool]
+
+_PARALLEL_REQUESTS = 8
+# A smaller file is read at once, so that it may go on growing while it is sent.
+_SNAPSHOT_BYTES = 2**26
+# One slash is enough: pathlib has already folded the two of a URL given as a Path.
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/+(.*)", re.DOTALL)
+
+_Item = TypeVar("_Item")
+
+_mirrors: dict[tuple[str, str], "Mirror"] = {}
+os.register_at_fork(after_in_child=_mirrors.clear)
+
+
+def is_url(name: str | os.PathLike[str]) -> bool:
+    return bool(_URL.match(os.fspath(name)))
+
+
+def is_bucket_url(name: str | os.PathLike[str]) -> bool:
+    found = _URL.match(os.fspath(name))
+    return found is not None and found[1].lower() in PACKAGES
+
+
+def local_path(name: str | os.PathLike[str]) -> Path:
+    """The path that stands for a bucket's URL. Any other name is a path already."""
+    if (found := _URL.match(os.fspath(name))) is None:
+        return Path(name).expanduser()
+    scheme, (bucket, *parts) = found[1].lower(), found[2].strip().split("/")
+    if scheme not in PACKAGES:
+        raise UsageError(
+            f"A {scheme}:// URL can't be used here. Give a folder, or an s3:// or gs:// URL."
+        )
+    if ":" in bucket or "@" in bucket or re.search(r"\?.*=", found[2]):  # So it is not shown.
+        raise UsageError(
+            f"This {scheme}:// URL has credentials, a port or a query in it. Give only "
+            f"{scheme}://BUCKET/FOLDER, and set the rest in the environment."
+        )
+    if not re.fullmatch(r"\w[\w.-]*", bucket, re.ASCII) or {".", ".."} & set(parts):
+        raise UsageError(f"{os.fspath(name)} is not of the form {scheme}://BUCKET/FOLDER.")
+    if (scheme, bucket) not in _mirrors:
+        _mirrors[scheme, bucket] = Mirror(scheme, bucket)
+    return _mirrors[scheme, bucket].root.joinpath(*parts)
+
+
+def mirror_of(path: Path) -> "Mirror | None":
+    return next((each for each in _mirrors.values() if path.is_relative_to(each.root)), None)
+
+
+def all_mirrors() -> list["Mirror"]:
+    return list(_mirrors.values())
+
+
+def location(path: str | os.PathLike[str]) -> str:
+    mirror = mirror_of(Path(path))
+    return (
+        f"{mirror.client.url}/{mirror.key(Path(path))}".rstrip("/") if mirror else os.fspath(path)
+    )
+
+
+def refresh(path: Path) -> None:
+    """Brings a file or a whole folder up to date."""
+    if mirror := mirror_of(path):
+        mirror.refresh(path)
+
+
+def check_access(path: Path) -> None:
+    """Raises for a missing bucket or wrong credentials, before any slow work."""
+    if mirror := mirror_of(path):
+        mirror.client.children(mirror.key(path))
+
+
+def names_in(folder: Path) -> set[str]:
+    """Empty if there is no such folder."""
+    if mirror := mirror_of(folder):
+        return mirror.client.children(mirror.key(folder))
+    return set(os.listdir(folder)) if folder.is_dir() else set()
+
+
+def in_parallel(function: Callable[[_Item], Any], items: Iterable[_Item]) -> None:
+    items = list(items)
+    if len(items) < 2:
+        list(map(function, items))
+        return
+    with concurrent.futures.ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+        list(pool.map(function, items))
+
+
+class Mirror:
+    def __init__(self, scheme: str, bucket: str) -> None:
+        self.client = Client(scheme, bucket)
+        self.root = scratch.folder().resolve() / "buckets" / scheme / bucket
+        # Files that only this process writes, whose copies here are never out of date.
+        self.own: list[Selection] = []
+        # Of each file when it was last sent or fetched: its stamp here, and its version there.
+        self._synced: dict[Path, tuple[object, str | None]] = {}
+        self._refreshing = threading.RLock()
+
+    def key(self, path: Path) -> str:
+        return "/".join(path.relative_to(self.root).parts)
+
+    def listing(self, path: Path) -> dict[Path, str]:
+        """The version of each object at or below a path."""
+        entries = self.client.entries(self.key(path))
+        return {self.root / key: entry.version for key, entry in entries.items()}
+
+    def is_synced(self, file: Path) -> bool:
+        return file in self._synced
+
+    def refresh(
+        self, path: Path, selects: Selection = lambda _: True, *, keeps_changes: bool = True
+    ) -> None:
+        """With `keeps_changes`, a file that has been changed or removed here is left so."""
+
+        def is_due(file: Path) -> bool:
+            is_changed = _stamp(file) != self._synced.get(file, (None,))[0]
+            return selects(file) and not self._is_own(file) and not (is_changed and keeps_changes)
+
+        def is_stale(file: Path) -> bool:
+            return self._synced.get(file) != (_stamp(file), listing[file])
+
+        if self._is_own(path):
+            return
+        with self._refreshing:
+            listing = self.listing(path)
+            for file in filter(is_due, set(self._synced_below(path)) - listing.keys()):
+                self.forget(file)
+            stale = [file for file in listing if is_due(file) and is_stale(file)]
+            in_parallel(lambda file: self._fetch(file, listing[file]), stale)
+
+    def _is_own(self, path: Path) -> bool:
+        return any(selects(path) for selects in self.own)
+
+    def _fetch(self, file: Path, version: str) -> None:
+        if self.download(file, file):
+            if file.name == "checkpoint":
+                file.write_bytes(self._with_relative_paths(file))
+            self._synced[file] = _stamp(file), version
+
+    def download(self, path: Path, target: Path) -> bool:
+        """Returns whether there is such an object. The target appears only when whole."""
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial = target.with_name(f".{threading.get_ident()}.partial")
+        try:
+            if exists := self.client.download(self.key(path), partial):
+                partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+        return exists
+
+    def changes(self, folder: Path, selects: Selection) -> tuple[list[Path], list[Path]]:
+        """The files that have been written here since they were last sent, and those removed."""
+        present = {
+            Path(parent, name): None for parent, _, names in os.walk(folder) for name in names
+        }
+        written = [
+            file
+            for file in filter(selects, present)
+            if _stamp(file) != self._synced.get(file, (None,))[0]
+        ]
+        return written, [f for f in self._synced_below(folder) if f not in present and selects(f)]
+
+    def upload(self, file: Path, guard: Guard) -> None:
+        with contextlib.suppress(FileNotFoundError):  # It was a temporary one.
+            stamp = _stamp(file)
+            if file.name == "checkpoint":
+                content: bytes | Path = self._with_relative_paths(file)
+            else:
+                content = file.read_bytes() if file.stat().st_size < _SNAPSHOT_BYTES else file
+            self.client.write(self.key(file), content, guard)
+            self._synced[file] = stamp, None
+
+    def delete(self, file: Path, guard: Guard) -> None:
+        self.client.delete(self.key(file), guard)
+        self.forget(file)
+
+    def forget(self, path: Path) -> None:
+        """Removes a file or a folder from this copy alone."""
+        for file in self._synced_below(path) if not path.is_file() else [path]:
+            self._synced.pop(file, None)
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
+
+    def _synced_below(self, path: Path) -> list[Path]:
+        return [file for file in list(self._synced) if file.is_relative_to(path)]
+
+    def _with_relative_paths(self, pointer: Path) -> bytes:
+        """A stock Saver names checkpoints by whole paths, which mean nothing on the other side."""
+        content = pointer.read_bytes()
+        for folder in (str(pointer.parent), location(pointer.parent)):
+            content = content.replace(b'"' + os.fsencode(folder) + b"/", b'"')
+        return content
+
+
+def _stamp(file: Path) -> object:
+    """Changes whenever the file does. None if there is none."""
+    try:
+        status = file.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -1,0 +1,168 @@
+"""Sends what a process writes in its working copy to the bucket.
+
+with Writer(layout, fence) as writer:
+    writer.work_as(rank)
+    ...                        # write to the local paths
+    upload_changes(path)       # where a disk would be synced; does nothing on a disk
+"""
+
+import collections
+import contextlib
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from estimator_harness.errors import HarnessError
+from estimator_harness.storage.bucket import claims
+from estimator_harness.storage.bucket import layout as layouts
+from estimator_harness.storage.bucket.claims import Fence
+from estimator_harness.storage.bucket.client import Guard, unguarded
+from estimator_harness.storage.bucket.layout import Layout
+from estimator_harness.storage.bucket.mirror import (
+    Mirror,
+    Selection,
+    all_mirrors,
+    in_parallel,
+    mirror_of,
+)
+
+# A store can't append, so a file that grows is sent whole: at most this often, and so that it
+# takes a small share of the time.
+HISTORY_SECS = 10.0
+_HISTORY_SHARE = 0.05
+
+_writers: list["Writer"] = []
+os.register_at_fork(after_in_child=_writers.clear)
+
+
+class Writer(contextlib.AbstractContextManager["Writer"]):
+    def __init__(self, layout: Layout, fence: Fence) -> None:
+        mirror = mirror_of(layout.root)
+        assert mirror is not None
+        self.layout, self.fence, self._mirror = layout, fence, mirror
+        self._selects: Selection = layout.is_mirrored
+        self._sending = threading.Lock()
+        self._ended = threading.Event()
+        self._is_working = False
+        _writers.append(self)
+
+    def work_as(self, rank: int) -> None:
+        """Rank 0 takes over all the files, and the others only their logs."""
+        if self._is_working:
+            return
+        log = self.layout.run / "logs" / f"worker-{rank}.log"
+
+        def selects(file: Path) -> bool:
+            is_a_followers = file.parent == log.parent and file.match("worker-[1-9]*.log")
+            return file == log or (
+                not rank and not is_a_followers and self.layout.is_mirrored(file)
+            )
+
+        self._mirror.refresh(log if rank else self.layout.root, selects)
+        self._selects, self._is_working = selects, True
+        self._mirror.own.append(selects)
+        threading.Thread(target=self._send_history, daemon=True).start()
+
+    def upload_changes(self, selects: Selection = lambda _: True) -> None:
+        with self._sending:
+            changes = self._mirror.changes(
+                self.layout.root, lambda f: self._selects(f) and selects(f)
+            )
+            _send(self._mirror, *changes, self.layout, self.fence.check)
+
+    def _send_history(self) -> None:
+        pause = HISTORY_SECS
+        while not self._ended.wait(pause):
+            started = time.monotonic()
+            with contextlib.suppress(HarnessError, OSError, RuntimeError):  # The next save says so.
+                self.upload_changes(self.layout.is_history)
+                pause = max(HISTORY_SECS, (time.monotonic() - started) / _HISTORY_SHARE)
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        """Drops the copy, whose unsent changes must not count in a later run of this process."""
+        if self not in _writers:
+            return
+        self._ended.set()
+        try:
+            with contextlib.suppress(*[HarnessError] if error_type else []):
+                self.upload_changes()
+        finally:
+            _writers.remove(self)
+            if self._is_working:
+                self._mirror.own.remove(self._selects)
+            self._mirror.forget(self.layout.root)
+
+
+def close_all() -> None:
+    """Before `os._exit`, so that the logs are sent and the next start need not await the claim."""
+    for writer in list(_writers):
+        writer.__exit__(SystemExit)
+        writer.fence.release()
+
+
+def writer_of(path: Path) -> Writer | None:
+    covering = [each for each in _writers if path.is_relative_to(each.layout.root)]
+    return max(covering, key=lambda each: len(each.layout.root.parts), default=None)
+
+
+def guard_of(path: Path) -> Guard:
+    writer = writer_of(path)
+    return writer.fence.check if writer else unguarded
+
+
+def upload_changes(path: Path) -> None:
+    """All those of the claimed folder that the path is in."""
+    if writer := writer_of(path):
+        writer.upload_changes()
+
+
+def upload_output(path: Path) -> None:
+    """Sends a file or a folder that needs no claim, such as a report or an export."""
+    if mirror := mirror_of(path):
+        _upload_unclaimed(
+            mirror, path if path.is_dir() else path.parent, lambda f: f.is_relative_to(path)
+        )
+
+
+def upload_everything() -> None:
+    """For a script, which may write anywhere in a bucket."""
+    for mirror in all_mirrors():
+        _upload_unclaimed(mirror, mirror.root, lambda file: writer_of(file) is None)
+    for writer in _writers:
+        writer.upload_changes()
+
+
+def remove(path: Path) -> None:
+    """Removes a file or a folder from its bucket too, but not a claim that this process holds."""
+    if (mirror := mirror_of(path)) is None:
+        return
+    held = [each.layout.run / claims.FOLDER for each in _writers]
+    files = [file for file in mirror.listing(path) if file.parent not in held]
+    for is_first in (True, False):  # What is left without its manifest is no checkpoint.
+        chosen = [file for file in files if (file.name == "manifest.json") == is_first]
+        in_parallel(lambda file: mirror.delete(file, guard_of(file)), chosen)
+    mirror.forget(path)
+
+
+def _upload_unclaimed(mirror: Mirror, folder: Path, selects: Selection) -> None:
+    def is_whole(file: Path) -> bool:
+        return selects(file) and not layouts.is_unfinished(file, folder)
+
+    nowhere = Layout(folder, run=Path(os.devnull))
+    _send(mirror, *mirror.changes(folder, is_whole), nowhere, unguarded)
+
+
+def _send(
+    mirror: Mirror, written: list[Path], removed: list[Path], layout: Layout, guard: Guard
+) -> None:
+    turns: dict[int, list[Callable[[], None]]] = collections.defaultdict(list)
+    for file in written:
+        turn = layout.turn_to_write(file, is_new=not mirror.is_synced(file))
+        turns[turn].append(functools.partial(mirror.upload, file, guard))
+    for file in removed:
+        turns[layout.turn_to_remove(file)].append(functools.partial(mirror.delete, file, guard))
+    for turn in sorted(turns):
+        in_parallel(lambda request: request(), turns[turn])
