@@ -77,6 +77,7 @@ class CallStore:
         folder = self._path / str(number)
         folder.mkdir(exist_ok=True)
         if latest is None:
+            (folder / "none").touch()  # A bucket keeps no empty folder.
             return
         files.write_text(folder / "checkpoint", (self._model_dir / "checkpoint").read_text())
         files.write_text(folder / "latest", os.path.relpath(latest, self._model_dir))
