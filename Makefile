@@ -42,7 +42,7 @@ horovod: $(VENV)/.horovod
 soak: $(READY)
 	$(BIN)/python tests/soak.py
 
-# Needs root, and: apt install iproute2 munge openssh-server slurm-wlm
+# Needs root, and: apt install iproute2 libpmix-dev munge openssh-server slurm-wlm
 test-clusters: horovod
 	$(BIN)/pytest -q -m real_cluster $(TESTS)
 

@@ -83,14 +83,28 @@ def keras(pairs, data):
 
 
 def workers(pairs, data):
-    if not versions.has_estimator(versions.installed_tensorflow()):
-        print("Two workers are compared on TensorFlow 2.15: make bench STACK=legacy")
-        return
-    config = config_of("mlp", data, steps=800, workers=2, validate_every=800)
-    del config["checkpoint_every"]
-    script, ours = in_turn(pairs, ("horovod_script", "mlp", config), ("harness", "mlp", config))
-    check_metric("mlp", script, ours)
-    show("mlp, a step on two workers, Horovod script over ours", "step", script, ours)
+    def config(batch, steps, **others):
+        cadence = {"validate_every": steps, "checkpoint_every": None}
+        values = config_of("mlp", data, steps, **cadence, **others)
+        return {**values, "hyperparameters": {"global_batch_size": batch}}
+
+    small = config(64, 1200, workers=2)
+    script, mpi, horovod = in_turn(
+        pairs,
+        ("horovod_script", "mlp", small),
+        *(("harness", "mlp", {**small, "engine": engine}) for engine in ("mpi", "horovod")),
+    )
+    check_metric("mlp", script, mpi)
+    show("mlp, a step at 32 a worker, Horovod script over ours on MPI", "step", script, mpi)
+    show("mlp, a step at 32 a worker, Horovod script over ours on Horovod", "step", script, horovod)
+
+    alone, both = in_turn(
+        pairs,
+        ("harness_on_one_core", "mlp", config(512, 1200)),
+        ("harness", "mlp", config(1024, 1200, workers=2, engine="mpi")),
+    )
+    alone = [{"step": 2 * each["step"]} for each in alone]
+    show("mlp, 1,024 examples at 512 a worker, one core over two on MPI", "step", alone, both)
 
 
 def growth(pairs, data):

@@ -4,6 +4,7 @@ It leaves the job's last metrics, and what it has timed itself, in FOLDER.json.
 """
 
 import json
+import os
 import re
 import statistics
 import sys
@@ -40,6 +41,11 @@ def harness(workload, folder, config):
     later = timings[0][1:] if timings else []  # Other processes are not timed.
     validation = statistics.mean(later) if later else None
     return {"metrics": run.metrics, "validation": validation, "seconds": run.seconds}
+
+
+def harness_on_one_core(workload, folder, config):
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    return harness(workload, folder, {**config, "threads": 1})
 
 
 def _trial(workload, config, **replaced):

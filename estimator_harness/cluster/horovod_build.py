@@ -66,9 +66,7 @@ def install(*, mpi: bool = False, nccl: bool = False) -> Path:
     if tensorflow is None:
         raise UsageError("Horovod is built for a TensorFlow, and none is installed. Install one.")
     versions.check_tensorflow(tensorflow)
-    engines = ["gloo", *["mpi"] * mpi, *["nccl"] * nccl]
-    system = [sys.implementation.cache_tag, platform.machine(), "".join(platform.libc_ver())]
-    cache = _cache_root() / "-".join([VERSION, f"tf{tensorflow}", *system, *engines])
+    cache = cache_folder(tensorflow, mpi=mpi, nccl=nccl)
     wheel = next(cache.glob("*.whl"), None)
     if wheel is None and (missing := missing_build_tool(mpi=mpi, nccl=nccl)):
         raise UsageError(missing)
@@ -95,9 +93,12 @@ def _try_out(wheel: Path, log: Path) -> None:
             raise RunError(f"{error}\nNothing has been installed or replaced.") from None
 
 
-def _cache_root() -> Path:
+def cache_folder(tensorflow: str, *, mpi: bool, nccl: bool) -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(home) / "estimator-harness" / "horovod"
+    engines = ["gloo", *["mpi"] * mpi, *["nccl"] * nccl]
+    system = [sys.implementation.cache_tag, platform.machine(), "".join(platform.libc_ver())]
+    name = "-".join([VERSION, f"tf{tensorflow}", *system, *engines])
+    return Path(home) / "estimator-harness" / "horovod" / name
 
 
 def _build(cache: Path, log: Path, tensorflow: str, *, mpi: bool, nccl: bool) -> Path:

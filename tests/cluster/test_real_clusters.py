@@ -26,7 +26,7 @@ SMALL = {
 @pytest.fixture(scope="module")
 def nodes(tmp_path_factory):
     if run_process("sh", "-c", "PATH=$PATH:/usr/sbin; which slurmd && which sshd ip").returncode:
-        missing_tool("It needs: apt install iproute2 munge openssh-server slurm-wlm")
+        missing_tool("It needs: apt install iproute2 libpmix-dev munge openssh-server slurm-wlm")
     with hosts.two_nodes(tmp_path_factory.mktemp("nodes")) as both:
         for node in both:
             node.variables |= S3
@@ -59,7 +59,10 @@ def assert_same_as_on_one_host(run, model, config, folder):
 
 
 def test_srun_trains_the_flights_into_a_bucket_and_resumes_after_a_kill(engine, nodes, tmp_path):
-    url, config = f"s3://runs/flights-{engine}", {"checkpoint_every": 100, "threads": 1}
+    url, config = (
+        f"s3://runs/flights-{engine}",
+        {"checkpoint_every": 100, "threads": 1, "max_steps": 700},
+    )
     srun = ["srun", "--nodes=2", "--kill-on-bad-exit", *["--mpi=pmix"] * (engine == "mpi")]
     train = ["estimator-harness", "train", "wide_deep", f"--run_dir={url}", "--set=workers=auto"]
     job = nodes[0].start(*srun, *train, *sets(config))
@@ -141,3 +144,23 @@ def test_tf_config_across_hosts(nodes, tmp_path):
     assert [each.wait(240) for each in tasks] == [0, 0]
     run = copy_of(nodes[0], url, tmp_path / "copy")
     assert_same_as_on_one_host(run, FLEXIBLE, config, tmp_path / "local")
+
+
+COUNTS_HOSTS = """
+import models
+
+class Trial(models.Flexible):
+    def build_estimator(self):
+        place = self.context.distributed
+        print("place", place.rank, place.local_rank, place.get_num_agents(), flush=True)
+        return super().build_estimator()
+"""
+
+
+def test_hosts_with_uneven_slots_are_counted(engine, nodes):
+    (nodes[0].folder / "counts.py").write_text(COUNTS_HOSTS)
+    config = {**SMALL, "max_steps": 1, "engine": engine, "hosts": "node1:2,node2:1"}
+    train = ["train", "counts.py:Trial", f"--run_dir=s3://runs/uneven-{engine}", *sets(config)]
+    done = nodes[0].run("estimator-harness", *train, PYTHONPATH=f"{ROOT}/tests")
+    assert done.returncode == 0, done.stderr
+    assert sorted(re.findall(r"place (\d \d \d)", done.stderr)) == ["0 0 2", "1 1 2", "2 0 2"]

@@ -73,6 +73,13 @@ def test_the_same_answer_as_one_worker(size, case, engine, pool_of, tmp_path):
     assert many.said.count("Every worker validates on the whole set") == (case == "running_max")
 
 
+@pytest.mark.slow_on_horovod
+def test_the_collective_ops_against_numpy(engine, pool_of, run_dir):
+    model = f"{TESTS}/collective_checks.py:Checked"
+    outcome = pool_of(engine, 3).train(model, config_of(max_steps=1), run_dir)
+    assert outcome.run.step == 1 and outcome.said.count("hosts: 1") == 3
+
+
 @pytest.fixture(scope="module")
 def one_worker(tmp_path_factory):
     return eh.train(FLEXIBLE, config_of(), run_dir=tmp_path_factory.mktemp("one"))

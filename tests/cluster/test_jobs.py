@@ -1,0 +1,232 @@
+"""Which job a process is in, which engine it takes, and tasks that another launcher starts."""
+
+import contextlib
+import json
+import os
+import shutil
+import zipfile
+from unittest import mock
+
+import pytest
+import s3_server
+from hypothesis import given
+from hypothesis import strategies as st
+from models import FLEXIBLE
+from support import (
+    COMMAND,
+    ROOT,
+    TESTS,
+    background,
+    command,
+    largest_difference,
+    run_process,
+    saved_steps,
+    sets,
+)
+from worker_pool import LAUNCHERS
+
+import estimator_harness as eh
+from estimator_harness.cluster import engines, horovod_build, jobs, placement
+from estimator_harness.compat import versions
+from estimator_harness.config import sources, text
+from estimator_harness.runs.request import Request
+from estimator_harness.storage.directory import RunDirectory
+
+pytestmark = pytest.mark.any_stack
+
+CONFIG = {"max_steps": 9, "hyperparameters": {"global_batch_size": 12, "dropout": 0.3}}
+STEP = {
+    "SLURM_JOB_ID": "7",
+    "SLURM_STEP_ID": "0",
+    "SLURM_NTASKS": "3",
+    "SLURM_PROCID": "2",
+    "SLURM_STEP_NUM_TASKS": "3",
+    "SLURM_STEP_NUM_NODES": "3",
+    "SLURM_STEP_NODELIST": "rack[2-3]gpu[07,12],cpu1",
+}
+
+
+def tf_config(kind, index=0, **cluster):
+    return {"TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": kind, "index": index}})}
+
+
+def resolved(variables, **values):
+    with mock.patch.dict(os.environ, variables):
+        return Request.resolve(FLEXIBLE, [{**CONFIG, **values}], "run")
+
+
+@pytest.mark.parametrize(
+    ("variables", "rank", "size", "chief"),
+    [
+        (STEP, 2, 3, "rack2gpu07"),
+        (tf_config("worker", 1, worker=["a:1", "b:1"], chief=["c:1"]), 2, 3, "c"),
+        (tf_config("master", master=["m:1"], worker=["a:1"], ps=["p:1"]), 0, 2, "m"),
+        (tf_config("worker", "1", worker=["a:1", "b:1"]), 1, 2, "a"),
+        (STEP | {"OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_RANK": "1"}, 1, 4, None),
+    ],
+)
+def test_auto_takes_the_tasks_of_the_innermost_launcher(variables, rank, size, chief):
+    request = resolved(variables, workers="auto")
+    assert (request.job.rank, request.config.workers) == (rank, size)
+    assert (request.job.chief or [None])[0] == chief
+
+
+def test_auto_alone_is_one_worker_or_all_the_hosts():
+    assert resolved({}, workers="Auto").config.workers == 1
+    assert resolved({}, workers="auto", hosts="a:2,b:1").config.workers == 3
+    in_batch_script = resolved({"SLURM_NTASKS": "2", "SLURM_PROCID": "0"}, workers="auto")
+    assert in_batch_script.job is None and "put `srun` before" in in_batch_script.notes[0]
+
+
+@pytest.mark.parametrize("variables", [STEP, tf_config("chief", chief=["a:1"], worker=["b:1"])])
+def test_a_task_that_trains_alone_names_the_setting(variables, run_dir, capsys):
+    with mock.patch.dict(os.environ, variables):
+        assert eh.train(FLEXIBLE, CONFIG, run_dir=run_dir).state == "completed"
+        assert "To train one model on all of them, set workers=auto" in capsys.readouterr().err
+        with RunDirectory(run_dir).claim(), pytest.raises(eh.UsageError, match="workers=auto"):
+            eh.train(FLEXIBLE, CONFIG, run_dir=run_dir)
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        (tf_config("ps", chief=["a:1"], ps=["b:1"]), "need no parameter server, so remove"),
+        (tf_config("evaluator", chief=["a:1"]), "validate as they train, so remove"),
+        (
+            tf_config("worker", 2, worker=["a:1", "b:1"]),
+            "worker 2, which its cluster does not list",
+        ),
+        (tf_config("worker", worker="a:1"), "no list of addresses"),
+        ({"TF_CONFIG": "{'cluster': {}}"}, "is not JSON"),
+        ({"TF_CONFIG": '{"cluster": {"worker": ["a:1"]}}'}, "needs a `cluster`"),
+    ],
+)
+def test_a_task_that_cant_be_a_rank_is_refused(variables, message, run_dir, capsys):
+    with mock.patch.dict(os.environ, variables):
+        assert command("train", FLEXIBLE, f"--run_dir={run_dir}", "--set=workers=auto") == 2
+        assert command("exec", "--managed", TESTS / "scripts/flows.py") == 2
+    assert capsys.readouterr().err.count(message) == 2 and not run_dir.exists()
+
+
+@given(st.lists(st.integers(1, 4), min_size=1, max_size=4))
+@pytest.mark.horovod
+def test_ranks_are_placed_as_horovodrun_places_them(slots):
+    from horovod.runner.common.util import hosts
+
+    theirs = hosts.get_host_assignments(
+        [hosts.HostInfo(f"h{i}", n) for i, n in enumerate(slots)], 1
+    )
+    ours = placement.places([each.hostname for each in theirs])
+    assert list(map(vars, ours)) == list(map(vars, theirs))
+
+
+@pytest.mark.mpi
+@pytest.mark.horovod
+def test_the_choice_of_an_engine(tmp_path):
+    with mock.patch.dict(os.environ, STEP):
+        step = jobs.find()
+    assert engines.choose("auto", None) == engines.choose("mpi", None, recorded="horovod") == "mpi"
+    assert engines.choose("auto", None, recorded="horovod") == "horovod"
+    assert engines.choose("auto", None, calls_horovod=True) == "horovod"
+    assert engines.choose("auto", step) == "horovod"
+    with pytest.raises(eh.UsageError, match=r"(?s)srun --mpi=pmix.*set engine=horovod"):
+        engines.choose("auto", step, recorded="mpi")
+    with mock.patch.dict(os.environ, PATH=""), pytest.raises(eh.UsageError, match="no mpirun"):
+        engines.choose("mpi", None)
+
+
+def test_a_released_run_of_several_workers_is_horovods(run_dir):
+    shutil.copytree(TESTS / "released/interrupted-1", run_dir)
+    assert RunDirectory(run_dir).recorded_engine() is None
+    config = run_dir / "config.yaml"
+    config.write_text(config.read_text().replace("workers: 1", "workers: 2"))
+    assert RunDirectory(run_dir).recorded_engine() == eh.load_run(run_dir).engine == "horovod"
+
+
+@pytest.mark.horovod
+def test_tf_config_on_horovod_gives_the_bits_of_mpirun_on_mpi(pool_of, tmp_path):
+    cluster = {"chief": [f"localhost:{s3_server.free_port()}"], "worker": ["localhost:1"]}
+    train = [*COMMAND, "train", FLEXIBLE, f"--run_dir={tmp_path}/run", *sets(CONFIG)]
+    with contextlib.ExitStack() as stack:
+        tasks = [
+            stack.enter_context(
+                background(
+                    *train, "--set=workers=auto", env=os.environ | tf_config(kind, **cluster)
+                )
+            )
+            for kind in ("worker", "chief")
+        ]
+        shown = [each.communicate(timeout=240) for each in tasks]
+    assert [each.returncode for each in tasks] == [0, 0], shown
+    assert ["completed at step 9" in out for out, _ in shown] == [False, True]
+    run, on_mpi = (
+        eh.load_run(tmp_path / "run"),
+        pool_of("mpi", 2).train(FLEXIBLE, CONFIG, tmp_path / "mpi").run,
+    )
+    assert (run.engine, on_mpi.engine, largest_difference(run, on_mpi)) == ("horovod", "mpi", 0)
+
+
+@pytest.mark.slow_on_horovod
+def test_a_script_joins_mpirun(engine, tmp_path):
+    script = ["exec", "--managed", f"--set=engine={engine}", TESTS / "scripts/flows.py", "epochs"]
+    variables = os.environ | {"OUT": str(tmp_path)}
+    done = run_process(*LAUNCHERS["mpi"], "-np", 2, *COMMAND, *script, env=variables)
+    assert done.returncode == 0 and "mpirun" not in done.stderr, done.stderr
+    assert (eh.load_run(tmp_path).state, eh.load_run(tmp_path).engine) == ("completed", engine)
+
+
+@pytest.mark.mpi
+def test_a_frozen_task_ends_the_job_of_mpirun(run_dir, monkeypatch):
+    monkeypatch.setenv("FAULT", "hang:1:7")
+    config = {**CONFIG, "checkpoint_every": 5, "worker_timeout_secs": 12}
+    train = ["train", FLEXIBLE, f"--run_dir={run_dir}", *sets(config)]
+    done = run_process(*LAUNCHERS["mpi"], "-np", 2, *COMMAND, *train)
+    assert done.returncode == 1 and "Worker 1 is frozen or dead" in done.stderr, done.stderr
+    assert (eh.load_run(run_dir).state, saved_steps(run_dir)) == ("failed", [5])
+
+
+@pytest.mark.horovod
+def test_a_task_that_never_comes_is_named(run_dir):
+    variables = tf_config("worker", worker=[f"127.0.0.1:{s3_server.free_port()}", "127.0.0.1:1"])
+    config = {**CONFIG, "workers": "auto", "worker_timeout_secs": 0.5}
+    with (
+        mock.patch.dict(os.environ, variables),
+        pytest.raises(eh.RunError, match="Worker 1 has not"),
+    ):
+        eh.train(FLEXIBLE, config, run_dir=run_dir)
+
+
+def test_the_tfjob_manifest_has_a_command_that_resolves():
+    manifest = text.read_file(ROOT / "examples/clusters/tfjob.yaml")
+    ((kind, replicas),) = manifest["spec"]["tfReplicaSpecs"].items()
+    _, _, model, _, *flags = replicas["template"]["spec"]["containers"][0]["command"]
+    cluster = tf_config(kind.lower(), worker=[f"pod-{n}:2222" for n in range(replicas["replicas"])])
+    given = [sources.parse_assignment(each.removeprefix("--set=")) for each in flags]
+    with mock.patch.dict(os.environ, cluster):
+        assert Request.resolve(model, given, "run").config.per_slot_batch_size() == 128
+
+
+def test_a_post_release_of_tensorflow_is_the_same_build():
+    assert versions.is_same_build("2.15.0", "2.15.0.post1")
+    assert versions.is_same_build("2.23.0-dev20261201", "2.23.0.dev20261201")
+    assert not versions.is_same_build("2.15.0", "2.15.1")
+
+
+@pytest.mark.horovod
+def test_a_build_that_does_not_load_replaces_nothing(tmp_path, monkeypatch):
+    files = {
+        "horovod/__init__.py": "",
+        "horovod/tensorflow.py": "raise ImportError('undefined symbol')",
+        "horovod-0.28.1.dist-info/METADATA": "Metadata-Version: 2.1\nName: horovod\nVersion: 0.28.1",
+        "horovod-0.28.1.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true",
+        "horovod-0.28.1.dist-info/RECORD": "",
+    }
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    cache = horovod_build.cache_folder(versions.installed_tensorflow(), mpi=False, nccl=True)
+    cache.mkdir(parents=True)
+    with zipfile.ZipFile(cache / "horovod-0.28.1-py3-none-any.whl", "w") as wheel:
+        for name, content in files.items():
+            wheel.writestr(name, content)
+    with pytest.raises(eh.RunError, match=r"(?s)undefined symbol.*Nothing has been installed"):
+        horovod_build.install(nccl=True)
+    assert horovod_build.problem() is None and not list(cache.glob("*.whl"))
