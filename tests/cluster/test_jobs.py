@@ -217,14 +217,14 @@ def test_a_build_that_does_not_load_replaces_nothing(tmp_path, monkeypatch):
     files = {
         "horovod/__init__.py": "",
         "horovod/tensorflow.py": "raise ImportError('undefined symbol')",
-        "horovod-0.28.1.dist-info/METADATA": "Metadata-Version: 2.1\nName: horovod\nVersion: 0.28.1",
-        "horovod-0.28.1.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true",
-        "horovod-0.28.1.dist-info/RECORD": "",
+        "horovod-0.dist-info/METADATA": "Metadata-Version: 2.1\nName: horovod\nVersion: 0",
+        "horovod-0.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true",
+        "horovod-0.dist-info/RECORD": "",
     }
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     cache = horovod_build.cache_folder(versions.installed_tensorflow(), mpi=False, nccl=True)
     cache.mkdir(parents=True)
-    with zipfile.ZipFile(cache / "horovod-0.28.1-py3-none-any.whl", "w") as wheel:
+    with zipfile.ZipFile(cache / "horovod-0-py3-none-any.whl", "w") as wheel:
         for name, content in files.items():
             wheel.writestr(name, content)
     with pytest.raises(eh.RunError, match=r"(?s)undefined symbol.*Nothing has been installed"):
