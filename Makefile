@@ -14,7 +14,7 @@ quickstart: $(READY)
 
 test: $(READY)
 	@$(MAKE) --no-print-directory horovod || { [ -z "$$CI" ] && \
-		echo "Horovod could not be built, so the tests of many workers are skipped."; }
+		echo "Horovod could not be built, so its tests are skipped."; }
 	$(PYTEST) -m 'not slow and not real_cluster' $(TESTS)
 
 test-fast: $(READY)

@@ -18,20 +18,8 @@ hypothesis.settings.load_profile("seeded")
 def pytest_generate_tests(metafunc):
     """A test that takes `engine` runs on each, unless it has the mark of one."""
     if "engine" in metafunc.fixturenames:
-        marked = [
-            name for name in engines.FASTEST_FIRST if metafunc.definition.get_closest_marker(name)
-        ]
-        slow = metafunc.definition.get_closest_marker("slow_on_horovod")
-        cases = [
-            pytest.param(
-                name,
-                marks=[
-                    getattr(pytest.mark, name),
-                    *[pytest.mark.slow] * bool(slow and name == "horovod"),
-                ],
-            )
-            for name in marked or engines.FASTEST_FIRST
-        ]
+        names = engines_of(metafunc.definition) or engines.FASTEST_FIRST
+        cases = [pytest.param(name, marks=getattr(pytest.mark, name)) for name in names]
         metafunc.parametrize("engine", cases, scope="module")
 
 
@@ -42,6 +30,8 @@ def engines_of(item):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.get_closest_marker("slow_on_horovod") and item.get_closest_marker("horovod"):
+            item.add_marker(pytest.mark.slow)
         for name in engines_of(item)[:1]:  # One job at a time, and one start of each pool.
             item.add_marker(pytest.mark.xdist_group(name))
 

@@ -84,6 +84,18 @@ def missing_tool(cause):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(cause)
 
 
+def cases(values, *, on_horovod=(), slow=()):
+    """Parameters, of which CI runs only some on Horovod too, and the slow ones on no engine."""
+    import pytest
+
+    def marks(value):
+        if value in slow:
+            return pytest.mark.slow
+        return () if value in on_horovod else pytest.mark.slow_on_horovod
+
+    return [pytest.param(*v if isinstance(v, tuple) else [v], marks=marks(v)) for v in values]
+
+
 def copy_of_checkout(target):
     """Without what git ignores."""
     names = run_process("git", "ls-files", "-z", "-co", "--exclude-standard", cwd=ROOT).stdout

@@ -9,6 +9,7 @@ from estimator_harness.cluster import engines, supervisor
 from estimator_harness.cluster.channel import LauncherChannel
 from estimator_harness.compat import missing_names, versions
 from estimator_harness.errors import HarnessError, user_traceback
+from estimator_harness.loading import importing
 from estimator_harness.runs import launch, worker
 from estimator_harness.runs.request import Request
 from estimator_harness.storage.bucket.claims import Ticket
@@ -29,7 +30,7 @@ def main() -> None:
                 request.directory.work_as(channel.rank)
                 # At once, since a crash would take with it what is still held back.
                 log.move_to(request.directory.open_worker_log(channel.rank))
-                with missing_names.explained():
+                with missing_names.explained(), importing.sparing_the_collector():
                     workers = channel.join()
                 worker.work(request, workers, stop, log, channel.ask_search)
                 writing.close()

@@ -8,6 +8,7 @@ from estimator_harness.cluster import engines, supervisor
 from estimator_harness.cluster.channel import LauncherChannel
 from estimator_harness.compat import missing_names, versions
 from estimator_harness.errors import HarnessError, user_traceback
+from estimator_harness.loading import importing
 from estimator_harness.scripts import worker
 from estimator_harness.scripts.request import ScriptRequest
 from estimator_harness.storage.model_dir import ModelDir
@@ -36,7 +37,8 @@ def main() -> None:
             request = ScriptRequest.from_json(channel.payload)
             with missing_names.explained():
                 worker.prepare(request)
-                process = worker.process_of(request, channel.join(), stop, exit)
+                with importing.sparing_the_collector():
+                    process = worker.process_of(request, channel.join(), stop, exit)
                 if process.collective.rank:
                     worker.follow(process)
                 worker.lead(process, report, report)

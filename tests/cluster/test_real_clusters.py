@@ -152,7 +152,7 @@ import models
 class Trial(models.Flexible):
     def build_estimator(self):
         place = self.context.distributed
-        print("place", place.rank, place.local_rank, place.get_num_agents(), flush=True)
+        print(place.allgather((place.local_rank, place.get_num_agents())), flush=True)
         return super().build_estimator()
 """
 
@@ -163,4 +163,4 @@ def test_hosts_with_uneven_slots_are_counted(engine, nodes):
     train = ["train", "counts.py:Trial", f"--run_dir=s3://runs/uneven-{engine}", *sets(config)]
     done = nodes[0].run("estimator-harness", *train, PYTHONPATH=f"{ROOT}/tests")
     assert done.returncode == 0, done.stderr
-    assert sorted(re.findall(r"place (\d \d \d)", done.stderr)) == ["0 0 2", "1 1 2", "2 0 2"]
+    assert "[(0, 2), (1, 2), (0, 2)]" in done.stderr

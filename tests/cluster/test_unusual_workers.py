@@ -22,6 +22,7 @@ def config_of(options=None, **changes):
 
 
 @pytest.mark.parametrize("trial", [Alternating, TrainedByAHook, AccumulatingByHand])
+@pytest.mark.slow_on_horovod
 def test_wrapped_optimizers_give_one_workers_weights(trial, two_workers, tmp_path):
     many = two_workers.train(named(trial), config_of(), tmp_path / "many").run
     one = eh.train(trial, config_of(), run_dir=tmp_path / "one")
@@ -39,12 +40,14 @@ def test_wrapped_optimizers_give_one_workers_weights(trial, two_workers, tmp_pat
         (StatefulRnn, {}, {"accumulate_steps": 2}, "as a stateful RNN's is"),
     ],
 )
+@pytest.mark.slow_on_horovod
 def test_a_refusal_names_the_true_cause(trial, options, changes, cause, two_workers, run_dir):
     for error in two_workers.train(named(trial), config_of(options, **changes), run_dir).errors:
         assert cause in error and "Wrap each" not in error
 
 
 @pytest.mark.parametrize("trial", [OwnState, StatefulRnn, AccumulatingByHand, TrainedByAHook])
+@pytest.mark.slow_on_horovod
 def test_each_worker_gets_its_own_state_back(trial, two_workers, tmp_path):
     straight = two_workers.train(named(trial), config_of(), tmp_path / "straight").run
     two_workers.train(named(trial), config_of(max_steps=4), tmp_path / "run")
@@ -52,6 +55,7 @@ def test_each_worker_gets_its_own_state_back(trial, two_workers, tmp_path):
     assert largest_difference(straight, resumed) == 0 and resumed.exact_resume
 
 
+@pytest.mark.slow_on_horovod
 def test_workers_draw_alike_before_the_shard_and_nowhere_else(two_workers, tmp_path):
     outcome = two_workers.train(
         named(Noisy), config_of(max_steps=1), tmp_path / "run", DRAWS=str(tmp_path)

@@ -12,6 +12,7 @@ from support import (
     COMMAND,
     TESTS,
     background,
+    cases,
     history,
     largest_difference,
     run_process,
@@ -58,10 +59,11 @@ SAME_ANSWER = {
 
 @pytest.mark.parametrize(
     ("size", "case"),
-    [
-        *((2, case) for case in SAME_ANSWER),
-        *((3, case) for case in ("v1", "canned", "empty_shard")),
-    ],
+    cases(
+        [*((2, case) for case in SAME_ANSWER), (3, "v1"), (3, "canned"), (3, "empty_shard")],
+        on_horovod=[(2, "v1"), (2, "canned"), (2, "empty_shard")],
+        slow=[(3, "canned")],
+    ),
 )
 def test_the_same_answer_as_one_worker(size, case, engine, pool_of, tmp_path):
     config = config_of(SAME_ANSWER[case])
@@ -85,7 +87,7 @@ def one_worker(tmp_path_factory):
     return eh.train(FLEXIBLE, config_of(), run_dir=tmp_path_factory.mktemp("one"))
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", cases([2, 3], on_horovod=[2]))
 def test_accumulation_and_compression(size, one_worker, engine, pool_of, tmp_path):
     def train(name, **changes):
         return pool_of(engine, size).train(FLEXIBLE, config_of(**changes), tmp_path / name)
@@ -106,6 +108,7 @@ def test_dropout_and_batch_norm_resume_exactly(two_workers, tmp_path):
     assert score == pytest.approx(straight.metrics["auc"], abs=1e-6)
 
 
+@pytest.mark.slow_on_horovod
 def test_a_run_resumes_on_more_workers(two_workers, one_worker, run_dir):
     eh.train(FLEXIBLE, config_of(max_steps=11), run_dir=run_dir)
     grown = two_workers.train(FLEXIBLE, config_of(), run_dir)
@@ -113,6 +116,7 @@ def test_a_run_resumes_on_more_workers(two_workers, one_worker, run_dir):
     assert "with workers=1. Each worker's input starts anew and skips ahead 11 steps" in grown.said
 
 
+@pytest.mark.slow_on_horovod
 def test_a_run_resumes_on_fewer_workers(two_workers, one_worker, run_dir):
     assert two_workers.train(FLEXIBLE, config_of(max_steps=11), run_dir).run.step == 11
     assert largest_difference(eh.train(FLEXIBLE, config_of(), run_dir=run_dir), one_worker) < 1e-5
@@ -126,6 +130,7 @@ def test_a_run_resumes_on_fewer_workers(two_workers, one_worker, run_dir):
         (config_of(max_steps=None), "Set max_steps"),
     ],
 )
+@pytest.mark.slow_on_horovod
 def test_what_workers_need_is_asked_for(config, fix, two_workers, run_dir):
     assert all(fix in error for error in two_workers.train(FLEXIBLE, config, run_dir).errors)
 
@@ -150,6 +155,7 @@ def assert_gone(processes):
     wait_until(lambda: all(map(is_gone, processes)), seconds=30)
 
 
+@pytest.mark.slow_on_horovod
 def test_digits_on_two_workers_exports_no_collective_op(engine, run_dir):
     done = run_process(
         *COMMAND,
@@ -222,9 +228,15 @@ def test_a_stop_on_one_worker_stops_all(two_workers, run_dir):
         ),
         ("die:0:7", {"max_restarts": 0}, "Worker 0 was killed by SIGKILL.*max_restarts=0"),
         ("hang:0:7", {"worker_timeout_secs": 12}, "Worker 0 is frozen"),
-        ("1", {"worker_timeout_secs": 12}, "Worker 1 is frozen"),
-        ("freeze:1:7", {"worker_timeout_secs": 12}, "Worker 1 is frozen"),
-        ("drift:1:7", {}, "drifted apart: at step 10, 'hidden'"),
+        pytest.param(
+            "1", {"worker_timeout_secs": 12}, "Worker 1 is frozen", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            "freeze:1:7",
+            {"worker_timeout_secs": 12},
+            "Worker 1 is frozen",
+            marks=pytest.mark.slow_on_horovod,
+        ),
     ],
 )
 def test_a_fault_ends_the_job_with_its_cause(fault, changes, message, engine, run_dir, monkeypatch):
@@ -239,6 +251,13 @@ def test_a_fault_ends_the_job_with_its_cause(fault, changes, message, engine, ru
     assert_gone(workers)
     saved = [5, 7] if fault.startswith("raise") else [5]
     assert (eh.load_run(run_dir).state, saved_steps(run_dir)) == ("failed", saved)
+
+
+def test_workers_that_drift_apart_save_no_more(two_workers, run_dir):
+    config = config_of(checkpoint_every=5)
+    errors = two_workers.train(FLEXIBLE, config, run_dir, FAULT="drift:1:7").errors
+    assert all("drifted apart: at step 10, 'hidden'" in each for each in errors), errors
+    assert (eh.load_run(run_dir).state, saved_steps(run_dir)) == ("failed", [5])
 
 
 @pytest.mark.any_stack

@@ -44,6 +44,7 @@ def test_the_scripts_own_effects_happen_once(job):
     assert not list(out.glob("*/harness/calls"))
 
 
+@pytest.mark.slow_on_horovod
 def test_a_killed_worker_and_a_signal_change_nothing(engine, tmp_path):
     def start(name):
         variables = {**os.environ, "OUT": str(tmp_path / name)}
