@@ -10,6 +10,7 @@ py_library(
     ),
     data = glob([
         "compat/tf1/checks/*",
+        "find_minio",
         "released/**",
     ]) + [
         "//:docs",
@@ -19,6 +20,7 @@ py_library(
 )
 
 # Those in outside/ run Bazel and pip on a copy of the checkout, so `make test` alone has them.
+# The real clusters need root.
 [
     py_test(
         name = file.rpartition("/")[2].removesuffix(".py"),
@@ -34,6 +36,9 @@ py_library(
     )
     for file in glob(
         ["**/test_*.py"],
-        exclude = ["outside/**"],
+        exclude = [
+            "cluster/test_real_clusters.py",
+            "outside/**",
+        ],
     )
 ]

@@ -57,7 +57,10 @@ class WorkerPool(contextlib.AbstractContextManager):
             )
 
     def train(self, model, config, run_dir, **variables):
-        """`variables` are set in the workers' environment for this job."""
+        """`variables` are set in the workers' environment for this job.
+
+        `{rank}` in `run_dir` stands for each worker's rank.
+        """
         job = self._folder / str(next(self._jobs))
         _publish(job, [str(model), config, str(run_dir), variables])
         answers = [job.with_suffix(f".{rank}") for rank in range(self.size)]
@@ -92,7 +95,7 @@ def _work(folder):
         os.environ.update(variables)
         try:
             with contextlib.redirect_stderr(screen), contextlib.redirect_stdout(screen):
-                eh.train(model, config, run_dir=run_dir)
+                eh.train(model, config, run_dir=run_dir.format(rank=rank))
         except Exception as raised:
             error = f"{type(raised).__name__}: {raised}"
         if hvd := sys.modules.get("horovod.tensorflow"):

@@ -27,7 +27,7 @@ from estimator_harness.loading.model_source import Model
 from estimator_harness.runs import launch
 from estimator_harness.runs.request import Request
 from estimator_harness.storage import metrics
-from estimator_harness.storage.bucket.mirror import local_path, location
+from estimator_harness.storage.bucket.mirror import fetched, is_bucket_url, local_path, location
 from estimator_harness.storage.search import SearchDirectory
 from estimator_harness.storage.status import status_of, trial_run_in
 
@@ -68,7 +68,8 @@ def search(
 
 
 def _sources(config: str | None, assignments: Sequence[str]) -> list[sources.Source | None]:
-    return [config, *map(sources.parse_assignment, assignments)]
+    file = fetched(config) if config and is_bucket_url(config) else config
+    return [file, *map(sources.parse_assignment, assignments)]
 
 
 def _run_and_show(job: Callable[[Request], None], request: Request) -> None:
@@ -137,7 +138,7 @@ def predict(
     """
     target = local_path(output) if output else None
     count = predict_job.predict(
-        trial_run_in(run_dir), local_path(input), target, export=export, signature=signature
+        trial_run_in(run_dir), fetched(input), target, export=export, signature=signature
     )
     if target:
         print(f"Wrote {count:,} rows to {location(target)}.", file=sys.stderr)

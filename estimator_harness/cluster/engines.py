@@ -50,7 +50,8 @@ def choose(
                 f"To go on with the other engine, set engine={other}."
             )
         return recorded
-    preferred = reversed(FASTEST_FIRST) if calls_horovod else FASTEST_FIRST
+    prefers_horovod = calls_horovod or (job is not None and job.has_old_pmi)
+    preferred = reversed(FASTEST_FIRST) if prefers_horovod else FASTEST_FIRST
     causes = {each: problem(each, job) for each in preferred}
     if usable := [each for each, cause in causes.items() if cause is None]:
         return usable[0]

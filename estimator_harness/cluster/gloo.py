@@ -15,6 +15,7 @@ from estimator_harness.cluster.placement import Place
 
 _ADDRESS = "HOROVOD_GLOO_RENDEZVOUS_ADDR"
 _TIMEOUT = "HOROVOD_GLOO_TIMEOUT_SECONDS"
+_RECONNECT_SECS = 60
 
 # Horovod stays started for the life of the process, and reconnects through the same server.
 _of_joined_job: dict[str, str] = {}
@@ -56,6 +57,13 @@ def interface_variable(variables: Mapping[str, str]) -> dict[str, str]:
     """Has Gloo listen on the interface that leads to the server, unless the user has chosen."""
     name = "HOROVOD_GLOO_IFACE"
     return {name: os.environ.get(name) or placement.interface_towards(variables[_ADDRESS])}
+
+
+def for_reconnecting(variables: dict[str, str]) -> dict[str, str]:
+    """In a joined job nothing ends the wait for a worker that has died, so it is kept short."""
+    if _TIMEOUT not in variables:
+        return variables
+    return {**variables, _TIMEOUT: str(min(int(variables[_TIMEOUT]), _RECONNECT_SECS))}
 
 
 def variables_for(job: Job, timeout_secs: float) -> dict[str, str]:

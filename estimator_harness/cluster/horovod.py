@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from estimator_harness.cluster import devices, environment
+from estimator_harness.cluster import devices, environment, gloo
 from estimator_harness.cluster.collective import values_of
 from estimator_harness.compat.errors import gist
 from estimator_harness.errors import RunError, WorkerLost
@@ -73,6 +73,7 @@ class HorovodWorkers:
             raise RunError("Horovod can't start again on MPI, or with HOROVOD_CYCLE_TIME.")
         self._on_arrival()
         self._hvd.shutdown()
+        self._variables = gloo.for_reconnecting(self._variables)
         self._start()
 
     def prepare_session(self, graph: tf.Graph, session_config: Any) -> None:

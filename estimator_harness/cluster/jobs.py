@@ -33,6 +33,8 @@ class Job:
     is_always_joined: bool = False
     # Whether the launcher has given the tasks what MPI needs to start.
     has_mpi: bool = False
+    # MPICH can start from it, but most builds of Open MPI can't.
+    has_old_pmi: bool = False
     # Where rank 0 can wait for the others, and what tells them from another job's tasks.
     chief: tuple[str, int] | None = None
     name: str = ""
@@ -128,6 +130,12 @@ def _other_mpi(variables: Mapping[str, str]) -> Job | None:
     """MPICH, Intel MPI and `srun --mpi=pmi2`."""
     if "PMI_SIZE" not in variables:
         return None
+    step = _srun(variables)
+    if step and (str(step.rank), str(step.size)) == (
+        variables.get("PMI_RANK"),
+        variables["PMI_SIZE"],
+    ):
+        return dataclasses.replace(step, is_always_joined=True, has_mpi=True, has_old_pmi=True)
     rank, size = int(variables.get("PMI_RANK", 0)), int(variables["PMI_SIZE"])
     return Job(launcher=MPIRUN, rank=rank, size=size, is_always_joined=True, has_mpi=True)
 

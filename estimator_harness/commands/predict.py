@@ -24,7 +24,6 @@ def predict(
 ) -> int:
     """Writes one row of predictions for each row of input, and returns their number."""
     folder = _choose_export(directory, export)
-    mirror.refresh(input_path)
     with contextlib.ExitStack() as stack:
         table = stack.enter_context(contextlib.closing(row_files.TableReader(input_path)))
         output = stack.enter_context(_opened_output(output_path, input_path))

@@ -4,9 +4,12 @@ TensorFlow has no file system for s3://, so a translator may put a local path in
 Paths that reach an op as tensors pass none of these.
 """
 
+import contextlib
 import enum
 import functools
+import gc
 import inspect
+import io
 from collections.abc import Callable
 from typing import Any
 
@@ -17,13 +20,15 @@ class Use(enum.Enum):
     WRITE = enum.auto()
     # A write that may depend on the file that is there.
     APPEND = enum.auto()
-    # Whether there is a file or a folder, and not what is in it.
+    # What there is, and a folder's names, but no file's content.
     LOOK = enum.auto()
+    STAT = enum.auto()
     READ = enum.auto()
     GLOB = enum.auto()
     # A checkpoint's prefix, or a folder whose latest checkpoint is meant.
     CHECKPOINT = enum.auto()
-    REMOVE = enum.auto()
+    REMOVE_FILE = enum.auto()
+    REMOVE_TREE = enum.auto()
     MODEL_DIR = enum.auto()
 
 
@@ -34,13 +39,15 @@ _FILE_IO = f"{_PYTHON}.lib.io._pywrap_file_io"
 _ESTIMATOR = "tensorflow_estimator.python.estimator.estimator"
 # The uses of a function's arguments, by position or by name.
 _SEAMS: list[tuple[str, str, dict[int | str, Use]]] = [
-    (_FILE_IO, "FileExists IsDirectory", {0: Use.LOOK}),
-    (_FILE_IO, "BufferedInputStream GetChildren Stat", {0: Use.READ}),
+    (_FILE_IO, "FileExists IsDirectory GetChildren", {0: Use.LOOK}),
+    (_FILE_IO, "Stat", {0: Use.STAT}),
+    (_FILE_IO, "BufferedInputStream", {0: Use.READ}),
     (_FILE_IO, "GetMatchingFiles", {0: Use.GLOB}),
     (_FILE_IO, "CreateDir RecursivelyCreateDir HasAtomicMove", {0: Use.WRITE}),
     (_FILE_IO, "WritableFile", {0: Use.APPEND}),
     (_FILE_IO, "CopyFile RenameFile", {0: Use.READ, 1: Use.APPEND}),
-    (_FILE_IO, "DeleteFile DeleteRecursively", {0: Use.REMOVE}),
+    (_FILE_IO, "DeleteFile", {0: Use.REMOVE_FILE}),
+    (_FILE_IO, "DeleteRecursively", {0: Use.REMOVE_TREE}),
     (f"{_PYTHON}.lib.io.tf_record", "TFRecordWriter.__init__", {"path": Use.WRITE}),
     (f"{_PYTHON}.lib.io.tf_record", "tf_record_iterator", {"path": Use.READ}),
     (f"{_PYTHON}.client._pywrap_events_writer", "EventsWriter", {0: Use.WRITE}),
@@ -74,6 +81,22 @@ def is_known_to_tensorflow(scheme: str) -> bool:
     from tensorflow.python.lib.io import file_io
 
     return scheme in file_io.get_registered_schemes()
+
+
+def flush_open_files(is_wanted: Callable[[str], bool]) -> None:
+    """Writes out what a script has left for Python's exit to write. It takes a moment.
+
+    `is_wanted` picks among Python's own files, by name.
+    """
+    from tensorflow.python.lib.io import file_io, tf_record
+    from tensorflow.python.summary.writer import event_file_writer
+
+    kinds = file_io.FileIO, tf_record.TFRecordWriter, event_file_writer.EventFileWriter
+    for each in gc.get_objects():
+        with contextlib.suppress(Exception):  # It is closed, or only for reading.
+            is_pythons = issubclass(type(each), io.TextIOWrapper | io.BufferedWriter)
+            if issubclass(type(each), kinds) or (is_pythons and is_wanted(each.name)):
+                each.flush()
 
 
 def _call(

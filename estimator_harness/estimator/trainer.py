@@ -27,6 +27,7 @@ from estimator_harness.precision import policy
 
 def train(job: TrainingJob, workflow: Workflow) -> None:
     """Trains until the state has a stop reason, or raises Interrupted after a signal's save."""
+    job.directory.check_is_shared(job.collective)
     with contextlib.suppress(auto_wrap.NeedsFixedSize):
         return _train(job, workflow, may_slice=True)
     return _train(job, workflow, may_slice=False)

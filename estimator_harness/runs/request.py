@@ -17,6 +17,7 @@ from estimator_harness.errors import UsageError
 from estimator_harness.loading import model_source, user_flags
 from estimator_harness.logs import logger
 from estimator_harness.runs import config_warnings
+from estimator_harness.storage.bucket.mirror import mirror_of
 from estimator_harness.storage.directory import RunDirectory
 
 
@@ -117,10 +118,13 @@ class Request:
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Request":
         sys.path[:] = values["sys_path"]
+        directory = RunDirectory(values["run_dir"])
+        if bucket := mirror_of(directory.path):
+            bucket.client.is_known_to_work = True
         return cls(
             model_source.locate(values["model"]),
             Config.from_mapping(text.parse_yaml(values["config"], "The launcher's config")),
-            RunDirectory(values["run_dir"]),
+            directory,
             values["flags"],
             can_be_pruned=values["can_be_pruned"],
             starts_logging=values["starts_logging"],

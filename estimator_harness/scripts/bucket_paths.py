@@ -1,9 +1,15 @@
 """Gives a managed script the working copy of a bucket, wherever it hands TensorFlow a URL."""
 
+import contextlib
 import fnmatch
+import os
 import re
+import sys
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
+from estimator_harness import scratch
 from estimator_harness.compat import path_seams
 from estimator_harness.compat.path_seams import Use
 from estimator_harness.storage import stock_checkpoints
@@ -13,40 +19,54 @@ from estimator_harness.storage.model_dir import ModelDir
 
 class BucketPaths:
     def __init__(self, *, is_chief: bool) -> None:
+        # Entered for each download, which a follower's guard would take for the script's write.
+        self.unguarded: Callable[[], contextlib.AbstractContextManager[None]] = (
+            contextlib.nullcontext
+        )
         self._is_chief = is_chief
         self._model_dirs: dict[Path, ModelDir] = {}
 
     def translate(self, url: str, use: Use) -> str:
-        if not mirror.is_bucket_url(url) or not stock_checkpoints.is_ours_to_read(url):
+        if not stock_checkpoints.is_ours_to_read(url):
             return url
         path = mirror.local_path(url)
-        if use is Use.MODEL_DIR and path not in self._model_dirs:
-            self._model_dirs[path] = ModelDir(path)
-            self._refresh(self._model_dirs[path])
-        is_whole = any(map(path.is_relative_to, self._model_dirs))
-        if not is_whole and path_seams.is_known_to_tensorflow(url.partition(":")[0]):
-            return url
-        if use is Use.REMOVE:
-            _remove(path, is_chief=self._is_chief)
-        elif not is_whole:
-            _fetch(path, use)
-        if use in (Use.WRITE, Use.APPEND):  # A bucket has no folders to make first.
-            path.parent.mkdir(parents=True, exist_ok=True)
+        with self.unguarded():
+            if use is Use.MODEL_DIR and path not in self._model_dirs:
+                self._model_dirs[path] = ModelDir(path)
+                self.refresh(path)
+            is_whole = any(map(path.is_relative_to, self._model_dirs))
+            if not is_whole and path_seams.is_known_to_tensorflow(url.partition(":")[0]):
+                return url
+            if use in (Use.WRITE, Use.APPEND):  # A bucket has no folders to make first.
+                path.parent.mkdir(parents=True, exist_ok=True)
+            if use is Use.REMOVE_TREE and self._is_chief:
+                _remove_tree(path)
+            elif use is Use.LOOK and not is_whole:
+                return str(_outline(path))
+            elif not is_whole:
+                _fetch(path, use)
         return str(path)
 
-    def catch_up(self) -> None:
-        """For a follower, once rank 0 has sent what it has written."""
-        for each in self._model_dirs.values():
-            self._refresh(each)
+    def refresh(self, folder: Path) -> None:
+        """Fetches what another process has written to one of the script's model_dirs."""
+        if folder in self._model_dirs:
+            with self.unguarded():
+                self._model_dirs[folder].run.refresh_all(keeps_changes=self._is_chief)
 
-    def _refresh(self, model_dir: ModelDir) -> None:
-        model_dir.run.refresh_all(keeps_changes=self._is_chief)
+    def refresh_all(self) -> None:
+        for folder in self._model_dirs:
+            self.refresh(folder)
+
+    def upload_at_end(self) -> None:
+        if mirror.all_mirrors() and "tensorflow" in sys.modules:
+            path_seams.flush_open_files(lambda name: mirror.mirror_of(Path(name)) is not None)
+        writer.upload_everything()
 
 
 def _fetch(path: Path, use: Use) -> None:
-    if use is Use.LOOK and mirror.names_in(path):
+    if use in (Use.STAT, Use.REMOVE_FILE) and mirror.names_in(path):
         path.mkdir(parents=True, exist_ok=True)
-    elif use in (Use.LOOK, Use.READ, Use.APPEND):
+    elif use in (Use.STAT, Use.REMOVE_FILE, Use.READ, Use.APPEND):
         mirror.refresh(path)
     elif use is Use.CHECKPOINT:
         stock_checkpoints.fetch_latest(str(path))
@@ -55,14 +75,22 @@ def _fetch(path: Path, use: Use) -> None:
         bucket.refresh(folder, lambda file: fnmatch.fnmatchcase(str(file), str(path)))
 
 
-def _remove(path: Path, *, is_chief: bool) -> None:
-    """Leaves an empty one in the copy, for TensorFlow's own call to remove."""
-    is_folder = path.is_dir() or bool(mirror.names_in(path))
-    if not is_folder:
-        mirror.refresh(path)
-        if not path.exists():
-            return
-    if is_chief:
+def _outline(path: Path) -> Path:
+    """An empty file, or a folder of empty files, that looks like what is there."""
+    bucket = mirror.mirror_of(path)
+    assert bucket is not None
+    names = {name for name in mirror.names_in(path) if not bucket.is_removed(path / name)}
+    names.update(os.listdir(path) if path.is_dir() else ())
+    if not names and (path.exists() or bucket.is_removed(path) or not mirror.is_object(path)):
+        return path
+    folder = Path(tempfile.mkdtemp(dir=scratch.folder()))
+    for name in names or [path.name]:
+        (folder / name).touch()
+    return folder if names else folder / path.name
+
+
+def _remove_tree(path: Path) -> None:
+    """Leaves an empty folder in the copy, for TensorFlow's own call to remove."""
+    if path.exists() or mirror.names_in(path) or mirror.is_object(path):
         writer.remove(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.mkdir(exist_ok=True) if is_folder else path.touch()
+        path.mkdir(parents=True, exist_ok=True)

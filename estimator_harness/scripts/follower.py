@@ -16,7 +16,8 @@ from estimator_harness.compat.script_seams import Call
 from estimator_harness.errors import RunError
 from estimator_harness.scripts import calls, training
 from estimator_harness.scripts.calls import Event, TrainArguments
-from estimator_harness.scripts.process import Process, in_working_copy, key_of
+from estimator_harness.scripts.portable_paths import in_working_copy
+from estimator_harness.scripts.process import Process, key_of
 from estimator_harness.scripts.write_guard import WriteGuard
 from estimator_harness.storage.bucket import writer
 from estimator_harness.storage.model_dir import ModelDir
@@ -30,6 +31,7 @@ _ADVICE = (
 class Follower:
     def __init__(self, process: Process, guard: WriteGuard, log: logs.Log) -> None:
         self._process, self._guard, self._log = process, guard, log
+        process.paths.unguarded = guard.suspended
         self._events: collections.deque[Event] = collections.deque()
         self._is_training = False
         # By run directory. They last until the process ends, as its log does.
@@ -46,7 +48,7 @@ class Follower:
         self._events.extend(events)
         turns.wait(self._process.collective.rank - 1)
         turns.take()
-        self._process.paths.catch_up()
+        self._process.paths.refresh_all()
 
     def ended_early(self, error: BaseException | None) -> BaseException:
         if error is not None and not isinstance(error, SystemExit):
@@ -79,10 +81,11 @@ class Follower:
         if run.ticket != ticket:
             self._writing[run.path].close()
             self._writing[run.path].enter_context(run.writing_for(ticket))
-        run.work_as(collective.rank)
-        run.refresh_all(keeps_changes=False)
-        if saved_step is not None:
-            run.checkpoints.fetch(saved_step, collective)
+        with self._guard.suspended():
+            run.work_as(collective.rank)
+            run.refresh_all(keeps_changes=False)
+            if saved_step is not None:
+                run.checkpoints.fetch(saved_step, collective)
         self._guard.allow(run.path)
         self._log.move_to(run.open_worker_log(collective.rank))
         self._guard.catch_up()

@@ -5,6 +5,7 @@ import copy
 import signal
 import threading
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from estimator_harness.compat.path_seams import Use
@@ -14,7 +15,8 @@ from estimator_harness.logs import logger
 from estimator_harness.scripts import calls
 from estimator_harness.scripts.calls import Event, Outcome, TrainArguments
 from estimator_harness.scripts.managed_dir import ManagedDir
-from estimator_harness.scripts.process import Process, as_location, in_working_copy, key_of
+from estimator_harness.scripts.portable_paths import as_location, in_working_copy
+from estimator_harness.scripts.process import Process, key_of
 from estimator_harness.storage import model_dir as model_dirs
 from estimator_harness.storage.bucket import writer
 from estimator_harness.storage.model_dir import ModelDir
@@ -146,6 +148,7 @@ class Leader:
                 self._tell(kind, call, outcome)
                 return self._process.take_over(outcome, stateful)
             objects = ObjectState(stateful)
+            self._look_again(folder)
             try:
                 value = self._recorded(kind, call, managed)
             except Exception as error:
@@ -177,6 +180,11 @@ class Leader:
 
         refusals.check(estimator)
 
+    def _look_again(self, folder: str) -> None:
+        """A script that does not train in a bucket may be watching another's training there."""
+        if writer.writer_of(path := Path(key_of(folder))) is None:
+            self._process.paths.refresh(path)
+
     def translate(self, url: str, use: Use) -> str:
         return self._process.paths.translate(url, use)
 
@@ -188,6 +196,8 @@ class Leader:
             or not model_dirs.can_be_managed(folder)
         ):
             return self._process.stand_ins.get(key)
+        if not self._is_in_call:
+            self._look_again(folder)
         if threading.current_thread() is not self._thread:
             return None
         view = self._dir(folder).journal.view(is_the_scripts_read=not self._is_in_call)
@@ -223,7 +233,7 @@ class Leader:
                 left[0].model_dir.location,
             )
             is_finished, error = False, Interrupted(0)
-        writer.upload_everything()
+        self._process.paths.upload_at_end()
         for managed in self._dirs.values():
             if is_finished or (error and not managed.journal.has_unfinished_call):
                 managed.note_end(None if is_finished else error)
@@ -234,6 +244,7 @@ class Leader:
         key = key_of(folder)
         if key in self._dirs and self._dirs[key].is_gone:
             self._dirs.pop(key).close()
+            self._process.paths.refresh(Path(key))
         if key not in self._dirs:
             self._dirs[key] = ManagedDir(folder, self._process.request)
         return self._dirs[key]

@@ -11,6 +11,7 @@ import functools
 import hashlib
 import inspect
 import io
+import pathlib
 import pickle
 import random
 import types
@@ -22,6 +23,7 @@ import tensorflow as tf
 
 from estimator_harness.api.hooks import RunHook
 from estimator_harness.compat import hooks as stock_hooks
+from estimator_harness.scripts import portable_paths
 
 # Of one attribute or variable, as pickled. What is larger is taken for a data set.
 MAX_BYTES = 2**24
@@ -31,7 +33,7 @@ _PLAIN = (
     *(complex, range, slice, tuple, enum.Enum, collections.deque, collections.OrderedDict),
     *(collections.defaultdict, collections.Counter, types.SimpleNamespace, random.Random),
     *(np.ndarray, np.generic, np.dtype, np.random.RandomState, np.random.Generator),
-    *(np.random.BitGenerator, np.random.SeedSequence),
+    *(np.random.BitGenerator, np.random.SeedSequence, pathlib.PurePath),
 )
 
 # A place that holds a value: its path, the value, and how to put another there.
@@ -72,7 +74,7 @@ class ObjectState:
         walk = _Walk(self._roots)
         slots = {path: (value, assign) for path, value, assign in walk}
         for path, data in changes.items():
-            value, (owner, _, name) = pickle.loads(data), path.rpartition(".")
+            value, (owner, _, name) = portable_paths.loads(data), path.rpartition(".")
             self._baseline[path] = b""
             if path in slots:
                 former, assign = slots[path]
@@ -132,7 +134,7 @@ class _Buffer(io.BytesIO):
         return super().write(data)
 
 
-class _PlainPickler(pickle.Pickler):
+class _PlainPickler(portable_paths.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """Called for all but Python's basic types."""
         is_large = isinstance(value, np.ndarray) and value.nbytes > MAX_BYTES

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from estimator_harness.cluster.collective import Collective
 from estimator_harness.scripts.bucket_paths import BucketPaths
 from estimator_harness.scripts.calls import Outcome
+from estimator_harness.scripts.portable_paths import in_working_copy
 from estimator_harness.scripts.randomness import Randomness
 from estimator_harness.scripts.request import ScriptRequest
 from estimator_harness.scripts.turns import Turns
@@ -49,21 +50,6 @@ class Process:
             yield
         finally:
             del self.stand_ins[key_of(folder)]
-
-
-def as_location(value: Any) -> Any:
-    """Turns a path in a bucket's working copy into its URL, which holds in other processes too."""
-    if isinstance(value, bytes):
-        return os.fsencode(as_location(os.fsdecode(value)))
-    return mirror.location(value) if isinstance(value, str) else value
-
-
-def in_working_copy(value: Any) -> Any:
-    """The reverse."""
-    if isinstance(value, bytes):
-        return os.fsencode(in_working_copy(os.fsdecode(value)))
-    is_in_bucket = isinstance(value, str) and stock_checkpoints.is_ours_to_read(value)
-    return str(mirror.local_path(value)) if is_in_bucket else value
 
 
 def key_of(folder: str) -> str:

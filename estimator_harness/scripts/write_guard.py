@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from estimator_harness import scratch
+from estimator_harness.storage.bucket.mirror import copies_root
 
 
 class WriteGuard:
@@ -25,6 +26,9 @@ class WriteGuard:
         self._mark = f".worker-{rank}-of-"
         self._numbers = itertools.count()
         self._creates = True
+        # Rank 0 has written the bucket, and so in effect this worker's copy of it.
+        self._bucket_copies = copies_root()
+        self._is_suspended = False
         # What this worker has written in place of a file, for as long as it is behind rank 0.
         self._versions: dict[Path, str] = {}
 
@@ -47,6 +51,14 @@ class WriteGuard:
             yield
         finally:
             self._creates = True
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        former, self._is_suspended = self._is_suspended, True
+        try:
+            yield
+        finally:
+            self._is_suspended = former
 
     def to_write(self, path: Any, *, is_exclusive: bool = False, appends: bool = False) -> Any:
         real = _real(path)
@@ -72,12 +84,13 @@ class WriteGuard:
         return self._is_own(_real(path))
 
     def _claims(self, path: Path, *, is_temporary: bool) -> bool:
-        if not os.path.lexists(path) and (self._creates or is_temporary):
+        if not self._is_suspended and not os.path.lexists(path) and (self._creates or is_temporary):
             self._own.add(path)
         return self._is_own(path)
 
     def _is_own(self, path: Path) -> bool:
-        return self._mark in path.name or not self._own.isdisjoint([path, *path.parents])
+        places = itertools.takewhile(self._bucket_copies.__ne__, [path, *path.parents])
+        return self._is_suspended or self._mark in path.name or not self._own.isdisjoint(places)
 
     def _stand_in(self, given: Any, name: str) -> Any:
         path = str(self._discarded / f"{next(self._numbers)}-{name}"[:200])

@@ -3,14 +3,18 @@
 import abc
 import contextlib
 import fnmatch
+import functools
 import json
 import os
 import re
+import secrets
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from estimator_harness import scratch
+from estimator_harness.cluster.collective import Collective
 from estimator_harness.config import recorded, text
 from estimator_harness.config.schema import Config
 from estimator_harness.errors import HarnessError, RunError, UsageError
@@ -26,6 +30,8 @@ from estimator_harness.storage.metrics import MetricsFile
 from estimator_harness.storage.record import ModelRecord, RunRecord
 
 _OPENED_CHECKPOINTS = "initial_checkpoints.json"
+# How long a network file system may take to show one host what another has written.
+_SHARING_SECS = 15
 
 
 class OwnedDirectory(abc.ABC):
@@ -85,7 +91,7 @@ class OwnedDirectory(abc.ABC):
         return self._claims.is_held() if self._claims else lock.is_held(self._lock)
 
     def check_is_ours_or_empty(self) -> None:
-        if self.path.exists() and not self.path.is_dir():
+        if (self.path.exists() and not self.path.is_dir()) or mirror.is_object(self.path):
             raise UsageError(f"The run directory {self.location} is a file. Choose a folder.")
         if self.find_record() is not None:
             return
@@ -152,8 +158,11 @@ class OwnedDirectory(abc.ABC):
     def refresh_all(self, *, keeps_changes: bool = True) -> None:
         """All but the checkpoints."""
         if self._mirror:
-            layout = self._layout
-            self._mirror.refresh(layout.root, layout.is_mirrored, keeps_changes=keeps_changes)
+            layout, pointer = self._layout, self._layout.root / "checkpoint"
+            # That file first, since what it names was uploaded before it.
+            refresh = functools.partial(self._mirror.refresh, keeps_changes=keeps_changes)
+            refresh(pointer, layout.is_mirrored)
+            refresh(layout.root, lambda file: file != pointer and layout.is_mirrored(file))
 
     def _remove_leftovers(self) -> None:
         """What killed processes have left: earlier ones, and this job's workers and trials."""
@@ -197,6 +206,30 @@ class RunDirectory(OwnedDirectory):
     def model_dir(self, rank: int) -> Path:
         """The Estimator's model_dir: one each, so that the workers' hooks don't collide."""
         return self.worker_folder(rank) if rank else self.path
+
+    def check_is_shared(self, collective: Collective) -> None:
+        """Every worker calls it. Without it, checkpoints would lack the other workers' files."""
+        if self._mirror or collective.size == 1:
+            return
+        name = collective.exchange("token", f"seen-{secrets.token_hex(8)}")[0]
+        token = self.path / "workers" / name
+        if collective.rank == 0:
+            token.parent.mkdir(exist_ok=True)
+            token.touch()
+        collective.exchange("token is written", None)
+        deadline = time.monotonic() + _SHARING_SECS
+        while (
+            not (is_seen := name in mirror.names_in(token.parent)) and time.monotonic() < deadline
+        ):
+            time.sleep(0.1)
+        everyone = collective.exchange("token is seen", is_seen)
+        if collective.rank == 0:
+            token.unlink()
+        if not all(everyone):
+            raise UsageError(
+                f"Worker {everyone.index(False)} does not see the files of worker 0 in "
+                f"{self.location}. Give all of them one folder on a shared disk, or a bucket's URL."
+            )
 
     def prepare_model_dir(self, rank: int, step: int | None) -> None:
         """Has Estimator find the checkpoint of `step` there, or none."""

@@ -103,20 +103,19 @@ def write_json(path: Path, value: Any, *, durable: bool = True) -> None:
 def report_path(run_path: Path, output: Path | None) -> Path:
     target = output or run_path / "report.html"
     is_inside = target.resolve().is_relative_to(run_path.resolve())
-    mirror.refresh(target)
-    if is_inside and target.is_file() and target.suffix != ".html":
-        raise UsageError(f"The output {target} is one of the run's own files. Choose another.")
+    if is_inside and (target.is_file() or mirror.is_object(target)) and target.suffix != ".html":
+        shown = mirror.location(target)
+        raise UsageError(f"The output {shown} is one of the run's own files. Choose another.")
     return target
 
 
 @contextlib.contextmanager
 def user_output(path: Path) -> Iterator[IO[str]]:
     """Opens a file that the user has named. It appears only once it is whole."""
-    if path.is_dir():
-        raise UsageError(f"The output {path} is a folder. Name a file.")
+    if path.is_dir() or mirror.names_in(path):
+        raise UsageError(f"The output {mirror.location(path)} is a folder. Name a file.")
     with contextlib.ExitStack() as stack:
         stack.enter_context(explaining_full_disk(path))
-        mirror.check_access(path)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             is_stream = path.exists() and not path.is_file()  # A pipe can't be replaced.

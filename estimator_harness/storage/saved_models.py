@@ -29,9 +29,8 @@ def read_graph(version: Path) -> bytes | None:
 
 
 def check_output(output: Path) -> None:
-    mirror.check_access(output)
-    if output.exists() and not output.is_dir():
-        raise UsageError(f"The output {output} is a file. Choose a folder.")
+    if (output.exists() and not output.is_dir()) or mirror.is_object(output):
+        raise UsageError(f"The output {mirror.location(output)} is a file. Choose a folder.")
 
 
 @contextlib.contextmanager

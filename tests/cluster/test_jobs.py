@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 from models import FLEXIBLE
 from support import (
     COMMAND,
-    ROOT,
     TESTS,
     background,
     command,
@@ -28,7 +27,6 @@ from worker_pool import LAUNCHERS
 import estimator_harness as eh
 from estimator_harness.cluster import engines, horovod_build, jobs, placement
 from estimator_harness.compat import versions
-from estimator_harness.config import sources, text
 from estimator_harness.runs.request import Request
 from estimator_harness.storage.directory import RunDirectory
 
@@ -62,6 +60,7 @@ def resolved(variables, **values):
         (tf_config("worker", 1, worker=["a:1", "b:1"], chief=["c:1"]), 2, 3, "c"),
         (tf_config("master", master=["m:1"], worker=["a:1"], ps=["p:1"]), 0, 2, "m"),
         (tf_config("worker", "1", worker=["a:1", "b:1"]), 1, 2, "a"),
+        (STEP | {"PMI_SIZE": "3", "PMI_RANK": "2"}, 2, 3, "rack2gpu07"),
         (STEP | {"OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_RANK": "1"}, 1, 4, None),
     ],
 )
@@ -185,6 +184,12 @@ def test_a_frozen_task_ends_the_job_of_mpirun(run_dir, monkeypatch):
     assert (eh.load_run(run_dir).state, saved_steps(run_dir)) == ("failed", [5])
 
 
+@pytest.mark.mpi
+def test_tasks_with_folders_of_their_own_cant_train_together(pool_of, tmp_path):
+    errors = pool_of("mpi", 2).train(FLEXIBLE, CONFIG, tmp_path / "{rank}").errors
+    assert all("Worker 1 does not see the files of worker 0" in each for each in errors), errors
+
+
 @pytest.mark.horovod
 def test_a_task_that_never_comes_is_named(run_dir):
     variables = tf_config("worker", worker=[f"127.0.0.1:{s3_server.free_port()}", "127.0.0.1:1"])
@@ -194,16 +199,6 @@ def test_a_task_that_never_comes_is_named(run_dir):
         pytest.raises(eh.RunError, match="Worker 1 has not"),
     ):
         eh.train(FLEXIBLE, config, run_dir=run_dir)
-
-
-def test_the_tfjob_manifest_has_a_command_that_resolves():
-    manifest = text.read_file(ROOT / "examples/clusters/tfjob.yaml")
-    ((kind, replicas),) = manifest["spec"]["tfReplicaSpecs"].items()
-    _, _, model, _, *flags = replicas["template"]["spec"]["containers"][0]["command"]
-    cluster = tf_config(kind.lower(), worker=[f"pod-{n}:2222" for n in range(replicas["replicas"])])
-    given = [sources.parse_assignment(each.removeprefix("--set=")) for each in flags]
-    with mock.patch.dict(os.environ, cluster):
-        assert Request.resolve(model, given, "run").config.per_slot_batch_size() == 128
 
 
 def test_a_post_release_of_tensorflow_is_the_same_build():

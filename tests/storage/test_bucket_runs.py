@@ -16,6 +16,8 @@ from support import TESTS, command, history, largest_difference, run_process, we
 from table_models import TABLES
 
 import estimator_harness as eh
+from estimator_harness.errors import StorageError
+from estimator_harness.runs.request import Request
 from estimator_harness.storage.bucket import client
 
 CONFIG = {
@@ -183,10 +185,22 @@ def test_a_wrong_setting_fails_before_tensorflow_starts(
     assert "wrong-secret" not in done.stderr and not run_dir.exists()
 
 
+def test_a_worker_that_starts_in_an_outage_reports_the_store(bucket, monkeypatch):
+    """A search counts any other error as its trial's."""
+    monkeypatch.setattr(client, "OUTAGE_SECS", 0)
+    sent = Request.resolve(FLEXIBLE, [CONFIG], f"{bucket.url}/run").to_json()
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    bucket.line.is_cut = True
+    with pytest.raises(StorageError, match="has stopped answering"):
+        Request.from_json(sent).directory.find_record()
+
+
 def test_other_peoples_objects_are_left_alone(bucket):
     bucket.fs.pipe_file(f"{bucket.url}/data/rows.csv", b"1")
     with pytest.raises(eh.UsageError, match=rf"{bucket.url}/data is not empty"):
         eh.train(FLEXIBLE, CONFIG, run_dir=f"{bucket.url}/data")
+    with pytest.raises(eh.UsageError, match=r"rows\.csv is a file"):
+        eh.train(FLEXIBLE, CONFIG, run_dir=f"{bucket.url}/data/rows.csv")
     assert list(s3_server.contents(bucket, bucket.url)) == ["data/rows.csv"]
 
 

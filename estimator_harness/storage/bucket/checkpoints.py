@@ -18,6 +18,8 @@ from estimator_harness.storage.bucket.mirror import Mirror, in_parallel
 from estimator_harness.storage.checkpoints import MANIFEST, CheckpointStore
 
 _MESSAGE_BYTES = 2**26
+# After a step, the name of a checkpoint's copy while the step is saved again.
+_FORMER = ".former"
 
 
 class BucketCheckpoints(CheckpointStore):
@@ -55,7 +57,9 @@ class BucketCheckpoints(CheckpointStore):
     def gather(self, step: int, collective: Collective) -> None:
         staged, folder = self.staged_folder(step), self.folder(step)
         if collective.rank == 0:
-            writer.remove(folder)  # A killed upload, or a save before the variables were changed.
+            if self._exists(step):  # The variables have changed since. It may be the only one.
+                self._copy(folder, self._root / f"{step}{_FORMER}")
+            writer.remove(folder)
         collective.exchange("checkpoint's folder is empty", None)
         own = {
             n: each for n, each in self._staged_checksums(step).items() if n not in self._received
@@ -103,6 +107,21 @@ class BucketCheckpoints(CheckpointStore):
         steps = self.steps()
         kept = {*steps[-keep_latest:], *also_keep.intersection(steps)}
         self.remove({int(name) for name in names if name.isascii() and name.isdigit()} - kept)
+        for name in names:
+            if name.endswith(_FORMER):
+                writer.remove(self._root / name)
+
+    def latest_whole(self, *, is_expected: bool = True) -> int | None:
+        """First brings back a checkpoint whose replacement was killed."""
+        for name in self._mirror.client.children(self._mirror.key(self._root)):
+            former, step = self._root / name, name.removesuffix(_FORMER)
+            if step != name and step.isdecimal():
+                if not self._exists(int(step)) and former / MANIFEST in self._mirror.listing(
+                    former
+                ):
+                    self._copy(former, self._root / step)
+                writer.remove(former)
+        return super().latest_whole(is_expected=is_expected)
 
     def remove(self, steps: Iterable[int]) -> None:
         for step in sorted(steps):
@@ -137,13 +156,17 @@ class BucketCheckpoints(CheckpointStore):
         return True
 
     def set_aside_after(self, step: int) -> None:
-        mirror = self._mirror
         for newer in (each for each in self.steps() if each > step):
-            folder, target = self.folder(newer), self._run_path / "damaged" / str(newer)
-            for file in mirror.listing(folder):
-                copy = target / file.relative_to(folder)
-                mirror.client.copy(mirror.key(file), mirror.key(copy), writer.guard_of(file))
-            writer.remove(folder)
+            self._copy(self.folder(newer), self._run_path / "damaged" / str(newer))
+            writer.remove(self.folder(newer))
+
+    def _copy(self, folder: Path, target: Path) -> None:
+        """Within the store, and with the manifest last."""
+        mirror = self._mirror
+        writer.remove(target)
+        for file in sorted(mirror.listing(folder), key=lambda each: each.name == MANIFEST):
+            copy = target / file.relative_to(folder)
+            mirror.client.copy(mirror.key(file), mirror.key(copy), writer.guard_of(file))
 
     def _read_manifest(self, step: int) -> bytes:
         content = self._mirror.client.read(self._mirror.key(self.folder(step) / MANIFEST))

@@ -61,6 +61,8 @@ class Client:
             )
         self._reached: Any = None
         self._has_given_up = False
+        # Once the job has reached the store, its silence is an outage and no wrong setting.
+        self.is_known_to_work = False
 
     def entries(self, key: str) -> dict[str, Entry]:
         """The object of that key, or all below it."""
@@ -80,6 +82,9 @@ class Client:
         return {each.removeprefix(start).strip("/") for each in paths if each.startswith(start)} - {
             ""
         }
+
+    def has(self, key: str) -> bool:
+        return self._call(key, lambda fs, path: fs.info(path)["type"] == "file", if_missing=False)
 
     def read(self, key: str) -> bytes | None:
         return self._call(key, lambda fs, path: fs.cat_file(path), if_missing=None)
@@ -151,7 +156,7 @@ class Client:
         settings = tuple(each for each in os.environ.items() if each[0].startswith(_SETTINGS))
         try:
             fs = _filesystem(self._scheme, settings, os.getpid())
-            if fs is not self._reached:
+            if fs is not self._reached and not self.is_known_to_work:
                 self._retrying(lambda: _look_at_bucket(fs, self._bucket), FIRST_CONTACT_SECS)
         except Exception as error:
             _filesystem.cache_clear()

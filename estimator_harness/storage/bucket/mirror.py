@@ -80,16 +80,28 @@ def location(path: str | os.PathLike[str]) -> str:
     )
 
 
+def copies_root() -> Path:
+    return scratch.folder().resolve() / "buckets"
+
+
 def refresh(path: Path) -> None:
     """Brings a file or a whole folder up to date."""
     if mirror := mirror_of(path):
         mirror.refresh(path)
 
 
-def check_access(path: Path) -> None:
-    """Raises for a missing bucket or wrong credentials, before any slow work."""
-    if mirror := mirror_of(path):
-        mirror.client.children(mirror.key(path))
+def fetched(name: str) -> Path:
+    """The path of a file that the user has named as an input."""
+    path = local_path(name)
+    if mirror_of(path) and not is_object(path):
+        raise UsageError(f"There is no file {location(path)}. Check its name.")
+    refresh(path)
+    return path
+
+
+def is_object(path: Path) -> bool:
+    mirror = mirror_of(path)
+    return mirror is not None and path != mirror.root and mirror.client.has(mirror.key(path))
 
 
 def names_in(folder: Path) -> set[str]:
@@ -111,7 +123,7 @@ def in_parallel(function: Callable[[_Item], Any], items: Iterable[_Item]) -> Non
 class Mirror:
     def __init__(self, scheme: str, bucket: str) -> None:
         self.client = Client(scheme, bucket)
-        self.root = scratch.folder().resolve() / "buckets" / scheme / bucket
+        self.root = copies_root() / scheme / bucket
         # Files that only this process writes, whose copies here are never out of date.
         self.own: list[Selection] = []
         # Of each file when it was last sent or fetched: its stamp here, and its version there.
@@ -128,6 +140,10 @@ class Mirror:
 
     def is_synced(self, file: Path) -> bool:
         return file in self._synced
+
+    def is_removed(self, file: Path) -> bool:
+        """Whether it has been removed here, and not yet there."""
+        return self.is_synced(file) and not file.exists()
 
     def refresh(
         self, path: Path, selects: Selection = lambda _: True, *, keeps_changes: bool = True

@@ -163,6 +163,9 @@ def _send(
         turn = layout.turn_to_write(file, is_new=not mirror.is_synced(file))
         turns[turn].append(functools.partial(mirror.upload, file, guard))
     for file in removed:
+        if file.name == "run.json":  # A script has removed its model_dir, checkpoints and all.
+            for name in ("checkpoints", "damaged", "checkpoint"):
+                remove(file.with_name(name))
         turns[layout.turn_to_remove(file)].append(functools.partial(mirror.delete, file, guard))
     for turn in sorted(turns):
         in_parallel(lambda request: request(), turns[turn])
