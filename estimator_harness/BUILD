@@ -2,7 +2,7 @@ package(default_visibility = ["//:__subpackages__"])
 
 # Each layer, with those that it imports. A test compares this with the code.
 LAYERS = {
-    "cli": ["api", "cluster", "commands", "config", "loading", "loop", "report", "runs", "scripts", "storage"],
+    "cli": ["api", "commands", "config", "loading", "loop", "report", "runs", "scripts", "storage"],
     "testing": ["commands", "config", "loading", "runs"],
     "commands": ["cluster", "config", "estimator", "loading", "loop", "runs", "serving", "storage", "tuning"],
     "scripts": ["api", "cluster", "config", "estimator", "gradients", "loading", "loop", "runs", "storage"],

@@ -56,6 +56,7 @@ def install(guard: Guard) -> None:
 
 def _replace_everywhere(stock: Any, wrapper: Any) -> None:
     """Also where a module has kept it under a name of its own, as bz2, tarfile and NumPy do."""
+    gc.unfreeze()  # Or the modules that were there when TensorFlow was imported would be missed.
     for holder in gc.get_referrers(stock):
         if type(holder) is dict:
             holder.update({name: wrapper for name, value in holder.items() if value is stock})

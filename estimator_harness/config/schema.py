@@ -23,7 +23,7 @@ FIXED_KEYS = (
 )
 
 
-def _expecting(description: str) -> pydantic.WrapValidator:
+def _expecting(description: str, alternative: str = "") -> pydantic.WrapValidator:
     """Puts what a key accepts in place of pydantic's messages, of which a union has several."""
 
     def validate(value: Any, handler: Any) -> Any:
@@ -31,21 +31,20 @@ def _expecting(description: str) -> pydantic.WrapValidator:
             return handler(value)
         except pydantic.ValidationError as error:
             limit = error.errors()[0].get("ctx", {}).get("le")
-            raise ValueError(
-                f"{description} and at most {limit}" if limit else description
-            ) from None
+            at_most = f" and at most {limit}" if limit else ""
+            raise ValueError(f"{description}{at_most}{alternative}") from None
 
     return pydantic.WrapValidator(validate)
 
 
 def _whole(low: int, high: int = MAX_COUNT, word: str = "") -> pydantic.GetPydanticSchema:
     """Takes `1e3` too, but no boolean and no text. `word` is one that the key takes besides."""
-    alternative = f"'{word}', or " if word else ""
+    alternative = f", or '{word}'" if word else ""
     checked = Annotated[
         int,
         Field(strict=True, ge=low, le=high),
         BeforeValidator(lambda n: int(n) if isinstance(n, float) and n.is_integer() else n),
-        _expecting(f"{alternative}a whole number of at least {low}"),
+        _expecting(f"a whole number of at least {low}", alternative),
     ]
     return pydantic.GetPydanticSchema(lambda _, handler: handler.generate_schema(checked))
 

@@ -151,6 +151,8 @@ def _training_job(
 def _complete(job: TrainingJob, exports: Exports, record: states.RunRecord) -> None:
     """Makes the last exports, once the training session has given its memory back."""
     directory, state, is_pruned = job.directory, job.state, job.state.stop_reason == PRUNED
+    kept = state.steps_to_keep(job.config)  # A kill may have come right after the last save.
+    directory.checkpoints.prune(keep_latest=job.config.keep_latest, also_keep=kept)
     with job.stopwatch.timing(EXPORTS):
         for name, validation in () if is_pruned else exports.plan.due_at_end(state):
             prefix = directory.checkpoints.whole_prefix(validation.step)

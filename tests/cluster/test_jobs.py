@@ -175,6 +175,7 @@ def test_a_script_joins_mpirun(engine, tmp_path):
 
 
 @pytest.mark.mpi
+@pytest.mark.slow
 def test_a_frozen_task_ends_the_job_of_mpirun(run_dir, monkeypatch):
     monkeypatch.setenv("FAULT", "hang:1:7")
     config = {**CONFIG, "checkpoint_every": 5, "worker_timeout_secs": 12}

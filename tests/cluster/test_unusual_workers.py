@@ -1,7 +1,7 @@
 """Other people's patterns on two workers: they work, or are refused with their true cause."""
 
 import pytest
-from support import history, largest_difference, weights
+from support import cases, history, largest_difference, weights
 from unusual_models import (
     AccumulatingByHand,
     Alternating,
@@ -46,8 +46,13 @@ def test_a_refusal_names_the_true_cause(trial, options, changes, cause, two_work
         assert cause in error and "Wrap each" not in error
 
 
-@pytest.mark.parametrize("trial", [OwnState, StatefulRnn, AccumulatingByHand, TrainedByAHook])
-@pytest.mark.slow_on_horovod
+@pytest.mark.parametrize(
+    "trial",
+    cases(
+        [OwnState, StatefulRnn, AccumulatingByHand, TrainedByAHook],
+        slow=[AccumulatingByHand, TrainedByAHook],
+    ),
+)
 def test_each_worker_gets_its_own_state_back(trial, two_workers, tmp_path):
     straight = two_workers.train(named(trial), config_of(), tmp_path / "straight").run
     two_workers.train(named(trial), config_of(max_steps=4), tmp_path / "run")
@@ -65,13 +70,16 @@ def test_workers_draw_alike_before_the_shard_and_nowhere_else(two_workers, tmp_p
     assert len(first) == 7 and [line.split()[0] for line in first & second] == ["before"]
 
 
+FAULTS = [
+    ({"BAD_INPUT": "training", "BAD_RECORD": "75"}, 6, "failed at step 7"),
+    ({"BAD_INPUT": "validation", "BAD_RECORD": "51"}, 9, "n/a"),
+    ({"FAULT": "raise:1:7"}, 7, "the user's own bug"),
+]
+
+
 @pytest.mark.parametrize(
     ("fault", "saved_step", "cause"),
-    [
-        ({"BAD_INPUT": "training", "BAD_RECORD": "75"}, 6, "failed at step 7"),
-        ({"BAD_INPUT": "validation", "BAD_RECORD": "51"}, 9, "n/a"),
-        ({"FAULT": "raise:1:7"}, 7, "the user's own bug"),
-    ],
+    cases(FAULTS, on_horovod=FAULTS[:1]),
 )
 def test_a_failure_on_one_worker_costs_no_step(fault, saved_step, cause, two_workers, tmp_path):
     def train(name, **variables):

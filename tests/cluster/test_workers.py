@@ -62,7 +62,7 @@ SAME_ANSWER = {
     cases(
         [*((2, case) for case in SAME_ANSWER), (3, "v1"), (3, "canned"), (3, "empty_shard")],
         on_horovod=[(2, "v1"), (2, "canned"), (2, "empty_shard")],
-        slow=[(3, "canned")],
+        slow=[(2, "legacy"), (3, "canned"), (3, "empty_shard")],
     ),
 )
 def test_the_same_answer_as_one_worker(size, case, engine, pool_of, tmp_path):
@@ -87,7 +87,7 @@ def one_worker(tmp_path_factory):
     return eh.train(FLEXIBLE, config_of(), run_dir=tmp_path_factory.mktemp("one"))
 
 
-@pytest.mark.parametrize("size", cases([2, 3], on_horovod=[2]))
+@pytest.mark.parametrize("size", cases([2, 3], on_horovod=[2], slow=[3]))
 def test_accumulation_and_compression(size, one_worker, engine, pool_of, tmp_path):
     def train(name, **changes):
         return pool_of(engine, size).train(FLEXIBLE, config_of(**changes), tmp_path / name)

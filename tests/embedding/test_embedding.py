@@ -281,7 +281,7 @@ def on_one_worker(tmp_path_factory):
     cases(
         [*((2, case) for case in ON_WORKERS), (3, "words"), (3, "uneven")],
         on_horovod=[(2, "words"), (2, "overflow")],
-        slow=[(2, "scoped_half"), (3, "uneven")],
+        slow=[(2, "scope"), (2, "scoped_half"), (3, "uneven")],
     ),
 )
 def test_many_workers_match_one(size, case, engine, pool_of, on_one_worker, run_dir):

@@ -144,6 +144,7 @@ def test_check_raises_what_train_would():
 
 @pytest.mark.mpi
 @pytest.mark.any_stack
+@pytest.mark.slow
 def test_absls_logging_flags_reach_every_worker(tmp_path, run_dir):
     flagfile = tmp_path / "flags"
     flagfile.write_text(f"--verbosity=1\n--shift=2\n--set=workers=2\n--run_dir={run_dir}\n")

@@ -44,6 +44,7 @@ def test_it_learns_and_ends_with_the_same_bits_after_a_kill(tmp_path):
 
 
 @pytest.mark.mpi
+@pytest.mark.any_stack
 def test_two_workers_match_one_even_with_dropout(tmp_path):
     one = finish(tmp_path, "one", "--managed")
     two = finish(tmp_path, "two", "--managed", "--set=workers=2")

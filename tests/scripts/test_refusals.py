@@ -53,7 +53,7 @@ def test_a_real_tpu(refusal):
 
 
 def test_a_model_dir_that_is_no_local_folder(refusal):
-    assert "needs a local or mounted folder" in refusal(PLAIN, "--managed", out="ram://model")
+    assert "Give a folder, or an s3://" in refusal(PLAIN, "--managed", out="ram://model")
 
 
 @pytest.mark.parametrize(

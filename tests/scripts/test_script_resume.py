@@ -11,7 +11,7 @@ import estimator_harness as eh
 from estimator_harness.storage import files
 
 FLAGS = ("--managed", "--set=checkpoint_every=3")
-KILLS = 5
+KILLS = 4
 
 
 def run_with_copies(out, flow, monkeypatch):

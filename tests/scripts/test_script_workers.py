@@ -12,18 +12,26 @@ import estimator_harness as eh
 EXEC = [*support.COMMAND, "exec", "--managed", "--set=workers=2"]
 # On many workers, an error in `train` ends the job.
 FLOWS = [each for each in script_runs.ALL if each != "catches_an_error"]
+EXPORTING = ["epochs", "train_and_evaluate"]
 
 
 @pytest.fixture(scope="module")
-def job(engine, tmp_path_factory):
+def flows(engine, request):
+    """Those whose tests have been selected on this engine."""
+    selected = [getattr(item, "callspec", None) for item in request.session.items]
+    wanted = [each.params for each in selected if each]
+    chosen = [flow for flow in FLOWS if {"engine": engine, "flow": flow} in wanted]
+    return sorted({*chosen, *EXPORTING}, key=FLOWS.index)
+
+
+@pytest.fixture(scope="module")
+def job(engine, flows, tmp_path_factory):
     out = tmp_path_factory.mktemp("workers")
-    variables = {**os.environ, "OUT": str(out)}
-    return out, support.run_process(
-        *EXEC, f"--set=engine={engine}", script_runs.FLOWS, "every_flow", *FLOWS, env=variables
-    )
+    script = [f"--set=engine={engine}", script_runs.FLOWS, "every_flow", *flows]
+    return out, support.run_process(*EXEC, *script, env={**os.environ, "OUT": str(out)})
 
 
-@pytest.mark.parametrize("flow", FLOWS)
+@pytest.mark.parametrize("flow", support.cases(FLOWS, on_horovod=EXPORTING))
 def test_two_workers_end_as_stock_does(flow, job, tmp_path):
     out, process = job
     assert (out / flow / "results.json").exists(), process.stderr
@@ -33,11 +41,11 @@ def test_two_workers_end_as_stock_does(flow, job, tmp_path):
     assert managed.checkpoints == stock.checkpoints
 
 
-def test_the_scripts_own_effects_happen_once(job):
+def test_the_scripts_own_effects_happen_once(job, flows):
     out, process = job
     assert (process.returncode, process.stdout) == (3, "done\n"), process.stderr
     assert "Horovod background loop" not in process.stderr
-    assert (out / "log.txt").read_text().split() == FLOWS
+    assert (out / "log.txt").read_text().split() == flows
     assert len(os.listdir(out / "epochs" / "export")) == 1
     assert len(os.listdir(out / "train_and_evaluate" / "export" / "final")) == 1
     assert eh.load_run(out / "epochs").state == "completed"

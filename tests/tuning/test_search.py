@@ -39,6 +39,7 @@ def outline(search):
     return [{**trial, "run_dir": None} for trial in search.trials]
 
 
+@pytest.mark.slow
 def test_digits_beats_a_poor_default_and_its_best_config_repeats_it(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     short = {"max_steps": 180, "validate_every": 60}
