@@ -82,13 +82,13 @@ def keras(pairs, data):
     show("cnn, whole job, fit over ours", "whole", fit, ours)
 
 
-def workers(pairs, data):
-    def config(batch, steps, **others):
-        cadence = {"validate_every": steps, "checkpoint_every": None}
-        values = config_of("mlp", data, steps, **cadence, **others)
-        return {**values, "hyperparameters": {"global_batch_size": batch}}
+def only_steps(data, batch, steps, **others):
+    values = config_of("mlp", data, steps, validate_every=steps, checkpoint_every=None, **others)
+    return {**values, "hyperparameters": {"global_batch_size": batch}}
 
-    small = config(64, 1200, workers=2)
+
+def workers(pairs, data):
+    small = only_steps(data, 64, 1200, workers=2)
     script, mpi, horovod = in_turn(
         pairs,
         ("horovod_script", "mlp", small),
@@ -98,10 +98,12 @@ def workers(pairs, data):
     show("mlp, a step at 32 a worker, Horovod script over ours on MPI", "step", script, mpi)
     show("mlp, a step at 32 a worker, Horovod script over ours on Horovod", "step", script, horovod)
 
+
+def scaling(pairs, data):
     alone, both = in_turn(
         pairs,
-        ("harness_on_one_core", "mlp", config(512, 1200)),
-        ("harness", "mlp", config(1024, 1200, workers=2, engine="mpi")),
+        ("harness_on_one_core", "mlp", only_steps(data, 512, 600)),
+        ("harness", "mlp", only_steps(data, 1024, 600, workers=2, engine="mpi")),
     )
     alone = [{"step": 2 * each["step"]} for each in alone]
     show("mlp, 1,024 examples at 512 a worker, one core over two on MPI", "step", alone, both)
@@ -120,6 +122,7 @@ PARTS = {
     "turns": turns,
     "keras": keras,
     "workers": workers,
+    "scaling": scaling,
     "growth": growth,
 }
 
