@@ -14,6 +14,7 @@ from estimator_harness.compat import versions
 SCALES = {"step": (1000, "ms"), "peak": (1, "MiB")}
 # The seeds of a peer's initial weights and shuffles can't all be made ours.
 METRIC_TOLERANCE = 0.02
+BATCH_SIZES = {"wide_deep": 128, "criteo": 256, "criteo_sparse": 256}
 
 
 def config_of(workload, data, steps=4000, **others):
@@ -21,7 +22,7 @@ def config_of(workload, data, steps=4000, **others):
     if workload == "cnn":
         rates = {"learning_rate": 4e-3, "decay_steps": steps}
         return {**cadence, "hyperparameters": {"global_batch_size": 64, "dropout": 0.2, **rates}}
-    size = {"global_batch_size": 128 if workload == "wide_deep" else 64}
+    size = {"global_batch_size": BATCH_SIZES.get(workload, 64)}
     return {**cadence, "hyperparameters": size, "data": {"folder": data}, **others}
 
 
@@ -49,7 +50,7 @@ def check_metric(workload, theirs, ours):
     phases = {name: [each["seconds"][name] for each in ours] for name in ours[0]["seconds"]}
     spent = ", ".join(f"{name} {statistics.median(secs):.1f}" for name, secs in phases.items())
     print(f"{workload}, our seconds: {spent}")
-    name = "auc" if workload == "wide_deep" else "accuracy"
+    name = "auc" if "auc" in ours[0]["metrics"] else "accuracy"
     theirs, ours = (statistics.median(e["metrics"][name] for e in side) for side in (theirs, ours))
     print(f"{workload}, {name}: theirs {theirs:.4f}, ours {ours:.4f}", flush=True)
     if abs(theirs - ours) > METRIC_TOLERANCE:
@@ -67,9 +68,41 @@ def estimator(workload, pairs, data):
     show(f"{workload}, to the first step, ours over stock", "first_step", ours, stock)
 
 
+def steps_alone(workload, data, steps):
+    return config_of(workload, data, steps, validate_every=None, checkpoint_every=None)
+
+
+def columns(workload, pairs, data):
+    config = steps_alone(workload, data, 1000)
+    stock, ours = in_turn(pairs, *((c, workload, config) for c in ("estimator_train", "harness")))
+    check_metric(workload, stock, ours)
+    show(f"{workload}, a step, stock over ours", "step", stock, ours)
+    show(f"{workload}, to the first step, ours over stock", "first_step", ours, stock)
+
+
+def script(pairs, data):
+    for workload in ("mlp", "wide_deep"):
+        config = steps_alone(workload, data, 3000)
+        trial, managed = in_turn(
+            pairs, *((c, workload, config) for c in ("harness", "managed_script"))
+        )
+        check_metric(workload, managed, trial)
+        show(f"{workload}, a step, trial over managed script", "step", trial, managed)
+        show(f"{workload}, whole job, trial over managed script", "whole", trial, managed)
+
+
+def checkpoints(pairs, data):
+    config = config_of("large_mlp", data, 6000, validate_every=None, checkpoint_every=2000)
+    configs = ({**config, "async_checkpoints": is_on} for is_on in (True, False))
+    on, off = in_turn(pairs, *(("waiting_for_checkpoints", "large_mlp", each) for each in configs))
+    show("1 GB, the wait for a checkpoint, in the background over not", "wait", on, off)
+    show("1 GB, the time of all steps and waits, in the background over not", "training", on, off)
+    show("1 GB, peak memory, in the background over not", "peak", on, off)
+
+
 def turns(pairs, data):
     for workload in ("mlp", "wide_deep"):
-        config = config_of(workload, data, 2000, validate_every=None, checkpoint_every=None)
+        config = steps_alone(workload, data, 2000)
         (both,) = in_turn(pairs, ("taking_turns", workload, config))
         bare, ours = ([{"step": each[side]} for each in both] for side in ("bare", "ours"))
         show(f"{workload}, a step in one process, bare loop over ours", "step", bare, ours)
@@ -82,13 +115,13 @@ def keras(pairs, data):
     show("cnn, whole job, fit over ours", "whole", fit, ours)
 
 
-def only_steps(data, batch, steps, **others):
+def mlp_at_batch(data, batch, steps, **others):
     values = config_of("mlp", data, steps, validate_every=steps, checkpoint_every=None, **others)
     return {**values, "hyperparameters": {"global_batch_size": batch}}
 
 
 def workers(pairs, data):
-    small = only_steps(data, 64, 1200, workers=2)
+    small = mlp_at_batch(data, 64, 1200, workers=2)
     script, mpi, horovod = in_turn(
         pairs,
         ("horovod_script", "mlp", small),
@@ -102,8 +135,8 @@ def workers(pairs, data):
 def scaling(pairs, data):
     alone, both = in_turn(
         pairs,
-        ("harness_on_one_core", "mlp", only_steps(data, 512, 600)),
-        ("harness", "mlp", only_steps(data, 1024, 600, workers=2, engine="mpi")),
+        ("harness_on_one_core", "mlp", mlp_at_batch(data, 512, 600)),
+        ("harness", "mlp", mlp_at_batch(data, 1024, 600, workers=2, engine="mpi")),
     )
     alone = [{"step": 2 * each["step"]} for each in alone]
     show("mlp, 1,024 examples at 512 a worker, one core over two on MPI", "step", alone, both)
@@ -119,6 +152,10 @@ def growth(pairs, data):
 PARTS = {
     "mlp": lambda *arguments: estimator("mlp", *arguments),
     "wide_deep": lambda *arguments: estimator("wide_deep", *arguments),
+    "criteo": lambda *arguments: columns("criteo", *arguments),
+    "criteo_sparse": lambda *arguments: columns("criteo_sparse", *arguments),
+    "script": script,
+    "checkpoints": checkpoints,
     "turns": turns,
     "keras": keras,
     "workers": workers,
@@ -129,12 +166,15 @@ PARTS = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", type=int, default=5)
+    parser.add_argument("--data", help="A folder that prepare.py has filled. Default: a new one.")
     parser.add_argument("parts", nargs="*", help=f"Any of {', '.join(PARTS)}. Default: all.")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()}")
     print(f"TensorFlow {versions.installed_tensorflow()}, {environment.core_count()} cores")
-    with tempfile.TemporaryDirectory() as data:
-        subprocess.run([sys.executable, HERE / "prepare.py", data], check=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        data = arguments.data or scratch
+        if not arguments.data:
+            subprocess.run([sys.executable, HERE / "prepare.py", data], check=True)
         for part in arguments.parts or PARTS:
             PARTS[part](arguments.pairs, data)

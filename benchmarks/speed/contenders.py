@@ -3,6 +3,7 @@
 It leaves the job's last metrics, and what it has timed itself, in FOLDER.json.
 """
 
+import itertools
 import json
 import os
 import re
@@ -36,7 +37,7 @@ def harness(workload, folder, config):
         lambda module: timings.append(_timing(module.Validator, "validate")),
         "estimator_harness.estimator.validation",
     )
-    model = f"{Path(__file__).with_name('workloads.py')}:{workload.title().replace('_', '')}"
+    model = f"workloads:{workload.title().replace('_', '')}"
     run = eh.train("fashion_mnist" if workload == "cnn" else model, config, run_dir=folder)
     later = timings[0][1:] if timings else []  # Other processes are not timed.
     validation = statistics.mean(later) if later else None
@@ -71,6 +72,28 @@ def train_and_evaluate(workload, folder, config):
     )
     assert len(seconds) == config["max_steps"] // config["validate_every"]
     return {"metrics": metrics, "validation": statistics.mean(seconds[1:])}
+
+
+def estimator_train(workload, folder, config):
+    """Stock Estimator's steps, or under `exec --managed` a script's."""
+    import tensorflow as tf
+
+    trial = _trial(workload, config)
+    run_config = tf.estimator.RunConfig(folder, 0, save_checkpoints_steps=config["max_steps"])
+    estimator = trial.build_estimator(run_config)
+    estimator.train(trial.build_train_spec().input_fn, max_steps=config["max_steps"])
+    return {"metrics": estimator.evaluate(trial.build_validation_spec().input_fn, steps=None)}
+
+
+def waiting_for_checkpoints(workload, folder, config):
+    """Adds up the pauses between steps, wherever they come from, up to the last checkpoint."""
+    import workloads
+
+    result = harness(workload, folder, config)
+    gaps = [b - a for a, b in itertools.pairwise(workloads.STEP_ENDS)][200:]
+    usual, checkpoints = statistics.median(gaps), config["max_steps"] // config["checkpoint_every"]
+    wait = sum(gap - usual for gap in gaps if gap > 20 * usual) / (checkpoints - 1)
+    return {**result, "wait": wait, "training": sum(gaps)}
 
 
 def _bare_steps(workload, folder, config):

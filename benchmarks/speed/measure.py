@@ -22,6 +22,15 @@ def job(contender, workload, config):
         command = [sys.executable, HERE / "contenders.py", contender, workload, folder]
         if contender == "horovod_script":
             command[:0] = [Path(sys.executable).with_name("horovodrun"), "-np", "2"]
+        if contender == "managed_script":
+            command[1:3] = [
+                "-m",
+                "estimator_harness",
+                "exec",
+                "--managed",
+                command[1],
+                "estimator_train",
+            ]
         start = time.time()
         process = subprocess.run([*command, json.dumps(config)], stdout=log, stderr=log)
         whole = time.time() - start

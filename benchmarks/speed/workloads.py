@@ -4,6 +4,7 @@ Data that is streamed from files suits stock Estimator best, since it keeps the 
 """
 
 import os
+import time
 import types
 
 import tensorflow as tf
@@ -12,6 +13,9 @@ import estimator_harness as eh
 
 v1 = tf.compat.v1
 CATEGORIES = ["carrier", "origin", "dest", "month", "day", "hour"]
+TOKENS = [f"C{number}" for number in range(1, 27)]
+NUMBERS = [f"I{number}" for number in range(1, 14)]
+STEP_ENDS = []
 
 
 class FromFiles(eh.EstimatorTrial):
@@ -57,6 +61,23 @@ class Mlp(FromFiles):
         return tf.estimator.Estimator(self.model_fn, config=run_config)
 
 
+class LargeMlp(Mlp):
+    """With a table of 1 GB, of which each step changes a few rows."""
+
+    def model_fn(self, features, labels, mode):
+        spec = super().model_fn(features, labels, mode)
+        table = v1.get_variable("table", [2**22, 64], trainable=False)
+        if mode == tf.estimator.ModeKeys.EVAL:
+            return spec
+        change = table.scatter_add(tf.IndexedSlices(1.0, labels))
+        return spec._replace(train_op=tf.group(spec.train_op, change.op), training_hooks=[Clock()])
+
+
+class Clock(v1.train.SessionRunHook):
+    def after_run(self, run_context, run_values):
+        STEP_ENDS.append(time.perf_counter())
+
+
 class WideDeep(FromFiles):
     """The bundled wide_deep's columns and optimizers, on the flights."""
 
@@ -87,12 +108,66 @@ class WideDeep(FromFiles):
         )
 
 
+class Criteo(eh.EstimatorTrial):
+    """Wide and deep on 26 hashed and 13 numeric columns, from dense tensors in memory."""
+
+    def path(self, name):
+        return os.path.join(self.context.get_data_config()["folder"], f"criteo.{name}")
+
+    def batches(self, part):
+        def read(name, dtype, *width):
+            whole = tf.io.parse_tensor(tf.io.read_file(self.path(f"{part}.{name}")), dtype)
+            return tf.reshape(whole, [-1, self.context.get_per_slot_batch_size(), *width])
+
+        def of_unknown_size(*batch):
+            """As after `Dataset.batch`."""
+            return tf.nest.map_structure(lambda x: v1.placeholder_with_default(x, [None]), batch)
+
+        columns = tf.unstack(read("tokens", tf.string, len(TOKENS)), axis=2)
+        columns += tf.unstack(read("numbers", tf.float32, len(NUMBERS)), axis=2)
+        whole = dict(zip(TOKENS + NUMBERS, columns, strict=True)), read("labels", tf.int64)
+        return tf.data.Dataset.from_tensor_slices(whole).map(of_unknown_size)
+
+    def build_train_spec(self):
+        return tf.estimator.TrainSpec(lambda: self.batches("train").repeat().prefetch(2))
+
+    def build_validation_spec(self):
+        return tf.estimator.EvalSpec(lambda: self.batches("test").prefetch(2), steps=None)
+
+    def build_estimator(self, run_config=None):
+        columns = tf.feature_column
+        hashed = [columns.categorical_column_with_hash_bucket(name, 10_000) for name in TOKENS]
+        numeric = [columns.numeric_column(name) for name in NUMBERS]
+        return tf.estimator.DNNLinearCombinedClassifier(
+            linear_feature_columns=hashed + numeric,
+            dnn_feature_columns=[columns.embedding_column(each, 16) for each in hashed] + numeric,
+            dnn_hidden_units=[128, 64],
+            config=run_config,
+        )
+
+
+class CriteoSparse(Criteo):
+    """The same model, on lists of up to four values that are parsed from TFRecords."""
+
+    def batches(self, part):
+        spec = {name: tf.io.VarLenFeature(tf.string) for name in TOKENS}
+        spec |= {name: tf.io.FixedLenFeature([], tf.float32) for name in NUMBERS}
+        spec["label"] = tf.io.FixedLenFeature([], tf.int64)
+
+        def parse(records):
+            features = tf.io.parse_example(records, spec)
+            return features, features.pop("label")
+
+        records = tf.data.TFRecordDataset(self.path(f"{part}.tfrecord"))
+        return records.batch(self.context.get_per_slot_batch_size()).map(parse)
+
+
 def trial_class(name):
     if name == "cnn":
         from estimator_harness_models.fashion_mnist.model_def import FashionMnist
 
         return FashionMnist
-    return {"mlp": Mlp, "wide_deep": WideDeep}[name]
+    return globals()[name.title().replace("_", "")]
 
 
 def stock_context(config, **replaced):

@@ -1,11 +1,12 @@
-"""The one place where TensorFlow's Python opens a checkpoint to see what it holds."""
+"""The places where TensorFlow's Python looks for a checkpoint, or opens one."""
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.checkpoint import checkpoint_management
 from tensorflow.python.training import checkpoint_utils
 from tensorflow.python.training import py_checkpoint_reader as readers
 
@@ -47,6 +48,17 @@ def remembering(listings: Listings) -> Iterator[None]:
         overriding(readers, NewCheckpointReader=open_checkpoint),
     ):
         yield
+
+
+def before_each_search(call: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    """Calls it before a `checkpoint` file is read or written, as by `latest_checkpoint`."""
+    stock = checkpoint_management._GetCheckpointFilename
+
+    def find_file(*args: Any, **kwargs: Any) -> str:
+        call()
+        return stock(*args, **kwargs)
+
+    return overriding(checkpoint_management, _GetCheckpointFilename=find_file)
 
 
 class _ListingReader:

@@ -94,14 +94,15 @@ def around_model_fn(estimator: Any, around: Callable[[Callable[[], Any]], Any]) 
     return {"_call_model_fn": call}
 
 
-def call_model_fn_in(estimator: Any, scope: Callable[[], Any]) -> None:
+def model_fn_within(estimator: Any, scope: Callable[[], Any]) -> dict[str, Any]:
+    """The field that has the model_fn called as it is now, inside the context `scope()`."""
     former = estimator._call_model_fn
 
     def call(*args: Any, **kwargs: Any) -> Any:
         with scope():
             return former(*args, **kwargs)
 
-    estimator._call_model_fn = call
+    return {"_call_model_fn": call}
 
 
 def create_global_step(estimator: Any) -> Any:

@@ -30,7 +30,14 @@ def has_thread_pools() -> bool:
     return bool(has_run_eagerly or session_lib._python_session_create_counter.get_cell().value())
 
 
-def fast_callable(session: Any, fetches: dict[str, Any]) -> Callable[[], dict[str, Any]]:
+def on_calling_thread() -> Any:
+    """RunOptions under which the ops run one after another, and no other thread has to wake."""
+    return config_pb2.RunOptions(inter_op_thread_pool=-1)
+
+
+def fast_callable(
+    session: Any, fetches: dict[str, Any], *, is_inline: bool = False
+) -> Callable[[], dict[str, Any]]:
     """Like `session.make_callable`, which looks its graph up anew in each call.
 
     The result holds only those fetches that are single dense tensors; the rest are just run.
@@ -40,7 +47,9 @@ def fast_callable(session: Any, fetches: dict[str, Any]) -> Callable[[], dict[st
     ops = [each if isinstance(each, tf.Operation) else each.op for each in others]
     call = session._make_callable_from_options(
         config_pb2.CallableOptions(
-            fetch=[each.name for each in tensors.values()], target=[op.name for op in ops]
+            fetch=[each.name for each in tensors.values()],
+            target=[op.name for op in ops],
+            run_options=on_calling_thread() if is_inline else None,
         )
     )
     return lambda: dict(zip(tensors, call(), strict=True))
@@ -158,10 +167,10 @@ def _called_functions(node: Any) -> list[str]:
     return [f.name for f in function_references(node)] if is_registered(node.op) else [node.op]
 
 
-def copy_op(op: tf.Operation) -> tf.Operation:
+def copy_op(op: tf.Operation, inputs: list[tf.Tensor] | None = None) -> tf.Operation:
     dtypes = [tensor.dtype for tensor in op.outputs]
     return op.graph._create_op_internal(
-        op.type, list(op.inputs), dtypes, attrs=dict(op.node_def.attr)
+        op.type, inputs or list(op.inputs), dtypes, attrs=dict(op.node_def.attr)
     )
 
 

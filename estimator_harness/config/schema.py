@@ -124,6 +124,7 @@ class Config:
     input_resume: Literal["auto", "state", "replay"] = "auto"
     checkpoint_every: _Count | None = None
     checkpoint_every_secs: _Seconds | None = 600
+    async_checkpoints: _Boolean = True
     metric: _Text = "loss"
     mode: Literal["min", "max"] = "min"
     keep_latest: _Count = 2
@@ -143,6 +144,7 @@ class Config:
     precision: Literal["float32", "float16", "bfloat16"] = "float32"
     loss_scale: _LossScale = "dynamic"
     graph_rewrite: _Boolean = False
+    fast_columns: _Boolean = True
     threads: Annotated[int, _whole(1, MAX_WORKERS)] | None = None
     profile_steps: _Steps | None = None
     search: Annotated[Search, _EMPTY_IF_NULL] = Search()

@@ -44,6 +44,7 @@ def build_controller(
         signal=job.signal,
         checkpoint_every_secs=workflow_session.checkpoint_every_secs,
         every_step=hooks is not None,
+        is_written=checkpointer.is_written,
     )
     runner = StepRunner(
         session,
@@ -86,10 +87,12 @@ def build_controller(
             actions.Notify(lambda state: profiler.before_step(state.step + 1)),
             actions.Notify(recorder.advance),
             actions.Report(schedule, report),
+            actions.Commit(checkpointer.is_pending, checkpointer.finish),
             *workflow_session.actions(loop),
         ],
         save=save,
         can_save=lambda: not checkpointer.is_broken,
+        finish_saving=checkpointer.finish_after_failure,
         stopwatch=job.stopwatch,
         has_event=workflow_session.has_event,
     )

@@ -18,6 +18,12 @@ class RunHookState:
     def __init__(self, hooks: Sequence[Any]) -> None:
         self.hooks = list({id(hook): hook for hook in hooks if isinstance(hook, RunHook)}.values())
 
+    @property
+    def sees_checkpoints(self) -> bool:
+        """Whether a hook is shown the folder, in which it may expect the weights."""
+        default = RunHook.on_checkpoint_end
+        return any(getattr(h.on_checkpoint_end, "__func__", 0) is not default for h in self.hooks)
+
     def save(self, session: Any, folder: CheckpointFolder) -> None:
         for hook in self.hooks:
             hook.on_checkpoint_end(folder.folder_for_hooks())

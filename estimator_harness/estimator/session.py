@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat import autotuner, estimators
+from estimator_harness.compat import autotuner, checkpoint_readers, estimators
 from estimator_harness.compat import hooks as stock_hooks
 from estimator_harness.embedding.graph_tables import TrainingTables
 from estimator_harness.errors import Interrupted
@@ -19,6 +19,7 @@ from estimator_harness.estimator.hook_state import RunHookState, StockHookState
 from estimator_harness.estimator.input_position import InputPosition
 from estimator_harness.estimator.inputs import ModelInput
 from estimator_harness.estimator.job import TrainingJob
+from estimator_harness.estimator.snapshot import Snapshot
 from estimator_harness.estimator.train_graph import ModelGraph, TrainGraph
 from estimator_harness.estimator.workflow import GraphParts, Workflow
 from estimator_harness.graphs import ancestry
@@ -103,6 +104,14 @@ class TrainingSession:
             StockHookState(hooks),
             *self._workflow_session.parts,
         ]
+        # On many workers, a hook that looks for the checkpoint could not have all of them commit.
+        has_reader = self._workflow_session.has_listeners or (
+            self._has_own_hooks and collective.size > 1
+        )
+        self._may_defer_saves = config.async_checkpoints and not has_reader
+        self._snapshot = None
+        if self._may_defer_saves and not self._run_hooks.sees_checkpoints:
+            self._snapshot = Snapshot.of(variables.saver_of_model(model.spec.scaffold))
         collective.prepare_session(
             model.spec.loss.graph, estimators.session_config(workflow.estimator)
         )
@@ -130,8 +139,14 @@ class TrainingSession:
             listeners=self._workflow_session.listeners,
             inexact_causes=lambda: list(self._inexact_causes()),
             writes_meta_graph=self._workflow_session.writes_meta_graph,
-            publish=self._workflow_session.publish,
+            publisher=self._workflow_session.publisher,
             saved_step=job.saved_step,
+            may_defer=self._may_defer_saves,
+            snapshot=self._snapshot,
+        )
+        self._cleanup.callback(checkpointer.close)
+        self._cleanup.enter_context(
+            checkpoint_readers.before_each_search(checkpointer.finish_for_a_reader)
         )
         checkpointer.point_at_latest()
         checkpointer.share_inexact_causes()

@@ -21,7 +21,7 @@ from estimator_harness.estimator.train_graph import ModelGraph
 from estimator_harness.estimator.workflow import Workflow
 from estimator_harness.gradients import auto_wrap
 from estimator_harness.gradients.gradient_path import GradientPath
-from estimator_harness.graphs import ancestry
+from estimator_harness.graphs import ancestry, lowering
 from estimator_harness.precision import policy
 
 
@@ -49,6 +49,7 @@ def _train(job: TrainingJob, workflow: Workflow, *, may_slice: bool) -> None:
             source = workflow.build_input(functools.partial(_input, job, estimator, cleanup))
             input_ops = set(tf.compat.v1.get_default_graph().get_operations())
             in_model_fn.enter_context(path.active())
+            in_model_fn.enter_context(lowering.active(config.fast_columns))
             wrap = auto_wrap.AutoWrap(job.collective, may_slice) if config.auto_wrap else None
             if wrap:
                 source.features, source.labels = wrap.slices((source.features, source.labels))

@@ -1,6 +1,7 @@
 """A trial's part in the loop: its first weights, its validations and its exports."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -131,6 +132,7 @@ class TrialSession:
         self._workflow, self._job, self._graph = workflow, job, graph
         listeners = definition.train_spec.saving_listeners
         self.listeners: Sequence[Any] = () if job.collective.rank else listeners
+        self.has_listeners = bool(listeners)
         # Exporters and listeners look for Estimator's files.
         self.writes_meta_graph = bool(self.listeners or plan.after_each_validation)
         self.checkpoint_every_secs: float | None = job.config.checkpoint_every_secs
@@ -163,7 +165,10 @@ class TrialSession:
             logger.info("A hook has changed variables at the start, so they are restored again.")
             self._graph.model.spec.scaffold.saver.restore(session, saved.prefix)
 
-    def publish(self, step: int) -> None:
+    def publisher(self, step: int) -> Callable[[], None]:
+        return functools.partial(self._publish, step)
+
+    def _publish(self, step: int) -> None:
         directory, rank = self._job.directory, self._job.collective.rank
         if self.writes_meta_graph and rank == 0:
             stock_names.point_at_all(directory.checkpoints, directory.model_dir(rank))
@@ -174,13 +179,12 @@ class TrialSession:
         job, workflow, schedule = self._job, self._workflow, loop.schedule
         plan, global_step = workflow.exports.plan, tf.compat.v1.train.get_global_step()
         check = GlobalStepCheck(job.state.step, schedule, lambda: loop.session.run(global_step))
-        has_listeners = bool(workflow.definition.train_spec.saving_listeners)
         return [
             actions.Notify(check.run),
             actions.Validate(schedule, job.config, plan, lambda step: self._validate(loop, step)),
             actions.Prune(schedule, workflow.should_prune),
-            actions.Checkpoint(schedule, job.config, plan, loop.save, has_listeners),
-            actions.Export(plan, self._export),
+            actions.Checkpoint(schedule, job.config, plan, loop.save, self.has_listeners),
+            actions.Export(plan, functools.partial(self._export, loop)),
             actions.Notify(self._validator.prepare_next),
         ]
 
@@ -196,7 +200,9 @@ class TrialSession:
         job.recorder.validation(step, values, metrics)
         return metrics
 
-    def _export(self, name: str, exported: Validation) -> None:
+    def _export(self, loop: LoopParts, name: str, exported: Validation) -> None:
+        with self._job.stopwatch.timing(CHECKPOINTS):
+            loop.checkpointer.finish()
         if self._job.collective.rank == 0:
             prefix = self._job.directory.checkpoints.whole_prefix(exported.step)
             with self._validator.own_random_state():

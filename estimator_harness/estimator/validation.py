@@ -10,10 +10,12 @@ import tensorflow as tf
 
 from estimator_harness.api.setup import TrialSetup
 from estimator_harness.compat import estimators, seeds
+from estimator_harness.compat.patching import overriding
 from estimator_harness.embedding.graph_tables import TrainingTables
 from estimator_harness.errors import RunError, UsageError, suggest
 from estimator_harness.estimator import mistakes, seeding
 from estimator_harness.estimator.validation_graph import ValidationGraph
+from estimator_harness.graphs import lowering
 from estimator_harness.loading.definition import EVAL_SPEC_DEFAULT_STEPS, Definition
 from estimator_harness.logs import logger
 from estimator_harness.loop.state import RunState
@@ -225,6 +227,11 @@ def _check_metric(metric: str, names: Sequence[str]) -> None:
             f"Config key 'metric' is '{metric}', which the model does not report."
             f"{suggest(metric, names)} Its metrics are: {', '.join(sorted(names))}."
         )
+
+
+def with_fast_columns(estimator: Any) -> contextlib.AbstractContextManager[None]:
+    """For an evaluation that stock Estimator builds and runs."""
+    return overriding(estimator, **estimators.model_fn_within(estimator, lowering.active))
 
 
 def recorded_metrics(values: dict[str, Any], metric: str | None = None) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The graph that `Estimator.evaluate` would build, and one pass over it."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -15,7 +16,9 @@ from estimator_harness.embedding.graph_tables import BorrowedTables, TrainingTab
 from estimator_harness.errors import UsageError
 from estimator_harness.estimator.inputs import ModelInput
 from estimator_harness.estimator.merging import MetricState
-from estimator_harness.graphs import ancestry, random_ops, random_streams
+from estimator_harness.estimator.quicker_call import QuickerCall
+from estimator_harness.graphs import ancestry, lowering, random_ops, random_streams
+from estimator_harness.graphs.names import is_collective_op
 from estimator_harness.loading.definition import Definition
 
 # A model that puts a scalar into this collection has each batch's loss weighted by it.
@@ -45,7 +48,9 @@ class ValidationGraph:
                 estimator, input_fn, mode, setup, InputCall(is_sharded=is_sharded)
             )
             self._tables = BorrowedTables(tables) if tables else None
-            spec = estimators.call_model_fn(estimator, self.input.features, self.input.labels, mode)
+            features, labels = self.input.features, self.input.labels
+            with lowering.active(setup.config.fast_columns):
+                spec = estimators.call_model_fn(estimator, features, labels, mode)
             self._hooks = [*hooks, *spec.evaluation_hooks]
             self.is_weighted = bool(self.graph.get_collection(BATCH_WEIGHT))
             metrics = dict(sorted(self._with_loss(spec).items()))
@@ -165,7 +170,7 @@ class ValidationGraph:
             return
         if self._resident is None:
             self._resident = creator.create_session()
-            self._run_batch = internals.fast_callable(self._resident, {"update": self._update})
+            self._run_batch = self._batch_callable(self._resident)
             autotuner.close_promptly(self._resident)
         else:
             self._scaffold.saver.restore(self._resident, prefix)
@@ -174,6 +179,14 @@ class ValidationGraph:
         self._resident.run(self.input.initializer)
         yield self._resident, self._run_batch
         self._last_hook.end(self._resident)
+
+    def _batch_callable(self, session: Any) -> Callable[[], Any]:
+        build = functools.partial(internals.fast_callable, session, {"update": self._update})
+        ops = ancestry.ancestors([self._update])
+        # One thread can't run ops that wait for each other.
+        if any(is_collective_op(op.name) for op in ops) or ancestry.calls_python(ops):
+            return build()
+        return QuickerCall(build(), lambda: build(is_inline=True))
 
     def end_input_meanwhile(self) -> None:
         if self._resident is not None:

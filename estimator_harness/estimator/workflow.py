@@ -47,6 +47,8 @@ class WorkflowSession(Protocol):
     parts: Sequence[Resumable]
     # Those that are called around every new checkpoint.
     listeners: Sequence[Any]
+    # Whether any listener, of these or others, reads a checkpoint as soon as it is taken.
+    has_listeners: bool
     # Whether checkpoints need the `.meta` file that stock Estimator writes.
     writes_meta_graph: bool
     checkpoint_every_secs: float | None
@@ -56,8 +58,8 @@ class WorkflowSession(Protocol):
     def restore(self, session: Any) -> None:
         """Called once the hooks have seen the session, before the run's own state is restored."""
 
-    def publish(self, step: int) -> None:
-        """Makes the checkpoint of `step` the one that TensorFlow finds in the model_dir."""
+    def publisher(self, step: int) -> Callable[[], None]:
+        """What has TensorFlow find the checkpoint of `step` in the model_dir, after its commit."""
 
     def actions(self, loop: LoopParts) -> list[Action]:
         """What happens between steps, after the training loss has been reported."""

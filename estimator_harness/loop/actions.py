@@ -136,6 +136,22 @@ class Checkpoint(Action):
 
 
 @dataclasses.dataclass
+class Commit(Action):
+    """Completes a checkpoint that was left to the background, once it is written or at a stop."""
+
+    phase = stopwatch.CHECKPOINTS
+
+    is_pending: Callable[[], bool]
+    commit: Callable[[], None]
+
+    def is_due(self, state: RunState) -> bool:
+        return self.is_pending() and (state.checkpoint_is_written or state.is_over)
+
+    def run(self, state: RunState) -> None:
+        self.commit()
+
+
+@dataclasses.dataclass
 class Export(Action):
     """Runs one exporter. Checkpoint then records that, so that a resume does not run it again."""
 

@@ -45,6 +45,8 @@ class Controller:
     # Takes a checkpoint out of turn, which can't be done once one has failed.
     save: Callable[[RunState], None]
     can_save: Callable[[], bool]
+    # Commits a checkpoint that is being written in the background, if all workers still can.
+    finish_saving: Callable[[], None] = lambda: None
     stopwatch: Stopwatch
     # Asked after each step, for events that no schedule knows. All workers must answer alike.
     has_event: Callable[[], bool] = lambda: False
@@ -81,6 +83,7 @@ class Controller:
         state.advance(self.runner.step, result.losses)
         state.signal_number = state.signal_number or result.signal_number
         state.checkpoint_is_old = result.checkpoint_is_old
+        state.checkpoint_is_written = result.checkpoint_is_written
         if reason := self.schedule.stop_reason(state) or result.stop_reason:
             state.stop(reason, self.schedule.max_steps)
 
@@ -89,6 +92,9 @@ class Controller:
         with contextlib.suppress(Exception):  # The error at hand matters more.
             is_sound = self.can_save() and not isinstance(error, UnsoundState)
             is_sound = is_sound and self.runner.undo_failed_step(error)
-            if self.sync.regroup(error, self.runner.step, is_sound) and self.runner.step:
+            are_sound = self.sync.regroup(error, self.runner.step, is_sound)
+            self.finish_saving()
+            if are_sound and self.runner.step:
                 self._sync()
                 self.save(self.state)
+                self.finish_saving()

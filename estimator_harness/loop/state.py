@@ -64,6 +64,7 @@ class RunState:
         # The rest is of this process alone, and no checkpoint holds it.
         self.signal_number: int | None = None
         self.checkpoint_is_old = False
+        self.checkpoint_is_written = True
         self.last_loss: float | None = None
         self._saved: dict[str, Any] | None = None
 

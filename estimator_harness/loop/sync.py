@@ -26,6 +26,8 @@ class SyncResult:
     stop_reason: str | None
     signal_number: int | None
     checkpoint_is_old: bool
+    # Whether no worker is still writing one in the background.
+    checkpoint_is_written: bool
     stride: int
 
 
@@ -40,6 +42,7 @@ class WorkerSync:
         signal: StopSignal,
         checkpoint_every_secs: float | None,
         every_step: bool,
+        is_written: Callable[[], bool] = lambda: True,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         # How many steps to run before the next sync, at most.
@@ -49,6 +52,7 @@ class WorkerSync:
         self._signal = signal
         self._checkpoint_every_secs = checkpoint_every_secs
         self._every_step = every_step
+        self._is_written = is_written
         self._clock = clock
         self._synced_at = self._saved_at = clock()
 
@@ -66,6 +70,7 @@ class WorkerSync:
             self._request.reason,
             self._signal.signal_number,
             self._checkpoint_is_old(),
+            self._is_written(),
             self._next_stride(len(losses)),
         )
         everyone = self._collective.exchange("sync", own)
@@ -75,6 +80,7 @@ class WorkerSync:
             next((each.stop_reason for each in everyone if each.stop_reason), None),
             next((each.signal_number for each in everyone if each.signal_number), None),
             everyone[0].checkpoint_is_old,
+            all(each.checkpoint_is_written for each in everyone),
             min(each.stride for each in everyone),
         )
         self.stride, self._request.reason = (

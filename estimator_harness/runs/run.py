@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import weakref
 from typing import TYPE_CHECKING
@@ -51,7 +52,8 @@ class Run(Status):
             weakref.finalize(estimator, stack.pop_all().close)
         vars(estimator).update(fields)
         flags = directory.read_record().model.flags
-        estimators.call_model_fn_in(estimator, lambda: user_flags.as_recorded(flags))
+        scope = functools.partial(user_flags.as_recorded, flags)
+        vars(estimator).update(estimators.model_fn_within(estimator, scope))
         checkpoints.point_tensorflow_at(pinned.prefix, model_dir)
         return estimator
 

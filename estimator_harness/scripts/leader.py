@@ -167,7 +167,11 @@ class Leader:
     def _recorded(self, kind: str, call: Call, managed: ManagedDir | None) -> Any:
         from estimator_harness.estimator import validation
 
-        values = call.run_as_stock()
+        if kind == "evaluate" and self._process.request.config.fast_columns:
+            with validation.with_fast_columns(call.estimator):
+                values = call.run_as_stock()
+        else:
+            values = call.run_as_stock()
         if kind == "evaluate" and managed and values:
             name, record = call.arguments["name"], managed.record
             step = record.step if record and managed is self._training else values["global_step"]

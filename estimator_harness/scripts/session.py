@@ -55,6 +55,7 @@ class ScriptSession:
         graph.watcher.saves_all_hooks = True
         self.python = PythonState(call.objects, job.state, calls_python=graph.python.is_called)
         self.parts: Sequence[Resumable] = [self.python]
+        self.has_listeners = bool(self._listeners)
         self.writes_meta_graph = call.saves_as_stock
         self.checkpoint_every_secs = _period(job.config.checkpoint_every_secs, self._stock_secs)
 
@@ -66,7 +67,7 @@ class ScriptSession:
 
     def restore(self, session: Any) -> None:
         saved, saver = self._job.saved_folder, self._graph.model.spec.scaffold.saver
-        read = internals.fast_callable(session, {"step": self._global_step})
+        read = internals.fast_callable(session, {"step": self._global_step}, is_inline=True)
         self._session, self._read_step = session, lambda: int(read()["step"])
         hours = saver.saver_def.keep_checkpoint_every_n_hours
         self._rotation = Rotation(saver.saver_def.max_to_keep, hours * 3600)
@@ -108,21 +109,25 @@ class ScriptSession:
     def has_event(self) -> bool:
         return any(trigger() for trigger in self._triggers)
 
-    def publish(self, step: int) -> None:
+    def publisher(self, step: int) -> Callable[[], None]:
         """A stock save goes to the model_dir, and so does the one that a signal brings about."""
         call, progress, state = self._call, self._progress, self._job.state
         is_stock = progress.stock_step == step
         is_due = progress.after_save_is_due if is_stock else state.signal_number
         if not (is_due and call.saves_as_stock and self._job.collective.rank == 0):
-            return
+            return lambda: None
         name = f"model.ckpt-{progress.stock_global_step if is_stock else self._read_step()}"
+        return functools.partial(self._publish, step, name, is_temporary=not is_stock)
+
+    def _publish(self, step: int, name: str, *, is_temporary: bool) -> None:
+        call = self._call
         if name != call.model_dir.name_of(call.start.prefix or os.devnull):
             call.model_dir.publish(
                 self._job.directory.checkpoints.prefix(step),
                 name,
                 listed=script_seams.listed_checkpoints(call.start.model_dir),
                 rotation=self._rotation,
-                is_temporary=not is_stock,
+                is_temporary=is_temporary,
             )
 
     def _before_save(self, global_step: int) -> None:

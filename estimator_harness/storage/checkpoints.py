@@ -1,7 +1,8 @@
 """Checkpoint folders that are whole, with checksums, or not there.
 
-    folder = store.stage(step)       # write anything into it
-    store.commit(step, state)     # checksum, sync, and rename it into checkpoints/
+    folder = store.stage(step)               # write anything into it
+    checksums = store.seal(step, rank=0)     # the slow part, which any thread may do
+    store.commit(step, checksums, state)     # rename it into checkpoints/
 
     with store.pinned(step) as checkpoint:   # readable even if the run prunes it meanwhile
         ...
@@ -90,11 +91,30 @@ class CheckpointStore:
         """Returns once every worker can read what rank 0 has staged. All of them call it."""
         collective.exchange("weights are staged", None)
 
-    def gather(self, step: int, collective: Collective) -> None:
-        """Brings together what the workers have staged, before rank 0 commits. All call it."""
+    def staged_bytes(self, step: int) -> int:
+        return sum(path.stat().st_size for path in self._staged_files(step))
+
+    def make_room(self, step: int, collective: Collective) -> None:
+        """Called by all workers before they seal."""
+
+    def seal(self, step: int, rank: int) -> dict[str, str]:
+        """Makes durable the staged files that this worker answers for. Returns their checksums."""
+        if rank:
+            return {}
+        checksums = self._staged_checksums(step)
+        for path in self.staged_folder(step).rglob("*"):
+            files.sync(path)
+        return checksums
+
+    def gather(self, step: int, own: dict[str, str], collective: Collective) -> dict[str, str]:
+        """Gives rank 0 the checksums of all that the workers have sealed. All call it."""
+        return own
 
     def fetch(self, step: int, collective: Collective | None = None) -> None:
         """Makes a checkpoint's files readable here: all, or those that a resuming worker needs."""
+
+    def _staged_files(self, step: int) -> list[Path]:
+        return sorted(filter(Path.is_file, self.staged_folder(step).rglob("*")))
 
     def _staged_checksums(self, step: int) -> dict[str, str]:
         staged = self.staged_folder(step)
@@ -102,13 +122,11 @@ class CheckpointStore:
             raise RunError(
                 f"A hook wrote {MANIFEST}, a name that checkpoints use. Rename its file."
             )
-        paths = filter(Path.is_file, sorted(staged.rglob("*")))
+        paths = self._staged_files(step)
         return {path.relative_to(staged).as_posix(): _sha256(path) for path in paths}
 
-    def commit(self, step: int, state: RunState) -> None:
-        staged, checksums = self.staged_folder(step), self._staged_checksums(step)
-        for path in staged.rglob("*"):
-            files.sync(path)
+    def commit(self, step: int, checksums: dict[str, str], state: RunState) -> None:
+        staged = self.staged_folder(step)
         files.write_json(staged / MANIFEST, manifest_of(checksums, state))
         self._root.mkdir(exist_ok=True)
         if self.folder(step).exists():  # The variables have changed since it was saved.

@@ -170,7 +170,7 @@ def rotate(directory):
     store = directory.checkpoints
     step = store.steps()[-1] + 1
     (store.stage(step) / "step").write_text(str(step))
-    store.commit(step, RunState(step=step))
+    store.commit(step, store.seal(step, rank=0), RunState(step=step))
     store.prune(keep_latest=1, also_keep=set())
 
 

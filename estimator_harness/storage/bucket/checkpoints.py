@@ -26,9 +26,8 @@ class BucketCheckpoints(CheckpointStore):
     def __init__(self, run_path: Path, mirror: Mirror) -> None:
         super().__init__(run_path)
         self._mirror = mirror
-        # Of the checkpoint that is being taken: what rank 0 has sent here, and all checksums.
+        # What rank 0 has sent here of the checkpoint that is being taken.
         self._received: set[str] = set()
-        self._gathered: dict[str, str] = {}
 
     def steps(self) -> list[int]:
         manifests = [each for each in self._mirror.listing(self._root) if each.name == MANIFEST]
@@ -54,23 +53,28 @@ class BucketCheckpoints(CheckpointStore):
                     else:
                         collective.exchange("staged bytes", file.read(_MESSAGE_BYTES))
 
-    def gather(self, step: int, collective: Collective) -> None:
-        staged, folder = self.staged_folder(step), self.folder(step)
+    def make_room(self, step: int, collective: Collective) -> None:
         if collective.rank == 0:
             if self._exists(step):  # The variables have changed since. It may be the only one.
-                self._copy(folder, self._root / f"{step}{_FORMER}")
-            writer.remove(folder)
+                self._copy(self.folder(step), self._root / f"{step}{_FORMER}")
+            writer.remove(self.folder(step))
         collective.exchange("checkpoint's folder is empty", None)
+
+    def seal(self, step: int, rank: int) -> dict[str, str]:
+        staged, folder = self.staged_folder(step), self.folder(step)
         own = {
             n: each for n, each in self._staged_checksums(step).items() if n not in self._received
         }
         in_parallel(lambda name: self._create(folder / name, staged / name), own)
+        return own
+
+    def gather(self, step: int, own: dict[str, str], collective: Collective) -> dict[str, str]:
         everyone = collective.exchange("uploaded files", own)
-        self._gathered = dict(sorted(item for each in everyone for item in each.items()))
         if collective.rank:
             self._mirror.forget(self._root)  # It reads only the newest.
         self._root.mkdir(exist_ok=True)
-        staged.rename(folder)
+        self.staged_folder(step).rename(self.folder(step))
+        return dict(sorted(item for each in everyone for item in each.items()))
 
     def _create(self, path: Path, content: bytes | Path) -> None:
         """Never over another object, so that a request of a former writer can't spoil ours."""
@@ -81,8 +85,8 @@ class BucketCheckpoints(CheckpointStore):
             client.delete(key, guard)
         raise StorageError(f"Another program keeps writing to {client.url}/{key}. Stop it.")
 
-    def commit(self, step: int, state: RunState) -> None:
-        self._write_manifest(step, self._gathered, state, self._create)
+    def commit(self, step: int, checksums: dict[str, str], state: RunState) -> None:
+        self._write_manifest(step, checksums, state, self._create)
         self.point_at(step, self._run_path)
         self._write(self._run_path / "checkpoint", (self._run_path / "checkpoint").read_bytes())
 
@@ -92,9 +96,8 @@ class BucketCheckpoints(CheckpointStore):
     def _write_manifest(
         self, step: int, checksums: dict[str, str], state: RunState, write: Any
     ) -> None:
-        writer.upload_changes(
-            self._run_path
-        )  # The history and the exports that the state counts on.
+        # The history and the exports that the state counts on.
+        writer.upload_changes(self._run_path)
         text = json.dumps(checkpoints.manifest_of(checksums, state), indent=2) + "\n"
         write(self.folder(step) / MANIFEST, text.encode())
 

@@ -1,0 +1,22 @@
+import pytest
+
+from estimator_harness.estimator.quicker_call import QuickerCall
+
+
+@pytest.mark.parametrize(
+    ("first_secs", "second_secs", "last", "tries_second"),
+    [(0.002, 0.001, "second", True), (0.001, 0.002, "first", True), (1, 0.001, "first", False)],
+)
+def test_each_call_runs_one_of_the_two_and_the_quicker_stays(
+    first_secs, second_secs, last, tries_second
+):
+    calls, secs = [], {"first": first_secs, "second": second_secs}
+    call = QuickerCall(
+        lambda: calls.append("first"),
+        lambda: lambda: calls.append("second"),
+        clock=lambda: sum(secs[each] for each in calls),
+    )
+    for _ in range(300):
+        call()
+    assert len(calls) == 300 and set(calls[200:]) == {last}
+    assert ("second" in calls) == tries_second
