@@ -55,6 +55,21 @@ def fast_callable(
     return lambda: dict(zip(tensors, call(), strict=True))
 
 
+def takes_new_ops(session: Any) -> bool:
+    return not session._config.experimental.optimize_for_static_graph
+
+
+@contextlib.contextmanager
+def adding_ops(graph: tf.Graph) -> Iterator[None]:
+    """To a graph that Estimator has finalized."""
+    graph._unsafe_unfinalize()
+    try:
+        with graph.as_default():
+            yield
+    finally:
+        graph.finalize()
+
+
 def add_control_input(op: tf.Operation, first: tf.Operation) -> None:
     op._add_control_input(first)
 

@@ -76,6 +76,8 @@ def build_controller(
         checkpointer.save(state)
         sync.note_checkpoint()
 
+    if schedule.checkpoints_between_validations():
+        checkpointer.expect_snapshots()
     loop = LoopParts(session=session, schedule=schedule, checkpointer=checkpointer, save=save)
     return Controller(
         state=job.state,

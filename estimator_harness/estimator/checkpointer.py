@@ -93,6 +93,8 @@ class Checkpointer:
             with self.writing():
                 self._begin_staging(step)
                 if self._collective.rank == 0:
+                    if self._snapshot:
+                        self._snapshot.allow_reads_in_place()
                     meta = self._writes_meta_graph
                     self._saver.save(
                         self._session, prefix, write_meta_graph=meta, write_state=False
@@ -112,6 +114,11 @@ class Checkpointer:
             self._store.clear_staging()
             self._store.stage(step)
 
+    def expect_snapshots(self) -> None:
+        """Has the first take no longer than the others."""
+        if self._snapshot and self._takes_snapshots and self._collective.rank == 0:
+            self._committer.meanwhile(self._snapshot.reserver())
+
     def _take_snapshot(self, step: int) -> Callable[[], None]:
         """Returns the function that writes it."""
         snapshot, prefix = self._snapshot, self._staged_prefix(step)
@@ -123,8 +130,9 @@ class Checkpointer:
             self._store.share_staged(step, self._collective)
             if self._collective.rank:
                 return lambda: None
-            snapshot.take(self._session)
-        return functools.partial(snapshot.write, self._session, prefix)
+            self._committer.wait_until_idle()
+            snapshot.take()
+        return functools.partial(snapshot.write, prefix)
 
     def save(self, state: RunState) -> None:
         """At a step that has been saved before, it only updates the state.

@@ -88,8 +88,16 @@ class Committer:
                 self._store.commit(state.step, checksums, state)
             self._recorder.after_commit(state.step)
             keep = state.steps_to_keep(self._config)
-            self._store.prune(keep_latest=self._config.keep_latest, also_keep=keep)
+            latest = self._config.keep_latest
+            self._store.prune(keep_latest=latest, also_keep=keep, run_later=self.meanwhile)
         self._collective.exchange("checkpoint is committed", None)
+
+    def meanwhile(self, work: Callable[[], None]) -> None:
+        """For work whose failure does no harm."""
+        self._thread.submit(work)
+
+    def wait_until_idle(self) -> None:
+        self._thread.submit(lambda: None).result()
 
     def close(self) -> None:
         """Nothing may still be writing when the run's lock is given up."""

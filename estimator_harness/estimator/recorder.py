@@ -102,7 +102,9 @@ class Recorder(NullRecorder):
         self._timed_from = self._timed_from or (state.step, time.monotonic())
         self._display.advance(state.step, state.last_loss)
         self._record.step = state.step
-        if time.monotonic() > self._recorded_at + _RECORD_EVERY_SECS:
+        # The record's sync would wait for the disk behind a checkpoint that is being written.
+        is_due = time.monotonic() > self._recorded_at + _RECORD_EVERY_SECS
+        if is_due and state.checkpoint_is_written:
             self._directory.write_record(self._record, may_wait=True)
             self._recorded_at = time.monotonic()
 

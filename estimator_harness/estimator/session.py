@@ -104,14 +104,6 @@ class TrainingSession:
             StockHookState(hooks),
             *self._workflow_session.parts,
         ]
-        # On many workers, a hook that looks for the checkpoint could not have all of them commit.
-        has_reader = self._workflow_session.has_listeners or (
-            self._has_own_hooks and collective.size > 1
-        )
-        self._may_defer_saves = config.async_checkpoints and not has_reader
-        self._snapshot = None
-        if self._may_defer_saves and not self._run_hooks.sees_checkpoints:
-            self._snapshot = Snapshot.of(variables.saver_of_model(model.spec.scaffold))
         collective.prepare_session(
             model.spec.loss.graph, estimators.session_config(workflow.estimator)
         )
@@ -126,28 +118,7 @@ class TrainingSession:
         self._watching.close()
         job = self._job
         self._restore(session)
-        checkpointer = Checkpointer(
-            session,
-            directory=job.directory,
-            config=job.config,
-            collective=job.collective,
-            recorder=job.recorder,
-            request=job.setup.stop_request,
-            saver=self._model.spec.scaffold.saver,
-            parts=[self._run_hooks, *self._parts],
-            drift=self._drift,
-            listeners=self._workflow_session.listeners,
-            inexact_causes=lambda: list(self._inexact_causes()),
-            writes_meta_graph=self._workflow_session.writes_meta_graph,
-            publisher=self._workflow_session.publisher,
-            saved_step=job.saved_step,
-            may_defer=self._may_defer_saves,
-            snapshot=self._snapshot,
-        )
-        self._cleanup.callback(checkpointer.close)
-        self._cleanup.enter_context(
-            checkpoint_readers.before_each_search(checkpointer.finish_for_a_reader)
-        )
+        checkpointer = self._checkpointer(session)
         checkpointer.point_at_latest()
         checkpointer.share_inexact_causes()
         if job.collective.rank == 0:
@@ -172,6 +143,36 @@ class TrainingSession:
             find_warnings=self._warnings,
             cleanup=self._cleanup,
         ).run()
+
+    def _checkpointer(self, session: Any) -> Checkpointer:
+        job, workflow, saver = self._job, self._workflow_session, self._model.spec.scaffold.saver
+        # On many workers, a hook that looks for the checkpoint could not have all of them commit.
+        has_reader = workflow.has_listeners or (self._has_own_hooks and job.collective.size > 1)
+        may_defer = job.config.async_checkpoints and not has_reader
+        may_copy = may_defer and not self._run_hooks.sees_checkpoints
+        checkpointer = Checkpointer(
+            session,
+            directory=job.directory,
+            config=job.config,
+            collective=job.collective,
+            recorder=job.recorder,
+            request=job.setup.stop_request,
+            saver=saver,
+            parts=[self._run_hooks, *self._parts],
+            drift=self._drift,
+            listeners=workflow.listeners,
+            inexact_causes=lambda: list(self._inexact_causes()),
+            writes_meta_graph=workflow.writes_meta_graph,
+            publisher=workflow.publisher,
+            saved_step=job.saved_step,
+            may_defer=may_defer,
+            snapshot=Snapshot.of(session, saver) if may_copy else None,
+        )
+        self._cleanup.callback(checkpointer.close)
+        self._cleanup.enter_context(
+            checkpoint_readers.before_each_search(checkpointer.finish_for_a_reader)
+        )
+        return checkpointer
 
     def end(self, session: Any) -> None:
         self._workflow_session.end(session)

@@ -1,5 +1,12 @@
-"""A copy in memory of what a Saver would write, so that training can go on during the write."""
+"""A copy in memory of what a Saver would write, so that training can go on during the write.
 
+The copy's memory is kept from one checkpoint to the next, since getting new pages from the
+operating system takes several times as long as filling them.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -12,64 +19,87 @@ LARGE_BYTES = 2**24
 
 
 class Snapshot:
-    def __init__(self, saves: list[tf.Operation]) -> None:
+    def __init__(self, session: Any, saves: list[tf.Operation]) -> None:
         """`saves` are a Saver's SaveV2 ops."""
-        tensors = [tensor for op in saves for tensor in op.inputs[3:]]
-        with tf.compat.v1.name_scope(f"{ancestry.BOOKKEEPING}_snapshot"), tf.device("/CPU:0"):
-            stores = [_store(each.dtype.base_dtype) for each in tensors]
-            pairs = list(zip(stores, tensors, strict=True))
-            self._take = [
-                tf.raw_ops.AssignVariableOp(resource=store, value=_unchanging(tensor))
-                for store, tensor in pairs
-            ]
-            self._prefix = tf.compat.v1.placeholder(tf.string, [])
-            write = tf.raw_ops.SaveV2(
-                prefix=self._prefix,
-                tensor_names=tf.concat([op.inputs[1] for op in saves], 0),
-                shape_and_slices=tf.concat([op.inputs[2] for op in saves], 0),
-                tensors=[
-                    tf.raw_ops.ReadVariableOp(resource=store, dtype=tensor.dtype.base_dtype)
-                    for store, tensor in pairs
-                ],
-            )
-            with tf.control_dependencies([write]):
-                self._write = [tf.raw_ops.DestroyResourceOp(resource=each) for each in stores]
+        self._session, self._saves = session, saves
+        self._tensors = [tensor for op in saves for tensor in op.inputs[3:]]
 
     @classmethod
-    def of(cls, saver: Any) -> "Snapshot | None":
+    def of(cls, session: Any, saver: Any) -> "Snapshot | None":
         """None if the model is small, or if its Saver writes in a way of its own."""
         size = sum(
             (each.shape.num_elements() or 0) * each.dtype.base_dtype.size
-            for each in tf.compat.v1.global_variables()
+            for each in session.graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
         )
         is_stock = getattr(saver.save, "__func__", None) is tf.compat.v1.train.Saver.save
-        if size < LARGE_BYTES or not is_stock:
+        if size < LARGE_BYTES or not is_stock or not internals.takes_new_ops(session):
             return None
-        saver.build()
-        saving = ancestry.ancestors([ancestry.op_of(saver.saver_def.save_tensor_name)])
-        saves = ancestry.in_order(op for op in saving if op.type == "SaveV2")
-        return cls(saves) if saves else None
+        save = session.graph.as_graph_element(saver.saver_def.save_tensor_name)
+        saves = [op for op in ancestry.ancestors([save]) if op.type == "SaveV2"]
+        return cls(session, ancestry.in_order(saves)) if saves else None
 
-    def take(self, session: Any) -> None:
-        session.run(self._take)
+    @contextlib.contextmanager
+    def _adding_ops(self) -> Iterator[None]:
+        """Only once they are needed, which in many runs is never."""
+        graph = self._session.graph
+        with internals.adding_ops(graph), graph.name_scope(f"{ancestry.BOOKKEEPING}_snapshot"):
+            yield
 
-    def write(self, session: Any, prefix: str) -> None:
-        """Frees the copy. It takes none of the threads that run the steps."""
-        session.run(self._write, {self._prefix: prefix}, internals.on_calling_thread())
+    @functools.cached_property
+    def _copies(self) -> "_Copies":
+        with self._adding_ops(), tf.device("/CPU:0"):
+            return _Copies(self._saves, self._tensors)
+
+    @functools.cached_property
+    def _in_place_ops(self) -> list[tf.Operation]:
+        reads = [op for op in map(_source, self._tensors) if op.type == "ReadVariableOp"]
+        with self._adding_ops():
+            return [tf.raw_ops.DisableCopyOnRead(resource=op.inputs[0]) for op in reads]
+
+    def allow_reads_in_place(self) -> None:
+        """After a sparse update, each read of a variable makes a copy, and so does a Saver."""
+        self._session.run(self._in_place_ops)
+
+    def reserver(self) -> Callable[[], None]:
+        """Returns a function that gets the copy's memory, and that any thread may call."""
+        return functools.partial(
+            self._session.run, self._copies.reserve, options=internals.on_calling_thread()
+        )
+
+    def take(self) -> None:
+        copies = self._copies
+        self.allow_reads_in_place()
+        self._session.run(copies.take)
+
+    def write(self, prefix: str) -> None:
+        """It takes none of the threads that run the steps."""
+        copies = self._copies
+        self._session.run(copies.write, {copies.prefix: prefix}, internals.on_calling_thread())
 
 
-def _store(dtype: tf.DType) -> tf.Tensor:
-    name = tf.compat.v1.get_default_graph().unique_name("copy")
-    return tf.raw_ops.VarHandleOp(dtype=dtype, shape=None, shared_name=name)
+class _Copies:
+    def __init__(self, saves: list[tf.Operation], tensors: list[tf.Tensor]) -> None:
+        # Unlike a resource variable, one of this kind is assigned to in the memory that it has.
+        copies = [tf.raw_ops.VariableV2(shape=None, dtype=t.dtype.base_dtype) for t in tensors]
+        pairs = list(zip(copies, tensors, strict=True))
+        self.take = [_assign(copy, tensor) for copy, tensor in pairs]
+        self.reserve = [
+            _assign(copy, tf.raw_ops.Empty(shape=tensor.shape, dtype=tf.float32, init=True))
+            for copy, tensor in pairs
+            if tensor.dtype.base_dtype == tf.float32 and tensor.shape.is_fully_defined()
+        ]
+        self.prefix = tf.compat.v1.placeholder(tf.string, [])
+        self.write = tf.raw_ops.SaveV2(
+            prefix=self.prefix,
+            tensor_names=tf.concat([op.inputs[1] for op in saves], 0),
+            shape_and_slices=tf.concat([op.inputs[2] for op in saves], 0),
+            tensors=copies,
+        )
 
 
-def _unchanging(tensor: tf.Tensor) -> tf.Tensor:
-    """A resource variable that has been read copies itself before its next change.
+def _assign(copy: tf.Tensor, value: tf.Tensor) -> tf.Operation:
+    return tf.raw_ops.Assign(ref=copy, value=value, validate_shape=False).op
 
-    Reference variables and some tables hand out memory that they go on changing.
-    """
-    source = tensor.op
-    while source.type == "Identity":
-        source = source.inputs[0].op
-    needs_copy = source.type != "ReadVariableOp" and tensor.dtype != tf.variant
-    return tf.raw_ops.DeepCopy(x=tensor) if needs_copy else tensor
+
+def _source(tensor: tf.Tensor) -> tf.Operation:
+    return _source(tensor.op.inputs[0]) if tensor.op.type == "Identity" else tensor.op

@@ -73,16 +73,12 @@ class WorkerVariables:
             self._restorer.restore(session, folder.saver_prefix("variables"))
 
 
-def saver_of_model(scaffold: Any) -> Any:
-    """Before the scaffold is finalized, which is when it takes Estimator's default Saver."""
-    return next(filter(None, [scaffold.saver, *tf.compat.v1.get_collection(_Keys.SAVERS)]))
-
-
 class OmittedVariables:
     """Those that a Saver of the model's own was not given, as optimizer slots often aren't."""
 
     def __init__(self, scaffold: Any) -> None:
-        self._own_saver = saver_of_model(scaffold)
+        savers = [scaffold.saver, *tf.compat.v1.get_collection(_Keys.SAVERS)]
+        self._own_saver = next(filter(None, savers))
         restore_op = getattr(getattr(self._own_saver, "saver_def", None), "restore_op_name", None)
         omitted = []
         if restore_op:  # Otherwise it is built later, with all variables.

@@ -34,6 +34,10 @@ class Schedule:
     def checkpoints(self, step: int) -> bool:
         return self.is_last(step) or _falls_on(step, self.checkpoint_every)
 
+    def checkpoints_between_validations(self) -> bool:
+        every = self.checkpoint_every
+        return bool(every and not self.is_last(every) and not _falls_on(every, self.validate_every))
+
     def summarizes(self, step: int) -> bool:
         """Whether the model's own summaries are taken: at steps 1, 101, ... as in Estimator."""
         return self.summarize_every is not None and (step - 1) % self.summarize_every == 0

@@ -13,6 +13,7 @@ state, is replaced when more happens at the same step.
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import os
@@ -33,6 +34,11 @@ from estimator_harness.storage.checkpoint_folder import VARIABLES
 MANIFEST = "manifest.json"
 
 _Result = TypeVar("_Result")
+Runner = Callable[[Callable[[], None]], None]
+
+
+def at_once(work: Callable[[], None]) -> None:
+    work()
 
 
 class DamagedCheckpoint(RunError):
@@ -145,14 +151,16 @@ class CheckpointStore:
         else:
             point_tensorflow_at(os.path.relpath(self.prefix(step), model_dir), model_dir, True)
 
-    def prune(self, *, keep_latest: int, also_keep: set[int]) -> None:
-        self.remove(set(self.steps()[:-keep_latest]) - also_keep)
+    def prune(self, *, keep_latest: int, also_keep: set[int], run_later: Runner = at_once) -> None:
+        self.remove(set(self.steps()[:-keep_latest]) - also_keep, run_later)
 
-    def remove(self, steps: Iterable[int]) -> None:
+    def remove(self, steps: Iterable[int], run_later: Runner = at_once) -> None:
+        """`run_later` gets the slow work of freeing the space."""
         for step in sorted(steps):
             # Renamed first: a crash in mid-removal must not leave half a checkpoint.
             self.staging.mkdir(exist_ok=True)
-            shutil.rmtree(self.folder(step).rename(self.staging / f"pruned-{step}"))
+            pruned = self.folder(step).rename(self.staging / f"pruned-{step}")
+            run_later(functools.partial(files.remove, pruned))
 
     def state(self, step: int) -> RunState:
         return RunState.from_json(self._manifest(step)["progress"])

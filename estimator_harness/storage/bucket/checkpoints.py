@@ -15,7 +15,7 @@ from estimator_harness.loop.state import RunState
 from estimator_harness.storage import checkpoints, files
 from estimator_harness.storage.bucket import writer
 from estimator_harness.storage.bucket.mirror import Mirror, in_parallel
-from estimator_harness.storage.checkpoints import MANIFEST, CheckpointStore
+from estimator_harness.storage.checkpoints import MANIFEST, CheckpointStore, Runner, at_once
 
 _MESSAGE_BYTES = 2**26
 # After a step, the name of a checkpoint's copy while the step is saved again.
@@ -104,7 +104,7 @@ class BucketCheckpoints(CheckpointStore):
     def _write(self, path: Path, content: bytes) -> None:
         self._mirror.client.write(self._mirror.key(path), content, writer.guard_of(path))
 
-    def prune(self, *, keep_latest: int, also_keep: set[int]) -> None:
+    def prune(self, *, keep_latest: int, also_keep: set[int], run_later: Runner = at_once) -> None:
         """Also removes what killed uploads have left."""
         names = self._mirror.client.children(self._mirror.key(self._root))
         steps = self.steps()
@@ -126,7 +126,7 @@ class BucketCheckpoints(CheckpointStore):
                 writer.remove(former)
         return super().latest_whole(is_expected=is_expected)
 
-    def remove(self, steps: Iterable[int]) -> None:
+    def remove(self, steps: Iterable[int], run_later: Runner = at_once) -> None:
         for step in sorted(steps):
             writer.remove(self.folder(step))
 
