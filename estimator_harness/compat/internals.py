@@ -204,6 +204,12 @@ def iterator_handle(iterator: Any) -> tf.Tensor:
     return iterator._iterator_resource
 
 
+def is_stock_saver(saver: Any) -> bool:
+    builders = saver_lib.BaseSaverBuilder, saver_lib.BulkSaverBuilder
+    has_stock_save = getattr(saver.save, "__func__", None) is saver_lib.Saver.save
+    return has_stock_save and type(saver._builder) in builders
+
+
 def saved_name(variable: Any) -> str:
     """The variable's name in a checkpoint, which the parts of a partitioned one share."""
     part = variable._save_slice_info

@@ -153,7 +153,7 @@ class Checkpointer:
         with self.writing():
             self._stage_parts(step)
             is_deferred = has_snapshot or (may_defer and self._is_large(step))
-            self._committer.begin(state, write, self._publisher(step))
+            self._committer.begin(state, write, self._publisher(step), is_deferred=is_deferred)
             self._saved_step = step
         if not is_deferred:
             self.finish()

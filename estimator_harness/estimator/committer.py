@@ -1,10 +1,11 @@
-"""Makes a staged checkpoint durable on another thread, and then commits it on the loop's.
+"""Makes a staged checkpoint durable on another thread, and commits it.
 
-    committer.begin(state, write, publish)
+    committer.begin(state, write, publish, is_deferred=True)
     ...                                      # training may go on, until all have `is_sealed`
     committer.finish()
 
-The other thread never talks to a worker, and changes nothing that a reader of the run can see.
+The other thread never talks to a worker. Where the store needs no word from the others, it also
+commits, so that a step that hangs does not hold the checkpoint up.
 """
 
 import concurrent.futures
@@ -24,6 +25,7 @@ class _Pending:
     state: RunState
     checksums: concurrent.futures.Future[dict[str, str]]
     publish: Callable[[], None]
+    is_committed_by_thread: bool
     # The calls of `update` that have come meanwhile.
     updates: list[tuple[RunState, Callable[[], None]]] = dataclasses.field(default_factory=list)
 
@@ -48,48 +50,67 @@ class Committer:
         return self._pending is None or self._pending.checksums.done()
 
     def begin(
-        self, state: RunState, write: Callable[[], None], publish: Callable[[], None]
+        self,
+        state: RunState,
+        write: Callable[[], None],
+        publish: Callable[[], None],
+        *,
+        is_deferred: bool,
     ) -> None:
         """`write` adds the last files to the staged folder. `publish` follows the commit."""
-        step = state.step
+        state, rank = copy.deepcopy(state), self._collective.rank
+        by_thread = is_deferred and rank == 0 and self._store.commits_alone(self._collective)
 
         def seal() -> dict[str, str]:
             write()
-            return self._store.seal(step, self._collective.rank)
+            checksums = self._store.seal(state.step, rank)
+            if by_thread:
+                self._commit(state, checksums)
+                publish()
+            return checksums
 
-        self._store.make_room(step, self._collective)
-        self._pending = _Pending(copy.deepcopy(state), self._thread.submit(seal), publish)
+        self._recorder.before_commit()
+        self._store.make_room(state.step, self._collective)
+        self._pending = _Pending(state, self._thread.submit(seal), publish, by_thread)
 
     def update(self, state: RunState, publish: Callable[[], None]) -> None:
         """Replaces the state in the newest checkpoint."""
         if self._pending:
             self._pending.updates.append((copy.deepcopy(state), publish))
-        else:
-            self._commit(state, None)
-            publish()
+            return
+        if self._collective.rank == 0:
+            self._recorder.before_commit()
+            self._store.update_state(state.step, state)
+            self._prune(state)
+        self._announce(state.step)
+        publish()
 
     def finish(self) -> None:
         """Waits for the pending checkpoint, if there is one, and raises what has failed in it."""
         if (pending := self._pending) is None:
             return
-        own = pending.checksums.result()
-        self._commit(pending.state, self._store.gather(pending.state.step, own, self._collective))
+        checksums = pending.checksums.result()
+        if not pending.is_committed_by_thread:
+            self._commit(pending.state, checksums)
+        self._announce(pending.state.step)
         self._pending = None
-        pending.publish()
+        if not pending.is_committed_by_thread:
+            pending.publish()
         for state, publish in pending.updates:
             self.update(state, publish)
 
-    def _commit(self, state: RunState, checksums: dict[str, str] | None) -> None:
+    def _commit(self, state: RunState, own_checksums: dict[str, str]) -> None:
+        checksums = self._store.gather(state.step, own_checksums, self._collective)
         if self._collective.rank == 0:
-            self._recorder.before_commit()
-            if checksums is None:
-                self._store.update_state(state.step, state)
-            else:
-                self._store.commit(state.step, checksums, state)
-            self._recorder.after_commit(state.step)
-            keep = state.steps_to_keep(self._config)
-            latest = self._config.keep_latest
-            self._store.prune(keep_latest=latest, also_keep=keep, run_later=self.meanwhile)
+            self._store.commit(state.step, checksums, state)
+            self._prune(state)
+
+    def _prune(self, state: RunState) -> None:
+        keep, latest = state.steps_to_keep(self._config), self._config.keep_latest
+        self._store.prune(keep_latest=latest, also_keep=keep, run_later=self.meanwhile)
+
+    def _announce(self, step: int) -> None:
+        self._recorder.after_commit(step)
         self._collective.exchange("checkpoint is committed", None)
 
     def meanwhile(self, work: Callable[[], None]) -> None:
@@ -101,4 +122,5 @@ class Committer:
 
     def close(self) -> None:
         """Nothing may still be writing when the run's lock is given up."""
+        self.wait_until_idle()  # For that work may leave more.
         self._thread.shutdown()

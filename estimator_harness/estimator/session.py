@@ -147,7 +147,7 @@ class TrainingSession:
     def _checkpointer(self, session: Any) -> Checkpointer:
         job, workflow, saver = self._job, self._workflow_session, self._model.spec.scaffold.saver
         # On many workers, a hook that looks for the checkpoint could not have all of them commit.
-        has_reader = workflow.has_listeners or (self._has_own_hooks and job.collective.size > 1)
+        has_reader = workflow.has_readers or (self._has_own_hooks and job.collective.size > 1)
         may_defer = job.config.async_checkpoints and not has_reader
         may_copy = may_defer and not self._run_hooks.sees_checkpoints
         checkpointer = Checkpointer(

@@ -31,12 +31,17 @@ class Snapshot:
             (each.shape.num_elements() or 0) * each.dtype.base_dtype.size
             for each in session.graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
         )
-        is_stock = getattr(saver.save, "__func__", None) is tf.compat.v1.train.Saver.save
-        if size < LARGE_BYTES or not is_stock or not internals.takes_new_ops(session):
+        if size < LARGE_BYTES or not internals.takes_new_ops(session):
             return None
-        save = session.graph.as_graph_element(saver.saver_def.save_tensor_name)
-        saves = [op for op in ancestry.ancestors([save]) if op.type == "SaveV2"]
-        return cls(session, ancestry.in_order(saves)) if saves else None
+        if not internals.is_stock_saver(saver):
+            return None
+        names = saver.saver_def.save_tensor_name, saver.saver_def.filename_tensor_name
+        save, prefix = map(session.graph.as_graph_element, names)
+        saves = ancestry.in_order(op for op in ancestry.ancestors([save]) if op.type == "SaveV2")
+        snapshot = cls(session, saves)
+        return (
+            snapshot if saves and prefix.op not in ancestry.ancestors(snapshot._tensors) else None
+        )
 
     @contextlib.contextmanager
     def _adding_ops(self) -> Iterator[None]:

@@ -132,7 +132,7 @@ class TrialSession:
         self._workflow, self._job, self._graph = workflow, job, graph
         listeners = definition.train_spec.saving_listeners
         self.listeners: Sequence[Any] = () if job.collective.rank else listeners
-        self.has_listeners = bool(listeners)
+        self.has_readers = bool(listeners)
         # Exporters and listeners look for Estimator's files.
         self.writes_meta_graph = bool(self.listeners or plan.after_each_validation)
         self.checkpoint_every_secs: float | None = job.config.checkpoint_every_secs
@@ -183,7 +183,7 @@ class TrialSession:
             actions.Notify(check.run),
             actions.Validate(schedule, job.config, plan, lambda step: self._validate(loop, step)),
             actions.Prune(schedule, workflow.should_prune),
-            actions.Checkpoint(schedule, job.config, plan, loop.save, self.has_listeners),
+            actions.Checkpoint(schedule, job.config, plan, loop.save, self.has_readers),
             actions.Export(plan, functools.partial(self._export, loop)),
             actions.Notify(self._validator.prepare_next),
         ]

@@ -183,8 +183,8 @@ class ValidationGraph:
     def _batch_callable(self, session: Any) -> Callable[[], Any]:
         build = functools.partial(internals.fast_callable, session, {"update": self._update})
         ops = ancestry.ancestors([self._update])
-        # One thread can't run ops that wait for each other.
-        if any(is_collective_op(op.name) for op in ops) or ancestry.calls_python(ops):
+        # One thread can't run ops that wait for each other, and two callables may not share state.
+        if any(is_collective_op(op.name) for op in ops) or self.cause_to_rebuild():
             return build()
         return QuickerCall(build(), lambda: build(is_inline=True))
 

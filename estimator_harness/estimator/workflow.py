@@ -47,8 +47,8 @@ class WorkflowSession(Protocol):
     parts: Sequence[Resumable]
     # Those that are called around every new checkpoint.
     listeners: Sequence[Any]
-    # Whether any listener, of these or others, reads a checkpoint as soon as it is taken.
-    has_listeners: bool
+    # Whether the user's code can count on a checkpoint's files as soon as it is taken.
+    has_readers: bool
     # Whether checkpoints need the `.meta` file that stock Estimator writes.
     writes_meta_graph: bool
     checkpoint_every_secs: float | None

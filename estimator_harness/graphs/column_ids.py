@@ -36,19 +36,20 @@ class _Unrecognized(Exception):
 
 class ColumnIds:
     def __init__(self) -> None:
-        # The indices of the sparse tensors that are known to have one valid id in each row.
-        self._one_per_row: set[tf.Operation] = set()
+        # The sparse tensors that are known to have one valid id in each row.
+        self._one_per_row: set[tuple[str, ...]] = set()
 
     def as_sparse(self, ids: tf.Tensor) -> tf.SparseTensor:
         """Takes one valid id for each row."""
         count = tf.size(ids, out_type=tf.int64)
         indices = tf.pad(tf.expand_dims(tf.range(count), 1), [[0, 0], [0, 1]])
-        self._one_per_row.add(indices.op)
-        return tf.SparseTensor(indices, ids, tf.stack([count, 1]))
+        sparse = tf.SparseTensor(indices, ids, tf.stack([count, 1]))
+        self._one_per_row.add(_names(sparse))
+        return sparse
 
     def single(self, sparse: tf.SparseTensor) -> FilledIds | None:
         """None unless the graph shows that no row has more than one id."""
-        if sparse.indices.op in self._one_per_row or _is_cross_of_single_values(sparse):
+        if _names(sparse) in self._one_per_row or _is_cross_of_single_values(sparse):
             return FilledIds(sparse.values)
         try:
             dense, missing = _dense_source(sparse)
@@ -80,6 +81,10 @@ def filled(sparse: tf.SparseTensor, weights: tf.Tensor | None, combiner: str) ->
     whole, is_empty = fill(ids, 0)
     whole_weights = None if weights is None else fill(weights, 1)[0]
     return FilledIds(whole.values, whole.indices[:, 0], is_empty, whole_weights)
+
+
+def _names(sparse: tf.SparseTensor) -> tuple[str, ...]:
+    return sparse.indices.name, sparse.values.name, sparse.dense_shape.name
 
 
 def _is_never_negative(ids: tf.Tensor) -> bool:

@@ -26,8 +26,6 @@ def look_up(parts: list[Any], batch: FilledIds, combiner: str, max_norm: Any) ->
         combined = column_seams.combine(
             parts, batch.ids, rows, batch.weights, combiner=combiner, max_norm=max_norm
         )
-        if batch.rows is None:
-            combined.set_shape([batch.ids.shape[0], None])
         return _zero_empty_rows(combined, batch, in_gradient=True)
     if batch.rows is None:
         return _zero_empty_rows(_one_per_row(parts[0], batch), batch, in_gradient=False)

@@ -57,7 +57,10 @@ def _lookup(
     with tf.compat.v1.name_scope(name):
         batch = known.single(ids) if weights is None else None
         batch = batch or column_ids.filled(ids, weights, combiner)
-        return lookups.look_up(parts, batch, combiner, max_norm)
+        result = lookups.look_up(parts, batch, combiner, max_norm)
+        # An op that never runs, for which TensorFlow works out as much of the shape as for stock.
+        result.set_shape([tf.raw_ops.Fill(dims=ids.dense_shape, value=0).shape[0], None])
+    return result
 
 
 def _sparse_reshape(sparse: Any, shape: Any) -> tf.SparseTensor | None:
@@ -85,7 +88,8 @@ def _indicator(known: ColumnIds, _: Any, pair: Any, size: Any) -> tf.Tensor | No
 def _flatten(_: Any, column: Any, tensor: Any) -> tf.Tensor | None:
     is_flat = isinstance(tensor, tf.Tensor) and tensor.shape.rank == 2
     is_flat = is_flat and tensor.shape.as_list()[1] == column.variable_shape.num_elements()
-    return tensor if is_flat else None
+    # Not the feature itself, whose gradient would include that of its other uses.
+    return tf.identity(tensor) if is_flat else None
 
 
 def _sum_repeated(values: tf.Tensor, indices: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor] | None:

@@ -55,7 +55,8 @@ class ScriptSession:
         graph.watcher.saves_all_hooks = True
         self.python = PythonState(call.objects, job.state, calls_python=graph.python.is_called)
         self.parts: Sequence[Resumable] = [self.python]
-        self.has_listeners = bool(self._listeners)
+        # Stock has saved by the time that a hook runs again, and it may look for `model.ckpt-N`.
+        self.has_readers = bool(self._listeners) or not all(map(stock_hooks.is_stock, graph.hooks))
         self.writes_meta_graph = call.saves_as_stock
         self.checkpoint_every_secs = _period(job.config.checkpoint_every_secs, self._stock_secs)
 

@@ -112,6 +112,10 @@ class CheckpointStore:
             files.sync(path)
         return checksums
 
+    def commits_alone(self, collective: Collective) -> bool:
+        """Whether rank 0 can gather and commit without a word to the others."""
+        return True
+
     def gather(self, step: int, own: dict[str, str], collective: Collective) -> dict[str, str]:
         """Gives rank 0 the checksums of all that the workers have sealed. All call it."""
         return own

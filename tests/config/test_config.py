@@ -58,7 +58,7 @@ def test_files_as_people_save_them(name, content, save, tmp_path):
         (f"data: {{a: &a {'x' * 10**5}, b: [{'*a,' * 10**5}]}}", "4,194,304 characters"),
         ("data: {<<: {a: 1}, b: 1, b: 2}", "the key 'b' is already set"),
         ("data: {[a]: 1}", "a key must be text or a number"),
-        ("workers: 5000", "at least 1 and at most 4096, but is 5000"),
+        ("workers: 5000", "at most 4096, or 'auto', but is 5000"),
         ("search: 3", "'search' must be a mapping"),
         ("search: {parallel: 1.5}", "'search.parallel' must be a whole number"),
         ("checkpoint_every_secs: .inf", "must be a number of seconds above 0"),

@@ -164,7 +164,7 @@ def trained(case, lowered):
             )
         with v1.Session(graph=graph) as session:
             session.run([v1.global_variables_initializer(), v1.tables_initializer()])
-            results = {}
+            results = {"shape": output.shape}
             for step, feed in enumerate(feeds):
                 try:
                     results[f"output {step}"] = session.run([output, update], feed)[0]
@@ -183,6 +183,7 @@ def check_equal_to_stock(case):
     event(f"stock's failure: {failure}")
     results, own_failure = trained(case, lowering.active)
     assert (results.keys(), own_failure) == (expected.keys(), failure)
+    assert results.pop("shape").is_subtype_of(expected.pop("shape"))
     for name, value in expected.items():
         np.testing.assert_array_equal(results[name], value, name, strict=True)
 
@@ -190,6 +191,7 @@ def check_equal_to_stock(case):
 @settings(max_examples=25)
 @given(CASES)
 @example(Case())
+@example(Case(form="matrix", is_weighted=True, has_fixed_batch=True))
 @example(Case(category="identity_with_default", form="one_column", has_fixed_batch=True))
 @example(Case(category="vocabulary_with_buckets", use="indicator"))
 @example(Case(category="vocabulary", form="unordered", optimizer="momentum"))
@@ -226,6 +228,23 @@ def test_only_a_plain_lookup_is_lowered():
 
     assert not op_counts(lambda lookup: lookup())["SparseFillEmptyRows"]
     assert op_counts(under_a_tape)["SparseReshape"] == op_counts(own_call)["SparseReshape"] == 1
+
+
+def test_a_column_of_the_users_own_may_drop_a_bucket():
+    buckets = CATEGORIES["bucketized"]()
+
+    class WithoutTheFirst(type(buckets)):
+        def _get_sparse_tensors(self, *arguments, **keywords):
+            pair = super()._get_sparse_tensors(*arguments, **keywords)
+            return pair._replace(id_tensor=pair.id_tensor.with_values(pair.id_tensor.values - 1))
+
+    with tf.Graph().as_default(), lowering.active(), v1.Session() as session:
+        column = fc.embedding_column(
+            WithoutTheFirst(*buckets), 1, initializer=tf.ones_initializer()
+        )
+        output = v1.feature_column.input_layer({"x": tf.constant([-1.0, 1.0])}, [column])
+        session.run(v1.global_variables_initializer())
+        assert session.run(output).tolist() == [[0], [1]]
 
 
 def test_an_id_past_the_table_fails():

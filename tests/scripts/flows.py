@@ -190,6 +190,18 @@ def own_saver_hook():
     model.train(for_ever, steps=2)
 
 
+def hook_reads_a_large_checkpoint():
+    class Look(v1.train.SessionRunHook):
+        def before_run(self, context):
+            note("files", len(tf.io.gfile.glob(f"{OUT}/model.ckpt-4.index")))
+
+    def large(features, labels, mode):
+        v1.get_variable("ballast", [2**22], initializer=v1.zeros_initializer())
+        return model_fn(features, labels, mode, {})
+
+    tf.estimator.Estimator(large, config=estimator().config).train(for_ever, [Look()], steps=7)
+
+
 def python_inputs():
     def rows():
         while True:

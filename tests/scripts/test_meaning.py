@@ -21,6 +21,11 @@ def test_a_script_ends_as_with_stock(flow, tmp_path):
     assert (status.state, status.inexact_resume_causes) == ("completed", [])
 
 
+def test_a_hook_finds_a_large_checkpoint_as_soon_as_with_stock(tmp_path):
+    left = script_runs.run(tmp_path, "hook_reads_a_large_checkpoint")
+    assert left.results["files"] == [0, 0, 0, 0, 1, 1, 1]
+
+
 def test_a_finished_script_runs_again_as_with_stock(tmp_path):
     for _ in range(2):
         stock = script_runs.run(tmp_path / "stock", "epochs", flags=())

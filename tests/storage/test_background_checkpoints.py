@@ -9,7 +9,8 @@ import pytest
 import s3_server
 import tensorflow as tf
 from models import AtStep, Flexible, logits_of, spec_of, trial_of, v1
-from support import interrupt_self, largest_difference, saved_steps, weights
+from support import interrupt_self, largest_difference, saved_steps, wait_until, weights
+from tensorflow.python.training import saver as saver_lib
 
 import estimator_harness as eh
 from estimator_harness.estimator.snapshot import LARGE_BYTES, Snapshot
@@ -84,6 +85,30 @@ def test_training_goes_on_and_the_checkpoint_is_of_its_own_step(run_dir, gate):
     run = eh.train(trial, {**CONFIG, "keep_best": 0}, run_dir=run_dir)
     assert seen == [[2], str(run_dir / "checkpoints/4/model.ckpt"), [4]]
     assert run.checkpoints == [9]
+
+
+@pytest.mark.parametrize("is_in_bucket", [False, True])
+def test_a_step_that_hangs_does_not_hold_the_checkpoint_up(is_in_bucket, run_dir, request):
+    exists = os.path.exists
+    if is_in_bucket:
+        bucket = request.getfixturevalue("bucket")
+        run_dir, exists = f"{bucket.url}/run", bucket.fs.exists
+    manifest = f"{run_dir}/checkpoints/4/manifest.json"
+    hook = AtStep(5, lambda _: wait_until(lambda: exists(manifest), seconds=60))
+    assert eh.train(trial_of(large_model_fn, hooks=[hook]), CONFIG, run_dir=run_dir).step == 9
+
+
+def test_a_saver_that_writes_more_is_left_to_do_so(run_dir):
+    class Builder(saver_lib.BulkSaverBuilder):
+        def save_op(self, prefix, saveables):
+            return tf.group(super().save_op(prefix, saveables), tf.io.write_file(prefix + ".x", ""))
+
+    def model_fn(features, labels, mode):
+        spec = large_model_fn(features, labels, mode)
+        return spec._replace(scaffold=v1.train.Scaffold(saver=v1.train.Saver(builder=Builder())))
+
+    eh.train(trial_of(model_fn), {**CONFIG, "keep_latest": 9}, run_dir=run_dir)
+    assert (run_dir / "checkpoints/4/model.ckpt.x").exists()
 
 
 @pytest.mark.parametrize("ending", ["signal", "error", "unsound"])

@@ -116,11 +116,11 @@ def test_other_folders_and_urls_are_refused(tmp_path):
 
 def test_a_full_disk_leaves_earlier_checkpoints_whole(run_dir):
     def model(features, labels, mode):
-        v1.get_variable("ballast", [2**22], trainable=False)
+        v1.get_variable("ballast", [2**21], trainable=False)
         return model_fn(features, labels, mode)
 
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    fill = AtStep(15, lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (2**23, limits[1])))
+    fill = AtStep(15, lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (2**22, limits[1])))
     try:
         with pytest.raises(eh.RunError, match="disk is full"):
             eh.train(trial_of(model, hooks=[fill]), EVERY_TEN, run_dir=run_dir)

@@ -55,6 +55,7 @@ class BucketCheckpoints(CheckpointStore):
 
     def make_room(self, step: int, collective: Collective) -> None:
         if collective.rank == 0:
+            writer.upload_changes(self._run_path)  # The history and exports that it counts on.
             if self._exists(step):  # The variables have changed since. It may be the only one.
                 self._copy(self.folder(step), self._root / f"{step}{_FORMER}")
             writer.remove(self.folder(step))
@@ -67,6 +68,9 @@ class BucketCheckpoints(CheckpointStore):
         }
         in_parallel(lambda name: self._create(folder / name, staged / name), own)
         return own
+
+    def commits_alone(self, collective: Collective) -> bool:
+        return collective.size == 1
 
     def gather(self, step: int, own: dict[str, str], collective: Collective) -> dict[str, str]:
         everyone = collective.exchange("uploaded files", own)
@@ -91,13 +95,12 @@ class BucketCheckpoints(CheckpointStore):
         self._write(self._run_path / "checkpoint", (self._run_path / "checkpoint").read_bytes())
 
     def update_state(self, step: int, state: RunState) -> None:
+        writer.upload_changes(self._run_path)
         self._write_manifest(step, self.checksums(step), state, self._write)
 
     def _write_manifest(
         self, step: int, checksums: dict[str, str], state: RunState, write: Any
     ) -> None:
-        # The history and the exports that the state counts on.
-        writer.upload_changes(self._run_path)
         text = json.dumps(checkpoints.manifest_of(checksums, state), indent=2) + "\n"
         write(self.folder(step) / MANIFEST, text.encode())
 
