@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.framework import attr_value_pb2
 from tensorflow.core.protobuf import config_pb2, saved_model_pb2
 from tensorflow.python.client import session as session_lib
 from tensorflow.python.eager import context
@@ -72,6 +73,18 @@ def adding_ops(graph: tf.Graph) -> Iterator[None]:
 
 def add_control_input(op: tf.Operation, first: tf.Operation) -> None:
     op._add_control_input(first)
+
+
+def never_reuse_inputs(op: tf.Operation) -> None:
+    """Has the kernel allocate its first output, and not write it over an input."""
+    never = attr_value_pb2.AttrValue.ListValue(i=[-2, 0])  # kNeverForward, for output 0.
+    op._set_attr("_forward_input", attr_value_pb2.AttrValue(list=never))
+
+
+def never_merge_sum(op: tf.Operation) -> None:
+    """Marks an addition as one that Grappler has already rewritten."""
+    mark = "_grappler_ArithmeticOptimizer_AddOpsRewriteStage"
+    op._set_attr(mark, attr_value_pb2.AttrValue(b=True))
 
 
 def is_eager_dataset(dataset: Any) -> bool:

@@ -10,7 +10,7 @@ from estimator_harness.config.schema import MAX_WORKERS
 from estimator_harness.estimator.rollback import Rollback
 from estimator_harness.gradients.auto_wrap import AutoWrap
 from estimator_harness.gradients.gradient_path import GradientPath
-from estimator_harness.graphs import ancestry, ordering, random_ops, random_streams
+from estimator_harness.graphs import ancestry, ordering, random_ops, random_streams, sums
 from estimator_harness.graphs.row_draws import RowDraws
 
 
@@ -68,6 +68,7 @@ class TrainGraph:
         # A hook that fetches the step beside the train_op is in the same race.
         fetched = [self.loss.graph.as_graph_element(self.global_step)] if has_hooks else []
         ordering.read_before_writing(self.global_step, self.ops | ancestry.ancestors(fetched))
+        sums.fix_order(self.ops)
         # With a loss scale: how many steps in a row have overflowed, which also adjusts it.
         self.overflows = path.count_overflows(model_op, self.ops)
         self.loss_scale = path.reported_scale

@@ -17,7 +17,7 @@ from estimator_harness.errors import UsageError
 from estimator_harness.estimator.inputs import ModelInput
 from estimator_harness.estimator.merging import MetricState
 from estimator_harness.estimator.quicker_call import QuickerCall
-from estimator_harness.graphs import ancestry, lowering, random_ops, random_streams
+from estimator_harness.graphs import ancestry, lowering, random_ops, random_streams, sums
 from estimator_harness.graphs.names import is_collective_op
 from estimator_harness.loading.definition import Definition
 
@@ -62,6 +62,7 @@ class ValidationGraph:
             counted = tf.compat.v1.assign_add(estimators.create_evaluation_step(), 1)
             updates = tf.group(*(update for _, update in metrics.values()))
             self.ops = ancestry.ancestors([updates])
+            sums.fix_order(self.ops)
             if self._tables:
                 updates = self._tables.finish(updates, self.input.tensors)
             self._update = tf.group(updates, counted)
