@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import random
 import sys
 from collections.abc import Callable, Iterator
@@ -219,7 +220,7 @@ def iterator_handle(iterator: Any) -> tf.Tensor:
 
 def is_stock_saver(saver: Any) -> bool:
     builders = saver_lib.BaseSaverBuilder, saver_lib.BulkSaverBuilder
-    has_stock_save = getattr(saver.save, "__func__", None) is saver_lib.Saver.save
+    has_stock_save = inspect.getattr_static(saver, "save") is vars(saver_lib.Saver)["save"]
     return has_stock_save and type(saver._builder) in builders
 
 

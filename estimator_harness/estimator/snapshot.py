@@ -22,7 +22,7 @@ class Snapshot:
     def __init__(self, session: Any, saves: list[tf.Operation]) -> None:
         """`saves` are a Saver's SaveV2 ops."""
         self._session, self._saves = session, saves
-        self._tensors = [tensor for op in saves for tensor in op.inputs[3:]]
+        self._tensors = _saved_tensors(saves)
 
     @classmethod
     def of(cls, session: Any, saver: Any) -> "Snapshot | None":
@@ -38,10 +38,8 @@ class Snapshot:
         names = saver.saver_def.save_tensor_name, saver.saver_def.filename_tensor_name
         save, prefix = map(session.graph.as_graph_element, names)
         saves = ancestry.in_order(op for op in ancestry.ancestors([save]) if op.type == "SaveV2")
-        snapshot = cls(session, saves)
-        return (
-            snapshot if saves and prefix.op not in ancestry.ancestors(snapshot._tensors) else None
-        )
+        needs_prefix = prefix.op in ancestry.ancestors(_saved_tensors(saves))
+        return cls(session, saves) if saves and not needs_prefix else None
 
     @contextlib.contextmanager
     def _adding_ops(self) -> Iterator[None]:
@@ -100,6 +98,10 @@ class _Copies:
             shape_and_slices=tf.concat([op.inputs[2] for op in saves], 0),
             tensors=copies,
         )
+
+
+def _saved_tensors(saves: list[tf.Operation]) -> list[tf.Tensor]:
+    return [tensor for op in saves for tensor in op.inputs[3:]]
 
 
 def _assign(copy: tf.Tensor, value: tf.Tensor) -> tf.Operation:

@@ -20,7 +20,9 @@ def run_with_copies(out, flow, monkeypatch):
 
     def copy_and_sync(path):
         if "staging" not in path.parts:
-            copies.append(shutil.copytree(out, out.with_name(f"killed-{len(copies)}")))
+            copy = out.with_name(f"killed-{len(copies)}")
+            # Another thread may be removing these.
+            copies.append(shutil.copytree(out, copy, ignore=shutil.ignore_patterns("pruned-*")))
         sync(path)
 
     with monkeypatch.context() as patch:

@@ -51,15 +51,17 @@ class Large(Flexible):
 @pytest.fixture
 def gate(monkeypatch):
     """Holds a background write back until it is set."""
-    gate, write = threading.Event(), Snapshot.write
+    gate, write, calls = threading.Event(), Snapshot.write, []
 
     def held(*arguments):
+        calls.append(None)
         assert gate.wait(60), "training has waited for the write"
         write(*arguments)
 
     monkeypatch.setattr(Snapshot, "write", held)
     yield gate
     gate.set()
+    assert calls, "no snapshot was taken"
 
 
 def check_is_of_step(run_dir, step):
