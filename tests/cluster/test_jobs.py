@@ -165,7 +165,7 @@ def test_tf_config_on_horovod_gives_the_bits_of_mpirun_on_mpi(pool_of, tmp_path)
     assert (run.engine, on_mpi.engine, largest_difference(run, on_mpi)) == ("horovod", "mpi", 0)
 
 
-@pytest.mark.slow_on_horovod
+@pytest.mark.slow
 def test_a_script_joins_mpirun(engine, tmp_path):
     script = ["exec", "--managed", f"--set=engine={engine}", TESTS / "scripts/flows.py", "epochs"]
     variables = os.environ | {"OUT": str(tmp_path)}

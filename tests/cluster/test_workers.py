@@ -61,7 +61,7 @@ SAME_ANSWER = {
     ("size", "case"),
     cases(
         [*((2, case) for case in SAME_ANSWER), (3, "v1"), (3, "canned"), (3, "empty_shard")],
-        on_horovod=[(2, "v1"), (2, "canned"), (2, "empty_shard")],
+        on_horovod=[(2, "v1"), (2, "empty_shard")],
         slow=[(2, "legacy"), (3, "canned"), (3, "empty_shard")],
     ),
 )
@@ -226,16 +226,23 @@ def test_a_stop_on_one_worker_stops_all(two_workers, run_dir):
             {},
             r"^Error: Worker 1 failed\.\nTraceback(.|\n)*in fault_raise\n.*\n.*the user's own bug",
         ),
-        ("die:0:7", {"max_restarts": 0}, "Worker 0 was killed by SIGKILL.*max_restarts=0"),
-        ("hang:0:7", {"worker_timeout_secs": 12}, "Worker 0 is frozen"),
+        pytest.param(
+            "die:0:7",
+            {"max_restarts": 0},
+            "Worker 0 was killed by SIGKILL.*max_restarts=0",
+            marks=pytest.mark.slow_on_horovod,
+        ),
+        pytest.param(
+            "hang:0:7",
+            {"worker_timeout_secs": 12},
+            "Worker 0 is frozen",
+            marks=pytest.mark.slow_on_horovod,
+        ),
         pytest.param(
             "1", {"worker_timeout_secs": 12}, "Worker 1 is frozen", marks=pytest.mark.slow
         ),
         pytest.param(
-            "freeze:1:7",
-            {"worker_timeout_secs": 12},
-            "Worker 1 is frozen",
-            marks=pytest.mark.slow_on_horovod,
+            "freeze:1:7", {"worker_timeout_secs": 12}, "Worker 1 is frozen", marks=pytest.mark.slow
         ),
     ],
 )
@@ -261,6 +268,7 @@ def test_workers_that_drift_apart_save_no_more(two_workers, run_dir):
 
 
 @pytest.mark.any_stack
+@pytest.mark.slow_on_horovod
 def test_workers_end_when_the_launcher_is_killed(engine, run_dir):
     with background(
         *train_command(run_dir, config_of(max_steps=10**6, checkpoint_every=5, engine=engine))

@@ -194,7 +194,9 @@ def test_a_dynamic_table_grows_up_to_its_capacity_and_only_in_training(tmp_path)
     assert_alike(run, eh.train(trial(5000), config, run_dir=tmp_path / "straight"), 0)
 
 
-@pytest.mark.parametrize("kind", ["sharded", "words", "columns", "keras"])
+@pytest.mark.parametrize(
+    "kind", cases(["sharded", "words", "columns", "keras"], slow=["sharded", "keras"])
+)
 def test_resume_evaluate_export_and_warm_start(kind, tmp_path, capsys):
     config = config_of({"kind": kind, "optimizer": "lazy", "export": kind != "columns"})
     straight = eh.train(TABLES, config, run_dir=tmp_path / "straight")

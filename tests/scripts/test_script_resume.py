@@ -43,7 +43,9 @@ def check_resumes(tmp_path, flow, monkeypatch, choose):
             assert resumed.checkpoints == undisturbed.checkpoints, copy.name
 
 
-@pytest.mark.parametrize("flow", script_runs.ALL[:-1])
+@pytest.mark.parametrize(
+    "flow", support.cases(script_runs.ALL[:-1], slow=["two_estimators", "stops_early"])
+)
 def test_a_kill_changes_nothing(flow, tmp_path, monkeypatch):
     def spread(copies):
         size, generator = len(copies) // KILLS, random.Random(flow)
