@@ -48,6 +48,15 @@ def owned_by(root: Any, is_own: Callable[[Any], bool]) -> list[Any]:
     return list(found.values())
 
 
+def reachable(root: Any) -> list[Any]:
+    """All that `root` leads to through closures and attributes, those of libraries' objects too."""
+
+    def is_open(value: Any) -> bool:
+        return not isinstance(value, (*_ATOMS, type, tf.Graph, tf.Tensor, tf.Variable))
+
+    return owned_by(list(_walk(root)[0].values()), is_open)
+
+
 @contextlib.contextmanager
 def graph_copy(
     root: Any, *, is_own: Callable[[Any], bool], convert: Callable[[tf.Variable], Any]

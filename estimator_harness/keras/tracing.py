@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from estimator_harness.compat import eager, keras_models
 from estimator_harness.errors import UsageError
+from estimator_harness.keras import copying
 
 _Result = TypeVar("_Result")
 
@@ -113,11 +114,7 @@ class GraphVariables:
         return self._tables[id(tensor)].resource_handle
 
     def _copy_table(self, handle: tf.Tensor) -> Any:
-        held = (
-            each
-            for layer in (self._model, *self._model.submodules)
-            for each in vars(layer).values()
-        )
+        held = copying.reachable(self._model)  # A feature column's is deep inside its layer.
         for table in (each for each in held if isinstance(each, tf.lookup.StaticHashTable)):
             if table.resource_handle is handle:
                 keys, values = eagerly(lambda table=table: [x.numpy() for x in table.export()])  # type: ignore[misc]
@@ -127,8 +124,8 @@ class GraphVariables:
                 # The default is an input of each lookup, so this one is never used.
                 return tf.lookup.StaticHashTable(pairs, tf.zeros([], table.value_dtype))
         raise UsageError(
-            "The Keras model uses a resource that is neither a variable nor a StaticHashTable held "
-            "by a layer, and so can't be carried into an Estimator. Do that step before the model."
+            "The Keras model uses a resource that is neither a variable nor a StaticHashTable that "
+            "it holds, and so can't be carried into an Estimator. Do that step before the model."
         )
 
 

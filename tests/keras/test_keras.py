@@ -124,6 +124,23 @@ def subclassed(wrap):
     return model, (X.astype("float64"), Y, WEIGHTS)
 
 
+def feature_columns(wrap):
+    columns = tf.feature_column
+    words = columns.categorical_column_with_vocabulary_list("words", ["ant", "cat"])
+    ids = columns.categorical_column_with_vocabulary_list("ids", [3, 1, 4], num_oov_buckets=2)
+    features = [
+        columns.numeric_column("numbers", 4),
+        columns.indicator_column(words),
+        columns.embedding_column(ids, 2),
+        columns.embedding_column(columns.crossed_column([words, ids], 9), 2),
+    ]
+    model = keras.Sequential([layers.DenseFeatures(features), layers.Dense(1, "sigmoid")])
+    x = {"numbers": X, "ids": IDS, "words": WORDS}
+    model(head(x))
+    wrap(model).compile("adam", "binary_crossentropy", ["accuracy"])
+    return model, (x, Y)
+
+
 def recurrent(wrap):
     model = keras.Sequential(
         [layers.Embedding(20, 3, mask_zero=True), layers.LSTM(3), layers.Dense(1)]
@@ -184,6 +201,7 @@ def keras_trial(build, form="arrays", prepare=lambda model: None):
         (functional, "arrays"),
         (functional, "dataset"),
         (subclassed, "sequence"),
+        (feature_columns, "dataset"),
         (recurrent, "arrays"),
     ],
 )
@@ -246,6 +264,37 @@ def test_dropout_and_shuffling_resume_exactly(form, tmp_path, capsys):
     (tmp_path / "a.jsonl").write_text('{"input_1": [1, 2, 3, 4]}')
     assert command("predict", resumed.run_dir, f"--input={tmp_path}/a.jsonl") == 0
     assert '{"output_1": [' in capsys.readouterr().out
+
+
+class Vocabulary(eh.KerasTrial):
+    def build_model(self):
+        path = self.context.get_data_config()["words"]
+        words = tf.feature_column.categorical_column_with_vocabulary_file(
+            "words", path, num_oov_buckets=1
+        )
+        features = layers.DenseFeatures([tf.feature_column.embedding_column(words, 2)])
+        model = keras.Sequential([features, layers.Dense(1)])  # Not yet built.
+        model.compile("adam", "mse")
+        return model
+
+    def build_training_data_loader(self):
+        return {"words": WORDS}, Y
+
+    build_validation_data_loader = build_training_data_loader
+
+
+def test_a_vocabulary_file_resumes_and_its_export_needs_it_no_more(tmp_path, capsys):
+    (file := tmp_path / "words.txt").write_text("cat\nant\n")
+    config = {**CONFIG, "data": {"words": str(file)}}
+    straight = eh.train(Vocabulary, config, run_dir=tmp_path / "straight")
+    eh.train(Vocabulary, {**config, "max_steps": 7}, run_dir=tmp_path / "run")
+    resumed = eh.train(Vocabulary, config, run_dir=tmp_path / "run")
+    assert (largest_difference(straight, resumed), resumed.exact_resume) == (0, True)
+    file.unlink()
+    (tmp_path / "a.csv").write_text("words\nant\ncat\nbee\ndog\n")
+    assert command("predict", resumed.run_dir, f"--input={tmp_path}/a.csv") == 0
+    _, ant, cat, bee, dog = capsys.readouterr().out.split()
+    assert len({ant, cat, bee}) == 3 and bee == dog
 
 
 def test_to_estimator_in_an_estimator_trial(run_dir):
