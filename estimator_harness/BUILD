@@ -8,7 +8,7 @@ LAYERS = {
     "scripts": ["api", "cluster", "config", "estimator", "gradients", "loading", "loop", "runs", "storage"],
     "tuning": ["cluster", "config", "loading", "runs", "storage"],
     "report": ["config", "storage"],
-    "serving": ["storage"],
+    "serving": ["graphs", "storage"],
     "determined": ["api", "keras"],
     "runs": ["api", "cluster", "config", "estimator", "loading", "loop", "storage"],
     "keras": ["api", "embedding", "estimator", "gradients", "graphs", "precision", "storage"],
@@ -41,11 +41,17 @@ py_library(
 [
     py_library(
         name = layer,
-        srcs = glob([
-            layer + ".py",
-            layer + "/**/*.py",
-        ]),
-        data = glob([layer + "/template*/*"]),
+        srcs = glob(
+            [
+                layer + ".py",
+                layer + "/**/*.py",
+            ],
+            allow_empty = True,
+        ),
+        data = glob(
+            [layer + "/template*/*"],
+            allow_empty = True,
+        ),
         deps = [":base"] + [":" + each for each in imported],
     )
     for layer, imported in LAYERS.items()

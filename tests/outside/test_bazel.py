@@ -14,26 +14,60 @@ import estimator_harness as eh
 pytestmark = pytest.mark.any_stack
 
 
+PINNED = (ROOT / ".bazelversion").read_text().strip()
+# Later ones take their Python rules from a registry.
+NEWEST_OFFLINE = "7.7.1"
+
+# What Bazel's own module depends on, with what these stand-ins have to declare.
+MODULES = {
+    **dict.fromkeys(("apple_support", "buildozer", "protobuf", "zlib"), ""),
+    **dict.fromkeys(("rules_cc", "rules_java", "rules_license", "rules_proto"), ""),
+    "platforms": 'host = use_extension("//host:extension.bzl", "host_platform")\n'
+    'use_repo(host, "host_platform")',
+    "rules_python": 'register_toolchains("@bazel_tools//tools/python:autodetecting_toolchain")',
+}
+
+
+def as_modules(install_base, folder):
+    """The flags for MODULE.bazel with no registry, and with the defaults of Bazel 8."""
+    shutil.copytree(ROOT / "bazel/offline", folder)
+    shutil.copytree(install_base / "platforms", folder / "platforms")
+    for name, declarations in MODULES.items():
+        (folder / name).mkdir(exist_ok=True)
+        (folder / name / "MODULE.bazel").write_text(f'module(name = "{name}")\n{declarations}\n')
+    return [
+        *(f"--override_module={name}={folder / name}" for name in MODULES),
+        f"--registry={folder.as_uri()}",
+        "--noenable_workspace",
+        "--incompatible_disallow_empty_glob",
+    ]
+
+
 @contextlib.contextmanager
-def bazel_in(workspace, scratch):
-    found = run_process(ROOT / "bazel/find", timeout=900)
+def bazel_in(workspace, scratch, version=PINNED):
+    found = run_process(ROOT / "bazel/find", version, timeout=900)
     if found.returncode:
         missing_tool(found.stderr)
-    startup = [found.stdout.strip(), f"--output_base={scratch / 'output'}"]
+    program = Path(found.stdout.strip())
+    startup = [program, f"--output_base={scratch / 'output'}"]
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    variables = {**os.environ, "PATH": path, "USE_BAZEL_VERSION": version}
+    if (java := program.parents[1] / "lib/jvm").is_dir() and version != PINNED:
+        variables["JAVA_HOME"] = str(java)  # conda-forge's Bazel brings the one that it needs.
     offline = [
         f"--override_repository={each.name}={each}" for each in (ROOT / "bazel/offline").iterdir()
     ]
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 
     def bazel(verb, *arguments, cwd=workspace, status=0):
-        flags = [] if verb == "shutdown" else offline
-        done = run_process(
-            *startup, verb, *flags, *arguments, cwd=cwd, env={**os.environ, "PATH": path}
-        )
+        flags = offline if verb not in ("version", "shutdown") else []
+        done = run_process(*startup, verb, *flags, *arguments, cwd=cwd, env=variables)
         assert done.returncode == status, done.stdout + done.stderr
         return done.stdout + done.stderr
 
     try:
+        assert f"Build label: {version}" in bazel("version")
+        if version != PINNED:
+            offline = as_modules((scratch / "output/install").resolve(), scratch / "modules")
         yield bazel
     finally:
         bazel("shutdown")
@@ -68,9 +102,12 @@ estimator_trial_test(
 """
 
 
-def test_a_second_workspace(tmp_path):
+@pytest.mark.parametrize(
+    ("declaration", "version"), [("WORKSPACE", PINNED), ("MODULE.bazel", NEWEST_OFFLINE)]
+)
+def test_a_second_workspace(declaration, version, tmp_path):
     workspace = shutil.copytree(ROOT / "examples/bazel", tmp_path / "workspace", symlinks=True)
-    file = workspace / "WORKSPACE"
+    file = workspace / declaration
     file.write_text(file.read_text().replace("../..", str(copy_of_checkout(tmp_path / "harness"))))
     for name, addition in (("model_def.py", FROM_RUNFILES), ("BUILD", TOO_STRICT)):
         with (workspace / "line" / name).open("a") as file:
@@ -78,7 +115,8 @@ def test_a_second_workspace(tmp_path):
     assert command("init", workspace / "circle") == 0
     (workspace / "here").mkdir()
 
-    with bazel_in(workspace, tmp_path) as bazel:
+    with bazel_in(workspace, tmp_path, version) as bazel:
+        bazel("build", "--nobuild", "@harness//...")
         said = bazel("test", "--test_output=errors", "//...", status=3)
         assert "2 tests pass and 1 fails" in said
         assert "but must be at most 0.001" in said
