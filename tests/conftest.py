@@ -11,6 +11,8 @@ from worker_pool import WorkerPool
 import estimator_harness  # noqa: F401  (makes tf.estimator work in every test)
 from estimator_harness.cluster import engines
 
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

@@ -10,6 +10,7 @@ from estimator_harness.api import keras_compile, reducers
 from estimator_harness.api.determined import DeterminedCalls, aggregation_frequency
 from estimator_harness.api.distributed import Distributed
 from estimator_harness.api.setup import TrialSetup, active_input_call
+from estimator_harness.api.watched_data import WatchedData
 from estimator_harness.errors import UsageError, suggest
 from estimator_harness.gradients import gradient_path, optimizers
 from estimator_harness.loop.state import STOP_REQUESTED
@@ -27,6 +28,8 @@ class TrialContext(DeterminedCalls):
         # The user's copies: a change to them must not reach the config that the run records.
         self._hparams = copy.deepcopy(setup.config.hyperparameters)
         self._data = copy.deepcopy(setup.config.data)
+        if setup.read_data_keys is not None:
+            self._data = WatchedData(self._data, setup.read_data_keys)
         if aggregation_frequency(self._config) > 1 and "global_batch_size" in self._hparams:
             self._hparams["global_batch_size"] = self.get_global_batch_size()
         workers = setup.collective

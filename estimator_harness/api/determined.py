@@ -21,10 +21,12 @@ def aggregation_frequency(config: Config) -> int:
 
 
 def validation_steps(setup: TrialSetup, eval_spec: Any) -> int | None:
+    return setup.calls.fit_validation_steps or steps_of(setup.config, eval_spec)
+
+
+def steps_of(config: Config, eval_spec: Any) -> int | None:
     """Determined takes an EvalSpec's `steps` at its word, even the default of 100."""
-    return setup.calls.fit_validation_steps or (
-        eval_spec.steps if setup.config.determined else None
-    )
+    return eval_spec.steps if config.determined else None
 
 
 def keras_validation_steps(config: Config) -> int | None:

@@ -1,10 +1,18 @@
-"""A session hook whose state survives a restart."""
+"""A session hook that hears of validations, and whose state survives a restart."""
+
+from typing import Any
 
 import tensorflow as tf
 
 
 class RunHook(tf.compat.v1.train.SessionRunHook):
     """Goes wherever a SessionRunHook does in a TrainSpec, an EvalSpec or `training_hooks`."""
+
+    def on_validation(self, step: int, metrics: dict[str, Any]) -> None:
+        """Called on rank 0 after each validation, with the metrics that the history gets.
+
+        The step is then saved. If the run is killed before that is done, the resume calls again.
+        """
 
     def on_checkpoint_end(self, checkpoint_dir: str) -> None:
         """Writes the hook's state into the folder, which then becomes a checkpoint as a whole.

@@ -37,6 +37,8 @@ class TrialSetup:
     first_step: int
     # The checkpoints that the model has opened while it was built, now or at an earlier start.
     opened_checkpoints: dict[str, Any]
+    # If it is not None, the context adds each key of `data` that the model looks up.
+    read_data_keys: set[Any] | None = None
     stop_request: StopRequest = dataclasses.field(default_factory=StopRequest)
     calls: TrialCalls = dataclasses.field(default_factory=TrialCalls)
 

@@ -28,6 +28,10 @@ class EstimatorTrial(abc.ABC):
     @abc.abstractmethod
     def build_validation_spec(self) -> tf.estimator.EvalSpec: ...
 
+    def build_extra_validation_specs(self) -> dict[str, tf.estimator.EvalSpec]:
+        """Names of further sets to validate on. Their metrics are called NAME/METRIC."""
+        return {}
+
     def build_serving_input_receiver_fns(self) -> dict[str, Callable[..., Any]]:
         """Names of exports, each with its serving input function."""
         return {}

@@ -1,6 +1,6 @@
 """The state of hooks in a checkpoint."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,11 +18,15 @@ class RunHookState:
     def __init__(self, hooks: Sequence[Any]) -> None:
         self.hooks = list({id(hook): hook for hook in hooks if isinstance(hook, RunHook)}.values())
 
+    def overriding(self, method: Callable[..., None]) -> list[RunHook]:
+        """The hooks that have their own version of a RunHook's method."""
+        bound = ((hook, getattr(hook, method.__name__)) for hook in self.hooks)
+        return [hook for hook, own in bound if getattr(own, "__func__", None) is not method]
+
     @property
     def sees_checkpoints(self) -> bool:
         """Whether a hook is shown the folder, in which it may expect the weights."""
-        default = RunHook.on_checkpoint_end
-        return any(getattr(h.on_checkpoint_end, "__func__", 0) is not default for h in self.hooks)
+        return bool(self.overriding(RunHook.on_checkpoint_end))
 
     def save(self, session: Any, folder: CheckpointFolder) -> None:
         for hook in self.hooks:

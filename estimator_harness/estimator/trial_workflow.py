@@ -1,6 +1,7 @@
 """A trial's part in the loop: its first weights, its validations and its exports."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_harness.api.hooks import RunHook
 from estimator_harness.compat import estimators
 from estimator_harness.compat import hooks as stock_hooks
 from estimator_harness.compat.optimizers import ScaleSetting
@@ -15,9 +17,11 @@ from estimator_harness.errors import RunError
 from estimator_harness.estimator import continuation, hook_list, seeding, validation
 from estimator_harness.estimator.exports import Exports
 from estimator_harness.estimator.first_steps import NEVER_ADVANCES, GlobalStepCheck
+from estimator_harness.estimator.hook_state import RunHookState
 from estimator_harness.estimator.inputs import ModelInput
 from estimator_harness.estimator.job import TrainingJob
 from estimator_harness.estimator.train_graph import ModelGraph
+from estimator_harness.estimator.validation_sets import ValidationSets
 from estimator_harness.estimator.warm_start import WarmStart, find_checkpoint
 from estimator_harness.estimator.workflow import GraphParts, LoopParts
 from estimator_harness.graphs import ancestry
@@ -58,7 +62,8 @@ class TrialWorkflow:
         """
         self.job, self.definition = job, definition
         self.estimator, self.hooks = definition.estimator, definition.train_spec.hooks
-        self.validation_hooks = definition.eval_spec.hooks
+        eval_specs = [definition.eval_spec, *definition.extra_eval_specs.values()]
+        self.validation_hooks: Sequence[Any] = [hook for spec in eval_specs for hook in spec.hooks]
         self.exports = Exports(definition, job.config.seed, job.directory.exports)
         self.continued = continued
         self.max_validation_batches = max_validation_batches
@@ -137,9 +142,12 @@ class TrialSession:
         self.writes_meta_graph = bool(self.listeners or plan.after_each_validation)
         self.checkpoint_every_secs: float | None = job.config.checkpoint_every_secs
         self.parts: Sequence[Resumable] = ()
+        self._trackers = RunHookState([*graph.hooks, *workflow.validation_hooks]).overriding(
+            RunHook.on_validation
+        )
         for listener in self.listeners:
             listener.begin()
-        self._validator = validation.Validator(
+        self._validator = ValidationSets(
             definition,
             job.setup,
             graph.tables,
@@ -179,11 +187,14 @@ class TrialSession:
         job, workflow, schedule = self._job, self._workflow, loop.schedule
         plan, global_step = workflow.exports.plan, tf.compat.v1.train.get_global_step()
         check = GlobalStepCheck(job.state.step, schedule, lambda: loop.session.run(global_step))
+        # A chief's hook is on rank 0 alone.
+        is_tracked = any(job.collective.exchange("trackers", bool(self._trackers)))
+        saves_each_validation = self.has_readers or is_tracked
         return [
             actions.Notify(check.run),
             actions.Validate(schedule, job.config, plan, lambda step: self._validate(loop, step)),
             actions.Prune(schedule, workflow.should_prune),
-            actions.Checkpoint(schedule, job.config, plan, loop.save, self.has_readers),
+            actions.Checkpoint(schedule, job.config, plan, loop.save, saves_each_validation),
             actions.Export(plan, functools.partial(self._export, loop)),
             actions.Notify(self._validator.prepare_next),
         ]
@@ -198,6 +209,9 @@ class TrialSession:
             return None
         metrics = validation.recorded_metrics(values, job.config.metric)
         job.recorder.validation(step, values, metrics)
+        # Before the checkpoint, so that a kill in between repeats the call and can't lose it.
+        for hook in self._trackers if job.collective.rank == 0 else ():
+            hook.on_validation(step, copy.deepcopy(metrics))
         return metrics
 
     def _export(self, loop: LoopParts, name: str, exported: Validation) -> None:

@@ -89,18 +89,14 @@ class Validator:
                 "input may use too (give each its own np.random.default_rng(seed))"
             )
 
-    def check_can_rank(self) -> None:
-        """Checks that the config's metric can choose the best step."""
-        config = self._setup.config
-        if not self._is_overridden:  # Which may add metrics of its own.
-            _check_metric(config.metric, [*self._graph.values.keys() - {"global_step"}])
-        depends_on_split = self._is_sharded and not self._graph.is_weighted
-        if depends_on_split and config.metric == "loss" and config.validate_every:
-            logger.warning(
-                "`loss` picks the best step, and it is the mean of the batches' losses: short last "
-                "batches, or a summed loss, make it depend on the number of workers. Set `metric` "
-                "to a per-example metric for the same choice on any number."
-            )
+    @property
+    def metric_names(self) -> list[str] | None:
+        """None if the Estimator overrides `evaluate`, which may add metrics of its own."""
+        return None if self._is_overridden else [*self._graph.values.keys() - {"global_step"}]
+
+    @property
+    def loss_depends_on_workers(self) -> bool:
+        return self._is_sharded and not self._graph.is_weighted
 
     def _build(self, input_fn: Callable[..., Any], hooks: Sequence[Any]) -> ValidationGraph:
         with seeding.apart_from_training(self._setup.config.seed), seeds.marking_unseeded_ops():
@@ -221,7 +217,7 @@ def _check_batches(counts: Sequence[int], limit: _Limit) -> None:
         )
 
 
-def _check_metric(metric: str, names: Sequence[str]) -> None:
+def check_metric(metric: str, names: Sequence[str]) -> None:
     if metric not in names:
         raise UsageError(
             f"Config key 'metric' is '{metric}', which the model does not report."
@@ -247,5 +243,5 @@ def recorded_metrics(values: dict[str, Any], metric: str | None = None) -> dict[
         if array.dtype.kind in "biuf" and array.size <= _MAX_RECORDED_VALUES
     }
     if metric is not None:
-        _check_metric(metric, [name for name in metrics if not arrays[name].ndim])
+        check_metric(metric, [name for name in metrics if not arrays[name].ndim])
     return metrics

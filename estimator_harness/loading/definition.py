@@ -27,6 +27,7 @@ class Definition:
     validation_steps: Callable[[], int | None]
     # Further names for the validation's metrics, each with the model's own name.
     metric_aliases: Mapping[str, str]
+    extra_eval_specs: Mapping[str, Any]
 
 
 def build_estimator(trial: EstimatorTrial) -> Any:
@@ -47,6 +48,7 @@ def build_rest(trial: EstimatorTrial, estimator: Any, setup: TrialSetup) -> Defi
         _build(trial, "build_serving_input_receiver_fns", Mapping, "dict of names to functions"),
         validation_steps=lambda: determined.validation_steps(setup, eval_spec),
         metric_aliases=determined.metric_aliases(setup.config),
+        extra_eval_specs=_extra_eval_specs(trial),
     )
     names_its_exports = (
         type(trial).build_serving_input_receiver_fns
@@ -71,6 +73,28 @@ def build_rest(trial: EstimatorTrial, estimator: Any, setup: TrialSetup) -> Defi
         if names.count(name) > 1:
             raise UsageError(f"{method} and an exporter both use the name '{name}'. Rename one.")
     return definition
+
+
+def _extra_eval_specs(trial: EstimatorTrial) -> dict[str, Any]:
+    specs = _build(trial, "build_extra_validation_specs", Mapping, "dict of names to EvalSpecs")
+    method = f"{type(trial).__name__}.build_extra_validation_specs"
+    for name, spec in specs.items():
+        if not isinstance(name, str) or not name.strip() or "/" in name:
+            raise UsageError(
+                f"{method} has the name {name!r}, but a set's metrics are called NAME/METRIC. "
+                "Use some text without a slash."
+            )
+        if not isinstance(spec, tf.estimator.EvalSpec):
+            raise UsageError(
+                f"{method} returned {_describe(spec)} for '{name}', but must return a "
+                "tf.estimator.EvalSpec for each name."
+            )
+        if spec.exporters:
+            raise UsageError(
+                f"{method} has exporters in '{name}'. Move them to build_validation_spec, where "
+                "they see the metrics of all sets."
+            )
+    return dict(specs)
 
 
 def _build(trial: EstimatorTrial, method: str, expected: type, expected_name: str) -> Any:

@@ -113,7 +113,8 @@ class Checkpoint(Action):
     config: Config
     exports: ExportPlan
     save: Callable[[RunState], None]
-    # For saving listeners, whose `after_save` may undo what `before_save` did for the validation.
+    # For saving listeners, whose `after_save` may undo what `before_save` did for the validation,
+    # and for trackers, which a resume should not tell of a validation again.
     saves_each_validation: bool
 
     def is_due(self, state: RunState) -> bool:

@@ -11,6 +11,7 @@ from estimator_harness.api.setup import TrialSetup
 from estimator_harness.cluster.collective import OneWorker
 from estimator_harness.compat import missing_names, temporary_files
 from estimator_harness.config.determined import experiment
+from estimator_harness.config.schema import Config
 from estimator_harness.errors import UsageError
 from estimator_harness.loading import model_source, user_flags
 from estimator_harness.storage import checkpoints
@@ -23,12 +24,18 @@ if TYPE_CHECKING:
 
 @contextlib.contextmanager
 def reopened(
-    directory: RunDirectory, model: model_source.Model | None, checkpoint: Checkpoint
+    directory: RunDirectory,
+    model: model_source.Model | None,
+    checkpoint: Checkpoint,
+    changed: Config | None = None,
 ) -> Iterator[tuple[Definition, TrialSetup]]:
-    """Builds a run's model as one worker, whatever number trained it."""
+    """Builds a run's model as one worker, whatever number trained it.
+
+    `changed` takes the place of the run's config.
+    """
     with logs.capture(), temporary_files.in_scratch(), missing_names.explained():
         trial_class = _trial_class(directory, model)
-        config = directory.read_config().replace(workers=1, hosts=None)
+        config = (changed or directory.read_config()).replace(workers=1, hosts=None)
 
         from estimator_harness.estimator import rebuild
 
@@ -39,6 +46,7 @@ def reopened(
             run_location=directory.location,
             first_step=checkpoint.step,
             opened_checkpoints=directory.read_opened_checkpoints(),
+            read_data_keys=set() if changed else None,
         )
         flags = user_flags.as_recorded(directory.read_record().model.flags)
         with flags, scratch.temporary_folder() as model_dir:

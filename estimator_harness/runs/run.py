@@ -7,14 +7,21 @@ import dataclasses
 import functools
 import os
 import weakref
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from estimator_harness import scratch
 from estimator_harness.compat import missing_names
+from estimator_harness.errors import UsageError
 from estimator_harness.loading import model_source, user_flags
 from estimator_harness.runs.reopening import reopened
-from estimator_harness.storage import checkpoints
-from estimator_harness.storage.status import Status, pinned_checkpoint, status_of, trial_run_in
+from estimator_harness.storage import checkpoints, metrics
+from estimator_harness.storage.status import (
+    Status,
+    pinned_checkpoint,
+    run_in,
+    status_of,
+    trial_run_in,
+)
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -31,6 +38,15 @@ class Run(Status):
 
     def __post_init__(self, _model: model_source.Model | None) -> None:
         object.__setattr__(self, "_model", _model)
+
+    def history(self, kind: str | None = None) -> list[dict[str, Any]]:
+        """The rows of metrics.jsonl as they are now, each with `step`, `kind` and its metrics.
+
+        `pandas.DataFrame` takes the result. `kind` keeps the `train` or `validation` rows alone.
+        """
+        if kind not in (None, metrics.TRAIN, metrics.VALIDATION):
+            raise UsageError(f"history's kind must be 'train', 'validation' or None, not {kind!r}.")
+        return [metrics.flat(row) for row in run_in(self).metrics.rows(kind)]
 
     @missing_names.explained()
     def estimator(self, checkpoint: str | int = "latest") -> tf.estimator.Estimator:

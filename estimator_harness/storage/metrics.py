@@ -98,6 +98,12 @@ def is_saved(step: int, kind: str, state: RunState) -> bool:
     return step > 0 and not state.loss_count
 
 
+def flat(row: dict[str, Any]) -> dict[str, Any]:
+    """A metric that is itself called `step` or `kind` gets `metrics.` before its name."""
+    own = {"step": row["step"], "kind": row["kind"]}
+    return own | {f"metrics.{k}" if k in own else k: v for k, v in row["metrics"].items()}
+
+
 def describe(metrics: dict[str, Any]) -> str:
     """The metrics that are single numbers, on one line."""
     return ", ".join(
