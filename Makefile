@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PYTEST := $(BIN)/pytest -q -n 2 --dist loadgroup
 
-.PHONY: quickstart test test-fast test-core test-slow test-clusters lint horovod soak two-hosts bazel-test test-matrix bench bench-search bench-tables baselines
+.PHONY: quickstart test test-fast test-core test-slow test-clusters lint horovod soak two-hosts bazel-test test-matrix bench bench-predict bench-search bench-tables baselines
 
 quickstart: $(READY)
 	$(BIN)/estimator-harness train digits
@@ -61,6 +61,10 @@ bench-search: $(READY)
 
 bench: horovod
 	$(BIN)/python benchmarks/speed/compare.py $(BENCH)
+	$(if $(BENCH),,@$(MAKE) --no-print-directory bench-predict)
+
+bench-predict: $(READY)
+	$(BIN)/python benchmarks/predict.py
 
 bench-tables: horovod
 	$(BIN)/python benchmarks/tables.py

@@ -95,7 +95,7 @@ OTHER_FILES = (
         "scripts/write_guard.py",
         "commands/init.py",
         "commands/predict.py",
-        "serving/row_files.py",
+        "serving/readers/files.py",
     ),
     *("runs/config_warnings.py", "runs/request.py"),
     *(f"estimator/{name}.py" for name in ("file_cache", "inputs", "rebuild", "warm_start")),

@@ -17,7 +17,6 @@ from estimator_harness.commands import doctor as doctor_job
 from estimator_harness.commands import evaluate as evaluate_job
 from estimator_harness.commands import export as export_job
 from estimator_harness.commands import init as init_job
-from estimator_harness.commands import predict as predict_job
 from estimator_harness.commands import search as search_job
 from estimator_harness.commands.install_horovod import install_horovod as build_horovod
 from estimator_harness.config import sources
@@ -98,18 +97,32 @@ def status(run_dir: str, /, *, json: bool = False) -> None:
         print(summaries.search(found, search_dir) if is_search else summaries.status(found))
 
 
-def report(run_dir: str, /, *, output: str | None = None) -> None:
-    """Write one HTML page about a run or a search. The default is RUN_DIR/report.html."""
-    from estimator_harness.report import pages  # Matplotlib takes a moment.
+def report(run_dir: str, /, *more: str, output: str | None = None) -> None:
+    """Write one HTML page about a run or a search, or one that compares several.
 
-    print(location(pages.write(run_dir, local_path(output) if output else None)))
+    The default is RUN_DIR/report.html, or comparison.html for several.
+    """
+    from estimator_harness.report import comparison, pages  # Matplotlib takes a moment.
+
+    target = local_path(output) if output else None
+    written = comparison.write([run_dir, *more], target) if more else pages.write(run_dir, target)
+    print(location(written))
 
 
 def evaluate(
-    run_dir: str, /, *, checkpoint: str = "latest", model: Model | None = None, json: bool = False
+    run_dir: str,
+    /,
+    *,
+    checkpoint: str = "latest",
+    model: Model | None = None,
+    set: Sequence[str] = (),
+    json: bool = False,
 ) -> None:
-    """Validate one of a run's checkpoints."""
-    result = evaluate_job.evaluate(trial_run_in(run_dir), model, checkpoint)
+    """Validate one of a run's checkpoints.
+
+    To score other data, change what the model reads: --set=data.validation=test.parquet
+    """
+    result = evaluate_job.evaluate(trial_run_in(run_dir), model, checkpoint, set)
     text = f"step {result.step}: {metrics.describe(result.metrics)}"
     print(_as_json(dataclasses.asdict(result)) if json else text)
 
@@ -129,16 +142,20 @@ def predict(
     *,
     input: str,
     output: str | None = None,
+    keep: Sequence[str] = (),
     export: str | None = None,
     signature: str | None = None,
 ) -> None:
-    """Predict each row of a file with a run's export.
+    """Predict each row of some files, with a run's export or any SavedModel.
 
-    The predictions go to stdout, or to --output, whose ending (.csv, .tsv, .jsonl) sets the format.
+    RUN_DIR may also be a SavedModel's folder. The predictions go to stdout, or to --output, whose
+    ending (.csv, .tsv, .jsonl, .parquet) sets the format.
     """
+    from estimator_harness.commands import predict as predict_job  # pyarrow takes a moment.
+
     target = local_path(output) if output else None
     count = predict_job.predict(
-        trial_run_in(run_dir), fetched(input), target, export=export, signature=signature
+        run_dir, input, target, keep=keep, export=export, signature=signature
     )
     if target:
         print(f"Wrote {count:,} rows to {location(target)}.", file=sys.stderr)

@@ -22,7 +22,8 @@ _FLAGS: dict[str, tuple[_Define, Any, str, str]] = {
     "checkpoint": (flags.DEFINE_string, "latest", "WHICH", "latest (default), best, or a step."),
     "model": (flags.DEFINE_string, None, "MODEL", "The run's model, where it has moved."),
     "json": (flags.DEFINE_boolean, False, "", "Print JSON."),
-    "input": (flags.DEFINE_string, None, "FILE", "Rows, in CSV or JSON Lines."),
+    "input": (flags.DEFINE_string, None, "FILE", "CSV, JSON Lines, Parquet or TFRecords; a glob."),
+    "keep": (flags.DEFINE_multi_string, [], "COLUMN,...", "Input columns to copy into the output."),
     "output": (flags.DEFINE_string, None, "PATH", "Where to write."),
     "export": (flags.DEFINE_string, None, "NAME", "Which export. Default: the first."),
     "signature": (flags.DEFINE_string, None, "NAME", "Which signature. Default: serving_default."),
@@ -33,7 +34,10 @@ _FLAGS: dict[str, tuple[_Define, Any, str, str]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Command:
-    """A function's signature is its command's: an operand first, then a keyword for each flag."""
+    """A function's signature is its command's: an operand first, then a keyword for each flag.
+
+    Between the two, `*user_flags` takes the model's flags, and `*more` takes further operands.
+    """
 
     name: str
     function: Callable[..., int | None]
@@ -55,7 +59,11 @@ class Command:
 
     @property
     def takes_user_flags(self) -> bool:
-        return any(each.kind is each.VAR_POSITIONAL for each in self._parameters)
+        return any(each.name == "user_flags" for each in self._parameters)
+
+    @property
+    def repeats_operand(self) -> bool:
+        return any(each.name == "more" for each in self._parameters)
 
     @property
     def summary(self) -> str:
@@ -68,6 +76,7 @@ class Command:
             if self.operand
             else [program, self.name]
         )
+        words += ["..."] * self.repeats_operand
         words += [text if self.flags[name] else f"[{text}]" for name, text in spelled.items()]
         lines = [f"  {text:22}{_FLAGS[name][3]}" for name, text in spelled.items()]
         parts = [f"Usage: {' '.join(words)}", inspect.getdoc(self.function), "\n".join(lines)]
@@ -93,7 +102,7 @@ class Command:
             if argument.startswith("-") and (is_typo or not self.takes_user_flags):
                 hint = suggest(f"--{name}", (f"--{each}" for each in self.flags))
                 raise UsageError(f"{self.name} has no flag --{name}.{hint} See: {self.name} --help")
-        if rest and not (self.takes_user_flags and rest[0].startswith("-")):
+        if rest and not (self.repeats_operand or (self.takes_user_flags and rest[0][:1] == "-")):
             hint = (
                 f" Did you mean --set={rest[0]}?" if "set" in self.flags and "=" in rest[0] else ""
             )

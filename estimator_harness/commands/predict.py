@@ -1,46 +1,57 @@
-"""Predicts a file's rows with one of a run's exports."""
+"""Predicts the rows of some files with one of a run's exports, or with any SavedModel."""
 
 import contextlib
-import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import IO
 
 from estimator_harness import logs
 from estimator_harness.errors import UsageError, suggest
-from estimator_harness.serving import row_files
-from estimator_harness.storage import files, saved_models
+from estimator_harness.serving.readers.files import Input
+from estimator_harness.serving.writers import Output
+from estimator_harness.storage import saved_models
 from estimator_harness.storage.bucket import mirror
 from estimator_harness.storage.directory import RunDirectory
-from estimator_harness.storage.status import read_status
+from estimator_harness.storage.status import read_status, trial_run_in
 
 
 def predict(
-    directory: RunDirectory,
-    input_path: Path,
+    model_dir: str,
+    input_name: str,
     output_path: Path | None,
     *,
+    keep: Sequence[str] = (),
     export: str | None = None,
     signature: str | None = None,
 ) -> int:
-    """Writes one row of predictions for each row of input, and returns their number."""
-    folder = _choose_export(directory, export)
+    """Writes one row of predictions for each row of input, and returns their number.
+
+    Each item of `keep` is a column's name, or several with commas between them.
+    """
+    kept = list({name.strip(): None for each in keep for name in each.split(",") if name.strip()})
+    folder = _saved_model(model_dir, export)
     with contextlib.ExitStack() as stack:
-        table = stack.enter_context(contextlib.closing(row_files.TableReader(input_path)))
-        output = stack.enter_context(_opened_output(output_path, input_path))
+        source = stack.enter_context(contextlib.closing(Input(input_name)))
+        _check_is_no_input(output_path, source.paths)
+        output = Output(output_path, source.format, stack)
         stack.enter_context(logs.capture())
 
         from estimator_harness.serving.predict import predictions
         from estimator_harness.serving.signature import Signature
 
         model = stack.enter_context(contextlib.closing(Signature(folder, signature)))
-        separator = "\t" if output_path and output_path.suffix.lower() == ".tsv" else ","
-        file_format = row_files.format_of(output_path) or table.format
-        writer = row_files.TableWriter(output, file_format, model.output_names, separator)
-        count = 0
-        for row in predictions(model, table):
-            writer.write(row)
-            count += 1
-        return count
+        parts = stack.enter_context(contextlib.closing(predictions(model, source, kept)))
+        return output.write([*kept, *model.output_names], parts)
+
+
+def _saved_model(model_dir: str, export: str | None) -> Path:
+    folder = saved_models.find(mirror.local_path(model_dir))
+    if folder is None:
+        return _choose_export(trial_run_in(model_dir), export)
+    if export:
+        raise UsageError(
+            f"--export chooses among a run's exports, and {model_dir} is a SavedModel."
+        )
+    return folder
 
 
 def _choose_export(directory: RunDirectory, name: str | None) -> Path:
@@ -65,11 +76,11 @@ def _choose_export(directory: RunDirectory, name: str | None) -> Path:
     return folder
 
 
-def _opened_output(
-    path: Path | None, input_path: Path
-) -> contextlib.AbstractContextManager[IO[str]]:
-    if path is None:
-        return contextlib.nullcontext(sys.stdout)
-    if path.exists() and path.samefile(input_path):
-        raise UsageError(f"The output {path} is the input. Choose another file.")
-    return files.user_output(path)
+def _check_is_no_input(output: Path | None, inputs: Sequence[Path]) -> None:
+    for path in inputs if output else ():
+        if output == path or (
+            output and output.is_file() and path.is_file() and output.samefile(path)
+        ):
+            raise UsageError(
+                f"The output {mirror.location(path)} is an input. Choose another file."
+            )

@@ -1,1 +1,1 @@
-"""One self-contained HTML page about a run or a search. Loads without TensorFlow."""
+"""One self-contained HTML page about a run, a search or several runs. Loads without TensorFlow."""

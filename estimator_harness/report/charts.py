@@ -11,6 +11,7 @@ import matplotlib
 import numpy as np
 from markupsafe import Markup
 from matplotlib import ticker
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 from estimator_harness.config import ranges
@@ -118,6 +119,22 @@ def trials(curves: Sequence[tuple[dict[str, Any], Curve]], best: int | None) -> 
                 gid=f"trial-{trial['number']}",
             )
         _finish_over_steps(chart.axes, [curve for _, curve in curves])
+    return chart.svg
+
+
+def line_of(number: int) -> tuple[str, str]:
+    """The colour and the dashes of a compared run, as both CSS and Matplotlib take them."""
+    colours = matplotlib.color_sequences["tab10"]
+    return to_hex(colours[number % len(colours)]), "dashed" if number >= len(colours) else "solid"
+
+
+def overlaid(curves: Mapping[int, Curve]) -> Markup:
+    """One metric of several runs. `curves` are by the run's number."""
+    with _chart() as chart:
+        for number, curve in curves.items():
+            colour, dashes = line_of(number)
+            _draw(chart.axes, curve, color=colour, ls=dashes, gid=f"run-{number}")
+        _finish_over_steps(chart.axes, list(curves.values()))
     return chart.svg
 
 

@@ -1,21 +1,17 @@
-"""Gathers what a page shows, and fills its template. Jinja escapes all but the charts."""
+"""Gathers what the page of a run or of a search shows."""
 
-import datetime
-import math
 from pathlib import Path
 from typing import Any
-
-import jinja2
 
 from estimator_harness.config import ranges, text
 from estimator_harness.config.schema import Config
 from estimator_harness.report import charts, curves
+from estimator_harness.report.rendering import MAX_CHARTS, render
 from estimator_harness.storage import files, metrics, search
 from estimator_harness.storage.bucket.mirror import local_path
 from estimator_harness.storage.directory import RunDirectory
 from estimator_harness.storage.status import Status, status_of, trial_statuses
 
-MAX_CHARTS = 24
 _POINTS_OF_A_TRIAL = 100
 
 
@@ -80,36 +76,11 @@ def _search_page(status: Status) -> str:
 
 
 def _render(template: str, status: Status, config: Config, **values: Any) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {
-        "number": _number,
-        "duration": _duration,
-        "value": search.show_value,
-        "in_short": search.cause_in_short,
-    }
-    return environment.get_template(template).render(
+    return render(
+        template,
         run=status,
         title=Path(status.run_dir).name,
         config=config,
         config_text=text.dump(config.to_mapping(), allow_unicode=True),
-        written=datetime.datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
         **values,
     )
-
-
-def _number(value: Any) -> str:
-    if isinstance(value, list):
-        return "an array"
-    if isinstance(value, int):
-        return f"{value:,}"
-    return "" if value is None else "NaN" if math.isnan(value) else f"{value:.5g}"
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds < 100 else str(datetime.timedelta(seconds=round(seconds)))

@@ -1,120 +1,122 @@
-"""Turns a row's cells into the values that a signature takes."""
+"""Converts a chunk's column to the values that a signature takes.
 
-import dataclasses
-import json
-import math
+Arrow converts a plain column at once. Any other is read cell by cell, which defines the meaning
+and finds the line of a bad one.
+"""
+
+import itertools
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from estimator_harness.errors import suggest
+from estimator_harness.serving import formats
+from estimator_harness.serving.cells import BadCell, Column
+from estimator_harness.serving.readers import names
+from estimator_harness.serving.readers.chunk import Cells, Chunk
+from estimator_harness.serving.rows import Array, Values
 
-_TRUTHS = {"true": True, "1": True, "false": False, "0": False}
+# Arrow would also take hexadecimal numbers.
+_DECIMAL = r"^[-+0-9.eE]+$"
+_LISTS = pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray
 
 
-class BadCell(Exception):
-    """Carries what is wrong with a cell to the place that knows its line."""
+class _NotPlain(Exception):
+    pass
 
 
-@dataclasses.dataclass(frozen=True)
-class Column:
-    name: str
-    # `object` stands for text.
-    dtype: np.dtype[Any]
-    # Of one row's value; None where any size will do.
-    shape: tuple[int | None, ...] | None
-    is_required: bool = True
-
-    def read(self, cells: dict[str, Any], *, from_text: bool) -> np.ndarray[Any, Any] | None:
-        value = self._find(cells)
-        is_blank = from_text and isinstance(value, str) and not value.strip()
-        if value is None or (is_blank and (self.dtype != object or not self.is_required)):
-            if self.is_required:
-                raise BadCell(f"it is empty, and must be {self._expected()}")
-            return None
-        if from_text and isinstance(value, str) and self._is_list_text(value):
-            try:
-                value = json.loads(value)
-            except (ValueError, RecursionError):
-                raise BadCell(f"{value!r:.60} is not a valid JSON list") from None
+def read(column: Column, chunk: Chunk) -> Values:
+    cells = chunk.cells(column.name)
+    if cells is None and column.is_required:
+        raise chunk.error(
+            0,
+            f", column '{column.name}': it is missing.{names.hint(column.name, chunk.names)} "
+            f"The model needs {column.expected} there.",
+        )
+    if cells is None:
+        return Values.of_lengths(np.empty(0, column.dtype), np.zeros(len(chunk), int))
+    from_text = chunk.format in (formats.CSV, formats.TSV)
+    try:
+        return _at_once(column, cells, from_text=from_text)
+    except (_NotPlain, pa.ArrowException, OverflowError, UnicodeError):
+        pass
+    arrays = []
+    for index, cell in enumerate(cells if isinstance(cells, list) else cells.to_pylist()):
         try:
-            nested = np.array(value, dtype=object)
-        except (ValueError, RecursionError):
-            raise BadCell(f"it must be {self._expected()}") from None
-        flat = np.array([self._scalar(each, from_text) for each in nested.ravel()], self.dtype)
-        return self._shaped(flat.reshape(nested.shape))
-
-    def _find(self, cells: dict[str, Any]) -> Any:
-        if self.name in cells:
-            return cells[self.name]
-        spread: list[Any] = []
-        while (key := f"{self.name}[{len(spread)}]") in cells:
-            spread.append(cells[key])
-        if not spread and self.is_required:
-            hint = suggest(self.name, cells).replace("Did you mean", "Is it")
-            raise BadCell(f"it is missing.{hint} The model needs {self._expected()} there")
-        return spread or None
-
-    def _is_list_text(self, text: str) -> bool:
-        holds_one_text = self.dtype == object and self._size() == 1
-        return text.lstrip().startswith("[") and not holds_one_text
-
-    def _size(self) -> int | None:
-        if self.shape is None or None in self.shape:
-            return None
-        return math.prod(size or 0 for size in self.shape)
-
-    def _scalar(self, value: Any, from_text: bool) -> Any:
-        kind = self.dtype.kind
-        if kind == "O":
-            if isinstance(value, str | int) and not isinstance(value, bool):
-                return str(value).encode(errors="replace")
-        elif kind == "b":
-            if (truth := _TRUTHS.get(str(value).strip().lower())) is not None:
-                return truth
-        elif (number := _number(value, from_text)) is not None:
-            if kind == "f" and abs(number) <= float(np.finfo(self.dtype).max):
-                return number
-            fits = kind in "iu" and np.iinfo(self.dtype).min <= number <= np.iinfo(self.dtype).max
-            if fits and number == int(number):
-                return int(number)
-        raise BadCell(f"{value!r:.60} is not {self._kind()}")
-
-    def _shaped(self, array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-        if self.shape is None:
-            return array
-        if self._size() == array.size:
-            return array.reshape([size or 0 for size in self.shape])
-        if not array.ndim and len(self.shape) == 1:
-            array = array.reshape(1)
-        sizes = zip(self.shape, array.shape, strict=False)
-        if array.ndim == len(self.shape) and all(size in (None, found) for size, found in sizes):
-            return array
-        raise BadCell(f"it has {array.size} values, and must be {self._expected()}")
-
-    def _kind(self) -> str:
-        whole = f"a whole number that fits {self.dtype.name}"
-        names = {
-            "O": "text",
-            "b": "true or false",
-            "f": f"a finite number that fits {self.dtype.name}",
-        }
-        return names.get(self.dtype.kind, whole)
-
-    def _expected(self) -> str:
-        if self.shape is None or self._size() == 1:
-            return self._kind()
-        shape = " x ".join("any" if size is None else str(size) for size in self.shape)
-        return f"a list of {shape} values, each {self._kind()}"
+            arrays.append(column.read(cell, from_text=from_text))
+        except BadCell as problem:
+            raise chunk.error(index, f", column '{column.name}': {problem}.") from None
+    present = [each for each in arrays if each is not None]
+    return Values.of_lengths(
+        np.concatenate([np.empty(0, column.dtype), *map(np.ravel, present)]),
+        [0 if each is None else each.size for each in arrays],
+        [each.shape for each in present] if _has_open_shape(column) else None,
+    )
 
 
-def _number(value: Any, from_text: bool) -> int | float | None:
-    if isinstance(value, int | float):
-        return value
-    if from_text and isinstance(value, str) and value.isascii() and "_" not in value:
-        for parse in (int, float):  # int first: a float can't hold every int64.
-            try:
-                return parse(value)
-            except ValueError:
-                continue
-    return None
+def _has_open_shape(column: Column) -> bool:
+    return column.is_required and column.size is None
+
+
+def _at_once(column: Column, cells: Cells, *, from_text: bool) -> Values:
+    _require(not _has_open_shape(column))
+    array = _decoded(_as_arrow(cells) if isinstance(cells, list) else cells)
+    if isinstance(array, _LISTS):
+        flat, lengths = _decoded(array.flatten()), pc.list_value_length(array).fill_null(0)
+        _require(not flat.null_count)
+    else:
+        array = _without_blanks(column, array) if from_text else array
+        flat, lengths = array.drop_null(), array.is_valid().cast(pa.int8())
+    counts = lengths.to_numpy()
+    if column.size is not None:
+        _require(np.isin(counts, [column.size, *[0] * (not column.is_required)]).all())
+    return Values.of_lengths(_cast(flat, column.dtype, from_text), counts)
+
+
+def _as_arrow(cells: list[Any]) -> pa.Array:
+    kinds = set(map(type, cells)) - {type(None)}
+    if kinds == {list}:
+        kinds = set(map(type, itertools.chain.from_iterable(filter(None, cells))))
+    _require(kinds in ({str}, {bool}) or kinds <= {int, float})  # Or true would become 1.0.
+    return pa.array(cells)
+
+
+def _decoded(array: pa.Array) -> pa.Array:
+    return array.dictionary_decode() if isinstance(array, pa.DictionaryArray) else array
+
+
+def _without_blanks(column: Column, texts: pa.Array) -> pa.Array:
+    trimmed, is_text = pc.utf8_trim_whitespace(texts), column.dtype == object
+    if is_text and column.size != 1:
+        _require(not pc.any(pc.starts_with(trimmed, "[")).as_py())
+    if is_text and column.is_required:
+        return texts
+    return pc.if_else(pc.equal(trimmed, ""), pa.scalar(None, texts.type), texts)
+
+
+def _cast(flat: pa.Array, dtype: np.dtype[Any], from_text: bool) -> Array:
+    if not len(flat):
+        return np.empty(0, dtype)
+    if dtype.kind == "O":
+        flat = flat.cast(pa.string()) if pa.types.is_integer(flat.type) else flat
+        _require(flat.type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()))
+        return flat.cast(pa.large_binary()).to_numpy(zero_copy_only=False)
+    if dtype.kind == "b":
+        _require(pa.types.is_boolean(flat.type))
+        return flat.to_numpy(zero_copy_only=False)
+    if from_text:
+        flat = pc.ascii_trim_whitespace(flat)
+        _require(pc.all(pc.match_substring_regex(flat, _DECIMAL)).as_py())
+    else:
+        _require(pa.types.is_integer(flat.type) or pa.types.is_floating(flat.type))
+    if dtype.kind in "iu":
+        return flat.cast(pa.from_numpy_dtype(dtype)).to_numpy()
+    numbers = flat.cast(pa.float64()).to_numpy()
+    _require(dtype.kind == "f" and (np.abs(numbers) <= np.finfo(dtype).max).all())
+    return numbers.astype(dtype)
+
+
+def _require(condition: Any) -> None:
+    if not condition:
+        raise _NotPlain

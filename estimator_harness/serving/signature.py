@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +9,16 @@ import numpy as np
 import tensorflow as tf
 
 from estimator_harness.compat import internals
+from estimator_harness.compat.errors import gist
 from estimator_harness.errors import UsageError, suggest
-from estimator_harness.serving.columns import Column
-
-# One row: an array, or None where a tf.Example may leave it out, for each column's name.
-Values = dict[str, Any]
+from estimator_harness.graphs import ancestry
+from estimator_harness.serving import example_parser, vocabularies
+from estimator_harness.serving.cells import Column
+from estimator_harness.serving.readers.chunk import Chunk
+from estimator_harness.serving.rows import Array, Rows
+from estimator_harness.storage.bucket import mirror
 
 _PREFERRED = ("serving_default", "predict")
-_PASSING_ON = ("Identity", "Reshape", "ExpandDims", "Squeeze")
 _RANDOM = re.compile("Random|Multinomial|TruncatedNormal|Sample")
 _WRITING = re.compile(
     "Assign|(Resource)?(Scatter(Nd)?[A-MO-Z]|CountUpTo)|LookupTable(Insert|Remove)"
@@ -38,9 +39,10 @@ class Output:
 class Signature:
     def __init__(self, folder: Path, name: str | None) -> None:
         self._session = tf.compat.v1.Session(graph=tf.Graph())
-        with self._session.graph.as_default():
-            found = tf.compat.v1.saved_model.load(self._session, ["serve"], str(folder))
+        found = self._load(folder)
         signatures = {key: each for key, each in found.signature_def.items() if key[:2] != "__"}
+        if not signatures:
+            raise UsageError(f"{mirror.location(folder)} has no signature. Export it with one.")
         name = name or next(filter(signatures.__contains__, _PREFERRED), min(signatures))
         if name not in signatures:
             raise UsageError(
@@ -51,13 +53,26 @@ class Signature:
         self._outputs = self._tensors(signatures[name].outputs)
         self.output_names = list(self._outputs)
         fed = {tensor.op for tensor in self._inputs.values()}
-        self.outputs = {key: _describe(tensor, fed) for key, tensor in self._outputs.items()}
+        with self._session.graph.as_default():  # In eager mode, a look at a function registers it.
+            self.outputs = {key: _describe(each, fed) for key, each in self._outputs.items()}
+        if not self._inputs:
+            raise UsageError(f"The signature '{name}' has no input. Choose another.")
         first, *others = self._inputs.values()
-        self._parser = None if others else _example_parser(first)
-        if self._parser is None:
-            self.columns = [_raw_column(key, tensor) for key, tensor in self._inputs.items()]
-        else:
-            self.columns = _example_columns(self._parser)
+        self._takes_one_string = not others and first.dtype == tf.string
+        self._parser = None
+        if self._takes_one_string and (op := example_parser.find(first)):
+            outputs = self._outputs.values()
+            self._parser = example_parser.ExampleParser(op, first, outputs, self._session)
+        raw = [_raw_column(key, tensor) for key, tensor in self._inputs.items()]
+        self.columns = self._parser.columns if self._parser else raw
+
+    def _load(self, folder: Path) -> Any:
+        try:
+            with self._session.graph.as_default():
+                return tf.compat.v1.saved_model.load(self._session, ["serve"], str(folder))
+        except (OSError, RuntimeError, ValueError, tf.errors.OpError) as error:
+            cause = gist(error) if isinstance(error, tf.errors.OpError) else str(error).rstrip(".")
+            raise UsageError(f"Can't load {mirror.location(folder)}: {cause}.") from None
 
     def _tensors(self, infos: Any) -> dict[str, tf.Tensor]:
         for key, info in infos.items():
@@ -74,23 +89,45 @@ class Signature:
         shapes = (tensor.shape for tensor in self._inputs.values())
         return next((shape[0] if shape.rank else 1 for shape in shapes if _is_fixed(shape)), None)
 
-    def can_batch(self, first: Values, other: Values) -> bool:
-        """Raw rows of different lengths go apart: padding could change a prediction."""
-        return self._parser is not None or all(first[k].shape == other[k].shape for k in first)
+    @property
+    def parses_examples(self) -> bool:
+        return self._parser is not None
 
-    def __call__(self, rows: Sequence[Values]) -> dict[str, np.ndarray[Any, Any]]:
+    def vocabularies(self) -> dict[str, set[Any]]:
+        """The keys of the tables in which the model looks a column up as it is."""
+        tensors = self._parser.tensors if self._parser else self._inputs
+        return vocabularies.by_column(self._session, tensors)
+
+    def takes_records_of(self, chunk: Chunk) -> bool:
+        """Whether the chunk has serialized records that go to the model unparsed."""
+        if chunk.records is None or not self._takes_one_string:
+            return False
+        return self.parses_examples or self.columns[0].name not in chunk.names
+
+    def __call__(self, rows: Rows) -> dict[str, Array]:
         """The outputs of one batch. The last row fills up a batch of a fixed size."""
-        padded = [*rows, *[rows[-1]] * ((self.fixed_batch_size or 0) - len(rows))]
-        if self._parser is None:
-            batches = {key: np.stack([row[key] for row in padded]) for key in self._inputs}
-        else:
-            batches = dict.fromkeys(self._inputs, np.array(list(map(_example, padded)), object))
+        if (size := self.fixed_batch_size or 0) > len(rows):
+            rows = rows.take([min(index, len(rows) - 1) for index in range(size)])
         feed = {
-            tensor: batches[key][0] if tensor.shape.rank == 0 else batches[key]
-            for key, tensor in self._inputs.items()
+            t: batch[0] if t.shape.rank == 0 else batch for t, batch in self._feed(rows).items()
         }
         found = self._session.run(self._outputs, feed)
-        return {key: np.asarray(value) for key, value in found.items()}
+        return {
+            key: np.asarray(value, object if isinstance(value, bytes) else None)
+            for key, value in found.items()
+        }
+
+    def _feed(self, rows: Rows) -> dict[tf.Tensor, Array]:
+        if rows.records is not None:
+            return dict.fromkeys(self._inputs.values(), rows.records)
+        if self._parser:
+            return self._parser.feed(rows)
+        feed = {}
+        for column in self.columns:
+            values = rows.columns[column.name]
+            shape: Any = values.shapes[0] if values.shapes else column.shape
+            feed[self._inputs[column.name]] = values.flat.reshape(len(rows), *shape)
+        return feed
 
     def close(self) -> None:
         self._session.close()
@@ -101,12 +138,7 @@ def _is_fixed(shape: tf.TensorShape) -> bool:
 
 
 def _describe(tensor: tf.Tensor, inputs: set[tf.Operation]) -> Output:
-    ops, pending = {tensor.op}, [tensor.op]
-    while pending:
-        op = pending.pop()
-        parents = {each.op for each in op.inputs}.union(op.control_inputs) - ops
-        ops |= parents
-        pending += parents
+    ops = ancestry.ancestors([tensor])
     types = {
         name for op in ops for name in (op.type, *(n.op for n in internals.nodes_in_functions(op)))
     }
@@ -121,38 +153,3 @@ def _describe(tensor: tf.Tensor, inputs: set[tf.Operation]) -> Output:
 def _raw_column(name: str, tensor: tf.Tensor) -> Column:
     shape = None if tensor.shape.rank is None else tuple(tensor.shape.as_list()[1:])
     return Column(name, np.dtype(tensor.dtype.as_numpy_dtype), shape)
-
-
-def _example_parser(tensor: tf.Tensor) -> tf.Operation | None:
-    for op in tensor.consumers() if tensor.dtype == tf.string else ():
-        if op.type == "ParseExampleV2" and op.inputs[0] is tensor:
-            return op
-        if op.type in _PASSING_ON and (parser := _example_parser(op.outputs[0])):
-            return parser
-    return None
-
-
-def _example_columns(parser: tf.Operation) -> list[Column]:
-    _, _, *inputs = parser.inputs
-    sparse, dense, ragged = ([k.decode() for k in tf.get_static_value(t)] for t in inputs[:3])
-    columns = []
-    for name, dtype, shape, default in zip(
-        dense, parser.get_attr("Tdense"), parser.get_attr("dense_shapes"), inputs[3:], strict=True
-    ):
-        sizes = tf.TensorShape(shape)
-        is_required = default.shape.num_elements() == 0 and sizes.is_fully_defined()
-        row_shape = tuple(sizes.as_list()) if sizes.is_fully_defined() else None
-        columns.append(Column(name, np.dtype(dtype.as_numpy_dtype), row_shape, is_required))
-    types = [*parser.get_attr("sparse_types"), *parser.get_attr("ragged_value_types")]
-    for name, dtype in zip([*sparse, *ragged], types, strict=True):
-        columns.append(Column(name, np.dtype(dtype.as_numpy_dtype), None, is_required=False))
-    return columns
-
-
-def _example(row: Values) -> bytes:
-    example = tf.train.Example()
-    for name, array in row.items():
-        if array is not None:
-            kind = {"O": "bytes_list", "f": "float_list", "i": "int64_list"}[array.dtype.kind]
-            getattr(example.features.feature[name], kind).value.extend(array.ravel().tolist())
-    return example.SerializeToString()

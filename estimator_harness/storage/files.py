@@ -111,6 +111,15 @@ def report_path(run_path: Path, output: Path | None) -> Path:
 
 @contextlib.contextmanager
 def user_output(path: Path) -> Iterator[IO[str]]:
+    with (
+        binary_user_output(path) as file,
+        io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="") as text,
+    ):
+        yield text
+
+
+@contextlib.contextmanager
+def binary_user_output(path: Path) -> Iterator[IO[bytes]]:
     """Opens a file that the user has named. It appears only once it is whole."""
     if path.is_dir() or mirror.names_in(path):
         raise UsageError(f"The output {mirror.location(path)} is a folder. Name a file.")
@@ -123,7 +132,7 @@ def user_output(path: Path) -> Iterator[IO[str]]:
             file = stack.enter_context(opened)
         except OSError as error:
             raise UsageError(f"Can't write to {path}: {error.strerror}.") from None
-        yield stack.enter_context(io.TextIOWrapper(file, "utf-8", "backslashreplace", newline=""))
+        yield file
     writer.upload_output(path)
 
 

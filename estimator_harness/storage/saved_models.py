@@ -22,6 +22,16 @@ def exists(version: Path) -> bool:
     return any(version.glob("saved_model.pb*"))
 
 
+def find(folder: Path) -> Path | None:
+    """The SavedModel that a folder is, or the newest of the versions in it."""
+    versions = sorted(filter(str.isdecimal, mirror.names_in(folder)), key=int)
+    for each in (folder, *(folder / name for name in versions[-1:])):
+        if mirror.names_in(each) & {"saved_model.pb", "saved_model.pbtxt"}:
+            mirror.refresh(each)
+            return each
+    return None
+
+
 def read_graph(version: Path) -> bytes | None:
     """None for an export that was written as text."""
     file = version / "saved_model.pb"

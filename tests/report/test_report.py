@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -41,11 +42,11 @@ def browser(tmp_path_factory):
         yield chrome
 
 
-def opened(browser, run_dir):
+def opened(browser, run_dir, *others, title=None):
     """Also checks what holds for every page. Returns a function that finds elements."""
-    assert command("report", run_dir) == 0
-    browser.get((run_dir / "report.html").as_uri())
-    assert browser.title == run_dir.name
+    assert command("report", run_dir, *others) == 0
+    browser.get((Path("comparison.html") if others else run_dir / "report.html").resolve().as_uri())
+    assert browser.title == (title or run_dir.name)
     assert browser.get_log("browser") == []  # A request would break the page's policy.
     assert browser.find_elements(By.CSS_SELECTOR, "img, script") == []
     for width in (420, 1200):
@@ -77,6 +78,28 @@ def test_a_run(browser, run_dir):
     assert run.versions["tensorflow"] in shown["versions"]
     assert "checkpoints/60" in shown["checkpoints"] and "exports/raw/" in shown["exports"]
     assert sum(each.rect["width"] for each in find(".bar div")) > 100
+
+
+def test_several_runs(browser, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folders, runs = [tmp_path / "a/run", tmp_path / "<img src=x>/run"], []
+    for folder, steps, more in zip(folders, (20, 40), ({}, {NASTY: NASTY}), strict=True):
+        config = {"validate_every": 10, "hyperparameters": {"global_batch_size": 8, **more}}
+        runs.append(eh.train(FLEXIBLE, {**config, "max_steps": steps}, run_dir=folder))
+    find = opened(browser, *folders, folders[0], title="a/run, <img src=x>/run")
+    rows = find("#differences tr")[1:]
+    assert [[cell.text for cell in row.find_elements(By.XPATH, "*")][:2] for row in rows] == [
+        ["max_steps", "20"],
+        [f"hyperparameters.{NASTY}", "unset"],
+    ]
+    assert all(f"{run.best_metrics['auc']:.5g}" in find("#runs")[0].text for run in runs)
+    chart = next(each for each in find("figure") if "auc (validation)" in each.text)
+    lines = [chart.find_element(By.CSS_SELECTOR, f"#run-{number} > path") for number in (0, 1)]
+    assert lines[1].rect["width"] == pytest.approx(3 * lines[0].rect["width"], rel=0.05)
+    colour = "return getComputedStyle(arguments[0])[arguments[1]]"
+    legend = [browser.execute_script(colour, e, "borderTopColor") for e in find(".legend .line")]
+    assert legend == [browser.execute_script(colour, each, "stroke") for each in lines]
+    assert len(set(legend)) == 2
 
 
 def test_a_run_in_progress_with_a_million_rows(browser, run_dir):

@@ -1,14 +1,13 @@
 """Each row gets the outputs that it would get alone, whatever their shapes."""
 
-import contextlib
 import json
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
+from support import command
 
-from estimator_harness.serving.predict import predictions
-from estimator_harness.serving.row_files import TableReader
 from estimator_harness.serving.signature import Signature
 
 v1 = tf.compat.v1
@@ -16,18 +15,18 @@ v1 = tf.compat.v1
 
 @pytest.fixture
 def predict(tmp_path):
-    def run(outputs, rows, batch_size=None):
+    def run(outputs, rows, batch_size=None, output="b.jsonl"):
         with tf.Graph().as_default(), v1.Session() as session:
             x = v1.placeholder(tf.float32, [batch_size, 3])
             found = outputs(x)
             session.run(v1.global_variables_initializer())
             v1.saved_model.simple_save(session, str(tmp_path / "model"), {"x": x}, found)
         (tmp_path / "a.jsonl").write_text("".join(f"{json.dumps({'x': x})}\n" for x in rows))
-        with (
-            contextlib.closing(Signature(tmp_path / "model", None)) as signature,
-            contextlib.closing(TableReader(tmp_path / "a.jsonl")) as table,
-        ):
-            return list(predictions(signature, table))
+        arguments = f"--input={tmp_path}/a.jsonl", f"--output={tmp_path}/{output}"
+        assert command("predict", tmp_path / "model", *arguments) == 0
+        if output.endswith(".parquet"):
+            return pq.read_table(tmp_path / output).to_pylist()
+        return list(map(json.loads, (tmp_path / output).read_text().splitlines()))
 
     return run
 
@@ -65,8 +64,8 @@ MIXED = {
 }
 
 
-def check(predict, cases, rows, batch_size=None):
-    found = predict(lambda x: {name: of(x) for name, (of, _) in cases.items()}, rows, batch_size)
+def check(predict, cases, rows, **options):
+    found = predict(lambda x: {name: of(x) for name, (of, _) in cases.items()}, rows, **options)
     assert found == [{name: of(row) for name, (_, of) in cases.items()} for row in rows]
 
 
@@ -76,7 +75,7 @@ def check(predict, cases, rows, batch_size=None):
 def test_an_entry_for_each_row_and_constants(count, batch_size, predict, monkeypatch):
     calls, call = [], Signature.__call__
     monkeypatch.setattr(Signature, "__call__", lambda *both: calls.append(1) or call(*both))
-    check(predict, PER_ROW, rows_of(count), batch_size)
+    check(predict, PER_ROW, rows_of(count), batch_size=batch_size)
     assert len(calls) <= 10
 
 
@@ -110,3 +109,23 @@ def test_a_model_with_state_sees_each_row_once(predict):
         return {"total": total.assign_add(x[0, 1])[None]}
 
     assert predict(outputs, rows_of(3), 1) == [{"total": 10}, {"total": 21}, {"total": 33}]
+
+
+def test_parquet_takes_outputs_of_every_shape(predict):
+    check(predict, {**PER_ROW, **MIXED}, rows_of(3), output="b.parquet")
+
+
+def test_a_long_input_runs_little_more_than_once(predict, monkeypatch):
+    sizes, call = [], Signature.__call__
+    monkeypatch.setattr(Signature, "__call__", lambda s, x: sizes.append(len(x)) or call(s, x))
+    cases = {name: PER_ROW[name] for name in ("same", "names")}
+    check(predict, cases, rows_of(10_000), output="b.parquet")
+    assert sum(sizes) < 11_000
+
+
+def test_an_output_that_mixes_only_later_rows(predict):
+    def outputs(x):
+        return {"y": x[:, 0] + tf.reduce_max(x[:, 1])}
+
+    rows = [[float(i), float(i == 1100), 0.0] for i in range(1600)]
+    assert predict(outputs, rows) == [{"y": row[0] + row[1]} for row in rows]

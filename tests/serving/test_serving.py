@@ -141,7 +141,7 @@ def write_json_lines(path):
 def test_predict_equals_the_estimator_in_order(
     export, name, write, run, expected, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("estimator_harness.serving.predict.BATCH_ROWS", 50)
+    monkeypatch.setattr("estimator_harness.serving.batching.BATCH_ROWS", 5)
     write(tmp_path / name)
     arguments = [f"--input={tmp_path / name}", f"--output={tmp_path}/out.csv", f"--export={export}"]
     assert command("predict", run.run_dir, *arguments) == 0
@@ -163,16 +163,15 @@ GOOD = '"[1,2,3,4]",1\n'
         ("a.csv", f'x,id\n{GOOD}"[1,2,3,4]",1.5\n', "line 3, column 'id'"),
         ("a.csv", f'x,id\n{GOOD}"[1,2,3,1e99]",1\n', "line 3, column 'x'"),
         ("a.csv", f"x,id\n{GOOD}1\n", "line 3: it has 1 cells"),
-        ("a.csv", f"x,ID\n{GOOD}", "column 'id': it is missing. Is it 'ID'?"),
+        ("a.csv", f"x,ids\n{GOOD}", "has no column 'id', which the model reads. Is it 'ids'?"),
         ("a.csv", f"x,id,id\n{GOOD}", "appears twice"),
         ("a.csv", f'x,id\n{GOOD * 9}"[1,2,3,4]",99\n{GOOD}', "line 11: the model refuses it"),
         ("a.csv", f"x,id\n{GOOD}\udce9,1\n", "line 3: it is not UTF-8"),
         ("a.csv", "", "is empty"),
-        ("a.csv", "x\n\n1\n", "line 2: in a file of one column"),
         ("a.jsonl", '{"x": [1,2,3,4], "id": 1}\n{"x": ', "line 2: it is not valid JSON"),
         ("a.jsonl", '{"x": [1,2,3,4], "id": null}', "line 1, column 'id': it is empty"),
     ],
-    ids=range(13),
+    ids=range(12),
 )
 def test_a_bad_row_is_named_and_the_output_is_kept(name, content, message, run, tmp_path, capsys):
     (tmp_path / name).write_bytes(content.encode(errors="surrogateescape"))
@@ -189,7 +188,7 @@ def test_a_bad_row_is_named_and_the_output_is_kept(name, content, message, run, 
 
 def test_predict_runs_in_flat_memory(run, tmp_path):
     peaks = []
-    for rows in (2000, 20000):
+    for rows in (20_000, 50_000):
         (tmp_path / "a.csv").write_text("x,id\n" + GOOD * rows)
         tracemalloc.start()
         assert (

@@ -1,0 +1,28 @@
+"""The file formats, and the endings that name them."""
+
+from pathlib import PurePath
+
+CSV, TSV, JSON_LINES, PARQUET, TFRECORDS = "CSV", "TSV", "JSON Lines", "Parquet", "TFRecords"
+# Those that people type, and that spreadsheets save.
+TEXT = (CSV, TSV, JSON_LINES)
+
+_ENDINGS = {
+    ".csv": CSV,
+    **dict.fromkeys((".tsv", ".tab"), TSV),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), JSON_LINES),
+    **dict.fromkeys((".parquet", ".pq"), PARQUET),
+    **dict.fromkeys((".tfrecord", ".tfrecords"), TFRECORDS),
+}
+
+
+def is_gzipped(path: PurePath) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def ending(path: PurePath) -> str:
+    """The one before `.gz`, if the name has that."""
+    return (path.with_suffix("") if is_gzipped(path) else path).suffix.lower()
+
+
+def named_by(path: PurePath) -> str | None:
+    return _ENDINGS.get(ending(path))

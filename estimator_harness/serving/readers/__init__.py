@@ -1,0 +1,1 @@
+"""Reads files as chunks of columns. Only `tfrecords` needs TensorFlow."""

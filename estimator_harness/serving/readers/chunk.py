@@ -1,0 +1,46 @@
+"""What a reader is asked for, and what it yields."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from estimator_harness.errors import UsageError
+
+# About as much of a file as one chunk holds, which keeps memory flat when rows are wide.
+CHUNK_BYTES = 2**22
+
+# One column: typed if the file has types, and else Python's strings or JSON values.
+Cells: TypeAlias = pa.Array | list[Any]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Wanted:
+    features: Sequence[str]
+    kept: Sequence[str]
+    max_rows: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Chunk:
+    """Consecutive rows of one file."""
+
+    source: str
+    format: str
+    # What the file's rows are called in a message, and the number of each.
+    unit: str
+    numbers: Sequence[int]
+    # Returns a wanted column, or None if no row has it.
+    cells: Callable[[str], Cells | None]
+    # The file's own column names, as far as they are known.
+    names: Collection[str]
+    # Of TFRecords, as they are serialized.
+    records: np.ndarray[Any, Any] | None = None
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def error(self, index: int, problem: str) -> UsageError:
+        return UsageError(f"{self.source}, {self.unit} {self.numbers[index]}{problem}")

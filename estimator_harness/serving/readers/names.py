@@ -1,0 +1,87 @@
+"""Finds the wanted columns among a file's names."""
+
+import collections
+import unicodedata
+from collections.abc import Collection, Iterable, Sequence
+
+from estimator_harness.errors import UsageError, suggest
+from estimator_harness.serving.readers.chunk import Wanted
+
+# A column's position, or the positions of `name[0]`, `name[1]` and so on.
+Places = dict[str, int | list[int]]
+
+
+class AmbiguousName(Exception):
+    """Carries what is wrong to the place that knows the line."""
+
+
+def folded(text: str) -> str:
+    """Without what differs by how it was typed: case, surrounding spaces, and accents' encoding."""
+    return unicodedata.normalize("NFC", text).strip().casefold()
+
+
+def locate(wanted: Wanted, names: Sequence[str]) -> Places:
+    """An exact name comes first. Another spelling counts unless it may be another feature's."""
+    features = set(wanted.features)
+    alike = collections.Counter(map(folded, features))
+    exact = {name: index for index, name in enumerate(names)}
+    loose = collections.defaultdict(list)
+    for index, name in enumerate(names):
+        loose[folded(name)].append(index)
+
+    def find(name: str) -> int | None:
+        if name in exact or alike[folded(name)] > 1:
+            return exact.get(name)
+        if folded(name) not in loose:
+            return None
+        first, *others = loose[folded(name)]
+        if others:
+            raise AmbiguousName(
+                f"both '{names[first]}' and '{names[others[0]]}' may be the column '{name}'. "
+                "Keep one, or spell it exactly so"
+            )
+        return first
+
+    places: Places = {}
+    for name in (*wanted.features, *wanted.kept):
+        spread: list[int] = []
+        while name not in exact and (at := find(f"{name}[{len(spread)}]")) is not None:
+            spread.append(at)
+        if (place := spread or find(name)) is not None:
+            places[name] = place
+    return places
+
+
+def check_header(source: str, wanted: Wanted, names: Sequence[str]) -> Places:
+    """A row may lack an optional feature, but a whole column that is missing is a mistake."""
+    counts = collections.Counter(names)
+    try:
+        for name in (name for name, count in counts.items() if name and count > 1):
+            raise AmbiguousName(f"the column '{name}' appears twice. Keep one")
+        places = locate(wanted, names)
+    except AmbiguousName as problem:
+        raise UsageError(f"{source}: {problem}.") from None
+    for name in (name for name in wanted.features if name not in places):
+        raise UsageError(
+            f"{source} has no column '{name}', which the model reads.{hint(name, names)} "
+            f"Its columns are: {listed(names)}."
+        )
+    for name in (name for name in wanted.kept if name not in places):
+        raise missing_kept(source, name, names)
+    return places
+
+
+def missing_kept(source: str, name: str, names: Collection[str]) -> UsageError:
+    return UsageError(
+        f"{source} has no column '{name}', which --keep names.{hint(name, names)} "
+        f"Its columns are: {listed(names)}."
+    )
+
+
+def hint(name: str, names: Iterable[str]) -> str:
+    return suggest(name, names).replace("Did you mean", "Is it")
+
+
+def listed(names: Collection[str], most: int = 12) -> str:
+    shown = ", ".join(f"{name!r:.40}" for name in list(names)[:most])
+    return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -1,0 +1,70 @@
+"""Rows as a signature takes them, held by column."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+Array = np.ndarray[Any, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Values:
+    """One column. A row with no values leaves an optional feature out."""
+
+    # Row `i` has `flat[offsets[i] : offsets[i + 1]]`.
+    flat: Array
+    offsets: Array
+    # Of each row, for a raw input whose shape the signature leaves open.
+    shapes: Sequence[tuple[int, ...]] | None = None
+
+    @classmethod
+    def of_lengths(
+        cls, flat: Array, lengths: Any, shapes: Sequence[tuple[int, ...]] | None = None
+    ) -> "Values":
+        return cls(flat, np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]), shapes)
+
+    @property
+    def lengths(self) -> Array:
+        return self.offsets[1:] - self.offsets[:-1]
+
+    def part(self, start: int, stop: int) -> "Values":
+        offsets = self.offsets[start : stop + 1]
+        shapes = self.shapes and self.shapes[start:stop]
+        return Values(self.flat[offsets[0] : offsets[-1]], offsets - offsets[0], shapes)
+
+    def take(self, indices: Array) -> "Values":
+        lengths = self.lengths[indices]
+        shifts = self.offsets[indices] - (np.cumsum(lengths) - lengths)
+        flat = self.flat[np.repeat(shifts, lengths) + np.arange(lengths.sum())]
+        return self.of_lengths(flat, lengths, self.shapes and [self.shapes[i] for i in indices])
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    count: int
+    columns: dict[str, Values]
+    # In place of the columns: serialized records that the model parses itself.
+    records: Array | None = None
+
+    def __len__(self) -> int:
+        return self.count
+
+    def part(self, start: int, stop: int) -> "Rows":
+        stop = min(stop, self.count)
+        columns = {name: each.part(start, stop) for name, each in self.columns.items()}
+        records = None if self.records is None else self.records[start:stop]
+        return Rows(stop - start, columns, records)
+
+    def take(self, indices: Sequence[int]) -> "Rows":
+        chosen = np.asarray(indices)
+        columns = {name: each.take(chosen) for name, each in self.columns.items()}
+        return Rows(len(chosen), columns, None if self.records is None else self.records[chosen])
+
+    def end_of_alike(self, start: int, stop: int) -> int:
+        """Where the first row of other shapes is. Padding it could change a prediction."""
+        stop = min(stop, self.count)
+        for shapes in filter(None, (each.shapes for each in self.columns.values())):
+            stop = next((i for i in range(start, stop) if shapes[i] != shapes[start]), stop)
+        return stop

@@ -1,0 +1,226 @@
+"""Writes predictions as CSV, JSON Lines or Parquet."""
+
+import contextlib
+import csv
+import dataclasses
+import gzip
+import io
+import json
+import math
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from estimator_harness.errors import UsageError
+from estimator_harness.logs import logger
+from estimator_harness.serving import formats
+from estimator_harness.serving.readers.chunk import Cells
+from estimator_harness.serving.rows import Array
+from estimator_harness.storage import files
+from estimator_harness.storage.metrics import strict_json
+
+_ROW_GROUP_ROWS, _ROW_GROUP_BYTES = 2**16, 2**25
+# Any ending but these and the formats' own is taken to say nothing.
+_UNWRITTEN = {
+    *(".arrow", ".avro", ".feather", ".h5", ".npy", ".npz", ".orc", ".pkl", ".xml"),
+    *(".tfrecord", ".tfrecords", ".ods", ".xls", ".xlsx", ".bz2", ".xz", ".zip", ".zst"),
+}
+_FORMULA = re.compile(r"[=@\t\r]|[+-](?![\d.]+(e[+-]?\d+)?$)", re.IGNORECASE)
+# An id may well begin with - or @. It can do no harm unless it also calls or refers to something.
+_ACTIVE_FORMULA = re.compile(r"\s*(=|[@+-].*[(|!])", re.DOTALL)
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """Consecutive rows of the output."""
+
+    count: int
+    kept: dict[str, Cells]
+    # The arrays of an output have one entry for each row, when they are put end to end.
+    outputs: dict[str, list[Array]]
+
+
+class Output:
+    """Opens a file that appears only once it is whole, or else takes stdout."""
+
+    def __init__(self, path: Path | None, input_format: str, stack: contextlib.ExitStack) -> None:
+        like_input = input_format if input_format in formats.TEXT else formats.JSON_LINES
+        self._format = (path and formats.named_by(path)) or like_input
+        self._file: Any = sys.stdout
+        if path is None:
+            return
+        is_gzipped = formats.is_gzipped(path)
+        if formats.ending(path) in _UNWRITTEN:
+            raise UsageError(
+                f"predict can't write a {formats.ending(path)} file. End the output's name in "
+                ".csv, .tsv, .jsonl or .parquet."
+            )
+        self._file = stack.enter_context(files.binary_user_output(path))
+        if is_gzipped:  # With no name and time in it, the same rows give the same file.
+            self._file = stack.enter_context(gzip.GzipFile("", "wb", 6, self._file, mtime=0))
+        if self._format != formats.PARQUET:
+            text = io.TextIOWrapper(self._file, "utf-8", "backslashreplace", newline="")
+            self._file = stack.enter_context(text)
+
+    def write(self, names: Sequence[str], parts: Iterable[Part]) -> int:
+        """Returns the number of rows."""
+        count = 0
+
+        def counted() -> Iterator[Part]:
+            nonlocal count
+            for part in parts:
+                count += part.count
+                yield part
+
+        if self._format == formats.PARQUET:
+            _write_parquet(self._file, names, counted())
+        elif self._format == formats.JSON_LINES:
+            _write_json_lines(self._file, names, counted())
+        else:
+            _write_csv(self._file, names, counted(), "\t" if self._format == formats.TSV else ",")
+        return count
+
+
+def _write_json_lines(file: IO[str], names: Sequence[str], parts: Iterable[Part]) -> None:
+    for part in parts:
+        columns = [*map(_plain_cells, part.kept.values()), *map(_plain, part.outputs.values())]
+        for row in zip(*columns, strict=True):
+            file.write(_json(dict(zip(names, row, strict=True))) + "\n")
+
+
+def _write_csv(file: IO[str], names: Sequence[str], parts: Iterable[Part], separator: str) -> None:
+    writer = csv.writer(file, delimiter=separator, lineterminator="\n")
+    guarded: set[str] = set()
+
+    def kept_cell(name: str, value: Any) -> Any:
+        if not (isinstance(value, str) and _ACTIVE_FORMULA.match(value)):
+            return _json(value) if isinstance(value, list | dict) else value
+        if name not in guarded:
+            guarded.add(name)
+            logger.warning(
+                "The kept column '%s' has text that a spreadsheet would run, which gets a ' in "
+                "front. To keep it unchanged, write JSON Lines or Parquet.",
+                name,
+            )
+        return f"'{value}"
+
+    is_first = True
+    for part in parts:
+        if is_first:  # Not earlier, so that a refused input prints nothing.
+            writer.writerow(map(_csv_cell, names))
+            is_first = False
+        kept = ([kept_cell(name, x) for x in _plain_cells(c)] for name, c in part.kept.items())
+        outputs = (map(_csv_cell, _plain(arrays)) for arrays in part.outputs.values())
+        writer.writerows(zip(*kept, *outputs, strict=True))
+    if is_first:
+        writer.writerow(map(_csv_cell, names))
+
+
+def _csv_cell(value: Any) -> Any:
+    if isinstance(value, list) and len(value) == 1:
+        (value,) = value  # A column of one value is common, and reads better bare.
+    if isinstance(value, list):
+        return _json(value)
+    # A spreadsheet would run such text as a formula.
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+
+
+def _text(value: Any) -> str:
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+
+
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_text).encode
+
+
+def _json(value: Any) -> str:
+    try:
+        return _encode(value)
+    except ValueError:  # A NaN or an infinity.
+        return _encode(strict_json(value))
+
+
+def _plain_cells(cells: Cells) -> list[Any]:
+    if isinstance(cells, list):
+        return cells
+    if pa.types.is_float32(cells.type):
+        cells = cells.cast(pa.string()).cast(pa.float64())
+    is_time = pa.types.is_temporal(cells.type) and not pa.types.is_duration(cells.type)
+    values = (cells.cast(pa.string()) if is_time else cells).to_pylist()
+    return [_text(each) if isinstance(each, bytes) else each for each in values]
+
+
+def _plain(arrays: list[Array]) -> list[Any]:
+    rows = []
+    for array in arrays:
+        flat = _flat(array)
+        if array.dtype == np.float32:  # The shortest digits that give the same float32.
+            flat = flat.cast(pa.string()).cast(pa.float64())
+        rows += flat.to_numpy(zero_copy_only=False).reshape(array.shape).tolist()
+    return rows
+
+
+def _flat(array: Array) -> pa.Array:
+    if array.dtype.kind in "OS":
+        try:
+            return pa.array(array.ravel(), pa.binary()).cast(pa.string())
+        except pa.ArrowInvalid:  # Bytes that are not UTF-8.
+            return pa.array(map(_text, array.ravel()), pa.string())
+    is_plain = array.dtype.kind in "biu" or array.dtype in (np.float32, np.float64)
+    return pa.array((array if is_plain else array.astype(float)).ravel())
+
+
+def _nested(array: Array) -> pa.Array:
+    result = _flat(array)
+    for depth in range(array.ndim - 1, 0, -1):
+        offsets = np.arange(math.prod(array.shape[:depth]) + 1) * array.shape[depth]
+        result = pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), result)
+    return result
+
+
+def _write_parquet(file: IO[bytes], names: Sequence[str], parts: Iterable[Part]) -> None:
+    groups = _row_groups(names, parts)
+    first = next(groups, pa.table({name: [] for name in names}))
+    with pq.ParquetWriter(file, first.schema) as writer:
+        writer.write_table(first)
+        for group in groups:
+            writer.write_table(_joined([first.schema.empty_table(), group], first.schema))
+
+
+def _row_groups(names: Sequence[str], parts: Iterable[Part]) -> Iterator[pa.Table]:
+    tables, rows, size = [], 0, 0
+    for part in parts:
+        with _explaining_mixed_types():
+            kept = (
+                pa.array(each) if isinstance(each, list) else each for each in part.kept.values()
+            )
+            outputs = (pa.concat_arrays(list(map(_nested, each))) for each in part.outputs.values())
+            tables.append(pa.table([*kept, *outputs], names))
+        rows, size = rows + part.count, size + tables[-1].get_total_buffer_size()
+        if rows >= _ROW_GROUP_ROWS or size >= _ROW_GROUP_BYTES:
+            yield _joined(tables)
+            tables, rows, size = [], 0, 0
+    if tables:
+        yield _joined(tables)
+
+
+def _joined(tables: list[pa.Table], schema: pa.Schema | None = None) -> pa.Table:
+    with _explaining_mixed_types():
+        joined = pa.concat_tables(tables, promote_options="permissive")
+        return joined.cast(schema) if schema else joined
+
+
+@contextlib.contextmanager
+def _explaining_mixed_types() -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OverflowError, UnicodeError) as error:
+        raise UsageError(
+            f"A Parquet column has one type, and these rows don't fit one ({error}). "
+            "Write JSON Lines, or leave the column out of --keep."
+        ) from None
