@@ -92,13 +92,16 @@ def compare(title, pairs, rows, theirs, ours):
 
 
 def main(folder, pairs, rows):
-    run = eh.train("wide_deep", {"max_steps": 100}, run_dir=folder / "run")
+    earlier = check_out_earlier(folder / "earlier")
+    train = ["train", "wide_deep", "--set=max_steps=100", f"--run_dir={folder / 'run'}"]
+    command = [sys.executable, "-m", "estimator_harness", *train]
+    subprocess.run(command, cwd=earlier, check=True, capture_output=True)  # So both can read it.
+    run = eh.load_run(folder / "run")
     write_inputs(folder, rows)
     bare = BARE_LOOP, ROOT, run.exports["flights"], folder / "in.tfrecord", "-"
     for name in ("in.parquet", "in.tfrecord"):
         ours = COMMAND, ROOT, run.run_dir, folder / name, folder / "out.parquet"
         compare(f"{name} to Parquet, ours over a bare loop", pairs, rows, bare, ours)
-    earlier = check_out_earlier(folder / "earlier")
     files = run.run_dir, folder / "in.csv", folder / "out.csv"
     both = ((COMMAND, package_parent, *files) for package_parent in (earlier, ROOT))
     compare(f"CSV to CSV, ours over {ROW_BY_ROW}", pairs, rows, *both)
