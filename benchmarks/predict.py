@@ -22,8 +22,9 @@ ROOT = Path(__file__).parent.parent
 ROW_BY_ROW = "b7a6258"
 
 TIMED = """
-import sys, time
+import gc, sys, time
 import tensorflow as tf
+gc.freeze()  # As the command does when it imports TensorFlow itself.
 model, source, target = sys.argv[1:]
 start = time.perf_counter()
 {}

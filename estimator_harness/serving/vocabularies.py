@@ -1,7 +1,6 @@
 """Finds the tables in which a SavedModel looks its columns up."""
 
 import collections
-import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -20,16 +19,20 @@ def by_column(session: Any, tensors: Mapping[str, tf.Tensor]) -> dict[str, set[A
     graph, columns = session.graph, {tensor.name: name for name, tensor in tensors.items()}
     definition = graph.as_graph_def()
     functions = {each.signature.name: each for each in definition.library.function}
-    found: dict[str, set[Any]] = collections.defaultdict(set)
+    exports = collections.defaultdict(list)
     for handle, keys in set(_lookups(definition.node, functions, _with_index)):
         if keys in columns and (table := graph.get_tensor_by_name(handle)).op.type == "HashTableV2":
-            types = table.op.get_attr("key_dtype"), table.op.get_attr("value_dtype")
-            with graph.as_default(), contextlib.suppress(tf.errors.OpError):
-                pairs = tf.raw_ops.LookupTableExportV2(
-                    table_handle=table, Tkeys=types[0], Tvalues=types[1]
+            key_type, value_type = map(table.op.get_attr, ("key_dtype", "value_dtype"))
+            with graph.as_default():
+                entries, _ = tf.raw_ops.LookupTableExportV2(
+                    table_handle=table, Tkeys=key_type, Tvalues=value_type
                 )
-                found[columns[keys]].update(session.run(pairs[0]).tolist())
-    return {name: keys for name, keys in found.items() if keys}
+            exports[columns[keys]].append(entries)
+    try:
+        found = session.run(dict(exports))
+    except tf.errors.OpError:  # A table that is never filled, which only another signature uses.
+        return {}
+    return {name: {key for each in found[name] for key in each.tolist()} for name in found}
 
 
 def _with_index(name: str) -> str:

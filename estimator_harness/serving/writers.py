@@ -116,10 +116,18 @@ def _write_csv(file: IO[str], names: Sequence[str], parts: Iterable[Part], separ
             writer.writerow(map(_csv_cell, names))
             is_first = False
         kept = ([kept_cell(name, x) for x in _plain_cells(c)] for name, c in part.kept.items())
-        outputs = (map(_csv_cell, _plain(arrays)) for arrays in part.outputs.values())
+        outputs = map(_csv_column, part.outputs.values())
         writer.writerows(zip(*kept, *outputs, strict=True))
     if is_first:
         writer.writerow(map(_csv_cell, names))
+
+
+def _csv_column(arrays: list[Array]) -> Iterable[Any]:
+    def is_json_in_print(array: Array) -> bool:
+        is_list = array.ndim > 1 and array.shape[1] != 1
+        return is_list and array.dtype.kind in "iuf" and bool(np.isfinite(array).all())
+
+    return map(repr if all(map(is_json_in_print, arrays)) else _csv_cell, _plain(arrays))
 
 
 def _csv_cell(value: Any) -> Any:
