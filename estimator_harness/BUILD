@@ -4,7 +4,7 @@ package(default_visibility = ["//:__subpackages__"])
 LAYERS = {
     "cli": ["api", "commands", "config", "loading", "loop", "report", "runs", "scripts", "storage"],
     "testing": ["commands", "config", "loading", "runs"],
-    "commands": ["cluster", "config", "estimator", "loading", "loop", "runs", "serving", "storage", "tuning"],
+    "commands": ["api", "cluster", "config", "estimator", "loading", "loop", "runs", "serving", "storage", "tuning"],
     "scripts": ["api", "cluster", "config", "estimator", "gradients", "loading", "loop", "runs", "storage"],
     "tuning": ["cluster", "config", "loading", "runs", "storage"],
     "report": ["config", "storage"],

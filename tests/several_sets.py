@@ -28,6 +28,7 @@ class SeveralSets(models.Flexible):
         return self.first(self.context.get_data_config()["validation"])
 
     def build_extra_validation_specs(self):
+        self.paths = self.context.get_data_config()["paths"]
         return {"few": self.first(37)}
 
 

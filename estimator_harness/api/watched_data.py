@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
+# Stands for any use but the look-up of one key, such as `**data` or `items()`.
+ALL_KEYS = object()
+
 
 class WatchedData(dict[Any, Any]):
-    """Any use but the look-up of one key, such as `**data` or `items()`, counts for all keys."""
-
     def __init__(self, values: dict[Any, Any], read_keys: set[Any]) -> None:
         super().__init__(values)
         self._read_keys = read_keys
@@ -27,7 +28,7 @@ class WatchedData(dict[Any, Any]):
 
     def __getattribute__(self, name: str) -> Any:
         if name != "get" and not name.startswith("_"):
-            self._read_keys.update(super().keys())
+            self._read_keys.add(ALL_KEYS)
         return super().__getattribute__(name)
 
     def __reduce__(self) -> Any:

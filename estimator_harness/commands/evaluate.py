@@ -1,10 +1,11 @@
 """Validates one of a run's checkpoints, on its own data or on other data."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from estimator_harness import logs
+from estimator_harness.api.watched_data import ALL_KEYS
 from estimator_harness.config import sources
 from estimator_harness.config.schema import Config
 from estimator_harness.errors import UsageError, suggest
@@ -38,8 +39,8 @@ def evaluate(
         with contextlib.closing(ValidationSets(definition, setup)) as sets:
             values = sets.validate(pinned.prefix)
         if changed:  # Only now, since a generator may be the first to read a key.
-            set_keys = {key for each in changes for key in each.get("data") or ()}
-            _check_were_read(set_keys, setup.read_data_keys or set(), recorded.data)
+            for path in (path for each in changes for path in _paths(each.get("data"))):
+                _check_was_read(path, setup.read_data_keys or set(), recorded.data)
             if changed.validation_steps and not any("validation_steps" in c for c in changes):
                 logs.logger.warning(
                     "The run's validation_steps limits this to %d batches. To score the whole "
@@ -60,13 +61,26 @@ def _changed(config: Config, changes: Sequence[dict[str, Any]]) -> Config:
     return config.replace(**sources.merge([own, *changes]).values)
 
 
-def _check_were_read(set_keys: set[str], read_keys: set[Any], recorded: dict[Any, Any]) -> None:
+def _paths(values: Any) -> Iterator[tuple[str, ...]]:
+    """Of the leaves of nested mappings."""
+    for key, value in values.items() if isinstance(values, dict) else ():
+        yield from ((str(key), *rest) for rest in list(_paths(value)) or [()])
+
+
+def _check_was_read(path: tuple[str, ...], read_keys: set[Any], recorded: dict[Any, Any]) -> None:
     """A misspelt key would score the run's own data, and pass the result off as the new data's."""
-    for key in sorted(set_keys - read_keys):
+    key, name, known = path[0], ".".join(path), [".".join(each) for each in _paths(recorded)]
+    if read_keys.isdisjoint([key, ALL_KEYS]):
         problem = f"The model has not read data.{key}, so setting it has no effect."
-        if key in recorded:
-            logs.logger.warning("%s", problem)
-            continue
-        known = sorted(map(str, read_keys))
-        fix = f"It reads: {', '.join(known)}." if known else "Use context.get_data_config() in it."
-        raise UsageError(f"{problem}{suggest(key, known)} {fix}")
+        if key not in recorded:
+            read = sorted(map(str, read_keys))
+            fix = f"It reads: {', '.join(read)}." if read else "It must call get_data_config()."
+            raise UsageError(f"{problem}{suggest(key, read)} {fix}")
+        logs.logger.warning("%s", problem)
+    elif name not in known and name not in read_keys:
+        logs.logger.warning(
+            "The run's config has no data.%s. If the model does not read it, these metrics are of "
+            "the run's own data.%s",
+            name,
+            suggest(name, known),
+        )

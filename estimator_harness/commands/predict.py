@@ -12,7 +12,7 @@ from estimator_harness.serving.writers import Output
 from estimator_harness.storage import saved_models
 from estimator_harness.storage.bucket import mirror
 from estimator_harness.storage.directory import RunDirectory
-from estimator_harness.storage.status import read_status, trial_run_in
+from estimator_harness.storage.status import holds_run_or_search, read_status, trial_run_in
 
 
 def predict(
@@ -46,8 +46,15 @@ def predict(
 
 
 def _saved_model(model_dir: str, export: str | None) -> Path:
-    folder = saved_models.find(mirror.local_path(model_dir))
+    path = mirror.local_path(model_dir)
+    folder = saved_models.find(path)
     if folder is None:
+        inner = [] if holds_run_or_search(model_dir) else sorted(mirror.names_in(path))[:20]
+        for name in (name for name in inner if saved_models.find(path / name)):
+            raise UsageError(
+                f"{model_dir} is neither a run nor a SavedModel. "
+                f"Did you mean {mirror.location(path / name)}?"
+            )
         return _choose_export(trial_run_in(model_dir), export)
     if export:
         raise UsageError(

@@ -10,7 +10,7 @@ from estimator_harness.serving.rows import Array, Rows
 from estimator_harness.serving.signature import Signature
 
 BATCH_ROWS = 512
-# Once a whole batch has passed the check, up to this many share one check of a sample.
+# Where the graph and the first batch show no mixing of rows, this many share a sample's check.
 BATCHES_PER_SAMPLE = 16
 # Keeps memory flat when outputs are wide.
 _OUTPUT_BYTES = 2**24
@@ -46,6 +46,7 @@ class Batcher:
             if each.reads_input and (self._is_stateful or (each.is_random and self._size))
         }
         self._has_warned = False
+        self._may_sample = not (self._is_stateful or signature.may_mix_rows())
         self._batches_at_once = 1
         if self._unchecked and self._size != 1:
             logger.warning(
@@ -78,7 +79,7 @@ class Batcher:
             self._warn(doubtful)
             self._batches_at_once = 1
             return self._singly(rows)
-        if len(rows) == BATCH_ROWS and not (self._is_stateful or self._has_warned):
+        if len(rows) == BATCH_ROWS and self._may_sample and not self._has_warned:
             fitting = _OUTPUT_BYTES // (1 + sum(each.nbytes for each in columns.values()))
             self._batches_at_once = max(1, min(fitting, BATCHES_PER_SAMPLE))
         return {name: [array] for name, array in columns.items()}

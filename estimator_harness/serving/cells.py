@@ -73,6 +73,9 @@ class Column:
         elif kind == "b":
             if (truth := _TRUTHS.get(str(value).strip().lower())) is not None:
                 return truth
+        elif isinstance(value, bool):
+            if kind in "iu":  # As a tf.Example holds a flag.
+                return int(value)
         elif (number := _number(value, from_text)) is not None:
             if kind == "f" and abs(number) <= float(np.finfo(self.dtype).max):
                 return number
@@ -124,7 +127,7 @@ class Column:
 def _number(value: Any, from_text: bool) -> int | float | None:
     if isinstance(value, decimal.Decimal):
         return int(value) if value == value.to_integral_value() else float(value)
-    if isinstance(value, int | float) and not isinstance(value, bool):
+    if isinstance(value, int | float):
         return value
     if from_text and isinstance(value, str) and value.isascii() and "_" not in value:
         for parse in (int, float):  # int first: a float can't hold every int64.

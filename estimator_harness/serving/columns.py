@@ -41,6 +41,8 @@ def read(column: Column, chunk: Chunk) -> Values:
         return _at_once(column, cells, from_text=from_text)
     except (_NotPlain, pa.ArrowException, OverflowError, UnicodeError):
         pass
+    if not isinstance(cells, list) and pa.types.is_temporal(cells.type):
+        raise chunk.error(0, f", column '{column.name}': {cells.type} is not {column.expected}.")
     arrays = []
     for index, cell in enumerate(cells if isinstance(cells, list) else cells.to_pylist()):
         try:
@@ -109,7 +111,8 @@ def _cast(flat: pa.Array, dtype: np.dtype[Any], from_text: bool) -> Array:
         flat = pc.ascii_trim_whitespace(flat)
         _require(pc.all(pc.match_substring_regex(flat, _DECIMAL)).as_py())
     else:
-        _require(pa.types.is_integer(flat.type) or pa.types.is_floating(flat.type))
+        is_flag = pa.types.is_boolean(flat.type) and dtype.kind in "iu"
+        _require(is_flag or pa.types.is_integer(flat.type) or pa.types.is_floating(flat.type))
     if dtype.kind in "iu":
         return flat.cast(pa.from_numpy_dtype(dtype)).to_numpy()
     numbers = flat.cast(pa.float64()).to_numpy()

@@ -8,7 +8,7 @@ TEXT = (CSV, TSV, JSON_LINES)
 
 _ENDINGS = {
     ".csv": CSV,
-    **dict.fromkeys((".tsv", ".tab"), TSV),
+    ".tsv": TSV,
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), JSON_LINES),
     **dict.fromkeys((".parquet", ".pq"), PARQUET),
     **dict.fromkeys((".tfrecord", ".tfrecords"), TFRECORDS),

@@ -11,7 +11,7 @@ import tensorflow as tf
 from estimator_harness.compat import internals
 from estimator_harness.compat.errors import gist
 from estimator_harness.errors import UsageError, suggest
-from estimator_harness.graphs import ancestry
+from estimator_harness.graphs import ancestry, row_mixing
 from estimator_harness.serving import example_parser, vocabularies
 from estimator_harness.serving.cells import Column
 from estimator_harness.serving.readers.chunk import Chunk
@@ -19,6 +19,7 @@ from estimator_harness.serving.rows import Array, Rows
 from estimator_harness.storage.bucket import mirror
 
 _PREFERRED = ("serving_default", "predict")
+_PARSING = re.compile("Parse(Single)?(Sequence)?Example|DecodeProto")
 _RANDOM = re.compile("Random|Multinomial|TruncatedNormal|Sample")
 _WRITING = re.compile(
     "Assign|(Resource)?(Scatter(Nd)?[A-MO-Z]|CountUpTo)|LookupTable(Insert|Remove)"
@@ -32,6 +33,7 @@ class Output:
     reads_input: bool
     is_random: bool
     changes_state: bool
+    parses_records: bool
     # Of its first dimension.
     fixed_length: int | None
 
@@ -102,7 +104,18 @@ class Signature:
         """Whether the chunk has serialized records that go to the model unparsed."""
         if chunk.records is None or not self._takes_one_string:
             return False
-        return self.parses_examples or self.columns[0].name not in chunk.names
+        parses = any(each.parses_records for each in self.outputs.values())
+        return self.parses_examples or (parses and self.columns[0].name not in chunk.names)
+
+    def may_mix_rows(self) -> bool:
+        """Whether the graph has an op that works across a batch, or one that it can't see into."""
+        tensors = self._parser.tensors if self._parser else self._inputs
+        sources = {tensor.op for tensor in tensors.values()}
+        ops = ancestry.ancestors(self._outputs.values(), control=False, stop_at=sources)
+        try:
+            return any(row_mixing.check(ops, sources))
+        except row_mixing.MixesRows:
+            return True
 
     def __call__(self, rows: Rows) -> dict[str, Array]:
         """The outputs of one batch. The last row fills up a batch of a fixed size."""
@@ -145,6 +158,7 @@ def _describe(tensor: tf.Tensor, inputs: set[tf.Operation]) -> Output:
     return Output(
         reads_input=bool(ops & inputs),
         is_random=any(_RANDOM.search(name) and internals.is_stateful(name) for name in types),
+        parses_records=any(map(_PARSING.match, types)),
         changes_state=any(map(_WRITING.match, types)),
         fixed_length=tensor.shape[0] if tensor.shape.rank else None,
     )

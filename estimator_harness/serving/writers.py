@@ -3,12 +3,15 @@
 import contextlib
 import csv
 import dataclasses
+import decimal
 import gzip
 import io
+import itertools
 import json
 import math
 import re
 import sys
+import types
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -95,7 +98,9 @@ def _write_json_lines(file: IO[str], names: Sequence[str], parts: Iterable[Part]
 
 
 def _write_csv(file: IO[str], names: Sequence[str], parts: Iterable[Part], separator: str) -> None:
-    writer = csv.writer(file, delimiter=separator, lineterminator="\n")
+    # csv quotes a cell for a carriage return only if its lines end with one.
+    lines = types.SimpleNamespace(write=lambda line: file.write(line[:-2] + "\n"))
+    writer = csv.writer(lines, delimiter=separator, lineterminator="\r\n")
     guarded: set[str] = set()
 
     def kept_cell(name: str, value: Any) -> Any:
@@ -140,6 +145,8 @@ def _csv_cell(value: Any) -> Any:
 
 
 def _text(value: Any) -> str:
+    if isinstance(value, decimal.Decimal):
+        return f"{value:f}"
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
@@ -160,7 +167,7 @@ def _plain_cells(cells: Cells) -> list[Any]:
         cells = cells.cast(pa.string()).cast(pa.float64())
     is_time = pa.types.is_temporal(cells.type) and not pa.types.is_duration(cells.type)
     values = (cells.cast(pa.string()) if is_time else cells).to_pylist()
-    return [_text(each) if isinstance(each, bytes) else each for each in values]
+    return [_text(each) if isinstance(each, bytes | decimal.Decimal) else each for each in values]
 
 
 def _plain(arrays: list[Array]) -> list[Any]:
@@ -194,19 +201,41 @@ def _nested(array: Array) -> pa.Array:
 def _write_parquet(file: IO[bytes], names: Sequence[str], parts: Iterable[Part]) -> None:
     groups = _row_groups(names, parts)
     first = next(groups, pa.table({name: [] for name in names}))
-    with pq.ParquetWriter(file, first.schema) as writer:
-        writer.write_table(first)
-        for group in groups:
-            writer.write_table(_joined([first.schema.empty_table(), group], first.schema))
+    # A kept column with no value so far is most likely to be text.
+    schema = pa.schema(
+        field.with_type(pa.string()) if field.type == pa.null() else field for field in first.schema
+    )
+    with pq.ParquetWriter(file, schema) as writer:
+        for group in itertools.chain([first], groups):
+            with _explaining_mixed_types():
+                table = _converted(group, schema)
+            writer.write_table(table)
+
+
+def _converted(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """Arrow's cast alone would round floats, drop a struct's fields, and print numbers as text."""
+    converted = _joined([schema.empty_table(), table]).cast(schema)
+    for name, before, after in zip(schema.names, table.columns, converted.columns, strict=True):
+        if before.type != after.type and before.to_pylist() != after.to_pylist():
+            raise pa.ArrowInvalid(f"'{name}' was {after.type}, and is now {before.type}")
+    return converted
+
+
+def _kept_array(cells: Cells) -> pa.Array:
+    if isinstance(cells, pa.DictionaryArray):  # All files together may have many more categories.
+        return cells.cast(pa.dictionary(pa.int32(), cells.type.value_type, cells.type.ordered))
+    if not isinstance(cells, list):
+        return cells
+    if {bool, float} <= set(map(type, cells)):
+        raise pa.ArrowInvalid("a column has both numbers and true or false")
+    return pa.array(cells)
 
 
 def _row_groups(names: Sequence[str], parts: Iterable[Part]) -> Iterator[pa.Table]:
     tables, rows, size = [], 0, 0
     for part in parts:
         with _explaining_mixed_types():
-            kept = (
-                pa.array(each) if isinstance(each, list) else each for each in part.kept.values()
-            )
+            kept = map(_kept_array, part.kept.values())
             outputs = (pa.concat_arrays(list(map(_nested, each))) for each in part.outputs.values())
             tables.append(pa.table([*kept, *outputs], names))
         rows, size = rows + part.count, size + tables[-1].get_total_buffer_size()
@@ -217,10 +246,9 @@ def _row_groups(names: Sequence[str], parts: Iterable[Part]) -> Iterator[pa.Tabl
         yield _joined(tables)
 
 
-def _joined(tables: list[pa.Table], schema: pa.Schema | None = None) -> pa.Table:
+def _joined(tables: list[pa.Table]) -> pa.Table:
     with _explaining_mixed_types():
-        joined = pa.concat_tables(tables, promote_options="permissive")
-        return joined.cast(schema) if schema else joined
+        return pa.concat_tables(tables, promote_options="permissive")
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ CONFIG = {
     "metric": "few/auc",
     "mode": "max",
     "hyperparameters": {"global_batch_size": 16},
-    "data": {"validation": 203, "unused": 1},
+    "data": {"validation": 203, "unused": 1, "paths": {"test": "a"}},
 }
 
 
@@ -78,6 +78,7 @@ def test_evaluate_scores_other_data_and_leaves_the_run_alone(run, capsys):
     ("assignment", "status", "message"),
     [
         ("data.validaton=50", 2, "Did you mean 'validation'?"),
+        ("data.paths.tset=b", 0, "has no data.paths.tset"),
         ("data.unused=2", 0, "has not read data.unused"),
         ("hyperparameters.dropout=0.5", 2, "can set only data.KEY"),
     ],

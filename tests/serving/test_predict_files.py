@@ -8,6 +8,7 @@ import json
 import os
 import threading
 import unicodedata
+import zlib
 
 import numpy as np
 import pyarrow as pa
@@ -144,6 +145,7 @@ CLEAN = {
     "types.jsonl": as_json()
     .replace('"id": "9"', '"id": [{}]')
     .replace('["[deleted]"]', '"[deleted]"'),
+    "flag.jsonl": as_json().replace('"kids": 0', '"kids": false'),
     "a.parquet": as_parquet(row_group_size=2),
     "part-0": as_parquet(),
     "a.parquet.gz": gzip.compress(as_parquet()),
@@ -199,7 +201,7 @@ REFUSED = {
     "cut.csv.gz": (gzip.compress(CSV.encode())[:-12], "damaged gzip"),
     "a.xlsx": (b"PK\x03\x04" + bytes(30), "spreadsheet"),
     "float.jsonl": (as_json().replace('"age": 4', '"age": true'), "line 2, column 'age': true"),
-    "int.jsonl": (as_json().replace('"kids": 2', '"kids": true'), "line 1, column 'kids': true"),
+    "time.parquet": (as_parquet([{**ROWS[0], "age": datetime.date.min}]), "date32[day] is not"),
     "cut.parquet": (as_parquet()[:-9], "can't be read as Parquet"),
     "text.parquet": (CSV, "can't be read as Parquet"),
     "null.parquet": (as_parquet([ROWS[0], {**ROWS[1], "age": None}]), "row 2, column 'age'"),
@@ -272,6 +274,50 @@ def test_kept_columns_keep_their_values_and_types(predict, model):
     assert "kept column 'id'" in said
     assert "no column 'di', which --keep" in predict("a.parquet", None, "--keep=di", status=2)[1]
     assert "can't write a .xlsx" in predict("a.parquet", None, "--output=b.xlsx", status=2)[1]
+
+
+def test_gzipped_records_that_are_cut_at_the_end_of_one(predict, tmp_path):
+    write_records("a.tfrecord")
+    compressor = zlib.compressobj(wbits=31)
+    content = compressor.compress((tmp_path / "a.tfrecord").read_bytes())
+    assert "gzip" in predict("a.gz", content + compressor.flush(zlib.Z_SYNC_FLUSH), status=2)[1]
+
+
+def test_kept_columns_whose_type_varies(predict, tmp_path, monkeypatch):
+    monkeypatch.setattr("estimator_harness.serving.writers._ROW_GROUP_ROWS", 1)
+
+    def keep(*ids, status=0):
+        for number, each in enumerate(ids):
+            table = pa.Table.from_pylist(ROWS[1:2] * len(each)).set_column(0, "id", each)
+            pq.write_table(table, f"in-{number}")
+        said = predict("in-*", None, "--keep=id", "--output=b.parquet", status=status)[1]
+        return said if status else pq.read_table("b.parquet")["id"].to_pylist()
+
+    words, small = [f"w{number}" for number in range(200)], pa.dictionary(pa.int8(), pa.string())
+    assert keep(pa.array(words[:100], small), pa.array(words[100:], small)) == words
+    assert keep(pa.nulls(1), pa.array(["a"])) == [None, "a"]
+    for ids in (
+        (pa.array([1], pa.float32()), pa.array([0.1])),
+        (pa.array([{"a": 1}]), pa.array([{"a": 1, "b": 2}])),
+        (pa.array(["a"]), pa.array([1])),
+    ):
+        assert "don't fit one" in keep(*ids, status=2)
+    predict("a.jsonl", as_json([{**ROWS[0], "id": "a\rb"}]), "--keep=id", "--output=b.csv")
+    assert (tmp_path / "b.csv").read_bytes().startswith(b'id,score\n"a\rb",')
+
+
+def test_records_go_whole_only_to_a_model_that_parses_them(predict, tmp_path):
+    def saved(name, function):
+        module, spec = tf.Module(), tf.TensorSpec([None], tf.string, "text")
+        module.serve = tf.function(lambda text: {"score": function(text)}, [spec])
+        tf.saved_model.save(module, str(tmp_path / name), module.serve)
+        return tmp_path / name
+
+    write_records("a.tfrecord")
+    parsing = saved("parsing", lambda text: tf.io.parse_example(text, SPEC)["kids"])
+    assert scores(predict("a.tfrecord", folder=parsing)[0]) == [[2], [0], [7]]
+    said = predict("a.tfrecord", folder=saved("plain", tf.strings.length), status=2)[1]
+    assert "column 'text': it is missing" in said
 
 
 def version_1_parser(records, spec):

@@ -123,9 +123,18 @@ def test_a_long_input_runs_little_more_than_once(predict, monkeypatch):
     assert sum(sizes) < 11_000
 
 
-def test_an_output_that_mixes_only_later_rows(predict):
+def test_a_mean_that_stands_in_for_one_late_value(predict):
     def outputs(x):
-        return {"y": x[:, 0] + tf.reduce_max(x[:, 1])}
+        return {"y": tf.where(x[:, 0] < 0, tf.reduce_mean(x[:, 0]), x[:, 0])}
+
+    rows = [[-1.0 if i == 700 else 5.0, 0.0, 0.0] for i in range(1100)]
+    assert predict(outputs, rows) == [{"y": row[0]} for row in rows]
+
+
+def test_the_sample_finds_mixing_that_the_graph_does_not_show(predict):
+    def outputs(x):
+        whole = tf.cast(x, tf.int32)
+        return {"y": whole[:, 0] + tf.reduce_max(whole[:, 1])}
 
     rows = [[float(i), float(i == 1100), 0.0] for i in range(1600)]
     assert predict(outputs, rows) == [{"y": row[0] + row[1]} for row in rows]

@@ -18,7 +18,7 @@ from estimator_harness.serving.readers.chunk import Chunk, Wanted
 from estimator_harness.serving.readers.lines import Lines
 from estimator_harness.storage.bucket import mirror
 
-_GZIP, _PARQUET = b"\x1f\x8b", b"PAR1\x15"
+_GZIP, _PARQUET = b"\x1f\x8b\x08", b"PAR1\x15"
 _UNREADABLE = {
     b"PK\x03\x04": "a ZIP archive or a spreadsheet. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "a spreadsheet. Save it as CSV",
@@ -89,7 +89,7 @@ class _File:
             bucket.refresh(path)
             stack.callback(bucket.forget, path)
         self._stream: Any = stack.enter_context(path.open("rb"))
-        self._is_gzipped = self._stream.peek(2).startswith(_GZIP)
+        self._is_gzipped = self._stream.peek(3).startswith(_GZIP)
         if self._is_gzipped:
             self._stream = stack.enter_context(gzip.GzipFile(fileobj=self._stream))
         start = self._stream.peek(8)
@@ -115,6 +115,9 @@ class _File:
                 path = self._path if self._path.is_file() else self._copy()
                 is_gzipped = self._is_gzipped and path == self._path
                 yield from tfrecords.chunks(self._source, path, wanted, is_gzipped=is_gzipped)
+                # TensorFlow misses a gzip file that is cut short at the end of a record.
+                while is_gzipped and self._stream.read(2**20):
+                    pass
             elif self.format == formats.JSON_LINES:
                 yield from json_lines.chunks(self._lines, wanted)
             else:

@@ -31,7 +31,9 @@ def chunks(source: str, path: Path, wanted: Wanted, *, is_gzipped: bool) -> Iter
     except tf.errors.OutOfRangeError:
         return
     except tf.errors.DataLossError as error:
-        raise UsageError(f"{source} is cut short, or is no TFRecord file: {gist(error)}.") from None
+        raise UsageError(
+            f"{source} is cut short, or is no TFRecord file, plain or gzipped: {gist(error)}."
+        ) from None
     finally:
         session.close()
 
