@@ -4,6 +4,7 @@ The model shuffles, drops out, and trains an embedding with Adam. Half of the ki
 save to begin. Run it with `make soak`.
 """
 
+import glob
 import random
 import sys
 import tempfile
@@ -40,7 +41,8 @@ def train(run_dir, max_steps):
 
 
 def is_saving(run_dir):
-    return any((run_dir / "staging").glob("*/state"))
+    # Unlike Path.glob, this doesn't fail when the run removes the folder in the meantime.
+    return bool(glob.glob("staging/*/state", root_dir=run_dir))
 
 
 def soak(folder):
