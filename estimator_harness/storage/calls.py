@@ -92,9 +92,11 @@ class CallStore:
         if not (folder / "latest").exists():
             return str(folder / "checkpoint") if folder.exists() else None
         original = self._model_dir / (folder / "latest").read_text()
-        if stock_names.files_of(original):
+        kept = stock_names.files_of(folder / original.name)
+        lacks_a_file = any(not original.with_name(file.name).exists() for file in kept)
+        if stock_names.is_whole(original) and not lacks_a_file:
             return str(folder / "checkpoint")
-        if not stock_names.files_of(folder / original.name):
+        if not kept:
             raise RunError(
                 f"To resume, the script needs {original} again, which the disk had no room to "
                 f"keep. Remove {self._location} to run it from its start, with the model_dir as "

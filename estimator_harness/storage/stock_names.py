@@ -7,15 +7,25 @@ name is a hard link, which the manifest doesn't list and a resume doesn't need.
 import glob
 import json
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from estimator_harness.storage import files
 from estimator_harness.storage.checkpoints import CheckpointStore
 
+_SHARD = re.compile(r"\.data-\d+-of-(\d+)")
+
 
 def files_of(prefix: str | Path) -> list[Path]:
     return list(Path(prefix).parent.glob(f"{glob.escape(Path(prefix).name)}.*"))
+
+
+def is_whole(prefix: str | Path) -> bool:
+    """Whether its index and all its shards are there. A kill may have cut its removal short."""
+    endings = [file.suffix for file in files_of(prefix)]
+    counts = [int(found[1]) for found in map(_SHARD.fullmatch, endings) if found]
+    return ".index" in endings and any(counts.count(count) == count for count in counts)
 
 
 def prefix_with_step(prefix: str, step: int) -> str:

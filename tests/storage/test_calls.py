@@ -1,0 +1,60 @@
+"""What a resumed script sees of a checkpoint that a later call of `train` has rotated away."""
+
+import itertools
+import shutil
+
+import pytest
+import tensorflow as tf
+
+from estimator_harness.errors import RunError
+from estimator_harness.storage import calls, stock_names
+
+v1 = tf.compat.v1
+ENDINGS = ("index", "meta", "data-00000-of-00002", "data-00001-of-00002")
+
+
+def save_in_two_shards(folder):
+    with tf.Graph().as_default():
+        for number in range(2):
+            with tf.device(f"/cpu:{number}"):
+                v1.Variable(number + 1, name=f"v{number}")
+        with v1.Session(config=v1.ConfigProto(device_count={"CPU": 2})) as session:
+            session.run(v1.global_variables_initializer())
+            saver = v1.train.Saver(sharded=True, save_relative_paths=True)
+            return saver.save(session, str(folder / "model.ckpt"), 6)
+
+
+def store_with_view(folder):
+    store = calls.CallStore(folder / "calls", folder)
+    store.start({})
+    store.write_view(0, save_in_two_shards(folder))
+    return store
+
+
+def latest_in_view(store, folder):
+    return tf.train.latest_checkpoint(str(folder), store.view(0))
+
+
+def test_a_kill_in_the_middle_of_its_removal_loses_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(calls, "_MIN_FREE_SHARE", 0)
+    first = tmp_path / "first"
+    first.mkdir()
+    assert latest_in_view(store_with_view(first), first) == str(first / "model.ckpt-6")
+    for count in range(1, len(ENDINGS) + 1):
+        for removed in itertools.combinations(ENDINGS, count):
+            folder = shutil.copytree(first, tmp_path / "+".join(removed))
+            for ending in removed:
+                (folder / f"model.ckpt-6.{ending}").unlink()
+            prefix = latest_in_view(calls.CallStore(folder / "calls", folder), folder)
+            assert [tf.train.load_variable(prefix, name) for name in ("v0", "v1")] == [1, 2]
+            assert len(stock_names.files_of(prefix)) == len(ENDINGS)
+
+
+@pytest.mark.parametrize("removed", ["index", "data-00001-of-00002"])
+def test_with_no_room_for_a_copy_the_error_says_so(removed, tmp_path, monkeypatch):
+    monkeypatch.setattr(calls, "_MIN_FREE_SHARE", 1)
+    store = store_with_view(tmp_path)
+    assert latest_in_view(store, tmp_path) == str(tmp_path / "model.ckpt-6")
+    (tmp_path / f"model.ckpt-6.{removed}").unlink()
+    with pytest.raises(RunError, match="no room to keep"):
+        store.view(0)
