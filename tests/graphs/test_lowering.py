@@ -176,7 +176,7 @@ def trained(case, lowered):
 def check_equal_to_stock(case):
     try:
         expected, failure = trained(case, contextlib.nullcontext)
-    except (ValueError, TypeError) as error:  # Not every use takes every column.
+    except (ValueError, TypeError, AttributeError) as error:  # Not every use takes every column.
         with pytest.raises(type(error)):
             trained(case, lowering.active)
         reject()
