@@ -89,6 +89,7 @@ class ModelDir:
         for each in dropped:
             for file in stock_names.files_of(self.path / str(each)):
                 files.remove(file)
+        writer.upload_changes(self.path)  # In a bucket too, they are ours until they are gone.
         remaining = [each for each in published.names if each not in dropped]
         self._write(_Published(remaining, name if is_temporary else None))
         writer.upload_changes(self.path)

@@ -48,6 +48,23 @@ def test_a_kill_at_any_request_changes_nothing(flow, every, bucket, tmp_path):
         run(bucket, url, tmp_path / str(number), flow, "random").assert_is_close_to(on_disk, 0)
 
 
+def test_a_kill_before_the_pointer_moves_leaves_the_old_checkpoint_ours(bucket, tmp_path):
+    """This flow keeps one checkpoint, so each save drops the one that the pointer names."""
+    url, states = f"{bucket.url}/out", []
+
+    def look(data):
+        if data.startswith(b"PUT ") and b"/out/checkpoint " in data[:200]:
+            states.append(s3_server.contents(bucket, url))
+
+    bucket.line.on_request = look
+    straight = run(bucket, url, tmp_path / "straight", "reads_the_model_dir", "random")
+    state = next(each for each in states if "model.ckpt-9.index" in each)
+    assert b"model.ckpt-6" in state["checkpoint"]
+    killed = s3_server.upload(bucket, state, f"{bucket.url}/killed")
+    resumed = run(bucket, killed, tmp_path / "resumed", "reads_the_model_dir", "random")
+    resumed.assert_is_close_to(straight, 0)
+
+
 def test_a_kill_while_a_step_is_saved_again_loses_nothing(bucket, tmp_path):
     """This flow's listener changes the variables, and only one checkpoint is kept."""
     url, states = f"{bucket.url}/out", []
