@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 import select
 import socket
 import subprocess
@@ -138,12 +139,12 @@ def download(bucket, url, folder):
 
 
 @contextlib.contextmanager
-def kill_points(bucket, url, every):
-    """Yields a list that gets the objects as a kill would leave them, at every n-th change."""
+def kill_points(bucket, url, every=1, request=rb"(PUT|DELETE) "):
+    """Yields a list that gets the objects as a kill would leave them, at every n-th request."""
     states, numbers, one_at_a_time = [], itertools.count(1), threading.Lock()
 
     def look(data):
-        if data.startswith((b"PUT ", b"DELETE ")) and b"/claims/" not in data[:200]:
+        if re.match(request, data) and b"/claims/" not in data[:200]:
             with one_at_a_time:
                 if next(numbers) % every == 0:
                     states.append(contents(bucket, url))

@@ -50,14 +50,9 @@ def test_a_kill_at_any_request_changes_nothing(flow, every, bucket, tmp_path):
 
 def test_a_kill_before_the_pointer_moves_leaves_the_old_checkpoint_ours(bucket, tmp_path):
     """This flow keeps one checkpoint, so each save drops the one that the pointer names."""
-    url, states = f"{bucket.url}/out", []
-
-    def look(data):
-        if data.startswith(b"PUT ") and b"/out/checkpoint " in data[:200]:
-            states.append(s3_server.contents(bucket, url))
-
-    bucket.line.on_request = look
-    straight = run(bucket, url, tmp_path / "straight", "reads_the_model_dir", "random")
+    url = f"{bucket.url}/out"
+    with s3_server.kill_points(bucket, url, request=rb"PUT \S*/out/checkpoint ") as states:
+        straight = run(bucket, url, tmp_path / "straight", "reads_the_model_dir", "random")
     state = next(each for each in states if "model.ckpt-9.index" in each)
     assert b"model.ckpt-6" in state["checkpoint"]
     killed = s3_server.upload(bucket, state, f"{bucket.url}/killed")
@@ -67,17 +62,11 @@ def test_a_kill_before_the_pointer_moves_leaves_the_old_checkpoint_ours(bucket, 
 
 def test_a_kill_while_a_step_is_saved_again_loses_nothing(bucket, tmp_path):
     """This flow's listener changes the variables, and only one checkpoint is kept."""
-    url, states = f"{bucket.url}/out", []
-
-    def look(data):
-        if data.startswith(b"PUT ") and b"/checkpoints/8/manifest.json" in data[:200]:
-            states.append(s3_server.contents(bucket, url))
-
-    bucket.line.on_request = look
+    url = f"{bucket.url}/out"
     arguments = "--set=keep_latest=1", script_runs.FLOWS, "train_and_evaluate", "random"
-    with mock.patch.dict(os.environ, OUT=url):
+    points = s3_server.kill_points(bucket, url, request=rb"PUT \S*/checkpoints/8/manifest.json")
+    with points as states, mock.patch.dict(os.environ, OUT=url):
         assert support.command("exec", "--managed", *arguments) == 0
-    bucket.line.on_request = lambda data: None
     whole = script_runs.Left.at(s3_server.download(bucket, url, tmp_path / "whole"))
     state = next(each for each in states if any(".former/" in name for name in each))
     assert [name for name in state if name.endswith("manifest.json") and "former" not in name] == []
