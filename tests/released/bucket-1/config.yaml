@@ -1,0 +1,45 @@
+hyperparameters:
+  global_batch_size: 48
+  hidden_units: 8
+  dropout: 0.2
+  learning_rate: 0.003
+data: {}
+seed: 0
+deterministic: true
+max_steps: 100
+validate_every: 50
+validation_steps: null
+input_resume: auto
+checkpoint_every: 10
+checkpoint_every_secs: 600
+async_checkpoints: true
+metric: accuracy
+mode: max
+keep_latest: 1
+keep_best: 1
+early_stopping:
+  patience: null
+  min_delta: 0
+warm_start: null
+continue_from: null
+workers: 1
+engine: auto
+hosts: null
+auto_wrap: false
+max_restarts: 3
+worker_timeout_secs: 600
+accumulate_steps: 1
+gradient_compression: false
+precision: float32
+loss_scale: dynamic
+graph_rewrite: false
+fast_columns: true
+threads: null
+profile_steps: null
+search:
+  method: asha
+  max_trials: 16
+  parallel: 1
+  reduction_factor: 3
+  min_steps: null
+determined: {}
