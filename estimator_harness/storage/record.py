@@ -12,7 +12,7 @@ from estimator_harness.storage import files
 from estimator_harness.storage.bucket import mirror
 
 FORMAT = "estimator-harness run"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 RUNNING = "running"
 INTERRUPTED = "interrupted"
