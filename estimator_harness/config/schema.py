@@ -8,10 +8,9 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from estimator_harness.config import ranges
+from estimator_harness.config import ranges, seeds
 from estimator_harness.errors import UsageError, suggest
 
-MAX_SEED = 2**32 - 1
 MAX_COUNT = 2**53
 MAX_WORKERS = 4096
 MAX_TRIALS = 10_000
@@ -116,7 +115,8 @@ SECTIONS = {"early_stopping": EarlyStopping, "search": Search}
 class Config:
     hyperparameters: _Mapping = dataclasses.field(default_factory=dict)
     data: _Mapping = dataclasses.field(default_factory=dict)
-    seed: Annotated[int, _whole(0, MAX_SEED)] = 0
+    # A request draws one if the user has given none.
+    seed: Annotated[int, _whole(0, seeds.MAX_DRAWN_SEED)] = dataclasses.field(default=0, repr=False)
     deterministic: _Boolean = True
     max_steps: _Count | None = None
     validate_every: _Count | None = None
@@ -194,8 +194,13 @@ class Config:
     def to_mapping(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
+    def to_public_mapping(self) -> dict[str, Any]:
+        """For anything that other people may read, which must not have a drawn seed."""
+        return {**self.to_mapping(), "seed": None if seeds.is_drawn(self.seed) else self.seed}
+
     def fixed_values(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in FIXED_KEYS}
+        """To compare with another config's, and to show the differences."""
+        return {name: getattr(self, name) for name in FIXED_KEYS} | {"seed": seeds.shown(self.seed)}
 
     @property
     def best_end(self) -> str:

@@ -62,7 +62,7 @@ def _page(runs: Sequence[Status]) -> str:
 
 def _settings(run: Status, directory: RunDirectory) -> Iterator[tuple[str, str]]:
     yield "model", run.model
-    yield from _flattened(directory.read_config().to_mapping(), "")
+    yield from _flattened(directory.read_config().to_public_mapping(), "")
     for name, arguments in directory.read_record().model.flags.items():
         yield f"--{name}", " ".join(arguments)
 

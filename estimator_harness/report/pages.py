@@ -81,6 +81,6 @@ def _render(template: str, status: Status, config: Config, **values: Any) -> str
         run=status,
         title=Path(status.run_dir).name,
         config=config,
-        config_text=text.dump(config.to_mapping(), allow_unicode=True),
+        config_text=text.dump(config.to_public_mapping(), allow_unicode=True),
         **values,
     )

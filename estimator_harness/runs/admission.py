@@ -37,7 +37,8 @@ def check_config(request: Request) -> Request:
     request = request.with_drawn_seed(drawn_seed)
     if _has_work(directory):
         old, new = directory.read_config().fixed_values(), request.config.fixed_values()
-        new["seed"] = request.seed_as_given(drawn_seed)
+        if request.seed_as_given(drawn_seed) is None:
+            new["seed"] = None
         refuse(directory, "another config", differences(old, new))
         return request
     check_sources(request.config)

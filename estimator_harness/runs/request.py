@@ -10,9 +10,9 @@ from typing import Any
 
 from estimator_harness.cluster import jobs
 from estimator_harness.compat import versions
-from estimator_harness.config import ranges, sources, text
+from estimator_harness.config import ranges, seeds, sources, text
 from estimator_harness.config.determined import experiment
-from estimator_harness.config.schema import MAX_SEED, Config
+from estimator_harness.config.schema import Config
 from estimator_harness.errors import UsageError
 from estimator_harness.loading import model_source, user_flags
 from estimator_harness.logs import logger
@@ -53,7 +53,7 @@ class Request:
         own_config = sources.read(default_config)
         merged = sources.merge([own_config, *given])
         if draws_seed := merged.values.get("seed", 0) is None:
-            merged.values["seed"] = secrets.randbelow(MAX_SEED + 1)
+            merged.values["seed"] = secrets.randbelow(seeds.MAX_SEED + 1)
         values, job, job_notes = jobs.resolve(merged.values)
         config = Config.from_mapping(values)
         directory = RunDirectory(os.path.join("runs", source.name) if run_dir is None else run_dir)

@@ -15,10 +15,10 @@ from typing import IO, Any
 
 from estimator_harness import scratch
 from estimator_harness.cluster.collective import Collective
-from estimator_harness.config import recorded, text
+from estimator_harness.config import recorded, seeds, text
 from estimator_harness.config.schema import Config
 from estimator_harness.errors import HarnessError, RunError, UsageError
-from estimator_harness.storage import files, lock, saved_models
+from estimator_harness.storage import files, lock, private_files, saved_models
 from estimator_harness.storage import record as records
 from estimator_harness.storage.bucket import claims, mirror, writer
 from estimator_harness.storage.bucket.checkpoints import BucketCheckpoints
@@ -59,6 +59,7 @@ class OwnedDirectory(abc.ABC):
             )
         self._record = self.path / self.record_name
         self._config = self.path / "config.yaml"
+        self._seed = self.path / "seed.yaml"
         self._lock = self.path / "lock"
         self._mirror = bucket = mirror.mirror_of(self.path)
         self._claims = Claims(bucket.client, bucket.key(self.path)) if bucket else None
@@ -76,16 +77,46 @@ class OwnedDirectory(abc.ABC):
         return self.log(name).open("ab")
 
     def read_config(self) -> Config:
-        """The defaults, for a job that was killed between its record and its config."""
+        """Its seed is `seeds.UNKNOWN` if it was drawn and this user can't read it."""
+        if not self._has_config():  # The job was killed between its record and its config.
+            return Config()
+        config = recorded.read(self._config)
+        if config.seed != seeds.UNKNOWN:
+            return config
+        with contextlib.suppress(HarnessError):  # A bucket may keep this one object from us.
+            mirror.refresh(self._seed)
+        return config.replace(seed=recorded.read_drawn_seed(self._seed) or seeds.UNKNOWN)
+
+    def read_seed(self) -> int | None:
+        """The seed that a resume must keep, or None if none is recorded yet."""
+        if not self._has_config():
+            return None
+        seed = self.read_config().seed
+        if seed == seeds.UNKNOWN:
+            raise UsageError(
+                f"The {self.kind}'s seed is in {mirror.location(self._seed)}, which is missing, "
+                "damaged or readable by its owner alone. Resume as that user, restore the file, "
+                "or start over in another run directory; warm_start can bring the weights."
+            )
+        return seed
+
+    def _has_config(self) -> bool:
         mirror.refresh(self._config)
-        is_due = self._config.exists() or self._has_work()
-        return recorded.read(self._config) if is_due else Config()
+        return self._config.exists() or self._has_work()
 
     def _has_work(self) -> bool:
         return not mirror.names_in(self.path).isdisjoint(("checkpoints", "trials"))
 
     def write_config(self, config: Config) -> None:
-        files.write_text(self._config, text.dump(config.to_mapping()))
+        """A drawn seed goes first, to a file of its own that only its owner can read."""
+        assert config.seed != seeds.UNKNOWN
+        is_drawn = seeds.is_drawn(config.seed)
+        if is_drawn and recorded.read_drawn_seed(self._seed) != config.seed:
+            private_files.replace(self._seed, f"seed: {config.seed}\n".encode())
+            writer.upload_changes(self.path)
+        files.write_text(self._config, text.dump(config.to_public_mapping()))
+        if not is_drawn:  # An earlier start, which saved nothing, may have drawn one.
+            self._seed.unlink(missing_ok=True)
 
     def is_in_use(self) -> bool:
         return self._claims.is_held() if self._claims else lock.is_held(self._lock)
@@ -176,7 +207,7 @@ class RunDirectory(OwnedDirectory):
     record_name = "run.json"
     kind = "run"
     _replaced = (
-        *(record_name, "config.yaml", "checkpoint", _OPENED_CHECKPOINTS),
+        *(record_name, "config.yaml", "seed.yaml", "checkpoint", _OPENED_CHECKPOINTS),
         *("checkpoints/*/manifest.json", "workers/*/checkpoint"),
     )
 

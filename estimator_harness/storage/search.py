@@ -83,7 +83,7 @@ class SearchRecord:
 class SearchDirectory(OwnedDirectory):
     record_name = "search.json"
     kind = "search"
-    _replaced = (record_name, "config.yaml", "best_config.yaml")
+    _replaced = (record_name, "config.yaml", "seed.yaml", "best_config.yaml")
     _apart = ("trials",)
 
     def __init__(self, path: str | os.PathLike[str]) -> None:

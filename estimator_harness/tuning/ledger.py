@@ -123,7 +123,7 @@ class Ledger:
         self.record.seconds += now - self._saved_at
         self._saved_at = now
         if best := self.record.best(self._config.mode):
-            values = self.config_of(best).to_mapping()
+            values = self.config_of(best).to_public_mapping()
             del values["search"]
             flags = self.record.flag_line
             heading = f"# Give `train` these flags too: {show_value(flags)}\n" if flags else ""
