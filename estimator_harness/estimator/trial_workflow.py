@@ -52,6 +52,7 @@ class TrialWorkflow:
         continued: str | None,
         max_validation_batches: int | None,
         should_prune: Callable[[Validation], bool],
+        on_built: Callable[[], None],
     ) -> None:
         """
         Args:
@@ -59,6 +60,7 @@ class TrialWorkflow:
             continued: The prefix behind `continue_from`, until the run has saved.
             max_validation_batches: For `check`, which only tries a validation.
             should_prune: A search's verdict. Every worker asks for it.
+            on_built: Called once the training and validation graphs have been built.
         """
         self.job, self.definition = job, definition
         self.estimator, self.hooks = definition.estimator, definition.train_spec.hooks
@@ -68,6 +70,7 @@ class TrialWorkflow:
         self.continued = continued
         self.max_validation_batches = max_validation_batches
         self.should_prune = should_prune
+        self._on_built = on_built
         self.warm_start: WarmStart | None = None
         self.warm_start_pin = contextlib.ExitStack()
         self._warm_prefix: str | None = None
@@ -125,7 +128,9 @@ class TrialWorkflow:
         return [self.warm_start]
 
     def begin(self, graph: GraphParts) -> "TrialSession":
-        return TrialSession(self, graph)
+        session = TrialSession(self, graph)
+        self._on_built()
+        return session
 
     def is_finished(self) -> bool:
         return bool(self.job.state.stop_reason and self.job.state.is_validated)

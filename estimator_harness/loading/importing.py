@@ -8,6 +8,7 @@ import importlib.util
 import os
 import re
 import sys
+import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
@@ -16,6 +17,10 @@ from types import ModuleType
 _folders: set[str] = set()
 # Each imported file's checksum at the time, by which an edit is seen.
 _checksums: dict[Path, str] = {}
+# The harness and the standard library.
+_NOT_THE_USERS = (Path(__file__).resolve().parents[1], Path(sysconfig.get_path("stdlib")).resolve())
+# Installed packages, and the code that AutoGraph writes.
+_INSTALLED = re.compile(r"[/\\]((site|dist)-packages[/\\]|__autograph_generated_file)")
 
 
 def checksum(path: Path) -> str:
@@ -33,6 +38,22 @@ def file_of(module: ModuleType | None) -> Path | None:
     # Not getattr, which would wake a lazy module.
     name = vars(module).get("__file__") if isinstance(module, ModuleType) else None
     return real_path(Path(name)) if isinstance(name, str) and Path(name).is_file() else None
+
+
+def local_sources(root: Path) -> dict[str, str]:
+    """The checksums of the user's own loaded modules, by their paths relative to `root`.
+
+    The main program is left out: it is either the model itself, or only starts the run.
+    """
+    sources = {}
+    for name, module in list(sys.modules.items()):
+        given = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+        if name in ("__main__", "__mp_main__") or _INSTALLED.search(str(given)):
+            continue
+        file = file_of(module)
+        if file and not any(map(file.resolve().is_relative_to, _NOT_THE_USERS)):
+            sources[os.path.relpath(file, real_path(root))] = checksum(file)
+    return dict(sorted(sources.items()))
 
 
 @contextlib.contextmanager

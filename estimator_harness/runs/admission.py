@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
+from pathlib import Path
 
 from estimator_harness.compat import versions
 from estimator_harness.config import ranges
@@ -102,12 +103,11 @@ def admit(
         logger.info("Resuming from step %d.", saved_step)
         store.set_aside_after(saved_step)
         record.restarts.append(saved_step)
-        _note_other_versions(record.versions)
         if record.model.source_sha256 != model.source_sha256:
             edit = f"the model's file has been edited, and its new code runs from step {saved_step}"
-            logger.warning("This resume may not be exact: %s.", edit)
-            record.inexact_resume_causes.append(edit)
-    record.model, record.versions, record.max_steps = model, versions.in_use(), max_steps
+            record.note_inexact(edit)
+    note_changes(request, record)
+    record.model, record.max_steps = model, max_steps
     record.state, record.error, record.step = states.RUNNING, None, state.step
     record.has_saved = saved_step is not None
     record.note_engine(engine, config.workers)
@@ -124,14 +124,13 @@ def _has_work(directory: RunDirectory) -> bool:
     return record is not None and (record.has_saved or bool(directory.checkpoints.steps()))
 
 
-def _note_other_versions(old: dict[str, str]) -> None:
-    new = versions.in_use()
-    if old.get("tensorflow") != new.get("tensorflow"):
-        logger.warning(
-            "The run was saved with TensorFlow %s and resumes with %s, which may round otherwise.",
-            old.get("tensorflow"),
-            new.get("tensorflow"),
-        )
+def note_changes(request: Request, record: RunRecord) -> None:
+    """Of TensorFlow, and of the modules that have been imported so far."""
+    file = request.model.file
+    sources = importing.local_sources(file.parent if file else Path.cwd())
+    if file:
+        sources.pop(file.name, None)  # The ModelRecord has its checksum.
+    record.note_changes(versions.in_use(), sources)
 
 
 def _place(model: ModelRecord) -> str:

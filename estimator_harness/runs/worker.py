@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
@@ -89,6 +90,7 @@ def work(
                 continued=continued,
                 max_validation_batches=request.batches_to_check,
                 should_prune=_pruning(request, collective, ask_search),
+                on_built=functools.partial(_note_late_imports, request, collective, start.record),
             )
             trainer.train(job, workflow)
             if is_chief:
@@ -109,6 +111,12 @@ def _continuation(
         step = continuation.first_step(prefix, config.continue_from)
         continuation.announce(config.continue_from, step)
         yield prefix, step
+
+
+def _note_late_imports(request: Request, collective: Collective, record: states.RunRecord) -> None:
+    """A model_fn or an input_fn may import modules of its own."""
+    if collective.rank == 0:
+        admission.note_changes(request, record)
 
 
 def _step_limit(definition: Definition, setup: TrialSetup) -> int | None:

@@ -57,13 +57,34 @@ class RunRecord:
     is_script: bool = False
     # What has carried its workers' messages, if it has had several.
     engine: str | None = None
+    # The checksums of the user's modules, as `importing.local_sources` gives them.
+    sources: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def note_changes(self, versions: dict[str, str], sources: dict[str, str]) -> None:
+        """Records what the run goes on with, and each change as a cause of an inexact resume.
+
+        A module that is not in `sources` may yet be imported, so a later call can still check it.
+        """
+        old, new = self.versions.get("tensorflow"), versions.get("tensorflow")
+        if old and new and old != new:
+            self.note_inexact(
+                f"TensorFlow has changed from {old} to {new}, and may round otherwise"
+            )
+        for name, checksum in sources.items():
+            if self.sources.get(name, checksum) != checksum:
+                self.note_inexact(f"the module {name} has been edited since the run last started")
+        self.versions, self.sources = versions, self.sources | sources
+
+    def note_inexact(self, cause: str) -> None:
+        logger.warning("This resume may not be exact: %s.", cause)
+        if cause not in self.inexact_resume_causes:
+            self.inexact_resume_causes.append(cause)
 
     def note_engine(self, engine: str | None, workers: int) -> None:
         """With two workers, there is only one order to add their gradients in."""
         if engine and self.engine not in (None, engine) and self.has_saved and workers > 2:
             change = f"the engine has changed from {self.engine} to {engine}, which adds otherwise"
-            logger.warning("This resume may not be exact: %s.", change)
-            self.inexact_resume_causes.append(change)
+            self.note_inexact(change)
         self.engine = engine or self.engine
 
 
