@@ -54,7 +54,7 @@ class TrialContext(DeterminedCalls):
         return self._data
 
     def get_trial_seed(self) -> int:
-        return self._config.seed
+        return self._setup.trial_seed
 
     def get_global_batch_size(self) -> int:
         return self._config.global_batch_size() // aggregation_frequency(self._config)

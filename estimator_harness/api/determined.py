@@ -73,7 +73,7 @@ class DeterminedCalls:
         return EnvContext(
             hparams=self._hparams,
             experiment_config=self.get_experiment_config(),
-            trial_seed=self._setup.config.seed,
+            trial_seed=self._setup.trial_seed,
             steps_completed=self.get_initial_batch(),
             det_trial_id=str(self.get_trial_id()),
             det_experiment_id=str(self.get_experiment_id()),
@@ -93,7 +93,7 @@ class DeterminedCalls:
             "searcher": {"metric": config.metric, "smaller_is_better": config.mode == "min"},
             "optimizations": {"gradient_compression": config.gradient_compression},
             "resources": {"slots_per_trial": config.workers},
-            "reproducibility": {"experiment_seed": config.seed},
+            "reproducibility": {"experiment_seed": self._setup.trial_seed},
         }
         for name, values in in_force.items():
             experiment[name] = {**defaults.get(name, {}), **experiment.get(name, {}), **values}

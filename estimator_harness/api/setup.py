@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from estimator_harness.cluster.collective import Collective
+from estimator_harness.config import seeds
 from estimator_harness.config.schema import Config
+from estimator_harness.errors import UsageError
 from estimator_harness.loop.sync import StopRequest
 
 
@@ -41,6 +43,16 @@ class TrialSetup:
     read_data_keys: set[Any] | None = None
     stop_request: StopRequest = dataclasses.field(default_factory=StopRequest)
     calls: TrialCalls = dataclasses.field(default_factory=TrialCalls)
+
+    @property
+    def trial_seed(self) -> int:
+        """The seed that the model's code gets, which suits `np.random.seed`."""
+        if self.config.seed == seeds.UNKNOWN:
+            raise UsageError(
+                "The model asks for its seed, but the run's seed.yaml is missing, damaged or "
+                "readable by its owner alone. Run this as that user, or restore the file."
+            )
+        return seeds.narrow(self.config.seed, "trial")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -6,9 +6,9 @@ import signal
 from typing import Any
 
 from estimator_harness import logs, scratch
-from estimator_harness.cluster.collective import DryRunCollective
+from estimator_harness.cluster.collective import DryRunCollective, OneWorker
 from estimator_harness.config import ranges
-from estimator_harness.config.schema import EarlyStopping
+from estimator_harness.config.schema import Config, EarlyStopping
 from estimator_harness.errors import HarnessError, Interrupted, user_traceback
 from estimator_harness.runs import launch, worker
 from estimator_harness.runs.request import Request
@@ -48,18 +48,19 @@ def check(request: Request) -> TrialCheck:
     )
     request = dataclasses.replace(request, batches_to_check=VALIDATION_BATCHES, job=None)
     with scratch.temporary_folder() as folder, logs.capture(to_screen=False) as log:
+        first_step = _first_step(config)
 
         def varied(name: str, **changes: Any) -> Request:
             changed, directory = config.replace(**changes), folder / name
             return dataclasses.replace(request, config=changed, directory=RunDirectory(directory))
 
         def trained(name: str, steps: int) -> Status:
-            short = varied(name, max_steps=steps)
+            short = varied(name, max_steps=first_step + steps)
             launch.run(short)
             return read_status(short.directory)
 
         straight = trained("straight", STEPS)
-        trained("resumed", max(1, straight.step // 2))
+        trained("resumed", max(1, (straight.step - first_step) // 2))
         resumed = trained("resumed", STEPS)
         causes = resumed.inexact_resume_causes
         if not config.deterministic:
@@ -77,7 +78,7 @@ def check(request: Request) -> TrialCheck:
             problem = str(error) if isinstance(error, HarnessError) else user_traceback(error)
     warnings = [each for each in log.warnings if not any(cause in each for cause in causes)]
     return TrialCheck(
-        steps=straight.step,
+        steps=straight.step - first_step,
         metrics=straight.metrics,
         exports=list(straight.exports),
         exact_resume=not causes,
@@ -86,6 +87,13 @@ def check(request: Request) -> TrialCheck:
         workers_problem=problem,
         warnings=list(dict.fromkeys(warnings)),
     )
+
+
+def _first_step(config: Config) -> int:
+    if not config.continue_from:
+        return 0
+    with worker.continuing(config, OneWorker(), saved_step=None) as (_, step):
+        return step
 
 
 def _weights(run: Status) -> dict[str, str]:

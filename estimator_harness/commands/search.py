@@ -3,10 +3,12 @@
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from estimator_harness import logs, signals
 from estimator_harness.compat import versions
 from estimator_harness.config import ranges, sources
+from estimator_harness.config.schema import MAX_TRIALS
 from estimator_harness.errors import Interrupted, UsageError
 from estimator_harness.loading.model_source import Model
 from estimator_harness.runs import admission as run_admission
@@ -46,9 +48,26 @@ def resolve(
     values = sources.merge([default_config, *read]).values
     if not (ranges.names({"": values.get("hyperparameters")}) or values.get("determined")):
         read.insert(0, sources.read(source.beside("search.yaml")))
+    read.append(_whole_grid(sources.merge([default_config, *read]).values))
     if run_dir is None:
         run_dir = os.path.join("runs", f"{source.name}-search")
     return Request.resolve(model, read, run_dir, flag_arguments)
+
+
+def _whole_grid(values: dict[Any, Any]) -> dict[str, Any]:
+    """The default of `search.max_trials` for a grid, as one more source."""
+    given, hyperparameters = values.get("search"), values.get("hyperparameters")
+    if not isinstance(given, dict) or not isinstance(hyperparameters, dict):
+        return {}
+    if given.get("method") != "grid" or "max_trials" in given:
+        return {}
+    size = ranges.grid_size(ranges.find(hyperparameters))
+    if size > MAX_TRIALS:
+        raise UsageError(
+            f"The grid has {size:,} points, and a search can have {MAX_TRIALS:,} trials. Give its "
+            "ranges a lower `count`, or set search.max_trials to try a part of it."
+        )
+    return {"search": {"max_trials": size}}
 
 
 def run(request: Request) -> None:
@@ -59,9 +78,8 @@ def run(request: Request) -> None:
     run_admission.check_sources(request.config)
     with signals.handled() as stop, logs.capture(), directory.claim():
         directory.work_as(0)
-        drawn_seed = earlier.drawn_seed if (earlier := directory.find_record()) else None
-        request = request.with_drawn_seed(drawn_seed)
-        config, record = request.config, admission.record_to_resume(directory, request)
+        request, record = admission.admit(directory, request)
+        config = request.config
 
         # Optuna's import takes a moment, which a refusal need not wait for.
         from estimator_harness.tuning.display import Display
@@ -70,7 +88,7 @@ def run(request: Request) -> None:
 
         is_new = record is None
         unknown = states.ModelRecord(request.model.reference, "", None, {})
-        record = record or SearchRecord(unknown, {}, drawn_seed=request.seed_to_record(drawn_seed))
+        record = record or SearchRecord(unknown, {})
         ledger = Ledger(directory, config, record)
         if ledger.record.state == states.COMPLETED and not ledger.has_trials_left:
             with contextlib.closing(Slot(request, all_shares[0], directory)) as slot:

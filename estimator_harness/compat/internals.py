@@ -214,6 +214,17 @@ def alias_tensors(graph: tf.Graph, aliases: dict[str, tf.Tensor]) -> None:
     graph.as_graph_element = as_graph_element
 
 
+def replace_uses(old: tf.Tensor, new: tf.Tensor) -> None:
+    for consumer in old.consumers():
+        for index, tensor in enumerate(list(consumer.inputs)):
+            if tensor is old:
+                replace_input(consumer, index, new)
+
+
+def place_on_cpu(op: tf.Operation) -> None:
+    op._set_device("/device:CPU:0")
+
+
 def iterator_handle(iterator: Any) -> tf.Tensor:
     return iterator._iterator_resource
 
@@ -222,6 +233,13 @@ def is_stock_saver(saver: Any) -> bool:
     builders = saver_lib.BaseSaverBuilder, saver_lib.BulkSaverBuilder
     has_stock_save = inspect.getattr_static(saver, "save") is vars(saver_lib.Saver)["save"]
     return has_stock_save and type(saver._builder) in builders
+
+
+def retention_of(saver: Any) -> tuple[int | None, float | None]:
+    """A Saver's `max_to_keep` and `keep_checkpoint_every_n_hours`, even before it is built."""
+    if definition := saver.saver_def:
+        return definition.max_to_keep, definition.keep_checkpoint_every_n_hours
+    return saver._max_to_keep, saver._keep_checkpoint_every_n_hours
 
 
 def saved_name(variable: Any) -> str:

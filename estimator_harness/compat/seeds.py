@@ -66,6 +66,15 @@ def is_unseeded(node: Any) -> bool:
     return has_zeros or _UNSEEDED in node.attr
 
 
+def of_an_unseeded_op(graph: tf.Graph) -> tuple[int, int]:
+    """The seeds that one more unseeded op would get in a graph that has no seed."""
+    attributes = graph._attr_scope_map
+    with graph.as_default():
+        first, second = random_seed.get_seed(None)
+    graph._attr_scope_map = attributes  # No op follows, so none must be marked.
+    return first or 0, second or 0
+
+
 def set_attribute(op: tf.Operation, name: str, value: Any) -> None:
     op._set_attr(name, value)
 
@@ -75,7 +84,7 @@ def add_function(graph: tf.Graph, definition: Any) -> None:
 
 
 @contextlib.contextmanager
-def global_seed(seed: int) -> Iterator[None]:
+def global_seed(seed: int | None) -> Iterator[None]:
     """Like `tf.random.set_seed`, but afterwards the caller's draws go on where they were."""
     eager, graph = context.context(), tf.compat.v1.get_default_graph()
     former, graph_seed = (eager._seed, getattr(eager, "_rng", None)), graph.seed

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from estimator_harness.config import ranges, seeds
+from estimator_harness.config import modes, ranges, seeds
 from estimator_harness.errors import UsageError, suggest
 
 MAX_COUNT = 2**53
@@ -19,6 +19,11 @@ MAX_TRIALS = 10_000
 FIXED_KEYS = (
     *("hyperparameters", "data", "seed", "deterministic", "metric", "mode"),
     *("gradient_compression", "precision", "loss_scale", "graph_rewrite", "threads", "auto_wrap"),
+)
+# These can be `auto`, which leaves them to the Estimator's own settings.
+AUTO_KEYS = (
+    *("validate_every", "checkpoint_every", "checkpoint_every_secs"),
+    *("keep_latest", "keep_every_hours"),
 )
 
 
@@ -71,6 +76,7 @@ _EMPTY_IF_NULL = BeforeValidator(lambda value: {} if value is None else value)
 
 _Number = pydantic.StrictInt | Annotated[pydantic.StrictFloat, Field(allow_inf_nan=False)]
 _Seconds = Annotated[_Number, Field(gt=0, lt=MAX_COUNT), _expecting("a number of seconds above 0")]
+_Hours = Annotated[_Number, Field(gt=0, lt=MAX_COUNT), _expecting("a number of hours above 0")]
 _Margin = Annotated[_Number, Field(ge=0), _expecting("a number of at least 0")]
 _LossScale = Annotated[
     Literal["dynamic"] | Annotated[_Number, Field(gt=0)],
@@ -127,7 +133,9 @@ class Config:
     async_checkpoints: _Boolean = True
     metric: _Text = "loss"
     mode: Literal["min", "max"] = "min"
-    keep_latest: _Count = 2
+    # None keeps all.
+    keep_latest: _Count | None = 2
+    keep_every_hours: _Hours | None = None
     keep_best: Annotated[int, _whole(0)] = 1
     early_stopping: Annotated[EarlyStopping, _EMPTY_IF_NULL] = EarlyStopping()
     warm_start: _Text | None = None
@@ -148,6 +156,8 @@ class Config:
     threads: Annotated[int, _whole(1, MAX_WORKERS)] | None = None
     profile_steps: _Steps | None = None
     search: Annotated[Search, _EMPTY_IF_NULL] = Search()
+    # Not a key: the names of the keys that are `auto`, and so far have the defaults above.
+    auto_keys: frozenset[str] = frozenset()
     # Last, so that a recorded config that is cut short lacks it.
     determined: _Mapping = dataclasses.field(default_factory=dict)
 
@@ -186,13 +196,23 @@ class Config:
         if values.get("hosts") and "workers" not in values:
             hosts = _validated(cls, {"hosts": values["hosts"]}).hosts
             values = {**values, "workers": host_slots(hosts)}
-        return _validated(cls, values)
+        if "auto_keys" in values:
+            raise UsageError("Unknown config key 'auto_keys'.")
+        config = _validated(cls, _with_auto_keys(values, frozenset()))
+        return config if "mode" in values else config.replace(mode=modes.required(config.metric))
 
     def replace(self, **changes: Any) -> "Config":
-        return _validated(Config, {**vars(self), **changes})
+        kept = {key: value for key, value in vars(self).items() if key not in changes}
+        return _validated(Config, kept | _with_auto_keys(changes, self.auto_keys))
+
+    def with_auto_values(self, **values: Any) -> "Config":
+        """Sets those of the keys that are `auto`."""
+        return self.replace(**{key: values[key] for key in self.auto_keys & values.keys()})
 
     def to_mapping(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        values = dataclasses.asdict(self)
+        auto_keys = values.pop("auto_keys")
+        return values | dict.fromkeys(auto_keys, "auto")
 
     def to_public_mapping(self) -> dict[str, Any]:
         """For anything that other people may read, which must not have a drawn seed."""
@@ -228,6 +248,16 @@ class Config:
         return size // shares
 
 
+KEYS = tuple(field.name for field in dataclasses.fields(Config) if field.name != "auto_keys")
+
+
+def _with_auto_keys(values: Mapping[str, Any], earlier: frozenset[str]) -> dict[str, Any]:
+    """Turns keys into the fields of a Config."""
+    auto_keys = {key for key in AUTO_KEYS if values.get(key) == "auto"}
+    fields = {key: value for key, value in values.items() if key not in auto_keys}
+    return {**fields, "auto_keys": earlier.difference(values) | auto_keys}
+
+
 def host_slots(hosts: str) -> int:
     return sum(int(entry.partition(":")[2]) for entry in hosts.split(","))
 
@@ -254,7 +284,7 @@ def _refusal(error: Mapping[str, Any], place: tuple[str, ...]) -> UsageError:
 
 
 def _hint(key: str) -> str:
-    known = [field.name for field in dataclasses.fields(Config)]
+    known = list(KEYS)
     known += [f"{name}.{f.name}" for name, cls in SECTIONS.items() for f in dataclasses.fields(cls)]
     if key in known:
         return " Write it nested, with one key a line."

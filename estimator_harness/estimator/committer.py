@@ -106,8 +106,7 @@ class Committer:
             self._prune(state)
 
     def _prune(self, state: RunState) -> None:
-        keep, latest = state.steps_to_keep(self._config), self._config.keep_latest
-        self._store.prune(keep_latest=latest, also_keep=keep, run_later=self.meanwhile)
+        self._store.retain(state, self._config, self.meanwhile)
 
     def _announce(self, step: int) -> None:
         self._recorder.after_commit(step)

@@ -25,6 +25,13 @@ def inexact_causes(
             "as samplers and those in a tf.function, a tf.cond or a loop; use "
             "tf.random.stateless_* ops keyed on the global step there"
         )
+    if any(_pools_at_random(op) for op in in_model):
+        yield (
+            "the model has unseeded fractional pooling, whose regions no seed can vary from step "
+            "to step (give it a seed to pool the same regions at every step)"
+        )
+    if "Timestamp" in types:
+        yield "the model reads the clock with tf.timestamp"
     if types & ancestry.PYTHON_OPS:
         yield (
             "the model calls a Python function, whose state can't be saved (if it has none, "
@@ -42,3 +49,8 @@ def inexact_causes(
             f"training changes and uses '{state.name}', which is in no collection that is saved "
             "(make it a global variable, or a table with checkpoint=True)"
         )
+
+
+def _pools_at_random(op: tf.Operation) -> bool:
+    is_pooling = op.type in ("FractionalMaxPool", "FractionalAvgPool")
+    return is_pooling and not (op.get_attr("seed") or op.get_attr("seed2"))

@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from estimator_harness.compat import internals
+from estimator_harness.config import seeds
 from estimator_harness.config.schema import Config
 from estimator_harness.errors import RunError
 from estimator_harness.estimator.inputs import ModelInput
@@ -48,6 +49,8 @@ class InputPosition:
         self._source = source
         self._train_ops = train_ops
         self._is_deterministic = config.deterministic
+        # An iterator's state has the seeds of its shuffles.
+        self._has_secret_seeds = seeds.is_drawn(config.seed)
         self._check_signal = check_signal
         self._layout = {
             "workers": 1 if config.auto_wrap else config.workers,  # Then each reads it all.
@@ -112,7 +115,8 @@ class InputPosition:
             self._anchor = self.batches, state
             self._extra_reads_at_anchor = sum(self.extra_reads[op.name] for op in self._own_reader)
         if self._anchor:
-            folder.write(_STATE, self._anchor[1])
+            write = folder.write_secret if self._has_secret_seeds else folder.write
+            write(_STATE, self._anchor[1])
         position = {
             **self._layout,
             "batches": self.batches,

@@ -13,7 +13,7 @@ from estimator_harness.storage.checkpoint_folder import CheckpointFolder
 from estimator_harness.storage.directory import RunDirectory
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(kw_only=True)
 class TrainingJob:
     setup: TrialSetup
     directory: RunDirectory
@@ -29,6 +29,10 @@ class TrainingJob:
     @property
     def config(self) -> Config:
         return self.setup.config
+
+    def use_config(self, config: Config) -> None:
+        """For the keys that the model settles, once its graph is built and before the loop is."""
+        self.setup = dataclasses.replace(self.setup, config=config)
 
     @property
     def collective(self) -> Collective:

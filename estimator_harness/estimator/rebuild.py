@@ -26,13 +26,6 @@ from estimator_harness.loading import definition as definitions
 from estimator_harness.logs import logger
 from estimator_harness.precision import policy
 
-_CHECKPOINT_DEFAULTS = {
-    "save_checkpoints_steps": None,
-    "save_checkpoints_secs": 600,
-    "keep_checkpoint_max": 5,
-    "keep_checkpoint_every_n_hours": 10000,
-}
-
 
 @contextlib.contextmanager
 def built(
@@ -64,8 +57,9 @@ def run_fields(estimator: Any, setup: TrialSetup, model_dir: Path) -> dict[str, 
 
     Its RunConfig keeps the checkpoint cadence, from which a model_fn may build hooks of its own.
     """
+    seed = seeding.graph_seed(setup.config.seed, estimator.config)
     run_config = estimators.local_config(
-        estimator.config, model_dir=str(model_dir), tf_random_seed=setup.config.seed
+        estimator.config, model_dir=str(model_dir), tf_random_seed=seed
     )
     session_config = on_own_gpus(run_config.session_config)
     precision = policy.current()
@@ -120,15 +114,8 @@ def _announce_overrides(estimator: Any, seed: int, model_dir: Path) -> None:
             else ""
         )
         _say(f"model_dir={theirs.model_dir}", f"the run directory is used.{hint}")
-    if theirs.tf_random_seed not in (None, seed):
+    if theirs.tf_random_seed not in (None, seeding.graph_seed(seed, theirs)):
         _say(f"tf_random_seed={theirs.tf_random_seed}", f"the config's seed, {seed}, is used.")
-    cadence = [
-        f"{name}={getattr(theirs, name)}"
-        for name, default in _CHECKPOINT_DEFAULTS.items()
-        if getattr(theirs, name) not in (None, default)
-    ]
-    if cadence:
-        _say(", ".join(cadence), "set checkpoint_every, checkpoint_every_secs or keep_latest.")
     if theirs.train_distribute or theirs.eval_distribute or theirs.cluster_spec:
         _say("distribution strategy or cluster", "set workers and hosts.")
 

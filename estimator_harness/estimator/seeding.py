@@ -4,17 +4,35 @@ import contextlib
 import pickle
 import random
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from estimator_harness.compat import internals, seeds
+from estimator_harness.compat import determinism, internals, secret_seeds, seeds
+from estimator_harness.config import seeds as run_seeds
 from estimator_harness.graphs import ancestry, random_streams
 
 
+def for_numpy(seed: int, purpose: str) -> int | list[int]:
+    """NumPy's legacy seeding takes 32 bits, or a list of such words."""
+    if not run_seeds.is_drawn(seed):
+        return seed
+    return [run_seeds.narrow(seed, f"{purpose} {word}") for word in range(4)]
+
+
+def _for_purpose(seed: int, purpose: str) -> int:
+    """A generator's output gives its seed away, so no generator gets a drawn seed itself."""
+    return run_seeds.derive(seed, purpose) if run_seeds.is_drawn(seed) else seed
+
+
+def _seed_python_and_numpy(seed: int) -> None:
+    random.seed(_for_purpose(seed, "python"))
+    np.random.seed(for_numpy(seed, "numpy"))
+
+
 def seed_globals(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
+    _seed_python_and_numpy(seed)
     internals.set_keras_seed_source(None)  # Its initialisers then draw their seeds from `random`.
 
 
@@ -27,8 +45,7 @@ def globals_state() -> bytes:
 def own_globals(seed: int) -> Iterator[None]:
     """Seeds the global generators for a while. No other thread may be drawing from them."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed)
+    _seed_python_and_numpy(seed)
     try:
         yield
     finally:
@@ -38,14 +55,38 @@ def own_globals(seed: int) -> Iterator[None]:
 
 def apart_from_training(seed: int) -> contextlib.AbstractContextManager[None]:
     """Builds another graph without drawing from `random`, which the training input may use."""
-    return internals.keras_seeds_from(random.Random(seed))
+    return internals.keras_seeds_from(random.Random(_for_purpose(seed, "keras")))
 
 
 @contextlib.contextmanager
 def for_run(seed: int) -> Iterator[None]:
     """Seeds every global generator, and afterwards gives the caller's back."""
-    with own_globals(seed), internals.keras_seeds_from(None), seeds.global_seed(seed):
+    with (
+        own_globals(seed),
+        internals.keras_seeds_from(None),
+        seeds.global_seed(None if run_seeds.is_drawn(seed) else seed),
+        secret_seeds.given_to_unseeded_ops(lambda place: run_seeds.derive(seed, place)),
+        for_unseeded_ops(),
+    ):
         yield
+
+
+@contextlib.contextmanager
+def for_unseeded_ops() -> Iterator[None]:
+    """Lets every unseeded op run and get a seed, and keeps secret seeds out of written graphs."""
+    with determinism.allowing_unseeded_ops(), secret_seeds.hidden():
+        yield
+
+
+def graph_seed(seed: int, run_config: Any) -> int | None:
+    """The `tf_random_seed` of a run. A drawn seed is only for what the user has left unseeded."""
+    return run_config.tf_random_seed if run_seeds.is_drawn(seed) else seed
+
+
+def table_seed(seed: int, run_config: Any) -> int:
+    """An embedding table's first values follow the graph's seed, as a variable's do."""
+    chosen = graph_seed(seed, run_config)
+    return seed if chosen is None else chosen
 
 
 class TrainingPython:
@@ -68,7 +109,11 @@ class TrainingPython:
 
     def seed(self, seed: int, rank: int) -> None:
         """The same in every process, whatever has been drawn while the graphs were built."""
-        if rank and self._runs_on_own_data and not self._runs_on_all_data:
+        if not self._runs_on_own_data or self._runs_on_all_data:
+            rank = 0
+        if run_seeds.is_drawn(seed):  # Not the stream from which Keras put seeds in the graph.
+            seed = run_seeds.derive(seed, "training", rank)
+        elif rank:
             seed = random_streams.derive_seed(seed, rank) % 2**32
         seed_globals(seed)
         self._first_state = globals_state()

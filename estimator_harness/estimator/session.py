@@ -22,7 +22,7 @@ from estimator_harness.estimator.job import TrainingJob
 from estimator_harness.estimator.snapshot import Snapshot
 from estimator_harness.estimator.train_graph import ModelGraph, TrainGraph
 from estimator_harness.estimator.workflow import GraphParts, Workflow
-from estimator_harness.graphs import ancestry
+from estimator_harness.graphs import ancestry, determinism
 from estimator_harness.storage.checkpoint_folder import Resumable
 
 
@@ -104,6 +104,8 @@ class TrainingSession:
             StockHookState(hooks),
             *self._workflow_session.parts,
         ]
+        if config.deterministic:
+            determinism.make_runnable(model.spec.loss.graph)
         collective.prepare_session(
             model.spec.loss.graph, estimators.session_config(workflow.estimator)
         )

@@ -8,11 +8,11 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.api.setup import InputCall
-from estimator_harness.compat import estimators, seeds
+from estimator_harness.compat import estimators, secret_seeds, seeds
 from estimator_harness.compat import hooks as stock_hooks
 from estimator_harness.embedding.graph_tables import TrainingTables
 from estimator_harness.errors import Interrupted, UsageError
-from estimator_harness.estimator import gradient_checks, hook_list, train_graph
+from estimator_harness.estimator import gradient_checks, hook_list, seeding, train_graph
 from estimator_harness.estimator.control import ControlHook
 from estimator_harness.estimator.inputs import ModelInput
 from estimator_harness.estimator.job import TrainingJob
@@ -43,6 +43,8 @@ def _train(job: TrainingJob, workflow: Workflow, *, may_slice: bool) -> None:
     )
     with contextlib.ExitStack() as cleanup, contextlib.ExitStack() as in_model_fn:
         cleanup.callback(estimators.close_summary_writers, estimator.model_dir)
+        cleanup.enter_context(seeding.for_unseeded_ops())
+        cleanup.enter_context(secret_seeds.stream("training"))
         cleanup.enter_context(seeds.marking_unseeded_ops())
 
         def build_input() -> tuple[ModelInput, estimators.CompleteSpec]:
@@ -54,7 +56,8 @@ def _train(job: TrainingJob, workflow: Workflow, *, may_slice: bool) -> None:
             if wrap:
                 source.features, source.labels = wrap.slices((source.features, source.labels))
                 in_model_fn.enter_context(wrap.active())
-            tables = TrainingTables(job.collective, config.seed)
+            table_seed = seeding.table_seed(config.seed, estimator.config)
+            tables = TrainingTables(job.collective, table_seed)
 
             def complete_spec(spec: Any) -> Any:
                 in_model_fn.close()

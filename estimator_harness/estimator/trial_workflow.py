@@ -13,8 +13,8 @@ from estimator_harness.api.hooks import RunHook
 from estimator_harness.compat import estimators
 from estimator_harness.compat import hooks as stock_hooks
 from estimator_harness.compat.optimizers import ScaleSetting
-from estimator_harness.errors import RunError
-from estimator_harness.estimator import continuation, hook_list, seeding, validation
+from estimator_harness.errors import RunError, UsageError
+from estimator_harness.estimator import continuation, hook_list, seeding, stock_defaults, validation
 from estimator_harness.estimator.exports import Exports
 from estimator_harness.estimator.first_steps import NEVER_ADVANCES, GlobalStepCheck
 from estimator_harness.estimator.hook_state import RunHookState
@@ -110,13 +110,10 @@ class TrialWorkflow:
             raise RunError(NEVER_ADVANCES)
         if self.continued:
             continuation.check_variables(self.continued, str(self.job.config.continue_from), model)
-        readers = ["A BestExporter"] * bool(self.exports.plan.when_better)
-        readers += ["A stop_if_* hook"] * any(map(stock_hooks.stops_on_metric, hooks))
-        for reader in readers if not self.job.config.validate_every else ():
-            logger.warning(
-                "%s acts on validations, and only the last step has one. Set validate_every.",
-                reader,
-            )
+        run_config, scaffold = self.estimator.config, model.spec.scaffold
+        config = stock_defaults.for_checkpoints(self.job.config, run_config, scaffold)
+        config = stock_defaults.for_validation(config, self.definition, self.exports.plan, hooks)
+        self.job.use_config(config)
 
     def first_hooks(self, cleanup: contextlib.ExitStack) -> list[Any]:
         job, has_own = self.job, estimators.warm_start_settings(self.estimator) is not None
@@ -199,13 +196,24 @@ class TrialSession:
             actions.Notify(check.run),
             actions.Validate(schedule, job.config, plan, lambda step: self._validate(loop, step)),
             actions.Prune(schedule, workflow.should_prune),
-            actions.Checkpoint(schedule, job.config, plan, loop.save, saves_each_validation),
+            actions.Checkpoint(
+                schedule, job.config, plan, loop.save, saves_each_validation, self._hours
+            ),
             actions.Export(plan, functools.partial(self._export, loop)),
             actions.Notify(self._validator.prepare_next),
         ]
 
+    def _hours(self) -> float:
+        return self._job.collective.exchange("hours", self._job.stopwatch.hours)[0]
+
     def _validate(self, loop: LoopParts, step: int) -> dict[str, Any] | None:
         job = self._job
+        if job.state.stop_reason and step == job.state.first_step:
+            raise UsageError(
+                f"The run was asked to stop at step {step}, before it had trained a step, so its "
+                "result would be the weights that it began with. Look for a hook that stops it, "
+                "or for a call of context.set_stop_requested."
+            )
         with job.stopwatch.timing(CHECKPOINTS):
             prefix = loop.checkpointer.stage_weights(step)
         try:

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from estimator_harness.api.setup import TrialSetup
-from estimator_harness.compat import estimators, seeds
+from estimator_harness.compat import estimators, secret_seeds, seeds
 from estimator_harness.compat.patching import overriding
 from estimator_harness.embedding.graph_tables import TrainingTables
 from estimator_harness.errors import RunError, UsageError, suggest
@@ -99,7 +99,11 @@ class Validator:
         return self._is_sharded and not self._graph.is_weighted
 
     def _build(self, input_fn: Callable[..., Any], hooks: Sequence[Any]) -> ValidationGraph:
-        with seeding.apart_from_training(self._setup.config.seed), seeds.marking_unseeded_ops():
+        with (
+            seeding.apart_from_training(self._setup.config.seed),
+            secret_seeds.stream("validation"),
+            seeds.marking_unseeded_ops(),
+        ):
             return ValidationGraph(
                 self._definition,
                 input_fn,

@@ -17,7 +17,14 @@ from estimator_harness.errors import UsageError
 from estimator_harness.estimator.inputs import ModelInput
 from estimator_harness.estimator.merging import MetricState
 from estimator_harness.estimator.quicker_call import QuickerCall
-from estimator_harness.graphs import ancestry, lowering, random_ops, random_streams, sums
+from estimator_harness.graphs import (
+    ancestry,
+    determinism,
+    lowering,
+    random_ops,
+    random_streams,
+    sums,
+)
 from estimator_harness.graphs.names import is_collective_op
 from estimator_harness.loading.definition import Definition
 
@@ -69,6 +76,8 @@ class ValidationGraph:
             rank = setup.collective.rank if is_sharded and self.input.wrap_calls else 0
             ops = set(self.graph.get_operations()) - ancestry.initializers()
             random_streams.RandomStreams(self.graph).separate(ops, rank)
+            if setup.config.deterministic:
+                determinism.make_runnable(self.graph)
             self.state = MetricState(self.ops, reducers.in_graph(self.graph))
             self._last_hook = _LastHook(self.values)
             self._reset = tf.compat.v1.local_variables_initializer()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 
 import tensorflow as tf
 
-from estimator_harness.compat import internals
+from estimator_harness.compat import internals, secret_seeds
 from estimator_harness.graphs import ancestry
 from estimator_harness.graphs.random_streams import derive_seed
 from estimator_harness.graphs.row_draws import FILLING, RowDraws
@@ -100,8 +100,16 @@ def key_on_batch(
 
     def key(op: tf.Operation, rank: int) -> tf.Tensor:
         # From the op's seeds, not its name: ops that were given one seed still draw alike.
-        stream = tf.constant(derive_seed(op.get_attr("seed"), op.get_attr("seed2"), rank), tf.int64)
-        return tf.stack([stream if salt is None else tf.bitwise.bitwise_xor(stream, salt), batch])
+        identity = op.get_attr("seed"), op.get_attr("seed2"), rank
+        if secret_seeds.is_secret(op.get_attr("seed")):  # It takes both halves of the key.
+            stream = secret_seeds.constant(derive_seed(*identity))
+            offset = secret_seeds.constant(derive_seed(*identity, "offset"))
+            position = tf.bitwise.bitwise_xor(batch, offset)
+        else:
+            stream, position = tf.constant(derive_seed(*identity), tf.int64), batch
+        if salt is not None:
+            stream = tf.bitwise.bitwise_xor(stream, salt)
+        return tf.stack([stream, position])
 
     def replacement(op: tf.Operation) -> tf.Tensor:
         build = _EQUIVALENTS[op.type]
@@ -122,9 +130,6 @@ def key_on_batch(
             new = replacement(op)
         (old,) = op.outputs
         aliases[old.name] = new
-        for consumer in old.consumers():
-            for index, tensor in enumerate(list(consumer.inputs)):
-                if tensor is old:
-                    internals.replace_input(consumer, index, new)
+        internals.replace_uses(old, new)
     if aliases:  # A hook that fetches the old tensor must see what the model has used.
         internals.alias_tensors(batch.graph, aliases)

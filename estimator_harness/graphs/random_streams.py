@@ -62,12 +62,17 @@ class RandomStreams:
     def _reseed(self, node: Any, rank: int) -> None:
         """Changes a NodeDef in place."""
         if _is_random(node):
+            if _seeds_of(node) == (0, 0) and self._graph.seed is None:  # As a raw op has.
+                node.attr["seed"].i, node.attr["seed2"].i = seeds.of_an_unseeded_op(self._graph)
             pair, earlier_uses = _seeds_of(node), 0
             if seeds.is_unseeded(node):
                 earlier_uses = self._uses[pair]
                 self._uses[pair] += 1
             if earlier_uses or rank or pair == (0, 0):
                 node.attr["seed2"].i = derive_seed(self._graph.seed, pair, earlier_uses, rank)
+            if node.op.startswith("CudnnRNN"):  # Its kernel takes seeds of 32 bits at most.
+                node.attr["seed"].i %= 2**31
+                node.attr["seed2"].i %= 2**31
         if not internals.is_registered(node.op):
             node.op = self._reseeded_function(node.op, rank)
         for function in internals.function_references(node):

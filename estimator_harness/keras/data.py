@@ -10,6 +10,7 @@ import tensorflow as tf
 from estimator_harness.api.context import TrialContext, setup_of
 from estimator_harness.compat import eager, internals
 from estimator_harness.errors import UsageError
+from estimator_harness.estimator import seeding
 from estimator_harness.graphs import ancestry
 from estimator_harness.keras import batches
 from estimator_harness.keras.estimator import FEATURES, SAMPLE_WEIGHTS
@@ -166,7 +167,8 @@ def _from_sequence(
 
     def generate() -> Iterator[Any]:
         # Read here, so that no batch is still to be read when `on_epoch_end` changes the order.
-        random, workers = np.random.default_rng(context.get_trial_seed()), context.distributed
+        seed = seeding.for_numpy(setup_of(context).config.seed, "sequence")
+        random, workers = np.random.default_rng(seed), context.distributed
         turns = itertools.cycle(range(workers.size) if is_sharded else [workers.rank])
         for _ in itertools.count() if repeat else range(1):
             for index in random.permutation(len(sequence)) if shuffle else range(len(sequence)):

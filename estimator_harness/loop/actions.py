@@ -116,12 +116,16 @@ class Checkpoint(Action):
     # For saving listeners, whose `after_save` may undo what `before_save` did for the validation,
     # and for trackers, which a resume should not tell of a validation again.
     saves_each_validation: bool
+    # How long the run has been going. Every worker calls it, and must get the same answer.
+    hours: Callable[[], float] = lambda: 0.0
 
     def is_due(self, state: RunState) -> bool:
-        return self._is_wanted(state) and state.has_unsaved_changes
+        is_wanted = state.is_over or state.step == state.saved_step or self._is_regular(state)
+        return is_wanted and state.has_unsaved_changes
 
-    def _is_wanted(self, state: RunState) -> bool:
-        if state.is_over or state.step == state.saved_step:
+    def _is_regular(self, state: RunState) -> bool:
+        """Whether a run that nothing interrupts saves this step too."""
+        if state.stop_reason:
             return True
         if state.is_validated and (
             self.saves_each_validation
@@ -132,8 +136,19 @@ class Checkpoint(Action):
         return state.step > 0 and (self.schedule.checkpoints(state.step) or state.checkpoint_is_old)
 
     def run(self, state: RunState) -> None:
+        is_new = state.step != state.saved_step
+        if self._is_regular(state):
+            state.interim_steps = [step for step in state.interim_steps if step != state.step]
+            if is_new and self._begins_a_period(state):
+                state.hourly_steps.append(state.step)
+        elif is_new:
+            state.interim_steps.append(state.step)
         self.save(state)
         state.mark_saved()
+
+    def _begins_a_period(self, state: RunState) -> bool:
+        period = self.config.keep_every_hours
+        return period is not None and self.hours() >= period * (len(state.hourly_steps) + 1)
 
 
 @dataclasses.dataclass

@@ -94,7 +94,10 @@ class Controller:
             is_sound = is_sound and self.runner.undo_failed_step(error)
             are_sound = self.sync.regroup(error, self.runner.step, is_sound)
             self.finish_saving()
-            if are_sound and self.runner.step:
+            state = self.state
+            if are_sound and self.runner.step > state.first_step:
                 self._sync()
-                self.save(self.state)
+                if state.step != state.saved_step and not self.schedule.checkpoints(state.step):
+                    state.interim_steps.append(state.step)
+                self.save(state)
                 self.finish_saving()

@@ -59,6 +59,10 @@ class RunState:
     exported: dict[str, int] = dataclasses.field(default_factory=dict)
     exported_at_end: dict[str, int] = dataclasses.field(default_factory=dict)
     call: TrainCall | None = None
+    # The steps that were saved only because of a signal or a failure.
+    interim_steps: list[int] = dataclasses.field(default_factory=list)
+    # The steps that `keep_every_hours` keeps.
+    hourly_steps: list[int] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
         # The rest is of this process alone, and no checkpoint holds it.

@@ -25,6 +25,11 @@ class Stopwatch:
         self._clock = clock
         self._phase, self._since = STARTUP, since
 
+    @property
+    def hours(self) -> float:
+        """The whole run's, over all restarts."""
+        return (sum(self._seconds.values()) + self._clock() - self._since) / 3600
+
     def switch(self, phase: str) -> None:
         now = self._clock()
         self._seconds[self._phase] += now - self._since

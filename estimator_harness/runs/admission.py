@@ -1,14 +1,16 @@
 """Decides whether a request may resume the run in its directory, and from where."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from estimator_harness.compat import versions
-from estimator_harness.config import ranges
+from estimator_harness.config import modes, ranges, seeds
 from estimator_harness.config.schema import Config
 from estimator_harness.config.sources import differences
-from estimator_harness.errors import UsageError
+from estimator_harness.errors import HarnessError, UsageError
 from estimator_harness.loading import importing, model_source, user_flags
 from estimator_harness.logs import logger
 from estimator_harness.loop.state import RunState
@@ -30,18 +32,17 @@ class Start:
 
 
 def check_config(request: Request) -> Request:
-    """The checks that need no TensorFlow. Returns the request with the run's own drawn seed."""
+    """The checks that need no TensorFlow. Returns the request with what the run has recorded."""
     directory = request.directory
     directory.check_is_ours_or_empty()
-    record = directory.find_record()
-    drawn_seed = record.drawn_seed if record else None
-    request = request.with_drawn_seed(drawn_seed)
     if _has_work(directory):
-        old, new = directory.read_config().fixed_values(), request.config.fixed_values()
-        if request.seed_as_given(drawn_seed) is None:
-            new["seed"] = None
-        refuse(directory, "another config", differences(old, new))
+        recorded = directory.read_config()
+        request = resuming(request, directory, recorded, directory.read_record().drawn_seed)
+        changes = differences(recorded.fixed_values(), request.config.fixed_values())
+        refuse(directory, "another config", changes)
+        refuse(directory, "other weights", _other_sources(recorded, request.config))
         return request
+    request = starting(request, directory)
     check_sources(request.config)
     if request.has_ranges:
         first, *others = ranges.names(request.config.hyperparameters)
@@ -52,6 +53,47 @@ def check_config(request: Request) -> Request:
             "as a range can go under 'data'."
         )
     return request
+
+
+def starting(request: Request, directory: OwnedDirectory) -> Request:
+    """For a run or search that has saved nothing. It keeps the draw of an earlier start."""
+    if "mode" in request.unset:
+        modes.required(request.config.metric)
+    if "seed" in request.unset and directory.find_record():
+        with contextlib.suppress(HarnessError):  # With nothing saved, a new draw does no harm.
+            seed = directory.read_seed()
+            if seed is not None and seeds.is_drawn(seed):
+                return dataclasses.replace(request, config=request.config.replace(seed=seed))
+    return request
+
+
+def resuming(
+    request: Request, directory: OwnedDirectory, recorded: Config, drawn_seed: int | None
+) -> Request:
+    """For a run or search with work in it. `drawn_seed` is that of its record."""
+    if recorded.seed == seeds.UNKNOWN:
+        directory.read_seed()  # Which raises, with the cause.
+    if request.needs_drawn_seed and not seeds.is_drawn(recorded.seed) and drawn_seed is None:
+        refuse(directory, "another config", [f"seed: {recorded.seed} -> None"])
+    return request.resuming(recorded)
+
+
+def _other_sources(old: Config, new: Config) -> Iterator[str]:
+    """A run that has its own checkpoint would pass over a new source of weights."""
+    before, now = (each.warm_start or each.continue_from for each in (old, new))
+    if before and now and os.path.abspath(before) != os.path.abspath(now):
+        yield f"{'warm_start' if new.warm_start else 'continue_from'}: {before!r} -> {now!r}"
+
+
+def check_has_steps(config: Config, first_step: int, max_steps: int | None) -> None:
+    """For a run that has saved nothing, and would otherwise export the weights it began with."""
+    if max_steps is not None and first_step >= max_steps:
+        limit = "max_steps" if config.max_steps else "the TrainSpec's max_steps"
+        raise UsageError(
+            f"There is no step to train: `continue_from` ({config.continue_from}) is at step "
+            f"{first_step}, and {limit} is {max_steps}, which counts from step 0. Set max_steps "
+            f"above {first_step}, or use warm_start to start at step 0 with those weights."
+        )
 
 
 def check_sources(config: Config) -> None:
@@ -98,7 +140,7 @@ def admit(
         logger.info("The run is finished, at step %d. A higher max_steps continues it.", saved_step)
         return None
     if saved_step is None:
-        record = RunRecord(model, {}, drawn_seed=request.seed_to_record(record.drawn_seed))
+        record = RunRecord(model, {})
     else:
         logger.info("Resuming from step %d.", saved_step)
         store.set_aside_after(saved_step)

@@ -11,6 +11,7 @@ from estimator_harness.cluster import engines, environment, jobs, placement, res
 from estimator_harness.cluster.collective import OneWorker
 from estimator_harness.cluster.pipe import AskSearch
 from estimator_harness.compat import missing_names
+from estimator_harness.config.schema import Config
 from estimator_harness.errors import Interrupted, RunError, UsageError, WorkerLost
 from estimator_harness.loading import importing
 from estimator_harness.runs import admission, worker
@@ -121,10 +122,8 @@ def _join(request: Request, job: jobs.Job, stop: signals.StopSignal) -> None:
                 if is_chief:
                     request = admission.check_config(request)
                     request.tell_notes()
-                if request.draws_seed:
-                    request = request.with_drawn_seed(
-                        workers.exchange("seed", request.config.seed)[0]
-                    )
+                settled = workers.exchange("config", request.config.to_mapping())[0]
+                request = request.resuming(Config.from_mapping(settled))
                 ticket = workers.exchange("claim", request.directory.ticket)[0]
                 with request.directory.writing_for(ticket):
                     worker.work(request, workers, stop, log)

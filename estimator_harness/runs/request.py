@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import secrets
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,9 +9,9 @@ from typing import Any
 
 from estimator_harness.cluster import jobs
 from estimator_harness.compat import versions
-from estimator_harness.config import ranges, seeds, sources, text
+from estimator_harness.config import modes, ranges, seeds, sources, text
 from estimator_harness.config.determined import experiment
-from estimator_harness.config.schema import Config
+from estimator_harness.config.schema import AUTO_KEYS, Config
 from estimator_harness.errors import UsageError
 from estimator_harness.loading import model_source, user_flags
 from estimator_harness.logs import logger
@@ -35,8 +34,10 @@ class Request:
     batches_to_check: int | None = None
     # For another process: whether the user's binary has set up absl's logging.
     starts_logging: bool = False
-    # Whether the config said `seed: null`. Its seed is then a draw, which a recorded one replaces.
-    draws_seed: bool = False
+    # The keys that the user has not given, and for which a resume takes the recorded values.
+    unset: frozenset[str] = frozenset()
+    # Whether the config says `seed: null`, which a run with a chosen seed does not satisfy.
+    needs_drawn_seed: bool = False
     # Another launcher's job, whose tasks are the workers.
     job: jobs.Job | None = None
 
@@ -52,27 +53,38 @@ class Request:
         source, default_config = locate(model, given)
         own_config = sources.read(default_config)
         merged = sources.merge([own_config, *given])
-        if draws_seed := merged.values.get("seed", 0) is None:
-            merged.values["seed"] = secrets.randbelow(seeds.MAX_SEED + 1)
         values, job, job_notes = jobs.resolve(merged.values)
-        config = Config.from_mapping(values)
+        metric = values.get("metric", "loss")
+        if _is_mode_of_another_metric(own_config, given, metric):
+            values.pop("mode", None)
+        if needs_drawn_seed := values.get("seed", 0) is None:
+            del values["seed"]
+        defaults = {
+            "seed": seeds.draw(),
+            # Admission refuses a new run whose metric does not tell. A resume has its own mode.
+            "mode": modes.usual(str(metric)) or "min",
+            **dict.fromkeys(AUTO_KEYS, "auto"),
+        }
+        config = Config.from_mapping(defaults | values)
         directory = RunDirectory(os.path.join("runs", source.name) if run_dir is None else run_dir)
         notes = [*merged.notes, *job_notes, *config_warnings.about(config, source, own_config)]
-        return cls(source, config, directory, flag_arguments, notes, draws_seed=draws_seed, job=job)
+        return cls(
+            source,
+            config,
+            directory,
+            flag_arguments,
+            notes,
+            unset=frozenset(defaults.keys() - values.keys()),
+            needs_drawn_seed=needs_drawn_seed,
+            job=job,
+        )
 
-    def with_drawn_seed(self, seed: int | None) -> "Request":
-        """Takes over an earlier draw, if there is one and the config asks for a draw."""
-        if seed is None or not self.draws_seed:
-            return self
-        return dataclasses.replace(self, config=self.config.replace(seed=seed))
-
-    def seed_to_record(self, drawn_before: int | None) -> int | None:
-        """The seed if it is a draw, which it still is when the config writes the number out."""
-        return self.config.seed if self.draws_seed or self.config.seed == drawn_before else None
-
-    def seed_as_given(self, drawn_before: int | None) -> int | None:
-        """To compare with a run's seed: `null` matches only one that was drawn."""
-        return None if self.draws_seed and drawn_before is None else self.config.seed
+    def resuming(self, recorded: Config) -> "Request":
+        """Takes from a run's recorded config the keys that the user has left unset."""
+        values = recorded.to_mapping()
+        config = self.config.replace(**{key: values[key] for key in self.unset})
+        notes = config_warnings.about_mode(config) if "mode" in self.unset else ()
+        return dataclasses.replace(self, config=config, notes=[*self.notes, *notes])
 
     @property
     def is_chief(self) -> bool:
@@ -112,7 +124,6 @@ class Request:
             "sys_path": [os.path.abspath(each) for each in sys.path],
             "can_be_pruned": self.can_be_pruned,
             "starts_logging": self.starts_logging or user_flags.logs_as_a_binary(),
-            "draws_seed": self.draws_seed,
         }
 
     @classmethod
@@ -128,8 +139,18 @@ class Request:
             values["flags"],
             can_be_pruned=values["can_be_pruned"],
             starts_logging=values["starts_logging"],
-            draws_seed=values["draws_seed"],
         )
+
+
+def _is_mode_of_another_metric(
+    own_config: dict[Any, Any], given: list[dict[Any, Any]], metric: Any
+) -> bool:
+    """Whether the user has changed the metric of the model's own config, and not its mode."""
+    if any("mode" in each or experiment.is_experiment(each) for each in given):
+        return False
+    others = [{key: each[key] for key in each if key != "metric"} for each in given]
+    own_metric = sources.merge([own_config, *others]).values.get("metric")
+    return own_metric not in (None, metric)
 
 
 def locate(

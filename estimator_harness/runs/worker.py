@@ -58,7 +58,7 @@ def work(
     from estimator_harness.estimator import rebuild, trainer
     from estimator_harness.estimator.trial_workflow import TrialWorkflow
 
-    with _continuation(request.config, collective, saved_step) as (continued, first_step):
+    with continuing(request.config, collective, saved_step) as (continued, first_step):
         setup = TrialSetup(
             config=request.config,
             collective=collective,
@@ -74,6 +74,8 @@ def work(
             explaining_determinism(setup.config.deterministic),
         ):
             max_steps, start = _step_limit(definition, setup), None
+            if saved_step is None:
+                admission.check_has_steps(request.config, first_step, max_steps)
             if is_chief:
                 start = admission.admit(
                     request, model, saved_step, first_step, max_steps, collective.engine
@@ -98,7 +100,7 @@ def work(
 
 
 @contextlib.contextmanager
-def _continuation(
+def continuing(
     config: Config, collective: Collective, saved_step: int | None
 ) -> Iterator[tuple[str | None, int]]:
     """The checkpoint behind `continue_from` and its step, until the run has one of its own."""
@@ -159,8 +161,7 @@ def _training_job(
 def _complete(job: TrainingJob, exports: Exports, record: states.RunRecord) -> None:
     """Makes the last exports, once the training session has given its memory back."""
     directory, state, is_pruned = job.directory, job.state, job.state.stop_reason == PRUNED
-    kept = state.steps_to_keep(job.config)  # A kill may have come right after the last save.
-    directory.checkpoints.prune(keep_latest=job.config.keep_latest, also_keep=kept)
+    directory.checkpoints.retain(state, job.config)  # A kill may have come right after a save.
     with job.stopwatch.timing(EXPORTS):
         for name, validation in () if is_pruned else exports.plan.due_at_end(state):
             prefix = directory.checkpoints.whole_prefix(validation.step)

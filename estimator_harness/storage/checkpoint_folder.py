@@ -6,6 +6,8 @@ import os
 from pathlib import Path
 from typing import Any, Protocol
 
+from estimator_harness.storage import private_files
+
 VARIABLES = "model.ckpt"
 
 
@@ -28,6 +30,10 @@ class CheckpointFolder:
 
     def write(self, name: str, data: bytes) -> None:
         (self._state(self.rank) / name).write_bytes(data)
+
+    def write_secret(self, name: str, data: bytes) -> None:
+        """For a file that only the run's owner may read."""
+        private_files.create(self._state(self.rank) / name, data)
 
     def write_json(self, name: str, value: Any) -> None:
         self.write(name, json.dumps(value, indent=2).encode() + b"\n")

@@ -24,8 +24,10 @@ from typing import Any, TypeVar
 
 from estimator_harness import scratch
 from estimator_harness.cluster.collective import Collective
+from estimator_harness.config.schema import Config
 from estimator_harness.errors import RunError
 from estimator_harness.logs import logger
+from estimator_harness.loop import retention
 from estimator_harness.loop.state import RunState
 from estimator_harness.storage import files
 from estimator_harness.storage.bucket.mirror import location
@@ -155,6 +157,11 @@ class CheckpointStore:
         else:
             point_tensorflow_at(os.path.relpath(self.prefix(step), model_dir), model_dir, True)
 
+    def retain(self, state: RunState, config: Config, run_later: Runner = at_once) -> None:
+        """Removes the checkpoints that the run no longer keeps."""
+        kept = retention.kept_steps(self.steps(), state, config)
+        self.prune(keep_latest=1, also_keep=kept, run_later=run_later)
+
     def prune(self, *, keep_latest: int, also_keep: set[int], run_later: Runner = at_once) -> None:
         self.remove(set(self.steps()[:-keep_latest]) - also_keep, run_later)
 
@@ -177,6 +184,8 @@ class CheckpointStore:
             path = self.folder(step) / name
             if not path.is_file():
                 raise self._damaged(step, f"{name} is missing")
+            if name.startswith("state/") and not os.access(path, os.R_OK):
+                continue  # It has the owner's secrets, and only a resume needs it.
             if _sha256(path) != checksum:
                 raise self._damaged(step, f"{name} does not match its checksum")
 

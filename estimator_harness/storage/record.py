@@ -51,7 +51,7 @@ class RunRecord:
     seconds: dict[str, float] = dataclasses.field(default_factory=dict)
     # SavedModel folders, relative to the run directory.
     exports: dict[str, str] = dataclasses.field(default_factory=dict)
-    # What `seed: null` drew.
+    # What `seed: null` drew in format 1, where config.yaml has that number too.
     drawn_seed: int | None = None
     # Whether `exec --managed` wrote the run, which is then `harness/` in a script's model_dir.
     is_script: bool = False

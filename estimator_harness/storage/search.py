@@ -51,7 +51,7 @@ class SearchRecord:
     error: str | None = None
     seconds: float = 0.0
     draws: list[Draw] = dataclasses.field(default_factory=list)
-    # What `seed: null` drew.
+    # What `seed: null` drew in format 1, where config.yaml has that number too.
     drawn_seed: int | None = None
 
     @property

@@ -71,16 +71,17 @@ def warn_if_best_config_differs(request: Request, directory: SearchDirectory) ->
         )
 
 
-def record_to_resume(directory: SearchDirectory, request: Request) -> SearchRecord | None:
-    """None if the directory holds no work. Refuses a config that is at odds with the work."""
+def admit(directory: SearchDirectory, request: Request) -> tuple[Request, SearchRecord | None]:
+    """The request with what the search has recorded, and the record if the search has work in it.
+
+    Refuses a config that is at odds with that work.
+    """
     record = directory.find_record()
-    if record is None:
-        return None
-    has_saved = any(directory.trial(each.number).checkpoints.steps() for each in record.trials)
-    if not (has_saved or record.has_succeeded):
-        return None
-    new = {**_fixed_values(request.config), "seed": request.seed_as_given(record.drawn_seed)}
-    changes = differences(_fixed_values(directory.read_config()), new)
+    if record is None or not _has_work(directory, record):
+        return admission.starting(request, directory), None
+    recorded = directory.read_config()
+    request = admission.resuming(request, directory, recorded, record.drawn_seed)
+    changes = differences(_fixed_values(recorded), _fixed_values(request.config))
     admission.refuse(directory, "another config", changes)
     if not record.has_succeeded:  # The cause of the failures may have been fixed.
         for trial in record.trials:
@@ -89,14 +90,20 @@ def record_to_resume(directory: SearchDirectory, request: Request) -> SearchReco
                 directory.remove_trial(trial.number)
                 trial.rungs, trial.pruned_at = [], None
             trial.state, trial.error = states.RUNNING, None
-    return record
+    return request, record
+
+
+def _has_work(directory: SearchDirectory, record: SearchRecord) -> bool:
+    has_saved = any(directory.trial(each.number).checkpoints.steps() for each in record.trials)
+    return has_saved or record.has_succeeded
 
 
 def _fixed_values(config: Config) -> dict[str, Any]:
     search = dataclasses.asdict(config.search)
+    values = config.to_mapping()
     return {
         **config.fixed_values(),
-        **{name: getattr(config, name) for name in _ALSO_FIXED},
+        **{name: values[name] for name in _ALSO_FIXED},
         "early_stopping": dataclasses.asdict(config.early_stopping),
         "search": {name: search[name] for name in ("method", "reduction_factor", "min_steps")},
     }

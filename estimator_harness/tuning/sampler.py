@@ -12,7 +12,7 @@ import optuna
 from optuna import distributions, pruners, samplers
 from optuna.trial import TrialState
 
-from estimator_harness.config import ranges
+from estimator_harness.config import ranges, seeds
 from estimator_harness.config.schema import Config
 from estimator_harness.storage import record as states
 from estimator_harness.storage.search import PRUNED, Draw
@@ -20,7 +20,7 @@ from estimator_harness.storage.search import PRUNED, Draw
 
 class Sampler:
     def __init__(self, config: Config, draws: list[Draw]) -> None:
-        self._search, self._seed = config.search, config.seed
+        self._search, self._seed = config.search, seeds.narrow(config.seed, "search")
         self._ranges = {each.name: each for each in ranges.find(config.hyperparameters)}
         self._distributions = {name: _distribution(each) for name, each in self._ranges.items()}
         self._first_rung = first_rung(config)

@@ -3,6 +3,7 @@ hyperparameters:
   hidden_units: 128
   dropout: 0.2
   learning_rate: 3e-3
+seed: 0
 max_steps: 2000
 validate_every: 500
 metric: accuracy

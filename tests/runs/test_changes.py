@@ -41,7 +41,7 @@ def test_edited_modules_and_another_tensorflow_are_causes(model, run_dir):
     (run_dir / "run.json").write_text(json.dumps(record))
     for name in ("early_part", "late_part"):
         (model / f"{name}.py").write_text("RATE = 20")
-        del sys.modules[name]
+    del sys.modules["late_part"]  # As in a new process, where the input_fn has yet to import it.
     version, early, late = eh.train(model, {"max_steps": 3}, run_dir=run_dir).inexact_resume_causes
     assert "TensorFlow has changed from 2.0.0" in version
     assert "early_part.py has been edited" in early and "late_part.py has been edited" in late

@@ -7,7 +7,7 @@ from typing import Any
 
 from estimator_harness.config.determined import hyperparameters, searcher
 from estimator_harness.config.determined.section import Section
-from estimator_harness.config.schema import Config
+from estimator_harness.config.schema import KEYS
 
 _CLUSTER_KEYS = frozenset(
     {
@@ -64,7 +64,7 @@ def translate(values: dict[Any, Any], pinned_batch_size: Any = None) -> Translat
     config["determined"] = {key: values[key] for key in _KEPT_KEYS if values.get(key) is not None}
     experiment.take("entrypoint")
     # `data` and `max_restarts` mean the same to both. Our other keys may stand in the file too.
-    for name in (field.name for field in dataclasses.fields(Config)):
+    for name in KEYS:
         if experiment.has(name):
             own = experiment.take(name)
             config[name] = config[name] | own if name == "search" and type(own) is dict else own
@@ -112,11 +112,12 @@ def _placement_and_storage(experiment: Section) -> dict[str, Any]:
     resources, storage = experiment.section("resources"), experiment.section("checkpoint_storage")
     reproducibility = experiment.section("reproducibility")
     values = {
-        "seed": reproducibility.number("experiment_seed", 0, at_least=0),
         "keep_best": storage.number("save_trial_best", 1, at_least=0),
         # A resume needs one.
         "keep_latest": max(1, storage.number("save_trial_latest", 1, at_least=0)),
     }
+    if reproducibility.has("experiment_seed"):
+        values["seed"] = reproducibility.number("experiment_seed", at_least=0)
     if resources.has("slots_per_trial"):
         values["workers"] = max(1, resources.number("slots_per_trial", at_least=0))
     resources.ignore()
