@@ -134,7 +134,7 @@ def _exec(arguments: Sequence[str], is_whole_process: bool) -> int:
 
     if is_whole_process:  # Before the config is read, which may come from a pipe.
         launch.restart_with_fixed_hashes()
-    managed = request.ScriptRequest.resolve(
+    managed = launch.inherited_request() or request.ScriptRequest.resolve(
         parsed.script, parsed.tf1, parsed.config_files, parsed.assignments
     )
     return launch.run(managed, ends_the_process=is_whole_process)

@@ -9,6 +9,7 @@ from tensorflow.core.framework import dataset_options_pb2
 from tensorflow.core.protobuf import snapshot_pb2
 from tensorflow.python.data.ops import cache_op
 from tensorflow.python.framework import op_def_registry
+from tensorflow.python.ops import script_ops
 
 from estimator_harness.compat import internals
 from estimator_harness.compat.patching import overriding
@@ -64,6 +65,11 @@ def make_initializer(iterator: Any, dataset: Any) -> tf.Operation:
     handle = internals.iterator_handle(iterator)
     with tf.compat.v1.colocate_with(handle):
         return tf.raw_ops.MakeIterator(dataset=dataset._variant_tensor, iterator=handle)
+
+
+def python_function(token: bytes) -> Any:
+    """The function behind an op that calls Python."""
+    return script_ops._py_funcs._funcs.get(token.decode())
 
 
 @contextlib.contextmanager

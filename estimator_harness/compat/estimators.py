@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import logging
 import os
 import threading
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager import context
 from tensorflow.python.training import evaluation
 from tensorflow_estimator.python.estimator import estimator as estimator_lib
 from tensorflow_estimator.python.estimator import util
@@ -74,6 +76,45 @@ def warm_start_settings(estimator: Any) -> Any:
 
 def call_input_fn(estimator: Any, input_fn: Callable[..., Any], mode: str) -> Any:
     return estimator._call_input_fn(input_fn, mode)
+
+
+def around_input_fn(
+    estimator: Any, around: Callable[[Callable[[], Any]], Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Has the Estimator's next call of an input_fn go through `around`."""
+    stock, pending = estimator._call_input_fn, [around]
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        build = functools.partial(stock, *args, **kwargs)
+        return pending.pop()(build) if pending else build()
+
+    return overriding(estimator, _call_input_fn=call)
+
+
+def build_input_alone(estimator: Any, input_fn: Callable[..., Any], mode: str) -> None:
+    """Calls an input_fn in a graph of its own, which starts as that of a real call does."""
+    with context.graph_mode(), tf.Graph().as_default():
+        tf.compat.v1.set_random_seed(estimator.config.tf_random_seed)
+        create_global_step(estimator)
+        call_input_fn(estimator, input_fn, mode)
+
+
+def with_final_loss(
+    estimator: Any, loss: Callable[[], Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Has `train` log this as its loss for the final step, since it sees none of the steps."""
+    stock = estimator._train_model
+
+    def train_model(*args: Any, **kwargs: Any) -> Any:
+        stock(*args, **kwargs)
+        return loss()
+
+    return overriding(estimator, _train_model=train_model)
+
+
+def given_params(estimator: Any) -> Any:
+    """`estimator.params` would copy them."""
+    return estimator._params
 
 
 def split_features_and_labels(result: Any) -> tuple[Any, Any]:

@@ -1,7 +1,8 @@
 """The functions through which a script hands TensorFlow a path, each with what it does there.
 
-TensorFlow has no file system for s3://, so a translator may put a local path in a URL's place.
-Paths that reach an op as tensors pass none of these.
+TensorFlow has no file system for s3://, so a translator may put a local path in a URL's place. An
+observer then hears of the access, before it happens. Paths that reach an op as tensors pass none
+of these.
 """
 
 import contextlib
@@ -10,10 +11,15 @@ import functools
 import gc
 import inspect
 import io
+import os
+import re
 from collections.abc import Callable
 from typing import Any
 
 import wrapt
+
+from estimator_harness.compat import file_events
+from estimator_harness.compat.file_events import Access
 
 
 class Use(enum.Enum):
@@ -58,6 +64,22 @@ _SEAMS: list[tuple[str, str, dict[int | str, Use]]] = [
     (f"{_PYTHON}.training.py_checkpoint_reader", "CheckpointReader", {0: Use.CHECKPOINT}),
     (f"{_PYTHON}.training.checkpoint_utils", "_set_checkpoint_initializer", {1: Use.CHECKPOINT}),
 ]
+_ACCESSES = {
+    **dict.fromkeys(("FileExists", "IsDirectory", "Stat"), Access.STAT),
+    "GetChildren": Access.LIST,
+    **dict.fromkeys(("GetMatchingFiles", "DatasetV2.list_files"), Access.LIST_TREE),
+    **dict.fromkeys(("BufferedInputStream", "tf_record_iterator"), Access.READ),
+    "_create_or_validate_filenames_dataset": Access.READ,
+    **dict.fromkeys(("Saver.restore", "CheckpointReader"), Access.READ_PREFIX),
+    "_set_checkpoint_initializer": Access.READ_PREFIX,
+    **dict.fromkeys(("WritableFile", "TFRecordWriter.__init__"), Access.WRITE),
+    "CreateDir": Access.MAKE_FOLDER,
+    "CopyFile": Access.COPY,
+    "RenameFile": Access.MOVE,
+    **dict.fromkeys(("DeleteFile", "DeleteRecursively"), Access.REMOVE),
+}
+# These choose the ends of their files' names themselves.
+_ADD_TO_A_PREFIX = {"EventsWriter", "Saver.save"}
 
 
 def install(translate: Translate, is_enabled: Callable[[], bool]) -> None:
@@ -72,7 +94,7 @@ def install(translate: Translate, is_enabled: Callable[[], bool]) -> None:
 
     for module, names, uses in _SEAMS:
         for name in names.split():
-            patch(module, name, functools.partial(_call, translate, uses))
+            patch(module, name, functools.partial(_call, translate, uses, name))
     settle = functools.partial(_settle_model_dir, translate)
     patch(_ESTIMATOR, "maybe_overwrite_model_dir_and_session_config", settle)
 
@@ -100,18 +122,53 @@ def flush_open_files(is_wanted: Callable[[str], bool]) -> None:
 
 
 def _call(
-    translate: Translate, uses: dict[int | str, Use], stock: Any, _: Any, args: Any, kwargs: Any
+    translate: Translate,
+    uses: dict[int | str, Use],
+    name: str,
+    stock: Any,
+    _: Any,
+    args: Any,
+    kwargs: Any,
 ) -> Any:
-    args = list(args)
+    args, paths = list(args), []
     for place, use in uses.items():
         if place in kwargs:
             kwargs[place] = _translated(translate, kwargs[place], use)
+            paths.append(kwargs[place])
             continue
         if isinstance(place, str):
             place = list(inspect.signature(stock).parameters).index(place)
         if place < len(args):
             args[place] = _translated(translate, args[place], use)
+            paths.append(args[place])
+    if name in _ADD_TO_A_PREFIX and paths:
+        with file_events.reporting_new_files(paths[0]):
+            return stock(*args, **kwargs)
+    if paths:
+        _report(name, paths, args)
     return stock(*args, **kwargs)
+
+
+def _report(name: str, paths: list[Any], args: list[Any]) -> None:
+    access = _ACCESSES.get(name)
+    if name == "WritableFile" and "a" in args[1]:
+        access = Access.APPEND
+    if access in (Access.COPY, Access.MOVE):
+        file_events.report(paths[1], access, source=paths[0])
+        return
+    for path in paths[0] if type(paths[0]) in (list, tuple) else paths[:1]:
+        if access is Access.LIST_TREE and isinstance(path, str | bytes):
+            _report_pattern(os.fsdecode(path))
+        elif name == "RecursivelyCreateDir":
+            file_events.report_new_folders(path)
+        elif access:
+            file_events.report(path, access)
+
+
+def _report_pattern(pattern: str) -> None:
+    fixed, *rest = re.split(r"[*?[]", pattern, maxsplit=1)
+    access = Access.STAT if not rest else Access.LIST_TREE if "/" in rest[0] else Access.LIST
+    file_events.report((os.path.dirname(fixed) or os.curdir) if rest else pattern, access)
 
 
 def _translated(translate: Translate, value: Any, use: Use) -> Any:
@@ -127,4 +184,5 @@ def _translated(translate: Translate, value: Any, use: Use) -> Any:
 def _settle_model_dir(translate: Translate, stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
     config = stock(*args, **kwargs)
     folder = _translated(translate, config.model_dir, Use.MODEL_DIR)
+    file_events.report(folder, Access.MODEL_DIR)
     return config if folder == config.model_dir else config.replace(model_dir=folder)

@@ -18,6 +18,7 @@ from estimator_harness.compat import feeding_queues, path_seams
 
 _ESTIMATOR = "tensorflow_estimator.python.estimator"
 _CHECKPOINTS = "tensorflow.python.checkpoint.checkpoint_management"
+_CHECKPOINT_UTILS = "tensorflow.python.training.checkpoint_utils"
 # The same file as `checkpoint`, by a name that is never redirected.
 REAL_POINTER = os.path.join(os.curdir, "checkpoint")
 _POINTER_NAMES = (None, "checkpoint")
@@ -27,6 +28,7 @@ _POINTER_NAMES = (None, "checkpoint")
 class Call:
     """A call of one of Estimator's methods, as it arrives below any subclass's own."""
 
+    # None for a function that reads a checkpoint.
     estimator: Any
     # By name, with the defaults filled in.
     arguments: dict[str, Any]
@@ -42,6 +44,11 @@ class Interceptor(Protocol):
     def evaluate(self, call: Call) -> Any: ...
 
     def export(self, call: Call) -> Any: ...
+
+    def predict(self, call: Call) -> Iterator[Any]: ...
+
+    def read(self, call: Call) -> Any:
+        """For a function that returns what it has read from a checkpoint."""
 
     def check_estimator(self, estimator: Any) -> None:
         """Called before `train_and_evaluate` starts anything."""
@@ -98,6 +105,10 @@ def _install() -> None:
         (estimator, "Estimator.train", functools.partial(_method, "train")),
         (estimator, "Estimator.evaluate", functools.partial(_method, "evaluate")),
         (estimator, "Estimator._export_all_saved_models", functools.partial(_method, "export")),
+        (estimator, "Estimator.predict", functools.partial(_method, "predict")),
+        (estimator, "_load_global_step_from_checkpoint_dir", functools.partial(_method, "read")),
+        (_CHECKPOINT_UTILS, "load_variable", functools.partial(_method, "read")),
+        (_CHECKPOINT_UTILS, "list_variables", functools.partial(_method, "read")),
         (f"{_ESTIMATOR}.training", "_TrainingExecutor.__init__", _executor),
         (f"{_ESTIMATOR}.inputs.queues.feeding_functions", "_enqueue_data", feeding_queues.in_order),
         (_CHECKPOINTS, "_GetCheckpointFilename", _pointer),

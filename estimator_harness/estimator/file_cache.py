@@ -7,7 +7,6 @@ An input that can't have `path` takes the first of `path.1`, `path.2`, ... that 
 
 import contextlib
 import fcntl
-import hashlib
 import itertools
 import json
 import os
@@ -23,9 +22,11 @@ import tensorflow as tf
 
 from estimator_harness.api.setup import TrialSetup
 from estimator_harness.compat import datasets
+from estimator_harness.config import seeds
 from estimator_harness.errors import UsageError
-from estimator_harness.graphs import ancestry, pipelines
+from estimator_harness.graphs import identity
 from estimator_harness.logs import logger
+from estimator_harness.objects.fingerprint import Fingerprints
 
 _OWNER = ".owner"
 # The last bytes of an index. TensorFlow writes that file in place, so a kill can cut it short.
@@ -35,20 +36,24 @@ _INDEX_END = (0xDB4775248B80FB57).to_bytes(8, "little")
 class FileCaches:
     """The file caches of one input. Close it after the sessions that read the input."""
 
-    def __init__(self, mode: str, setup: TrialSetup, *, is_sharded: bool) -> None:
-        workers, config = setup.collective, setup.config
-        self._suffix = ""
-        if workers.size > 1:
-            unsharded = "" if is_sharded else "-unsharded"
-            self._suffix = f".worker-{workers.rank}-of-{workers.size}{unsharded}"
-        settings = config.seed, config.hyperparameters, config.data, config.accumulate_steps
-        self._owner = {
-            "mode": mode,
-            "config": hashlib.sha256(repr(settings).encode()).hexdigest(),
-        }
+    def __init__(self, mode: str, *, seed: int, settings: object, suffix: str = "") -> None:
+        """
+        Args:
+            settings: What the input_fn is told. It counts where the ops don't show all its effect.
+            suffix: Ends the name of each cache.
+        """
+        self._mode, self._seed, self._settings, self._suffix = mode, seed, settings, suffix
         self._claimed: dict[str, str] = {}
         self._claiming = threading.Lock()
         self._locks = contextlib.ExitStack()
+
+    @classmethod
+    def of_worker(cls, mode: str, setup: TrialSetup, *, is_sharded: bool) -> "FileCaches":
+        workers, config, suffix = setup.collective, setup.config, ""
+        if workers.size > 1:
+            suffix = f".worker-{workers.rank}-of-{workers.size}{'' if is_sharded else '-unsharded'}"
+        settings = config.hyperparameters, config.data, config.accumulate_steps
+        return cls(mode, seed=config.seed, settings=settings, suffix=suffix)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -64,14 +69,12 @@ class FileCaches:
         known = tf.get_static_value(filename) if tf.is_tensor(filename) else filename
         if known is not None and not known:  # A cache in memory.
             return filename
-        op = datasets.dataset_op(dataset)
-        pipeline = pipelines.fingerprint(ancestry.ancestors([op])) if op else None
+        owner = {"mode": self._mode, "pipeline": self._identity_of(dataset)}
 
         def claim(value: Any) -> str:
             path = _text(value)
             with self._claiming:
                 if path and path not in self._claimed:
-                    owner = {**self._owner, "pipeline": pipeline}
                     self._claimed[path] = self._first_usable(path + self._suffix, owner)
             return self._claimed.get(path, "")
 
@@ -81,6 +84,23 @@ class FileCaches:
             )
             return tf.ensure_shape(name, [])
         return filename if claim(known) == _text(known) else claim(known)
+
+    def _identity_of(self, dataset: tf.data.Dataset) -> str:
+        op = datasets.dataset_op(dataset)
+        pipelines = [identity.of([op] if op else [])]
+        graph = tf.compat.v1.get_default_graph()
+        while graph.building_function:  # The function's arguments come from the graph around it.
+            captured = [each.op for each in graph.external_captures if tf.is_symbolic_tensor(each)]
+            graph = graph.outer_graph
+            sources = [each for each in graph.get_operations() if datasets.is_dataset(each.type)]
+            pipelines += [identity.of(sources), *(identity.of([each]) for each in captured)]
+        functions = [function for each in pipelines for function in each.python_functions]
+        parts = [[each.digest for each in pipelines], functions]
+        if functions or op is None:
+            parts.append([self._settings])
+        if any(each.has_unseeded_ops for each in pipelines):
+            parts.append([seeds.derive(self._seed, "cache")])
+        return Fingerprints().of(parts)
 
     def _first_usable(self, path: str, owner: dict[str, Any]) -> str:
         names = itertools.chain([path], (f"{path}.{number}" for number in itertools.count(1)))
@@ -102,11 +122,11 @@ class FileCaches:
             except OSError:  # An object store, or a folder that is read-only or has no locks.
                 pass
             if _is_whole(name):
-                return _suits(_read_owner(name), owner)
+                return _read_owner(name) == owner
             leftovers = _leftovers(name)
             if is_taken or (leftovers and not is_locked) or any(map(_is_being_written, leftovers)):
                 return False
-            if not is_locked and not _suits(_read_owner(name), owner):
+            if not is_locked and _read_owner(name) not in (None, owner):
                 return False
             try:
                 for file in leftovers:
@@ -144,14 +164,6 @@ def _read_owner(name: str) -> dict[str, Any] | None:
             return json.loads(file.read())
     except (tf.errors.OpError, ValueError):
         return None
-
-
-def _suits(writer: dict[str, Any] | None, reader: dict[str, Any]) -> bool:
-    """Whether a cache is the reader's to read. One that was made without the harness always is."""
-    if writer is None:
-        return True
-    is_alike = writer["config"] == reader["config"] or writer["pipeline"] == reader["pipeline"]
-    return writer["mode"] == reader["mode"] and is_alike
 
 
 def _is_whole(name: str) -> bool:

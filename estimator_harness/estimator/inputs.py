@@ -30,7 +30,7 @@ class ModelInput(tf.compat.v1.train.SessionRunHook):
         call: InputCall,
     ):
         self.name = getattr(input_fn, "__qualname__", type(input_fn).__name__)
-        self.caches = FileCaches(mode, setup, is_sharded=call.is_sharded)
+        self.caches = FileCaches.of_worker(mode, setup, is_sharded=call.is_sharded)
         with self.caches.active(), call.active():
             result = estimators.call_input_fn(estimator, input_fn, mode)
         self.wrap_calls = call.wrap_calls

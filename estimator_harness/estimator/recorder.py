@@ -46,8 +46,13 @@ class Recorder(NullRecorder):
         *,
         model_dir: Path,
         eval_dir: Path | None,
+        may_repeat_steps: bool = True,
     ) -> None:
-        """The two folders take the events. A script's own `evaluate` writes those of the second."""
+        """The two folders take the events. A script's own `evaluate` writes those of the second.
+
+        Without `may_repeat_steps`, what has been written is known to be of earlier steps.
+        """
+        self._may_repeat_steps = may_repeat_steps
         self._model_dir, self._eval_dir = model_dir, eval_dir
         self._config = config
         self._directory = directory
@@ -74,8 +79,10 @@ class Recorder(NullRecorder):
 
     def start(self, state: RunState, graph: Any) -> None:
         """Forgets all that was written after `state` was saved."""
-        self._directory.metrics.rewind(state)
-        self._writers = [EventFile(self._model_dir, lambda step: step <= state.step)]
+        if self._may_repeat_steps:
+            self._directory.metrics.rewind(state)
+        is_kept = (lambda step: step <= state.step) if self._may_repeat_steps else None
+        self._writers = [EventFile(self._model_dir, is_kept)]
         if self._eval_dir:
             self._writers.append(
                 EventFile(self._eval_dir, lambda step: rows.is_saved(step, rows.VALIDATION, state))

@@ -1,8 +1,6 @@
 """What a tf.data pipeline is made of, and what keeps it from giving the same elements twice."""
 
-import hashlib
 import re
-from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
@@ -110,15 +108,3 @@ def _is_reordered_snapshot(op: tf.Operation) -> bool:
         return False
     types = {node.op for node in internals.nodes_in_functions(op)}
     return op.inputs[0].op.type != "ZipDataset" or not types <= _DEFAULT_SNAPSHOT
-
-
-def fingerprint(ops: Iterable[tf.Operation]) -> str:
-    """A digest of the ops' types and constants, which doesn't depend on their names."""
-    nodes = [node for op in ops for node in (op.node_def, *internals.nodes_in_functions(op))]
-    digests = (
-        hashlib.sha256(node.op.encode() + node.attr["value"].SerializeToString()).digest()
-        if node.op == "Const"
-        else node.op.encode()
-        for node in nodes
-    )
-    return hashlib.sha256(b" ".join(sorted(digests))).hexdigest()

@@ -34,6 +34,8 @@ class TrainCall:
     after_save_is_due: bool = False
     # What they left behind when they did, since that was after the checkpoint's files.
     python_state: str | None = None
+    # The mark of the script's files to which a resume from this checkpoint takes them back.
+    files_mark: int | None = None
 
 
 @dataclasses.dataclass

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from estimator_harness import scratch
-from estimator_harness.compat import path_seams
+from estimator_harness.compat import file_events, path_seams
+from estimator_harness.compat.file_events import Access
 from estimator_harness.compat.path_seams import Use
 from estimator_harness.storage import stock_checkpoints
 from estimator_harness.storage.bucket import mirror, writer
@@ -30,7 +31,9 @@ class BucketPaths:
         if not stock_checkpoints.is_ours_to_read(url):
             return url
         path = mirror.local_path(url)
-        with self.unguarded():
+        if use is Use.REMOVE_TREE:  # Before the bucket has lost it.
+            file_events.report(path, Access.REMOVE)
+        with self.unguarded(), file_events.unobserved():
             if use is Use.MODEL_DIR and path not in self._model_dirs:
                 self._model_dirs[path] = ModelDir(path)
                 self.refresh(path)
@@ -39,7 +42,9 @@ class BucketPaths:
                 return url
             if use in (Use.WRITE, Use.APPEND):  # A bucket has no folders to make first.
                 path.parent.mkdir(parents=True, exist_ok=True)
-            if use is Use.REMOVE_TREE and self._is_chief:
+            # What lies inside a locked model_dir is removed with the next upload.
+            is_inside = writer.writer_of(path.parent) is not None
+            if use is Use.REMOVE_TREE and self._is_chief and not is_inside:
                 _remove_tree(path)
             elif use is Use.LOOK and not is_whole:
                 return str(_outline(path))
@@ -50,7 +55,7 @@ class BucketPaths:
     def refresh(self, folder: Path) -> None:
         """Fetches what another process has written to one of the script's model_dirs."""
         if folder in self._model_dirs:
-            with self.unguarded():
+            with self.unguarded(), file_events.unobserved():
                 self._model_dirs[folder].run.refresh_all(keeps_changes=self._is_chief)
 
     def refresh_all(self) -> None:

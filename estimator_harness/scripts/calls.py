@@ -2,12 +2,15 @@
 
 import dataclasses
 import math
-import os
-import pickle
 from collections.abc import Callable
 from typing import Any
 
 from estimator_harness.compat.script_seams import Call
+from estimator_harness.scripts.randomness import RandomState
+
+TRAIN, EVALUATE, EXPORT = "train", "evaluate", "export"
+# These only read a checkpoint. The second stands for `load_variable` and its kind.
+PREDICT, READ = "predict", "read"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,6 +33,7 @@ class TrainArguments:
         if len(lengths) > 1 or any(each <= 0 for each in lengths):
             call.run_as_stock()
         hooks, listeners = estimators.checked_callbacks(given["hooks"], given["saving_listeners"])
+        given.update(hooks=hooks, saving_listeners=listeners)
         return cls(
             estimator=call.estimator,
             stock_train=call.method,
@@ -40,34 +44,22 @@ class TrainArguments:
             max_steps=given["max_steps"],
         )
 
-    @property
-    def stateful(self) -> list[Any]:
-        """The script's objects that the call may change."""
-        from estimator_harness.compat import estimators
-
-        model_fn = estimators.given_model_fn(self.estimator)
-        return [*self.hooks, *self.listeners, self.input_fn, self.estimator, model_fn]
-
-    @property
-    def signature(self) -> str:
-        return f"train(steps={self.steps}, max_steps={self.max_steps})"
-
     def limit(self, first_step: int) -> int | None:
         """The global step at which the call ends."""
         last = self.max_steps if self.steps is None else first_step + self.steps
         return None if last is None or math.isinf(last) else math.ceil(last)
 
 
-def stateful_of_evaluation(call: Call) -> list[Any]:
-    call.arguments["hooks"] = list(call.arguments["hooks"] or ())
-    return [*call.arguments["hooks"], call.arguments["input_fn"], call.estimator]
+def stateful_objects(call: Call) -> list[Any]:
+    """The script's objects that the call may change."""
+    from estimator_harness.compat import estimators
 
-
-def signature_of(kind: str, call: Call) -> str:
-    """Of an evaluation or an export: enough to notice that a script has taken another path."""
     given = call.arguments
-    checkpoint = os.path.basename(os.fsdecode(given["checkpoint_path"] or ""))
-    return f"{kind}(name={given.get('name')}, steps={given.get('steps')}, checkpoint={checkpoint})"
+    if "input_fn" not in given:
+        return []
+    given["hooks"] = list(given["hooks"] or ())  # It may be an iterator.
+    callbacks = [*given["hooks"], *given.get("saving_listeners", ()), given["input_fn"]]
+    return [*callbacks, call.estimator, estimators.given_model_fn(call.estimator)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -79,7 +71,7 @@ class TrainStart:
     prefix: str | None
     first_step: int
     # The state of `Randomness` at the call, and what the call's own seeds are derived from.
-    random: bytes
+    random: RandomState
     identity: tuple[int, ...]
 
     def with_paths(self, convert: Callable[[Any], Any]) -> "TrainStart":
@@ -89,16 +81,32 @@ class TrainStart:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """All that a call leaves behind in the script, so that it need not run again."""
+    """All that a call leaves behind in the script, as JSON, so that it need not run again."""
 
+    random: RandomState
+    # What it returned or raised, as `objects.encoding` writes it.
     value: Any = None
-    error: BaseException | None = None
-    random: bytes
-    # The changes to its hooks, listeners, input_fn, model_fn and Estimator.
-    objects: dict[str, bytes] = dataclasses.field(default_factory=dict)
+    error: Any = None
+    # What it changed in the script's objects once its input_fn had returned. The input_fn's own
+    # changes are not kept, since whoever takes the outcome over calls the input_fn too.
+    objects: list[Any] = dataclasses.field(default_factory=list)
+    has_called_input_fn: bool = False
+    # In place of `objects`, format 1 has the pickle of each changed value, by its path.
+    pickles: dict[str, bytes] = dataclasses.field(default_factory=dict)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Result:
+    """What a call that only reads a checkpoint has given, as a replay serves it."""
+
+    # Its encoded rows, each as a line of JSON.
+    rows: list[str]
+    # Its outcomes after the first row, and after the last if the script has read them all.
+    first: Outcome
+    last: Outcome | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Event:
     """One of rank 0's calls, as the other workers hear of it."""
 
@@ -106,13 +114,9 @@ class Event:
     model_dir: str
     # None for a call of `train` that all workers are about to run.
     outcome: Outcome | None
-    # The stand-ins for `checkpoint` files that the script was shown on its way to the call.
-    views: dict[str, str]
-
-
-def portable(error: BaseException) -> BaseException:
-    """The error, or one with its text if it does not survive pickling."""
-    try:
-        return pickle.loads(pickle.dumps(error))
-    except Exception:
-        return RuntimeError(f"{type(error).__name__}: {error}")
+    # Whether rank 0 waits at this call until the others have come to it.
+    is_waiting: bool = False
+    # The results that it was served on its way to the call, or None where it read a checkpoint.
+    results: list[tuple[str, Result | None]] = dataclasses.field(default_factory=list)
+    # The stand-ins for `checkpoint` files that format 1's journal had it see on its way.
+    views: dict[str, str] = dataclasses.field(default_factory=dict)

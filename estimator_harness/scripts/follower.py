@@ -6,6 +6,7 @@ gets the outcomes of the calls on the way. So what follows the last one is rank 
 
 import collections
 import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,12 @@ from estimator_harness.compat import estimators
 from estimator_harness.compat.path_seams import Use
 from estimator_harness.compat.script_seams import Call
 from estimator_harness.errors import RunError
-from estimator_harness.scripts import calls, training
-from estimator_harness.scripts.calls import Event, TrainArguments
+from estimator_harness.scripts import calls, results, training
+from estimator_harness.scripts.calls import Event, Result, TrainArguments
+from estimator_harness.scripts.outcomes import CallEffects
 from estimator_harness.scripts.portable_paths import in_working_copy
 from estimator_harness.scripts.process import Process, key_of
+from estimator_harness.scripts.workflow import OtherCall
 from estimator_harness.scripts.write_guard import WriteGuard
 from estimator_harness.storage.bucket import writer
 from estimator_harness.storage.model_dir import ModelDir
@@ -41,14 +44,21 @@ class Follower:
 
     def wait_for_turn(self) -> None:
         """Exits if the script has ended on rank 0."""
-        turns = self._process.turns
-        if (events := turns.wait()) is None:
-            self._process.collective.close()
-            self._process.exit(None)
+        process, turns = self._process, self._process.turns
+        if (message := turns.wait()) is None:
+            process.collective.close()
+            process.exit(None)
+        config, events = message
+        process.adopt(config)
         self._events.extend(events)
-        turns.wait(self._process.collective.rank - 1)
+        turns.wait(process.collective.rank - 1)
         turns.take()
-        self._process.paths.refresh_all()
+        process.paths.refresh_all()
+
+    def _let_the_others_come(self) -> None:
+        collective, turns = self._process.collective, self._process.turns
+        turns.pass_on()
+        turns.wait(collective.size - 1 - collective.rank)
 
     def ended_early(self, error: BaseException | None) -> BaseException:
         if error is not None and not isinstance(error, SystemExit):
@@ -58,22 +68,29 @@ class Follower:
     def train(self, call: Call) -> Any:
         if self._is_training:
             return call.estimator
-        arguments, event = TrainArguments.of(call), self._next("train", call)
-        if event.outcome is None:
-            try:
-                self._train(arguments)
+        arguments, event = TrainArguments.of(call), self._next(calls.TRAIN, call)
+        effects = CallEffects(self._process, calls.TRAIN, call)
+        try:
+            while event.outcome is None:
+                effects = CallEffects(self._process, calls.TRAIN, call)
+                with contextlib.suppress(OtherCall), effects.watching_input():
+                    self._train(arguments)
                 self.wait_for_turn()
-            except BaseException as error:
-                self._process.exit(error)
-            event = self._next("trained", call)
-        assert event.outcome is not None
-        self._process.take_over(event.outcome, arguments.stateful)
+                event = self._events.popleft()  # Its outcome, or else it runs as a new call.
+        except BaseException as error:
+            self._process.exit(error)
+        if event.is_waiting:  # It is replayed, and its input_fn is to see the files of its time.
+            if event.outcome.has_called_input_fn:
+                effects.probe()
+            self._let_the_others_come()
+            self._guard.catch_up()
+            self.wait_for_turn()
+        effects.take_over(event.outcome)
         return call.estimator
 
     def _train(self, arguments: TrainArguments) -> None:
         process, collective = self._process, self._process.collective
-        process.turns.pass_on()
-        process.turns.wait(collective.size - 1 - collective.rank)
+        self._let_the_others_come()
         everyone: list[Any] = collective.exchange("start", None)
         start, saved_step, ticket = everyone[0]
         start = start.with_paths(in_working_copy)
@@ -90,23 +107,46 @@ class Follower:
         self._log.move_to(run.open_worker_log(collective.rank))
         self._guard.catch_up()
         self._is_training = True
-        with self._guard.creating_nothing(), process.handling_signals() as stop:
-            training.train(process, arguments, start, saved_step, stop, None)
-        self._is_training = False
+        first_random = process.randomness.dump()
+        try:
+            with self._guard.creating_nothing(), process.handling_signals() as stop:
+                training.train(process, arguments, start, saved_step, stop, None)
+        except OtherCall:
+            process.randomness.load(first_random)
+            raise
+        finally:
+            self._is_training = False
         writer.upload_changes(run.path)  # Its log, while rank 0 still holds the claim.
 
     def evaluate(self, call: Call) -> Any:
-        return self._other("evaluate", call, calls.stateful_of_evaluation(call))
+        return self._other(calls.EVALUATE, call)
 
     def export(self, call: Call) -> Any:
-        return self._other("export", call, [])
+        return self._other(calls.EXPORT, call)
 
-    def _other(self, kind: str, call: Call, stateful: list[Any]) -> Any:
+    def _other(self, kind: str, call: Call) -> Any:
         if self._is_training:  # A hook's, which may act on the result.
-            return call.run_as_stock() if kind == "evaluate" else b""
+            return call.run_as_stock() if kind == calls.EVALUATE else b""
         outcome = self._next(kind, call).outcome
         assert outcome is not None
-        return self._process.take_over(outcome, stateful)
+        return CallEffects(self._process, kind, call).take_over(outcome)
+
+    def predict(self, call: Call) -> Iterator[Any]:
+        if result := self._served(calls.PREDICT):
+            yield from results.rows_of(result, CallEffects(self._process, calls.PREDICT, call))
+        else:
+            yield from call.run_as_stock()
+
+    def read(self, call: Call) -> Any:
+        if result := self._served(calls.READ):
+            (value,) = results.rows_of(result, CallEffects(self._process, calls.READ, call))
+            return value
+        return call.run_as_stock()
+
+    def _served(self, kind: str) -> Result | None:
+        """What rank 0 got in a replay for the same call, whose checkpoint may be gone."""
+        served = self._events[0].results if self._events and not self._is_training else []
+        return served.pop(0)[1] if served and served[0][0] == kind else None
 
     def _next(self, kind: str, call: Call) -> Event:
         event = self._events.popleft()

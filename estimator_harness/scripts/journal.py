@@ -1,131 +1,286 @@
-"""Follows a script through its calls on one model_dir: which have finished, and which is next.
+"""Follows a script through its calls: which had finished before it stopped, and which is next.
 
-A resume runs the script from its first line. Each call that the journal has an outcome for gets
-that outcome, and the first that has none goes on from its last checkpoint.
+A resume runs the script from its first line, and *replays* the journal: each call that is the same
+as its entry gets that entry's outcome, while the files are rewound. When the entries run out, the
+replay has *caught up*. A call that differs from its entry *diverges*, and is new work.
+
+There is one journal for the whole script, in its *home*: the first model_dir that it trains in.
 """
 
 import dataclasses
 import os
+from collections.abc import Callable
 from typing import Any
 
-from estimator_harness.compat import script_seams
-from estimator_harness.logs import logger
-from estimator_harness.scripts.calls import Outcome, TrainStart
+from estimator_harness.compat.file_events import Access
+from estimator_harness.scripts.calls import TRAIN, Outcome, TrainStart
+from estimator_harness.scripts.file_watch import FileWatch
+from estimator_harness.storage.file_history import FileHistory
+from estimator_harness.storage.file_rewind import Rewind
+from estimator_harness.storage.file_versions import Version
 from estimator_harness.storage.model_dir import ModelDir
+from estimator_harness.storage.places import Places
+
+_WRITES = (Access.WRITE, Access.UPDATE, Access.APPEND, Access.CREATED)
+
+
+@dataclasses.dataclass(kw_only=True)
+class Entry:
+    kind: str
+    # Its Estimator's model_dir, by `Journal.name_of`.
+    folder: str
+    # A CallIdentity, and an Outcome once the call has ended.
+    identity: dict[str, Any]
+    outcome: dict[str, Any] | None = None
+    # The marks of the files when its input_fn had returned, and when it ended.
+    before: int = 0
+    after: int = 0
+    # What `predict` and its kind have returned since the call before. See `results`.
+    results: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    # Of a call of `train`: its TrainStart, and the global step at its end.
+    start: dict[str, Any] | None = None
+    last_step: int | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        return self.outcome is not None and self.outcome["error"] is not None
+
+    def train_start(self, model_dir: str) -> TrainStart:
+        assert self.start is not None
+        prefix = self.start["prefix"] and os.path.join(model_dir, self.start["prefix"])
+        fields = {**self.start, "prefix": prefix, "identity": tuple(self.start["identity"])}
+        return TrainStart(model_dir=model_dir, **fields)
+
+
+def open_history(home: ModelDir, watch: FileWatch) -> FileHistory:
+    names = Places(os.path.realpath(home.path), watch.temporary)
+    watch.model_dirs.add(names.home)
+    try:
+        return FileHistory(home.journal.path, names, watch.model_dirs, watch.logs)
+    except ValueError as error:
+        raise home.journal.damaged(f"the history of its files is damaged: {error}") from None
+
+
+def restore_as_found(home: ModelDir, watch: FileWatch) -> None:
+    """Undoes what a killed replay has rewound, for a process that will not resume the script."""
+    with watch.bookkeeping():
+        rewind = Rewind(open_history(home, watch), is_trusted=home.journal.is_trusted(), earlier={})
+        rewind.abandon(keeps_latest_changes=False)
 
 
 class Journal:
-    def __init__(self, model_dir: ModelDir, command: dict[str, Any]) -> None:
-        self._model_dir, self._store, self._command = model_dir, model_dir.calls, command
-        # Whether the files are this script's, and may be read and written.
-        self.is_open = False
-        # The calls of `train` so far, and the other calls since the last of them.
-        self._trains = self._others = 0
-        self._pointer_was_read = False
-        # Entries that count only if the script trains again: those before its first call of
-        # `train`, and those from a failed one on.
-        self._pending: dict[str, dict[str, Any]] = {}
-        self.has_unfinished_call = False
+    """Its home is locked for as long as it exists."""
 
-    def is_on_disk(self) -> bool:
-        return self._store.read_command() == self._command
+    def __init__(self, home: ModelDir, watch: FileWatch) -> None:
+        self.home, self._store, self._watch = home, home.journal, watch
+        self.history = open_history(home, watch)
+        self._entries = [self._parse(each) for each in self._store.read_calls()]
+        self._position = 0
+        # The last call of `train`, if it has failed. A resume goes on with it.
+        self._failed: Entry | None = None
+        # The marks from which the current call, or the failed one, may be resumed.
+        self._resume_marks: list[int] = []
+        # Contents that a `predict` has read, and may need pinned if it goes on.
+        self.provisional: Callable[[], list[Version]] = list
 
-    def has_finished_calls(self) -> bool:
-        return "outcome" in (self._store.read("0") or {})
+    @classmethod
+    def start(
+        cls, home: ModelDir, watch: FileWatch, command: dict[str, Any], earlier: list[Entry]
+    ) -> "Journal":
+        """`earlier` are the calls before the first of `train`, with whole paths as folders."""
+        with watch.bookkeeping():
+            sites = watch.sites_in(os.path.realpath(home.path))
+            home.journal.start({"command": command, "first_sites": sites})
+            journal = cls(home, watch)
+            written = [path for path, access in watch.changed.items() if access in _WRITES]
+            appended = [path for path, access in watch.changed.items() if access is Access.APPEND]
+            journal.history.adopt(written, appended, watch.read)
+            watch.attach(journal.history)
+            for entry in earlier:
+                journal._append(dataclasses.replace(entry, folder=journal.name_of(entry.folder)))
+        return journal
 
-    def first_step_on_disk(self) -> int:
-        entry = self._store.read("0")
-        return entry["start"]["first_step"] if entry else 0
+    def _parse(self, values: dict[str, Any]) -> Entry:
+        try:
+            return Entry(**values)
+        except TypeError as error:
+            raise self._store.damaged(error) from None
 
-    def is_overtaken(self) -> bool:
-        """Whether some other program has trained in the model_dir since the script stopped."""
-        latest = script_seams.latest_checkpoint(str(self._model_dir.path))
-        if latest is None or self._model_dir.has_published(latest) or self._store.has_own_saver:
-            return False
-        return self._model_dir.name_of(latest) != (self._store.read("0") or {}).get("prefix")
+    def begin_replay(self) -> None:
+        """A failed call is replayed only if the script has caught its error and trained on."""
+        if self.history.timeline.has_lost_pins:
+            raise self._store.damaged("the disk had no room to keep the files that it has read")
+        trains = [number for number, each in enumerate(self._entries) if each.kind == TRAIN]
+        for number in range(trains[-1] if trains else 0, len(self._entries)):
+            if (entry := self._entries[number]).has_failed:
+                del self._entries[number + 1 if entry.kind == TRAIN else number :]
+                entry.outcome = None
+                break
+        with self._watch.bookkeeping():
+            is_trusted = self._store.is_trusted()
+            rewind = Rewind(self.history, is_trusted=is_trusted, earlier=self._watch.changed)
+            self._store.upload()
+            self._watch.attach(self.history)
+            self._watch.rewind = rewind
+            if not self._entries:
+                self.catch_up(0)
 
-    def upcoming(self) -> dict[str, Any] | None:
-        """The entry of the next call of `train`, if an earlier start of the script has made it."""
-        return self._store.read(str(self._trains)) if self.is_open else None
+    def name_of(self, folder: str) -> str:
+        """Relative to the home, so that both may be moved."""
+        path, names = os.path.realpath(folder), self.history.places
+        name = names.name_of(path)
+        return os.path.relpath(path, names.home) if name == path else name
 
-    def view(self, *, is_the_scripts_read: bool) -> str | None:
-        """The `checkpoint` file as it was when the script first came this far."""
-        self._pointer_was_read |= is_the_scripts_read
-        return self._store.view(self._trains) if self.upcoming() else None
+    @property
+    def upcoming(self) -> Entry | None:
+        """The entry of the next call, while the script is being replayed."""
+        return self._entries[self._position] if self._watch.rewind else None
 
-    def replay_other(self, signature: str) -> Outcome | None:
-        entry = self._store.read(self._other_name()) if self.is_open else None
-        if entry is None or entry["signature"] != signature:
+    @property
+    def has_trained(self) -> bool:
+        """Whether this process has come past a call of `train`, and so is no mere evaluator."""
+        return any(each.kind == TRAIN for each in self._entries[: self._position])
+
+    @property
+    def has_replayed(self) -> bool:
+        return self._position > 0
+
+    def skip_early_calls(self) -> None:
+        """For a script that has already made those before its first call of `train`."""
+        while (entry := self.upcoming) and entry.kind != TRAIN:
+            self.pass_call()
+
+    @property
+    def has_failed_call(self) -> bool:
+        return self._failed is not None
+
+    @property
+    def has_training_left(self) -> bool:
+        upcoming = self._entries[self._position :] if self.upcoming else []
+        return any(each.kind == TRAIN for each in upcoming)
+
+    def trains_in(self, folder: str) -> list[Entry]:
+        name = self.name_of(folder)
+        return [each for each in self._entries if (each.kind, each.folder) == (TRAIN, name)]
+
+    def replayed_step(self, folder: str) -> int | None:
+        """The global step that a model_dir had at this point of the script, during a replay."""
+        if self.upcoming is None or not (trains := self.trains_in(folder)):
             return None
-        self._others += 1
-        return Outcome(**entry["outcome"])
+        ahead = [each for each in trains if any(each is e for e in self._entries[self._position :])]
+        return ahead[0].train_start("").first_step if ahead else trains[-1].last_step
 
-    def add_other(self, signature: str, outcome: Outcome) -> None:
-        name, entry = self._other_name(), {"signature": signature, "outcome": vars(outcome)}
-        self._others += 1
-        if self.is_open and not self.has_unfinished_call:
-            self._store.write(name, entry)
-        else:
-            self._pending[name] = entry
+    def pass_call(self) -> Outcome:
+        """The upcoming call is the same as its entry, and is not made again."""
+        entry, rewind = self.upcoming, self._watch.rewind
+        assert entry and entry.outcome and rewind
+        self._position += 1
+        with self._watch.bookkeeping():
+            if self._position < len(self._entries):
+                rewind.show(entry.after)
+            else:
+                self.catch_up(entry.after)
+        return Outcome(**entry.outcome)
 
-    def replay_train(self, signature: str) -> Outcome | None:
-        entry = self.upcoming()
-        if entry and entry["signature"] != signature:
-            logger.warning(
-                "The script now calls %s where it called %s before it stopped. From here on it "
-                "runs anew, on the latest checkpoint in %s.",
-                *(signature, entry["signature"], self._model_dir.location),
-            )
-            self._store.forget_from(self._trains)
-        elif entry and "outcome" in entry:
-            self._next_train()
-            return Outcome(**entry["outcome"])
-        return None
+    def catch_up(self, mark: int) -> None:
+        """The script goes on from that mark: the end of its last call, or a checkpoint's."""
+        rewind, watch = self._watch.rewind, self._watch
+        assert rewind is not None
+        unfinished = self._entries[self._position :]
+        with watch.bookkeeping():
+            self._store.forget_from(len(self._entries))
+            rewind.catch_up(mark, kept_after=unfinished[0].after or None if unfinished else None)
+            watch.rewind, watch.leftovers = None, rewind
+            self._resume_marks = [mark]
+            for entry in unfinished:
+                entry.after = 0
+                self._write(self._position)
 
-    def unfinished_start(self, model_dir: str) -> TrainStart | None:
-        if (entry := self.upcoming()) is None:
-            return None
-        prefix = entry["prefix"] and os.path.join(model_dir, entry["prefix"])
-        return TrainStart(model_dir=model_dir, prefix=prefix, **entry["start"])
+    def diverge(self, *, will_restart: bool) -> None:
+        """Forgets the upcoming call and the later ones. What they have made stays."""
+        self.leave(will_restart=will_restart)
+        with self._watch.bookkeeping():
+            del self._entries[self._position :]
+            self._store.forget_from(self._position)
+            if self._entries:  # A resume goes on from the files as they are now.
+                self._entries[-1].after = self.history.timeline.time
+                self._write(self._position - 1)
 
-    def add_start(self, signature: str, start: TrainStart) -> None:
-        if not self.is_open:
-            if self._store.read_command() not in (None, self._command):
-                logger.warning(
-                    "Another command has stopped midway in %s. This one does not resume it, but "
-                    "starts from the latest checkpoint there.",
-                    self._model_dir.location,
-                )
-            self._store.start(self._command)
-            self.is_open = True
-        for name, entry in self._pending.items():
-            self._store.write(name, entry)
-        self._pending.clear()
-        if self._pointer_was_read:
-            self._store.write_view(self._trains, start.prefix)
-        fields = dataclasses.asdict(start)
-        del fields["model_dir"], fields["prefix"]  # The folder may move.
-        prefix = start.prefix and self._model_dir.name_of(start.prefix)
-        entry = {"signature": signature, "prefix": prefix, "start": fields}
-        self._store.write(str(self._trains), entry)
+    def leave(self, *, will_restart: bool) -> None:
+        """Ends the replay, with the files as they were found."""
+        if rewind := self._watch.rewind:
+            with self._watch.bookkeeping():
+                rewind.abandon(keeps_latest_changes=not will_restart)
+                self._watch.rewind = None
 
-    def write_failed_call(self) -> None:
-        """The script has caught its error and trains on, so a resume must raise it again."""
-        if self.has_unfinished_call:
-            name = str(self._trains - 1)
-            self._store.write(name, self._pending.pop(name))
-            self.has_unfinished_call = False
+    def mark(self) -> int:
+        with self._watch.bookkeeping():
+            return self.history.mark()
 
-    def add_outcome(self, outcome: Outcome) -> None:
-        name, entry = str(self._trains), {**(self.upcoming() or {}), "outcome": vars(outcome)}
-        if outcome.error is None:
-            self._store.write(name, entry)
-        else:  # If the script ends here, its next start goes on with this call.
-            self._pending[name], self.has_unfinished_call = entry, True
-        self._next_train()
+    def mark_call_start(self) -> int:
+        self.put_back()
+        return self.mark()
 
-    def _next_train(self) -> None:
-        self._trains, self._others, self._pointer_was_read = self._trains + 1, 0, False
+    def put_back(self) -> None:
+        with self._watch.bookkeeping():
+            if self._watch.leftovers:
+                self._watch.leftovers.put_back()
+                self._watch.leftovers = None
 
-    def _other_name(self) -> str:
-        return f"{self._trains}-{self._others}"
+    def mark_checkpoint(self) -> int:
+        """The checkpoint before it is still the one to resume from, until this is committed."""
+        self._resume_marks = [*self._resume_marks[-1:], self.mark()]
+        self._release()
+        return self._resume_marks[-1]
+
+    def add_train(self, entry: Entry) -> None:
+        """For a call that is about to run."""
+        self._failed, self._resume_marks = None, [entry.before]
+        self._entries.append(entry)
+        self._write(self._position)
+        self._release()
+
+    @property
+    def running_train(self) -> Entry | None:
+        is_running = not self._watch.rewind and self._position < len(self._entries)
+        return self._entries[self._position] if is_running else None
+
+    def update_train(self, identity: dict[str, Any]) -> None:
+        self._entries[self._position].identity = identity
+        self._write(self._position)
+
+    def end_train(self, identity: dict[str, Any], outcome: Outcome, last_step: int | None) -> None:
+        entry = self._entries.pop()
+        entry.identity, entry.last_step = identity, last_step
+        self._failed = entry if outcome.error is not None else None
+        self.put_back()
+        self.add_call(entry, outcome)
+
+    def add_call(self, entry: Entry, outcome: Outcome) -> None:
+        """For a call that has ended."""
+        entry.outcome, entry.after = dataclasses.asdict(outcome), self.mark()
+        self._append(entry)
+        if entry.has_failed and entry.kind != TRAIN:  # A resume makes it again.
+            self._resume_marks += [each.after for each in self._entries[-2:-1]]
+        elif not self._failed:
+            self._resume_marks = self._resume_marks if self._has_failed_other() else []
+        self._release()
+
+    def _has_failed_other(self) -> bool:
+        trains = [number for number, each in enumerate(self._entries) if each.kind == TRAIN]
+        return any(each.has_failed for each in self._entries[trains[-1] if trains else 0 :])
+
+    def _append(self, entry: Entry) -> None:
+        self._entries.append(entry)
+        self._write(self._position)
+        self._position += 1
+
+    def _write(self, number: int) -> None:
+        with self._watch.bookkeeping():
+            self._store.write_call(number, vars(self._entries[number]))
+
+    def _release(self) -> None:
+        with self._watch.bookkeeping():
+            leftovers = self._watch.leftovers
+            taken_back = leftovers.taken_back.values() if leftovers else ()
+            self.history.release(self._resume_marks, [*taken_back, *self.provisional()])

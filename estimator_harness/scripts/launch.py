@@ -1,5 +1,8 @@
 """Runs a managed script: in this process, on workers that it starts, or in a job that it joins."""
 
+import contextlib
+import functools
+import json
 import os
 import sys
 from typing import NoReturn
@@ -7,30 +10,56 @@ from typing import NoReturn
 from estimator_harness import logs, signals
 from estimator_harness.cluster import engines, environment, jobs, restarts
 from estimator_harness.cluster.collective import OneWorker
-from estimator_harness.errors import HarnessError, Interrupted, user_traceback
+from estimator_harness.errors import HarnessError, Interrupted, RunError, user_traceback
 from estimator_harness.scripts import worker
 from estimator_harness.scripts.request import ScriptRequest
+from estimator_harness.storage import model_dir as model_dirs
+from estimator_harness.storage.bucket import mirror
+from estimator_harness.storage.journal import ScriptFolder
 from estimator_harness.storage.model_dir import RUN_FOLDER, ModelDir
+
+# Carries the request through `exec`, since the config may have come from a pipe.
+_REQUEST_VARIABLE = "ESTIMATOR_HARNESS_REQUEST"
 
 
 def restart_with_fixed_hashes() -> None:
     """Python orders a set of strings anew in each process, and scripts build vocabularies so."""
     if os.environ.get("PYTHONHASHSEED", "random") in ("random", ""):
-        variables = {**os.environ, "PYTHONHASHSEED": "0"}
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], variables)
+        _replace_process({**os.environ, "PYTHONHASHSEED": "0"})
+
+
+def inherited_request() -> ScriptRequest | None:
+    """That of the process which this one has replaced, to run the script from its start again."""
+    text = os.environ.pop(_REQUEST_VARIABLE, None)
+    return ScriptRequest.from_json(json.loads(text)) if text else None
 
 
 def run(request: ScriptRequest, *, ends_the_process: bool) -> int:
     """Returns the script's exit status, unless the script raises it."""
-    config = request.config
-
-    def forget(_: BaseException | None, finished: list[ModelDir]) -> None:
-        for each in finished:
-            each.calls.remove_at_exit() if ends_the_process else each.calls.remove()
-
     with logs.beside_other_output():
         for note in request.notes:
             logs.logger.warning("%s", note)
+    request = _with_likely_seed(request)
+    while True:
+        try:
+            return _run_once(request, ends_the_process)
+        except worker.StartsAgain as again:
+            request = again.request
+
+
+def _run_once(request: ScriptRequest, ends_the_process: bool) -> int:
+    config = request.config
+    restart = _raise_to_start_again
+    if ends_the_process:
+        restart = functools.partial(_start_again_in_place, dict(os.environ), os.getcwd())
+
+    def forget(_: BaseException | None, finished: list[ScriptFolder]) -> None:
+        for each in finished:
+            if ends_the_process:
+                each.remove_at_exit()
+            else:
+                each.remove()
+
     with environment.using_threads(config.threads), jobs.without_cluster():
         if request.job:
             engine = engines.choose(config.engine, request.job)
@@ -43,13 +72,68 @@ def run(request: ScriptRequest, *, ends_the_process: bool) -> int:
                 process = worker.process_of(request, workers, stop, _exit)
                 if workers.rank:
                     worker.follow(process)
-                worker.lead(process, forget, _forget_now)
+                worker.lead(process, forget, _forget_now, _ask_to_start_again)
         elif config.workers > 1 or config.hosts:
             return _launch(request)
         else:
             worker.prepare(request)
-            worker.lead(worker.process_of(request, OneWorker(), None, _exit), forget, _forget_now)
+            process = worker.process_of(request, OneWorker(), None, _exit)
+            worker.lead(process, forget, _forget_now, restart)
     return 0
+
+
+def _with_likely_seed(request: ScriptRequest) -> ScriptRequest:
+    """Takes the seed of this command's stopped script, if an argument or a variable names its folder.
+
+    Otherwise the seed is known only once the script names its model_dir, which may be too late.
+    """
+    if "seed" not in request.unset or (request.job and request.job.rank):
+        return request
+    arguments = [each.rpartition("=")[2] for each in request.script.arguments]
+    # Only another launcher's job, which can't start again, is worth requests to a bucket.
+    urls = list(filter(mirror.is_bucket_url, arguments)) if request.job else []
+    for folder in (*filter(model_dirs.has_journal, [*arguments, *os.environ.values()]), *urls):
+        with contextlib.suppress(HarnessError, OSError):
+            found = ModelDir(folder)
+            header = found.journal.read_header()
+            if (
+                header
+                and header["command"] == request.command
+                and found.run.read_seed() is not None
+            ):
+                return request.resuming(found.run.read_config(), ["seed"])
+    return request
+
+
+def _announce_restart(reason: str) -> None:
+    with logs.beside_other_output():
+        logs.logger.info("The script starts again from its first line, because %s.", reason)
+
+
+def _raise_to_start_again(request: ScriptRequest, reason: str) -> NoReturn:
+    _announce_restart(reason)
+    raise worker.StartsAgain(request)
+
+
+def _start_again_in_place(
+    variables: dict[str, str], folder: str, request: ScriptRequest, reason: str
+) -> NoReturn:
+    _announce_restart(reason)
+    worker.before_leaving()
+    os.chdir(folder)
+    _replace_process({**variables, _REQUEST_VARIABLE: json.dumps(request.to_json())})
+
+
+def _ask_to_start_again(request: ScriptRequest, reason: str) -> NoReturn:
+    fix = "Run the same command again."
+    if "random numbers" in reason:
+        fix = f"Give it the recorded seed, with --config=MODEL_DIR/{RUN_FOLDER}/seed.yaml."
+    cause = f"The script must start again, because {reason}, and only its launcher can do that."
+    _exit(RunError(f"{cause} {fix}"))
+
+
+def _replace_process(variables: dict[str, str]) -> NoReturn:
+    os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], variables)
 
 
 def _launch(request: ScriptRequest) -> int:
@@ -68,13 +152,16 @@ def _launch(request: ScriptRequest) -> int:
         except Interrupted:
             logs.logger.info("Stopped. Run the same command again to resume.")
             raise
-    _forget_now(None, [*map(ModelDir, outcome["finished"])])
+    if "again" in outcome:
+        values, reason = outcome["again"]
+        _raise_to_start_again(ScriptRequest.from_json(values), reason)
+    _forget_now(None, [ScriptFolder(mirror.local_path(each)) for each in outcome["finished"]])
     return outcome["status"]
 
 
-def _forget_now(_: BaseException | None, finished: list[ModelDir]) -> None:
+def _forget_now(_: BaseException | None, finished: list[ScriptFolder]) -> None:
     for each in finished:
-        each.calls.remove()
+        each.remove()
 
 
 def _exit(error: BaseException | None) -> NoReturn:

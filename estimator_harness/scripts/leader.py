@@ -1,42 +1,67 @@
 """Takes a managed script's calls on rank 0, the only worker that runs all of the script."""
 
 import contextlib
-import copy
+import dataclasses
+import functools
+import os
 import signal
 import threading
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from estimator_harness.compat.path_seams import Use
 from estimator_harness.compat.script_seams import Call
-from estimator_harness.errors import Interrupted, NanLoss
+from estimator_harness.errors import Interrupted, NanLoss, StorageError
 from estimator_harness.logs import logger
-from estimator_harness.scripts import calls
-from estimator_harness.scripts.calls import Event, Outcome, TrainArguments
+from estimator_harness.scripts import calls, file_watch
+from estimator_harness.scripts.calls import Event, Outcome, Result, TrainArguments, TrainStart
+from estimator_harness.scripts.journal import Entry
 from estimator_harness.scripts.managed_dir import ManagedDir
 from estimator_harness.scripts.portable_paths import as_location, in_working_copy
-from estimator_harness.scripts.process import Process, key_of
+from estimator_harness.scripts.process import Process, Restart, key_of
+from estimator_harness.scripts.resumption import Resumption
 from estimator_harness.storage import model_dir as model_dirs
 from estimator_harness.storage.bucket import writer
-from estimator_harness.storage.model_dir import ModelDir
+from estimator_harness.storage.journal import ScriptFolder
+
+if TYPE_CHECKING:
+    from estimator_harness.scripts.identity import Identities
+    from estimator_harness.scripts.leader_call import LeaderCall
+    from estimator_harness.scripts.results import ResultWriter
 
 
 class Leader:
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: Process, restart: Restart) -> None:
         self._process = process
-        self._dirs: dict[str, ManagedDir] = {}
+        self._resumption = Resumption(process, restart)
+        self.watch = self._resumption.watch
         self._thread = threading.current_thread()
         self._is_in_call = self._was_interrupted = self._has_had_call = False
         # Whose record has the step that the loop is at, during a call of `train`.
         self._training: ManagedDir | None = None
-        # What the other workers have yet to hear, and the views shown since the last event.
+        # What the other workers have yet to hear, and what goes with the next event.
         self._events: list[Event] = []
+        self._served: list[tuple[str, Result | None]] = []
         self._views: dict[str, str] = {}
+        # The results since the last call, and those whose rows the script may go on reading.
+        self._results: list[ResultWriter] = []
+        self._open_results: weakref.WeakSet[ResultWriter] = weakref.WeakSet()
+        self._result_count = 0
+
+    @functools.cached_property
+    def _identities(self) -> "Identities":
+        from estimator_harness.scripts.identity import Identities
+
+        return Identities(self.watch)
+
+    def _begin(self, kind: str, call: Call) -> "LeaderCall":
+        from estimator_harness.scripts.leader_call import LeaderCall
+
+        return LeaderCall(self._process, kind, call, self.watch, self._identities)
 
     def train(self, call: Call) -> Any:
-        from estimator_harness.scripts.object_state import ObjectState
-
         if self._is_inner():
             logger.warning(
                 "The script calls `train` from a hook or a thread. That call is not managed: it "
@@ -44,78 +69,146 @@ class Leader:
             )
             return call.run_as_stock()
         self.check_estimator(call.estimator)
-        arguments = TrainArguments.of(call)
-        managed = self._dir(call.estimator.model_dir)
+        arguments, resumption = TrainArguments.of(call), self._resumption
         with self._in_call():
-            if arguments.max_steps is not None and arguments.max_steps <= managed.first_step():
+            managed = resumption.dir(call.estimator.model_dir)
+            resumption.open_format_1(managed, must_lock=True)
+            resumption.before_train(managed)
+            own = self._begin(calls.TRAIN, call)
+            if arguments.max_steps is not None and arguments.max_steps <= self._step_in(managed):
                 logger.info("Not training: %s has reached max_steps.", managed.model_dir.location)
-                self._tell("train", call, Outcome(random=self._process.randomness.dump()))
-                return call.estimator
-            if outcome := managed.journal.replay_train(arguments.signature):
-                self._tell("train", call, outcome)
-                self._process.take_over(outcome, arguments.stateful)
+                self._tell(calls.TRAIN, call, Outcome(random=self._process.randomness.dump()))
+            elif outcome := self._replay(own, managed):
+                self._take_over(own, outcome, managed)
             else:
-                self._train(managed, call, arguments, ObjectState(arguments.stateful))
+                self._train(managed, call, arguments)
         return call.estimator
 
-    def _train(
-        self, managed: ManagedDir, call: Call, arguments: TrainArguments, objects: Any
-    ) -> None:
+    def _step_in(self, managed: ManagedDir) -> int:
+        """The global step that a call of `train` starts from, at this point of the script."""
+        journal = self._resumption.journal
+        if managed.format_1 and (entry := managed.format_1.upcoming_train()):
+            return entry["start"]["first_step"]
+        step = journal and journal.replayed_step(str(managed.model_dir.path))
+        return managed.latest()[1] if step is None else step
+
+    def _replay(self, own: "LeaderCall", managed: ManagedDir | None) -> Outcome | None:
+        """The outcome of a call that had finished, if this is the same call."""
+        resumption, call = self._resumption, own.call
+        if managed and managed.format_1 and (outcome := managed.format_1.replay(own.kind, call)):
+            managed.resume()
+            if own.kind == calls.TRAIN:
+                self._tell(own.kind, call, outcome)
+            return outcome
+        journal = resumption.journal
+        if journal is None or (entry := journal.upcoming) is None:
+            return None
+        difference = own.other_arguments(entry, resumption.same_folder(entry, own.folder))
+        if own.kind == calls.TRAIN and managed and not difference and not managed.is_in_use:
+            managed.lock()
+            if managed.model_dir is not journal.home and resumption.is_overtaken(managed, journal):
+                difference = f"finds another checkpoint in {managed.model_dir.location} than"
+        if not difference and entry.outcome is None:
+            return None
+        difference = difference or own.probe(entry)
+        if difference and self.watch.is_before_first_call:
+            resumption.step_aside()
+        elif difference:
+            resumption.diverge(difference, has_side_effects=own.has_side_effects())
+        if difference:
+            return None
+        if own.kind == calls.TRAIN and managed:
+            managed.resume()
+            self._let_followers_come(own.call, Outcome(**entry.outcome or {}))
+        if own.kind == calls.EXPORT and self.watch.rewind:
+            base = in_working_copy(os.fsdecode(call.arguments["export_dir_base"]))
+            self.watch.rewind.allow(os.path.realpath(base))
+        self._result_count = 0
+        return journal.pass_call()
+
+    def _let_followers_come(self, call: Call, outcome: Outcome | None) -> None:
+        """They run the script up to this call, and see the files as rank 0 has just seen them."""
+        process = self._process
+        if outcome is not None and process.collective.size == 1:
+            return
+        self._tell(calls.TRAIN, call, outcome, is_waiting=True)
+        with self.watch.bookkeeping():
+            writer.upload_everything()
+        process.turns.pass_on((process.config, self._events))
+        self._events = []
+        process.turns.wait(process.collective.size - 1)
+        if outcome is not None:
+            process.turns.take()
+
+    def _take_over(self, own: "LeaderCall", outcome: Outcome, managed: ManagedDir | None) -> Any:
+        try:
+            return own.effects.take_over(outcome)
+        finally:
+            if managed:
+                managed.note_unsaved(own.effects.unsaved)
+
+    def _train(self, managed: ManagedDir, call: Call, arguments: TrainArguments) -> None:
+        from estimator_harness.scripts.workflow import OtherCall
+
+        while True:
+            own = self._begin(calls.TRAIN, call)
+            first_random = self._process.randomness.dump()
+            try:
+                return self._run_train(managed, own, arguments)
+            except OtherCall:
+                self._process.turns.take()
+                self._process.randomness.load(first_random)
+                self._resumption.diverge(
+                    str(own.difference), has_side_effects=own.has_side_effects()
+                )
+
+    def _run_train(self, managed: ManagedDir, own: "LeaderCall", arguments: TrainArguments) -> None:
+        """Raises OtherCall if its input turns out not to be that of the unfinished call."""
         from estimator_harness.scripts import training
+        from estimator_harness.scripts.leader_train import LeaderTrain
+        from estimator_harness.scripts.workflow import OtherCall
 
         process = self._process
-        self._tell("train", call, None)
         try:
-            writer.upload_everything()
-            process.turns.pass_on(self._events)
-            self._events = []
-            process.turns.wait(process.collective.size - 1)
-            start, saved_step = managed.begin_train(
-                arguments, process.randomness, process.collective.engine
-            )
-            ticket = managed.model_dir.run.ticket
-            process.collective.exchange(
-                "start", (start.with_paths(as_location), saved_step, ticket)
-            )
+            run = LeaderTrain(self._resumption, managed, own, arguments, self._seal_results)
+            self._let_followers_come(own.call, None)
+            start: TrainStart = run.start.with_paths(as_location)
+            process.collective.exchange("start", (start, run.saved_step, run.ticket))
         except Exception as error:
             if process.collective.size > 1:
                 process.exit(error)
             raise
         self._training = managed
         try:
-            with process.handling_signals() as stop:
-                training.train(process, arguments, start, saved_step, stop, managed.record)
+            with process.handling_signals() as stop, own.watching_input():
+                training.train(process, arguments, run.start, run.saved_step, stop, run)
+        except OtherCall:
+            raise
         except BaseException as error:
-            self._fail(managed, error, objects)
+            self._fail(managed, error, run.end)
         finally:
             self._training = None
-        outcome = Outcome(random=process.randomness.dump(), objects=objects.changes())
-        managed.journal.add_outcome(outcome)
-        self._tell("trained", call, outcome)
+        self._tell("trained", own.call, run.end(None))
         process.turns.take()
         if stop.signal_number and process.collective.size == 1:  # It came after the last step.
             self._stop(managed, Interrupted(stop.signal_number))
 
-    def _fail(self, managed: ManagedDir, error: BaseException, objects: Any) -> None:
+    def _fail(
+        self, managed: ManagedDir, error: BaseException, end: Callable[[BaseException], Any]
+    ) -> None:
         import tensorflow as tf
 
-        process = self._process
         managed.note_end(error)
-        if process.collective.size > 1:  # The script may catch it, but the others are gone.
-            process.exit(error)
+        if self._process.collective.size > 1:  # The script may catch it, but the others are gone.
+            self._process.exit(error)
         raised = error
         if isinstance(error, NanLoss):  # Scripts catch stock's.
             logger.error("%s", error)
             raised = tf.compat.v1.train.NanLossDuringTrainingError()
         elif isinstance(error, Interrupted):
             raised = KeyboardInterrupt()
-        managed.journal.add_outcome(
-            Outcome(
-                error=calls.portable(raised),
-                random=process.randomness.dump(),
-                objects=objects.changes(),
-            )
-        )
+        with contextlib.suppress(OSError, StorageError):  # The error at hand matters more.
+            end(raised)
         if isinstance(error, Interrupted):
             self._stop(managed, error)
         raise raised
@@ -130,54 +223,124 @@ class Leader:
         self._process.exit(interruption)
 
     def evaluate(self, call: Call) -> Any:
-        return self._other("evaluate", call, calls.stateful_of_evaluation(call))
+        return self._other(calls.EVALUATE, call)
 
     def export(self, call: Call) -> Any:
-        return self._other("export", call, [])
+        return self._other(calls.EXPORT, call)
 
-    def _other(self, kind: str, call: Call, stateful: Sequence[Any]) -> Any:
-        from estimator_harness.scripts.object_state import ObjectState
+    def _other(self, kind: str, call: Call) -> Any:
+        from estimator_harness.scripts.outcomes import CallEffects
 
-        folder, randomness = call.estimator.model_dir, self._process.randomness
+        resumption, folder = self._resumption, call.estimator.model_dir
         if self._is_inner():
-            return self._recorded(kind, call, self._dirs.get(key_of(folder)))
-        managed = self._dir(folder) if model_dirs.can_be_managed(folder) else None
-        signature = calls.signature_of(kind, call)
+            effects = CallEffects(self._process, kind, call)
+            return self._run_as_stock(effects, resumption.dirs.get(key_of(folder)))
+        site = file_watch.current_site()
         with self._in_call():
-            if outcome := managed and managed.journal.replay_other(signature):
-                self._tell(kind, call, outcome)
-                return self._process.take_over(outcome, stateful)
-            objects = ObjectState(stateful)
-            self._look_again(folder)
-            try:
-                value = self._recorded(kind, call, managed)
-            except Exception as error:
-                self._tell(
-                    kind, call, Outcome(error=calls.portable(error), random=randomness.dump())
-                )
-                raise
-            writer.upload_everything()
-            kept = as_location(copy.deepcopy(value))  # The script may change what it gets.
-            outcome = Outcome(value=kept, random=randomness.dump(), objects=objects.changes())
+            managed = resumption.dir(folder) if model_dirs.can_be_managed(folder) else None
             if managed:
-                managed.journal.add_other(signature, outcome)
-            self._tell(kind, call, outcome)
-            return in_working_copy(value)
+                resumption.open_format_1(managed, must_lock=False)
+                if self.watch.is_before_first_call:
+                    resumption.before_early_call(folder, site)
+            own = self._begin(kind, call)
+            if outcome := self._replay(own, managed):
+                self._tell(kind, call, outcome)
+                return self._take_over(own, outcome, managed)
+            self._look_again(folder)
+            return self._record(self._begin(kind, call) if own.has_probed else own, managed)
 
-    def _recorded(self, kind: str, call: Call, managed: ManagedDir | None) -> Any:
+    def _record(self, own: "LeaderCall", managed: ManagedDir | None) -> Any:
+        journal, value, error = self._resumption.journal, None, None
+        entry = Entry(kind=own.kind, folder=key_of(own.folder), identity={})
+
+        def note_start() -> None:
+            entry.results = self._seal_results()
+            if journal:
+                entry.folder, entry.before = journal.name_of(own.folder), journal.mark_call_start()
+
+        if not own.effects.has_input:
+            note_start()
+        try:
+            with own.watching_input(note_start):
+                value = self._run_as_stock(own.effects, managed)
+        except Exception as raised:
+            error = raised
+        outcome, entry.identity = own.effects.outcome(value, error), own.final_identity()
+        with self.watch.bookkeeping():
+            writer.upload_everything()
+        if journal and journal is self._resumption.journal:
+            entry.folder = journal.name_of(own.folder)
+            journal.add_call(entry, outcome)
+            self._resumption.dir(str(journal.home.path)).note_unsaved(own.effects.unsaved)
+        elif managed and self.watch.is_before_first_call:
+            entry.outcome = dataclasses.asdict(outcome)
+            self._resumption.early_calls.append(entry)
+        self._tell(own.kind, own.call, outcome)
+        if error is not None:
+            raise error
+        return in_working_copy(value)
+
+    def _run_as_stock(self, effects: Any, managed: ManagedDir | None) -> Any:
         from estimator_harness.estimator import validation
 
-        if kind == "evaluate" and self._process.request.config.fast_columns:
-            with validation.with_fast_columns(call.estimator):
-                values = call.run_as_stock()
-        else:
+        call, is_evaluation = effects.call, effects.kind == calls.EVALUATE
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(effects.as_stock(stack))
+            if is_evaluation and self._process.config.fast_columns:
+                stack.enter_context(validation.with_fast_columns(call.estimator))
             values = call.run_as_stock()
-        if kind == "evaluate" and managed and values:
+        if is_evaluation and managed and values:
             name, record = call.arguments["name"], managed.record
             step = record.step if record and managed is self._training else values["global_step"]
             metrics = validation.recorded_metrics(values).items()
             managed.add_evaluation(int(step), {f"{name}/{k}" if name else k: v for k, v in metrics})
         return values
+
+    def predict(self, call: Call) -> Iterator[Any]:
+        return self._read_rows(calls.PREDICT, call)
+
+    def read(self, call: Call) -> Any:
+        """`load_variable`, or another function that only reads a checkpoint."""
+        if self._is_inner() or self._resumption.journal is None:
+            return call.run_as_stock()
+        (value,) = self._read_rows(calls.READ, call)
+        return value
+
+    def _read_rows(self, kind: str, call: Call) -> Iterator[Any]:
+        from estimator_harness.scripts import results
+
+        journal = None if self._is_inner() else self._resumption.journal
+        own, result = self._begin(kind, call), None
+        if journal and (entry := journal.upcoming):
+            records = entry.results[self._result_count : self._result_count + 1]
+            self._result_count += 1
+            with self.watch.bookkeeping():
+                result = results.read(journal, records[0]) if records else None
+            if result and not own.is_same_reading(records[0]):
+                own, result = self._begin(kind, call), None
+        if journal and self._process.collective.size > 1:
+            self._served.append((kind, result))
+        count = 0
+        if result:
+            for count, row in enumerate(results.rows_of(result, own.effects), 1):  # noqa: B007
+                yield row
+            if result.last:
+                return
+            own = self._begin(kind, call)  # The script reads more rows than it did before.
+        recording = None
+        if journal and not journal.upcoming and not count:
+            recording = results.ResultWriter(journal, self.watch, kind)
+            self._results.append(recording)
+            self._open_results.add(recording)
+            journal.provisional = lambda: [v for each in self._open_results for v in each.contents]
+        yield from own.rows(recording, skipped=count)
+
+    def _seal_results(self) -> list[dict[str, Any]]:
+        """Returns the records of the results since the last call."""
+        sealed, self._results, self._result_count = self._results, [], 0
+        for each in sealed:
+            each.seal()
+        return [each.record for each in sealed]
 
     def check_estimator(self, estimator: Any) -> None:
         from estimator_harness.scripts import refusals
@@ -193,65 +356,59 @@ class Leader:
         return self._process.paths.translate(url, use)
 
     def pointer(self, folder: str) -> str | None:
-        key = key_of(folder)
-        if (
-            key in self._process.stand_ins
-            or self._training
-            or not model_dirs.can_be_managed(folder)
-        ):
-            return self._process.stand_ins.get(key)
+        key, stand_ins = key_of(folder), self._process.stand_ins
+        if key in stand_ins or self._training or not model_dirs.can_be_managed(folder):
+            return stand_ins.get(key)
         if not self._is_in_call:
             self._look_again(folder)
         if threading.current_thread() is not self._thread:
             return None
-        view = self._dir(folder).journal.view(is_the_scripts_read=not self._is_in_call)
-        if view:
+        old = self._resumption.open_format_1(self._resumption.dir(folder), must_lock=False)
+        if view := old and old.view():
             self._views[as_location(key)] = as_location(view)
-        return view
+        return view or None
 
     def note_save(self, folder: str) -> None:
-        if (managed := self._dirs.get(key_of(folder))) and managed.journal.is_open:
-            managed.model_dir.calls.note_own_saver()
+        if (journal := self._resumption.journal) and key_of(folder) in self._resumption.dirs:
+            journal.home.journal.note_own_saver()
 
     def next_op_seeds(self) -> tuple[int, int]:
         return self._process.randomness.next_op_seeds()
 
-    def finish(self, error: BaseException | None) -> list[ModelDir]:
-        """Returns the model_dirs whose journal must go, because the script has finished."""
+    def finish(self, error: BaseException | None) -> list[ScriptFolder]:
+        """Returns the journals that must go, because the script has finished."""
+        resumption, journal = self._resumption, self._resumption.journal
         is_exit = isinstance(error, SystemExit)
         has_failed = error is not None and not (is_exit and getattr(error, "code", 0) in (0, None))
-        is_midway = any(each.journal.has_unfinished_call for each in self._dirs.values())
+        is_midway = journal is not None and journal.has_failed_call
         is_finished = (error is None or is_exit) and not (has_failed and is_midway)
         is_finished = is_finished and not self._was_interrupted
+        locked = [each for each in resumption.dirs.values() if each.record]
         if is_finished and not has_failed and not self._has_had_call:
             logger.warning(
                 "The script has not trained or evaluated an Estimator, so --managed had no effect."
             )
-        if is_finished and (
-            left := [each for each in self._dirs.values() if each.journal.upcoming()]
-        ):
+        if is_finished and resumption.is_unfinished():
             logger.warning(
                 "The script has ended before it came back to the call of `train` that it had "
                 "stopped in, so the training in %s is not finished. Does it skip training when it "
                 "finds its own files?",
-                left[0].model_dir.location,
+                locked[0].model_dir.location,
             )
             is_finished, error = False, Interrupted(0)
+        self._seal_results()
+        if journal:
+            journal.leave(will_restart=True)
+            journal.put_back()
+        self.watch.attach(None)
+        self.watch.is_before_first_call = False
         self._process.paths.upload_at_end()
-        for managed in self._dirs.values():
-            if is_finished or (error and not managed.journal.has_unfinished_call):
+        for managed in locked:
+            if is_finished or (error and not is_midway):
                 managed.note_end(None if is_finished else error)
             managed.close()
-        return [each.model_dir for each in self._dirs.values() if is_finished and each.record]
-
-    def _dir(self, folder: str) -> ManagedDir:
-        key = key_of(folder)
-        if key in self._dirs and self._dirs[key].is_gone:
-            self._dirs.pop(key).close()
-            self._process.paths.refresh(Path(key))
-        if key not in self._dirs:
-            self._dirs[key] = ManagedDir(folder, self._process.request)
-        return self._dirs[key]
+        folders = (each for managed in locked for each in managed.model_dir.script_folders)
+        return [each for each in folders if is_finished and each.read_header() is not None]
 
     def _is_inner(self) -> bool:
         return self._is_in_call or threading.current_thread() is not self._thread
@@ -260,13 +417,22 @@ class Leader:
     def _in_call(self) -> Iterator[None]:
         self._is_in_call = self._has_had_call = True
         try:
-            yield
+            with self.watch.acting_as(call=True):
+                yield
         finally:
             self._is_in_call = False
 
-    def _tell(self, kind: str, call: Call, outcome: Outcome | None) -> None:
+    def _tell(
+        self, kind: str, call: Call, outcome: Outcome | None, *, is_waiting: bool = False
+    ) -> None:
         if self._process.collective.size > 1:
-            self._events.append(
-                Event(kind, as_location(call.estimator.model_dir), outcome, self._views)
+            event = Event(
+                kind=kind,
+                model_dir=as_location(call.estimator.model_dir),
+                outcome=outcome,
+                is_waiting=is_waiting,
+                results=self._served,
+                views=self._views,
             )
-        self._views = {}
+            self._events.append(event)
+        self._served, self._views = [], {}

@@ -1,16 +1,16 @@
 """What one process of a managed script has, from the script's first line to its last."""
 
 import contextlib
-import copy
 import dataclasses
+import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from estimator_harness.cluster.collective import Collective
+from estimator_harness.config.schema import Config
 from estimator_harness.scripts.bucket_paths import BucketPaths
-from estimator_harness.scripts.calls import Outcome
-from estimator_harness.scripts.portable_paths import in_working_copy
+from estimator_harness.scripts.portable_paths import movable_folder
 from estimator_harness.scripts.randomness import Randomness
 from estimator_harness.scripts.request import ScriptRequest
 from estimator_harness.scripts.turns import Turns
@@ -18,9 +18,17 @@ from estimator_harness.signals import StopSignal
 from estimator_harness.storage import stock_checkpoints
 from estimator_harness.storage.bucket import mirror
 
+if TYPE_CHECKING:
+    from estimator_harness.objects.checksums import Checksums
+    from estimator_harness.objects.state import ObjectState
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+# Runs the script again from its first line, with this request. It takes the reason too.
+Restart = Callable[[ScriptRequest, str], NoReturn]
+
+
+@dataclasses.dataclass(kw_only=True)
 class Process:
+    # A resume puts the recorded seed and mode in it, where the user has given none.
     request: ScriptRequest
     collective: Collective
     turns: Turns
@@ -33,15 +41,27 @@ class Process:
     # The files that are read in place of `checkpoint` files, by folder.
     stand_ins: dict[str, str] = dataclasses.field(default_factory=dict)
 
-    def take_over(self, outcome: Outcome, stateful: Sequence[Any]) -> Any:
-        """Leaves the script as the call did, and returns or raises what that did."""
-        from estimator_harness.scripts.object_state import ObjectState
+    @property
+    def config(self) -> Config:
+        return self.request.config
 
-        self.randomness.load(outcome.random)
-        ObjectState(stateful).apply(outcome.objects)
-        if outcome.error is not None:
-            raise outcome.error
-        return in_working_copy(copy.deepcopy(outcome.value))
+    def adopt(self, config: Config) -> None:
+        """For before the script has drawn a number."""
+        self.request = dataclasses.replace(self.request, config=config)
+        if config.seed != self.randomness.seed:
+            self.randomness.reseed(config.seed)
+
+    def object_state(self, roots: Iterable[Any], kind: str) -> "ObjectState":
+        from estimator_harness.objects.state import ObjectState
+
+        folder = movable_folder()
+        return ObjectState(roots, kind=kind, checksums=self._checksums, movable_folder=folder)
+
+    @functools.cached_property
+    def _checksums(self) -> "Checksums":
+        from estimator_harness.objects.checksums import Checksums
+
+        return Checksums()
 
     @contextlib.contextmanager
     def reading_as_pointer(self, folder: str, file: str) -> Iterator[None]:

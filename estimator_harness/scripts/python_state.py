@@ -1,19 +1,19 @@
 """What a managed call of `train` keeps in Python: its hooks' data and the global generators."""
 
-import base64
 import contextlib
-import pickle
-import zlib
+import json
 from collections.abc import Iterator
 from typing import Any
 
 from estimator_harness.estimator import seeding
 from estimator_harness.loop.state import RunState
-from estimator_harness.scripts import randomness
-from estimator_harness.scripts.object_state import ObjectState
+from estimator_harness.objects.state import ObjectState
+from estimator_harness.scripts import format_1, randomness
+from estimator_harness.scripts.managed_dir import unsaved_cause
+from estimator_harness.scripts.randomness import Randomness
 from estimator_harness.storage.checkpoint_folder import CheckpointFolder
 
-_FILE = "python.pickle"
+_FILE = "python.json"
 
 
 class PythonState:
@@ -23,28 +23,40 @@ class PythonState:
     them.
     """
 
-    def __init__(self, objects: ObjectState, state: RunState, *, calls_python: bool) -> None:
+    def __init__(
+        self, objects: ObjectState, state: RunState, source: Randomness, *, calls_python: bool
+    ) -> None:
         self._objects, self._state, self._calls_python = objects, state, calls_python
-        self._first_globals = randomness.dump_globals()
+        self._randomness, self._first_globals = source, randomness.globals_state()
         self._listeners_have_drawn = False
 
     def dump(self) -> str:
-        data = pickle.dumps((self._objects.changes(), randomness.dump_globals()))
-        return base64.b64encode(zlib.compress(data)).decode()
+        """It is sealed, since a hook's own generator may give noise away too."""
+        state = {"objects": self._objects.changes(), "globals": randomness.globals_state()}
+        return json.dumps({"sealed": self._randomness.seal(state)})
 
     def load(self, text: str, *, with_globals: bool = False) -> None:
-        changes, of_globals = pickle.loads(zlib.decompress(base64.b64decode(text)))
-        self._objects.apply(changes)
+        if text.startswith("{"):
+            state = self._randomness.unseal(json.loads(text)["sealed"])
+            self._objects.apply(state["objects"])
+            of_globals = state["globals"]
+        else:
+            pickles, of_globals = format_1.read_python_state(text)
+            format_1.apply_pickles(self._objects, pickles)
         if with_globals or not self._calls_python:
-            randomness.load_globals(of_globals)
+            randomness.set_globals_state(of_globals)
 
     def save(self, session: Any, folder: CheckpointFolder) -> None:
         folder.write(_FILE, self.dump().encode())
 
     def restore(self, session: Any, folder: CheckpointFolder) -> None:
         call = self._state.call
-        later = call.python_state if call and call.stock_step == self._state.step else None
-        self.load(later or folder.read(_FILE).decode(), with_globals=not self.input_has_drawn())
+        text = call.python_state if call and call.stock_step == self._state.step else None
+        try:
+            text = text or folder.read(_FILE).decode()
+        except FileNotFoundError:
+            text = folder.read(format_1.PYTHON_STATE_FILE).decode()
+        self.load(text, with_globals=not self.input_has_drawn())
 
     def input_has_drawn(self) -> bool:
         return self._calls_python and randomness.settled_globals() != self._first_globals
@@ -66,5 +78,4 @@ class PythonState:
                 "the training input and an evaluation beside it both draw from Python's or "
                 "NumPy's global generator (give one of them a generator of its own)"
             )
-        for path in self._objects.iterators():
-            yield f"a hook uses the iterator `{path.rpartition('.')[2]}`, whose place is not saved"
+        yield from map(unsaved_cause, self._objects.unsaved)

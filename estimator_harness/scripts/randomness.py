@@ -1,15 +1,26 @@
 """Where a managed script's random numbers come from, wherever it has set no seed itself."""
 
+import base64
+import contextlib
 import hashlib
-import pickle
+import json
 import random
+import secrets
 import sys
 import time
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
+from estimator_harness.compat.patching import overriding
+from estimator_harness.config import seeds
+
 _MAX_OP_SEED = 2**31 - 2
 _QUIET_SECS, _MAX_WAIT_SECS = 0.02, 1.0
+
+# The place in the stream of op seeds, and the state of the global generators, as JSON.
+RandomState = dict[str, Any]
 
 
 class Randomness:
@@ -17,16 +28,69 @@ class Randomness:
 
     A graph seed would give every call of `train` the same shuffle, and every Estimator the same
     first weights. So ops take their seeds from one stream, which goes on from graph to graph.
+    With a drawn seed, nothing that `dump` gives lets anyone without it compute a number.
     """
 
     def __init__(self, seed: int) -> None:
-        self.move_to(seed)
-        random.seed(seed)
-        np.random.seed(seed)
+        # The global generators that the script has seeded itself before it drew from them.
+        self._seeded_by_the_script: set[str] = set()
+        self.reseed(seed)
+
+    def reseed(self, seed: int) -> None:
+        self.seed, self._generators = seed, 0
+        self.move_to("drawn" if seeds.is_drawn(seed) else seed)
+        if "python" not in self._seeded_by_the_script:
+            random.seed(seeds.derive(seed, "python") if seeds.is_drawn(seed) else seed)
+        if "numpy" not in self._seeded_by_the_script:
+            words = [seeds.derive(seed, "numpy", number, bits=32) for number in range(4)]
+            np.random.seed(words if seeds.is_drawn(seed) else seed)
+        self._first = self.position, globals_state()
+
+    def has_drawn(self) -> bool:
+        """Whether anything that the script has done so far depends on the seed."""
+        position, first = self._first
+        untouched = {"python", "numpy"} - self._seeded_by_the_script
+        now = globals_state()
+        has_moved = position != self.position or self._generators > 0
+        return has_moved or any(now[name] != first[name] for name in untouched)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Seeds the generators that the script makes with no seed, and notes its own seeding."""
+        stock_generator = np.random.default_rng
+
+        def default_rng(seed: Any = None) -> np.random.Generator:
+            if seed is None:
+                self._generators += 1
+                seed = seeds.derive(self.seed, "generator", self._generators)
+            return stock_generator(seed)
+
+        def noting(name: str, stock: Callable[..., None]) -> Callable[..., None]:
+            def seed(*args: Any, **kwargs: Any) -> None:
+                if globals_state()[name] == self._first[1][name]:
+                    self._seeded_by_the_script.add(name)
+                stock(*args, **kwargs)
+
+            return seed
+
+        with (
+            overriding(np.random, default_rng=default_rng, seed=noting("numpy", np.random.seed)),
+            overriding(random, seed=noting("python", random.seed)),
+        ):
+            yield
 
     def next_op_seeds(self) -> tuple[int, int]:
         self._count += 1
-        return self._stream, self._count
+        if not seeds.is_drawn(self.seed):
+            return self.position
+        bits = seeds.derive(self.seed, "op", *self.position, bits=124)
+        return 2**62 + bits // 2**62, bits % 2**62  # Its width marks the first as a secret.
+
+    def seed_for(self, *identity: object) -> int:
+        """A seed for the global generators."""
+        if seeds.is_drawn(self.seed):
+            return seeds.derive(self.seed, "globals", *identity)
+        return _derive(*identity)
 
     @property
     def position(self) -> tuple[int, int]:
@@ -34,46 +98,84 @@ class Randomness:
 
     def move_to(self, *identity: object) -> None:
         """Starts the stream of op seeds that follows from `identity` alone."""
-        self._stream, self._count = derive(*identity), 0
+        self._stream, self._count = _derive(*identity), 0
 
-    def dump(self) -> bytes:
-        return pickle.dumps((self._stream, self._count, dump_globals()))
+    def dump(self) -> RandomState:
+        position = [self._stream, self._count, self._generators]
+        return {"position": position, "globals": self.seal(globals_state())}
 
-    def load(self, data: bytes) -> None:
-        self._stream, self._count, of_globals = pickle.loads(data)
-        load_globals(of_globals)
+    def load(self, state: RandomState) -> None:
+        self._stream, self._count, self._generators = state["position"]
+        set_globals_state(self.unseal(state["globals"]))
+
+    def seal(self, value: Any) -> str:
+        """Enciphers JSON with the seed, since a generator's state tells all that it will draw."""
+        nonce = secrets.token_bytes(16)
+        return base64.b64encode(nonce + self._masked(json.dumps(value).encode(), nonce)).decode()
+
+    def unseal(self, text: str) -> Any:
+        data = base64.b64decode(text)
+        return json.loads(self._masked(data[16:], data[:16]))
+
+    def _masked(self, data: bytes, nonce: bytes) -> bytes:
+        mask = hashlib.shake_256(b"%d " % self.seed + nonce).digest(len(data))
+        return (np.frombuffer(data, np.uint8) ^ np.frombuffer(mask, np.uint8)).tobytes()
 
 
-def derive(*identity: object) -> int:
+def _derive(*identity: object) -> int:
     digest = hashlib.sha256(repr(identity).encode()).digest()
     return int.from_bytes(digest[:8], "little") % _MAX_OP_SEED + 1
 
 
-def dump_globals() -> bytes:
+def globals_state() -> dict[str, Any]:
     keras = _keras_source()
-    return pickle.dumps((random.getstate(), np.random.get_state(), keras and keras.getstate()))
+    return state_of(random.getstate(), np.random.get_state(), keras and keras.getstate())
 
 
-def load_globals(data: bytes) -> None:
-    python, numpy, of_keras = pickle.loads(data)
-    random.setstate(python)
-    np.random.set_state(numpy)
-    if of_keras and (keras := _keras_source()):
-        keras.setstate(of_keras)
+def state_of(python: Any, numpy: Any, keras: Any) -> dict[str, Any]:
+    """Takes what `getstate` and `get_state` give."""
+
+    def of_python(state: Any) -> list[Any]:
+        return [state[0], _as_text(state[1]), state[2]]
+
+    return {
+        "python": of_python(python),
+        "numpy": [numpy[0], _as_text(numpy[1]), *numpy[2:]],
+        "keras": keras and of_python(keras),
+    }
 
 
-def settled_globals() -> bytes:
+def set_globals_state(state: dict[str, Any]) -> None:
+    def for_python(version: int, words: str, gaussian: float | None) -> tuple[Any, ...]:
+        return version, tuple(_from_text(words).tolist()), gaussian
+
+    kind, words, *rest = state["numpy"]
+    random.setstate(for_python(*state["python"]))
+    np.random.set_state((kind, _from_text(words), *rest))  # type: ignore[arg-type]
+    if state["keras"] and (keras := _keras_source()):
+        keras.setstate(for_python(*state["keras"]))
+
+
+def settled_globals() -> dict[str, Any]:
     """Their state once an input's threads have filled their buffers, and have stopped drawing."""
-    deadline, before, state = time.monotonic() + _MAX_WAIT_SECS, b"", dump_globals()
+    deadline, before, state = time.monotonic() + _MAX_WAIT_SECS, None, globals_state()
     while state != before and time.monotonic() < deadline:
         time.sleep(_QUIET_SECS)
-        before, state = state, dump_globals()
+        before, state = state, globals_state()
     return state
+
+
+def _as_text(words: Any) -> str:
+    return base64.b64encode(np.asarray(words, "<u4").tobytes()).decode()
+
+
+def _from_text(text: str) -> Any:
+    return np.frombuffer(base64.b64decode(text), "<u4")
 
 
 def _keras_source() -> random.Random | None:
     """The generator that `keras.utils.set_random_seed` gives to initialisers."""
-    if "tensorflow" not in sys.modules:
+    if "estimator_harness.compat.internals" not in sys.modules:  # No call has been made yet.
         return None
     from estimator_harness.compat import internals
 

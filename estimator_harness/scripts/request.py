@@ -2,11 +2,11 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from estimator_harness.cluster import jobs
-from estimator_harness.config import sources
+from estimator_harness.config import seeds, sources
 from estimator_harness.config.schema import Config
 from estimator_harness.errors import UsageError
 from estimator_harness.scripts.script import Script
@@ -23,6 +23,7 @@ KEYS = (
         "auto_wrap",
     ),
     *("gradient_compression", "threads", "profile_steps", "metric", "mode"),
+    *("fast_columns", "async_checkpoints"),
 )
 # The script's own exporters and `keep_checkpoint_max` decide what is kept.
 _DEFAULTS = {"auto_wrap": True, "keep_best": 0}
@@ -36,6 +37,10 @@ class ScriptRequest:
     # Another launcher's job, whose tasks are the workers, and what the user should be told of it.
     job: jobs.Job | None = None
     notes: Sequence[str] = ()
+    # The keys that the user has not given, and for which a resume takes the recorded values.
+    unset: frozenset[str] = frozenset()
+    # False once the script has turned out not to take the stopped one's path to its first `train`.
+    may_open_early: bool = True
 
     @classmethod
     def resolve(
@@ -43,7 +48,13 @@ class ScriptRequest:
     ) -> "ScriptRequest":
         given = sources.merge([*files, *map(sources.parse_assignment, assignments)]).values
         values, job, notes = jobs.resolve(given)
-        return cls(script=script, tf1=tf1, config=_config(values), job=job, notes=notes)
+        unset = frozenset(key for key in ("seed", "mode") if values.get(key) is None)
+        config = _config({**values, "seed": seeds.draw()} if "seed" in unset else values)
+        return cls(script=script, tf1=tf1, config=config, job=job, notes=notes, unset=unset)
+
+    def resuming(self, recorded: Config, keys: Iterable[str]) -> "ScriptRequest":
+        config = self.config.replace(**{key: getattr(recorded, key) for key in keys})
+        return dataclasses.replace(self, config=config)
 
     @property
     def command(self) -> dict[str, Any]:
@@ -53,21 +64,27 @@ class ScriptRequest:
         return {"script": name, "arguments": list(script.arguments), "tf1": self.tf1}
 
     def to_json(self) -> dict[str, Any]:
-        script = dataclasses.asdict(self.script)
-        return {"script": script, "tf1": self.tf1, "config": self.config.to_mapping()}
+        return {
+            "script": dataclasses.asdict(self.script),
+            "tf1": self.tf1,
+            "config": self.config.to_mapping(),
+            "unset": sorted(self.unset),
+            "may_open_early": self.may_open_early,
+        }
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "ScriptRequest":
         script = Script(**{**values["script"], "arguments": tuple(values["script"]["arguments"])})
-        return cls(script=script, tf1=values["tf1"], config=Config.from_mapping(values["config"]))
+        return cls(
+            script=script,
+            tf1=values["tf1"],
+            config=Config.from_mapping(values["config"]),
+            unset=frozenset(values["unset"]),
+            may_open_early=values["may_open_early"],
+        )
 
 
 def _config(values: dict[str, Any]) -> Config:
-    if values.get("seed", 0) is None:
-        raise UsageError(
-            "A managed script can't have `seed: null`: a resume runs the script from its start, "
-            "and must draw the same numbers. Give each run a seed of its own."
-        )
     config = Config.from_mapping({**_DEFAULTS, **values})
     if unfit := [key for key in values if key not in KEYS]:
         raise UsageError(

@@ -1,11 +1,12 @@
 """A managed call of `train`, once its graph is built: its actions, its saves and its listeners."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import tensorflow as tf
 
@@ -17,13 +18,28 @@ from estimator_harness.estimator.workflow import GraphParts, LoopParts
 from estimator_harness.loop import actions
 from estimator_harness.loop.exports import ExportPlan
 from estimator_harness.loop.state import STOP_REQUESTED
-from estimator_harness.scripts import randomness, saving
+from estimator_harness.objects.state import ObjectState
+from estimator_harness.scripts import saving
 from estimator_harness.scripts.calls import TrainArguments, TrainStart
-from estimator_harness.scripts.object_state import ObjectState
+from estimator_harness.scripts.loss_lines import LossLines
 from estimator_harness.scripts.process import Process
 from estimator_harness.scripts.python_state import PythonState
-from estimator_harness.storage.checkpoint_folder import Resumable
+from estimator_harness.storage.checkpoint_folder import CheckpointFolder, Resumable
 from estimator_harness.storage.model_dir import ModelDir, Rotation
+from estimator_harness.storage.record import RunRecord
+
+
+class Chief(Protocol):
+    """What rank 0 alone does in a call of `train`."""
+
+    record: RunRecord
+    may_repeat_steps: bool
+
+    def accepts_input(self) -> bool: ...
+
+    def mark_checkpoint(self) -> int | None: ...
+
+    def publishing(self) -> contextlib.AbstractContextManager[None]: ...
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,6 +50,7 @@ class TrainingCall:
     # False if the RunConfig has no cadence, or if the script has a saver hook of its own.
     saves_as_stock: bool
     objects: ObjectState
+    chief: Chief | None
 
 
 class ScriptSession:
@@ -53,8 +70,10 @@ class ScriptSession:
         self._broadcast = replicas.broadcast_op(variables, job.collective)
         self._triggers: list[Callable[[], bool]] = []
         graph.watcher.saves_all_hooks = True
-        self.python = PythonState(call.objects, job.state, calls_python=graph.python.is_called)
-        self.parts: Sequence[Resumable] = [self.python]
+        self.python = PythonState(
+            call.objects, job.state, process.randomness, calls_python=graph.python.is_called
+        )
+        self.parts: Sequence[Resumable] = [self.python, _AtEachCheckpoint(self._mark_files)]
         # Stock has saved by the time that a hook runs again, and it may look for `model.ckpt-N`.
         self.has_readers = bool(self._listeners) or not all(map(stock_hooks.is_stock, graph.hooks))
         self.writes_meta_graph = call.saves_as_stock
@@ -72,7 +91,7 @@ class ScriptSession:
         self._session, self._read_step = session, lambda: int(read()["step"])
         hours = saver.saver_def.keep_checkpoint_every_n_hours
         self._rotation = Rotation(saver.saver_def.max_to_keep, hours * 3600)
-        self._call.objects.changes()  # So that what `begin` has set counts as changed.
+        self._call.objects.include_new_objects()  # Those that a hook's `begin` has made.
         if saved is None:
             self._start(session)
         elif self._graph.watcher.changes:  # As by a hook that loads weights at every start.
@@ -94,8 +113,13 @@ class ScriptSession:
         limit = saving.Limit(progress, self._read_step)
         checkpoint = actions.Checkpoint(loop.schedule, job.config, ExportPlan(), loop.save, False)
         self._triggers.append(limit.is_reached)
+        first_actions: list[actions.Action] = []
+        if every := self._run_config.log_step_count_steps:
+            lines = LossLines(self._read_step, self._call.start.first_step, every)
+            self._triggers.append(lines.is_on_cadence)
+            first_actions.append(lines)
         if not self._call.saves_as_stock:
-            return [limit, checkpoint]
+            return [*first_actions, limit, checkpoint]
         clock = saving.Clock(
             self._stock_secs, loop.schedule, lambda own: job.collective.exchange("clock", own)[0]
         )
@@ -105,7 +129,7 @@ class ScriptSession:
         )
         self._triggers.append(stock_save.is_on_cadence)
         after_save = saving.AfterSave(progress, self._after_save)
-        return [after_save, limit, clock, stock_save, checkpoint]
+        return [*first_actions, after_save, limit, clock, stock_save, checkpoint]
 
     def has_event(self) -> bool:
         return any(trigger() for trigger in self._triggers)
@@ -122,7 +146,9 @@ class ScriptSession:
 
     def _publish(self, step: int, name: str, *, is_temporary: bool) -> None:
         call = self._call
-        if name != call.model_dir.name_of(call.start.prefix or os.devnull):
+        if call.chief is None or name == call.model_dir.name_of(call.start.prefix or os.devnull):
+            return
+        with call.chief.publishing():
             call.model_dir.publish(
                 self._job.directory.checkpoints.prefix(step),
                 name,
@@ -131,7 +157,13 @@ class ScriptSession:
                 is_temporary=is_temporary,
             )
 
+    def _mark_files(self) -> None:
+        if self._call.chief:
+            self._progress.files_mark = self._call.chief.mark_checkpoint()
+
     def _before_save(self, global_step: int) -> None:
+        prefix = os.path.join(self._call.start.model_dir, "model.ckpt")
+        tf.get_logger().info("Saving checkpoints for %d into %s.", global_step, prefix)
         with self._checkpointer.writing():  # A listener may be halfway through swapping weights.
             self._tell_listeners("before_save", global_step)
 
@@ -139,6 +171,8 @@ class ScriptSession:
         state = self._job.state
         if self._tell_listeners("after_save", global_step) and state.step > state.first_step:
             state.stop(STOP_REQUESTED, None)
+        if self._listeners:  # What they have written goes with the state that is saved next.
+            self._mark_files()
 
     def end_listeners(self) -> None:
         if not self._job.state.signal_number:
@@ -164,7 +198,7 @@ class ScriptSession:
         self._process.randomness.move_to(identity)
         changes = watcher.changes
         with (
-            self.python.apart_from_the_input(randomness.derive(identity)),
+            self.python.apart_from_the_input(self._process.randomness.seed_for(identity)),
             watcher.watching(self._session),
         ):
             answers = [
@@ -177,6 +211,17 @@ class ScriptSession:
         return any(answers), watcher.changes != changes, self.python.dump()
 
     def end(self, session: Any) -> None:
+        pass
+
+
+@dataclasses.dataclass(frozen=True)
+class _AtEachCheckpoint:
+    call: Callable[[], None]
+
+    def save(self, session: Any, folder: CheckpointFolder) -> None:
+        self.call()
+
+    def restore(self, session: Any, folder: CheckpointFolder) -> None:
         pass
 
 

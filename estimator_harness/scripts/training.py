@@ -13,14 +13,13 @@ from estimator_harness.gradients import optimizers
 from estimator_harness.loop.state import INPUT_ENDED, RunState, TrainCall
 from estimator_harness.loop.stopwatch import Stopwatch
 from estimator_harness.runs.worker import explaining_determinism
-from estimator_harness.scripts import randomness
 from estimator_harness.scripts.calls import TrainArguments, TrainStart
 from estimator_harness.scripts.process import Process
+from estimator_harness.scripts.session import Chief
 from estimator_harness.scripts.workflow import ScriptWorkflow
 from estimator_harness.signals import StopSignal
 from estimator_harness.storage import files
 from estimator_harness.storage.model_dir import ModelDir
-from estimator_harness.storage.record import RunRecord
 
 
 def train(
@@ -29,12 +28,12 @@ def train(
     start: TrainStart,
     saved_step: int | None,
     stop: StopSignal,
-    record: RunRecord | None,
+    chief: Chief | None,
 ) -> None:
-    """`record` is rank 0's. Raises Interrupted if a signal has come before the call's end."""
+    """Raises Interrupted if a signal has come before the call's end."""
     config, estimator = process.request.config, arguments.estimator
-    job = _job(process, start, saved_step, stop, record)
-    workflow = ScriptWorkflow(process, job, arguments, start)
+    job = _job(process, start, saved_step, stop, chief)
+    workflow = ScriptWorkflow(process, job, arguments, start, chief)
     run_config = estimators.local_config(estimator.config)
     run_config = run_config.replace(session_config=rebuild.on_own_gpus(run_config.session_config))
     with contextlib.ExitStack() as stack:
@@ -46,13 +45,14 @@ def train(
         if process.collective.size > 1:
             optimizers.wrap_existing()
             stack.enter_context(optimizers.wrapping_all())
+        stack.enter_context(estimators.with_final_loss(estimator, lambda: job.state.last_loss))
         trainer.train(job, workflow)
 
     process.randomness.move_to(start.identity, "end")
     has_drawn = workflow.session and workflow.session.python.input_has_drawn()
     if has_drawn and job.state.stop_reason != INPUT_ENDED:
         # How far its threads have read ahead is a matter of timing.
-        seeding.seed_globals(randomness.derive(start.identity, "globals"))
+        seeding.seed_globals(process.randomness.seed_for(start.identity, "globals"))
 
 
 def _job(
@@ -60,7 +60,7 @@ def _job(
     start: TrainStart,
     saved_step: int | None,
     stop: StopSignal,
-    record: RunRecord | None,
+    chief: Chief | None,
 ) -> TrainingJob:
     config, model_dir = process.request.config, ModelDir(start.model_dir)
     state = RunState(start.first_step, start.first_step, call=TrainCall())
@@ -68,9 +68,14 @@ def _job(
         state = model_dir.run.checkpoints.state(saved_step)
     if state.stop_reason == INPUT_ENDED:  # It ends again, and draws on the way what it drew before.
         state.stop_reason = None
-    recorder = NullRecorder()
-    if record is not None:
-        recorder = Recorder(model_dir.run, record, config, model_dir=model_dir.path, eval_dir=None)
+    recorder, record = NullRecorder(), chief and chief.record
+    if chief and record:
+        recorder = Recorder(
+            *(model_dir.run, record, config),
+            model_dir=model_dir.path,
+            eval_dir=None,
+            may_repeat_steps=chief.may_repeat_steps,
+        )
     return TrainingJob(
         setup=TrialSetup(
             config=config,

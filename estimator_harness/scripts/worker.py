@@ -9,22 +9,22 @@ from typing import NoReturn
 from estimator_harness import logs, scratch, signals
 from estimator_harness.cluster import engines
 from estimator_harness.cluster.collective import Collective
-from estimator_harness.compat import keras2, script_seams
+from estimator_harness.compat import file_events, keras2, script_seams
 from estimator_harness.compat.patching import overriding
 from estimator_harness.errors import Interrupted, UsageError
 from estimator_harness.scripts import script as scripts
 from estimator_harness.scripts.bucket_paths import BucketPaths
 from estimator_harness.scripts.leader import Leader
-from estimator_harness.scripts.process import Process
+from estimator_harness.scripts.process import Process, Restart
 from estimator_harness.scripts.randomness import Randomness
 from estimator_harness.scripts.request import ScriptRequest
 from estimator_harness.scripts.turns import Turns
 from estimator_harness.storage.bucket import writer
-from estimator_harness.storage.model_dir import ModelDir
+from estimator_harness.storage.journal import ScriptFolder
 
 Exit = Callable[[BaseException | None], NoReturn]
-# Told how the script has ended, and in which model_dirs it has finished.
-OnEnd = Callable[[BaseException | None, list[ModelDir]], None]
+# Told how the script has ended, and which journals must go because it has finished.
+OnEnd = Callable[[BaseException | None, list[ScriptFolder]], None]
 
 _HAS_OWN_WORKERS = (
     "The script calls hvd.init, so it shares out the work itself, and managed workers would do so "
@@ -63,23 +63,42 @@ def process_of(
     )
 
 
-def lead(process: Process, on_end: OnEnd, on_sudden_end: OnEnd) -> None:
-    """Raises what the script raises. `on_sudden_end` is for one that calls `os._exit(0)`."""
-    leader = Leader(process)
+class StartsAgain(BaseException):
+    """Unwinds a script that runs inside another program's process, so that it can start again."""
 
-    def end(error: BaseException | None, report: OnEnd) -> None:
+    def __init__(self, request: ScriptRequest) -> None:
+        self.request = request
+
+
+def lead(process: Process, on_end: OnEnd, on_sudden_end: OnEnd, restart: Restart) -> None:
+    """Raises what the script raises. `on_sudden_end` is for one that calls `os._exit(0)`."""
+
+    def release_followers() -> None:
         process.turns.pass_on(None)
         process.collective.close()
-        report(error, leader.finish(error))
 
+    def start_again(request: ScriptRequest, reason: str) -> NoReturn:
+        release_followers()
+        restart(request, reason)
+
+    def end(error: BaseException | None, report: OnEnd) -> None:
+        with file_events.unobserved():
+            release_followers()
+            report(error, leader.finish(error))
+
+    leader = Leader(process, start_again)
     with (
         logs.beside_other_output(),
         script_seams.intercepted_by(leader),
+        process.randomness.active(),
+        file_events.observed_by(leader.watch),
         _before_sudden_exit(lambda: end(None, on_sudden_end)),
     ):
         process.turns.take()
         try:
             scripts.run(process.request.script)
+        except StartsAgain:
+            raise
         except BaseException as error:
             end(error, on_end)
             raise
@@ -98,7 +117,7 @@ def follow(process: Process) -> NoReturn:
         try:
             follower.wait_for_turn()
             file_writes.install(guard)
-            with script_seams.intercepted_by(follower):
+            with script_seams.intercepted_by(follower), process.randomness.active():
                 scripts.run(process.request.script)
         except BaseException as raised:
             error = raised
@@ -107,13 +126,17 @@ def follow(process: Process) -> NoReturn:
 
 def exit_at_once(status: int) -> NoReturn:
     """Runs none of the script's `finally` blocks and exit handlers."""
+    before_leaving()
+    _exit(status)
+
+
+def before_leaving() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError, AttributeError):
             stream.flush()
     writer.close_all()
     engines.before_sudden_exit()
     scratch.remove()
-    _exit(status)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from estimator_harness.errors import HarnessError, user_traceback
 from estimator_harness.loading import importing
 from estimator_harness.scripts import worker
 from estimator_harness.scripts.request import ScriptRequest
-from estimator_harness.storage.model_dir import ModelDir
+from estimator_harness.storage.journal import ScriptFolder
 
 
 def main() -> None:
@@ -27,10 +27,16 @@ def main() -> None:
             channel.send(outcome=supervisor.outcome_of(error, is_peer_failure=is_peer_failure))
             worker.exit_at_once(0 if error is None else 1)
 
-        def report(error: BaseException | None, finished: list[ModelDir]) -> None:
+        def report(error: BaseException | None, finished: list[ScriptFolder]) -> None:
             result = {"status": _status(error), "finished": [each.location for each in finished]}
             channel.send(outcome=supervisor.outcome_of(None) | result)
             ended.append(error)
+
+        def restart(request: ScriptRequest, reason: str) -> NoReturn:
+            channel.send(
+                outcome=supervisor.outcome_of(None) | {"again": [request.to_json(), reason]}
+            )
+            worker.exit_at_once(0)
 
         ended: list[BaseException | None] = []
         try:
@@ -41,7 +47,7 @@ def main() -> None:
                     process = worker.process_of(request, channel.join(), stop, exit)
                 if process.collective.rank:
                     worker.follow(process)
-                worker.lead(process, report, report)
+                worker.lead(process, report, report, restart)
         except BaseException as error:
             if not ended:
                 exit(error)

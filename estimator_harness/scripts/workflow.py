@@ -14,10 +14,13 @@ from estimator_harness.estimator.job import TrainingJob
 from estimator_harness.estimator.train_graph import ModelGraph
 from estimator_harness.estimator.workflow import GraphParts
 from estimator_harness.scripts.calls import TrainArguments, TrainStart
-from estimator_harness.scripts.object_state import ObjectState
 from estimator_harness.scripts.process import Process
-from estimator_harness.scripts.session import ScriptSession, TrainingCall
+from estimator_harness.scripts.session import Chief, ScriptSession, TrainingCall
 from estimator_harness.storage.model_dir import ModelDir
+
+
+class OtherCall(BaseException):
+    """The input is not that of the call which was to be resumed. Every worker raises it."""
 
 
 class ScriptWorkflow:
@@ -25,13 +28,18 @@ class ScriptWorkflow:
     validation_hooks: Sequence[Any] = ()
 
     def __init__(
-        self, process: Process, job: TrainingJob, arguments: TrainArguments, start: TrainStart
+        self,
+        process: Process,
+        job: TrainingJob,
+        arguments: TrainArguments,
+        start: TrainStart,
+        chief: Chief | None,
     ) -> None:
         self.estimator = arguments.estimator
         self.hooks: Sequence[Any] = arguments.hooks
         self.session: ScriptSession | None = None
         self._process, self._job, self._arguments, self._start = process, job, arguments, start
-        self._model_dir = ModelDir(start.model_dir)
+        self._model_dir, self._chief = ModelDir(start.model_dir), chief
         self._stand_in = contextlib.ExitStack()
 
     def scale_setting(self) -> None:
@@ -52,7 +60,15 @@ class ScriptWorkflow:
 
     def build_input(self, build: Callable[[Callable[..., Any]], ModelInput]) -> ModelInput:
         """In turns, since an input_fn may download or convert its data."""
-        return self._process.turns.one_by_one(lambda: build(self._arguments.input_fn))
+
+        def build_and_check() -> tuple[ModelInput, bool]:
+            source = build(self._arguments.input_fn)
+            return source, self._chief is None or self._chief.accepts_input()
+
+        source, is_accepted = self._process.turns.one_by_one(build_and_check)
+        if not self._job.collective.exchange("same call", is_accepted)[0]:
+            raise OtherCall
+        return source
 
     def check(self, model: ModelGraph, hooks: Sequence[Any]) -> None:
         listeners, run_config = self._arguments.listeners, self.estimator.config
@@ -72,7 +88,8 @@ class ScriptWorkflow:
             start=self._start,
             model_dir=self._model_dir,
             saves_as_stock=bool(has_cadence and not own_savers),
-            objects=ObjectState([*hooks, *listeners]),
+            objects=self._process.object_state([*hooks, *listeners], "checkpoint"),
+            chief=self._chief,
         )
 
     def adapt_hooks(self, hooks: Sequence[Any]) -> list[Any]:

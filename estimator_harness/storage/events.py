@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -15,11 +16,11 @@ _SUFFIX = ".harness"
 
 
 class EventFile:
-    def __init__(self, folder: Path, is_kept: Callable[[int], bool]) -> None:
-        """Drops the events of steps that will run again, and starts a new file."""
+    def __init__(self, folder: Path, is_kept: Callable[[int], bool] | None) -> None:
+        """Drops the events of steps that will run again, if there may be any, and starts a new file."""
         folder.mkdir(parents=True, exist_ok=True)
         earlier = sorted(folder.glob(f"events.out.tfevents.*{_SUFFIX}"))
-        have_graphs = [_rewind(path, is_kept) for path in earlier]
+        have_graphs = [is_kept is None or _rewind(path, is_kept) for path in earlier]
         self.has_graph = any(have_graphs)
         names = (
             f"events.out.tfevents.{int(time.time())}.{number:06d}{_SUFFIX}"
@@ -52,6 +53,6 @@ def _rewind(path: Path, is_kept: Callable[[int], bool]) -> bool:
                 break
             has_graph |= event.HasField("graph_def")
             length += len(record) + 16  # A record is framed by its length and two checksums.
-    with path.open("r+b") as file:
-        file.truncate(length)
+    if length < path.stat().st_size:
+        os.truncate(path, length)
     return has_graph

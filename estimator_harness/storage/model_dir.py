@@ -14,10 +14,12 @@ from pathlib import Path
 from estimator_harness.errors import UsageError
 from estimator_harness.storage import files, stock_names
 from estimator_harness.storage.bucket import mirror, writer
-from estimator_harness.storage.calls import CallStore
 from estimator_harness.storage.directory import RunDirectory
+from estimator_harness.storage.format_1_calls import Format1Calls
+from estimator_harness.storage.journal import JournalStore
 
 RUN_FOLDER = "harness"
+_JOURNAL = "journal"
 
 
 @dataclasses.dataclass
@@ -39,6 +41,8 @@ class _Published:
     names: list[str] = dataclasses.field(default_factory=list)
     # One that stock would not have saved. It stays until the next.
     temporary: str | None = None
+    # Those that are being added or removed. Any that the `checkpoint` file does not list must go.
+    changing: list[str] = dataclasses.field(default_factory=list)
 
 
 def can_be_managed(path: str) -> bool:
@@ -48,12 +52,24 @@ def can_be_managed(path: str) -> bool:
         return False
 
 
+def has_journal(folder: str) -> bool:
+    """It only looks at the disk, or at a bucket's working copy."""
+    return os.path.isdir(os.path.join(folder, RUN_FOLDER, _JOURNAL)) and can_be_managed(folder)
+
+
+def is_in_a_bucket(folder: str) -> bool:
+    return mirror.mirror_of(Path(folder)) is not None
+
+
 class ModelDir:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.abspath(mirror.local_path(path)))
         self.location = mirror.location(self.path)
         self.run = RunDirectory(self.path / RUN_FOLDER, root=self.path)
-        self.calls = CallStore(self.run.path / "calls", self.path)
+        self.journal = JournalStore(self.run.path / _JOURNAL)
+        self.format_1_calls = Format1Calls(self.run.path / "calls", self.path)
+        # In the order in which they are removed, once the script has finished.
+        self.script_folders = self.journal, self.format_1_calls
         self._published = self.run.path / "published.json"
 
     def has_published(self, prefix: str) -> bool:
@@ -70,28 +86,43 @@ class ModelDir:
     ) -> None:
         """Makes the checkpoint at `source` the latest. `listed` are those that came before it."""
         published = self._read()
-        if name not in published.names:
-            self._set_aside(name)
-            published.names.append(name)
-            self._write(published)  # First, so that a kill leaves no file of ours unaccounted for.
-        for file in sorted(stock_names.files_of(source), key=lambda each: each.suffix == ".index"):
-            ending = file.name.removeprefix(os.path.basename(source))
-            files.link_or_copy(file, self.path / f"{name}{ending}")
-
         dropped = [published.temporary] if published.temporary not in (None, name) else []
-        names = [each for each in map(self.name_of, listed) if each not in (name, *dropped)] + [
-            name
-        ]
+        names = [each for each in map(self.name_of, listed) if each not in (name, *dropped)]
+        names.append(name)
         if rotation.max_to_keep and not is_temporary:
             old, names = names[: -rotation.max_to_keep], names[-rotation.max_to_keep :]
             dropped += [each for each in old if not self._stays(each, published, rotation)]
+        if name not in published.names:
+            self._set_aside(name)
+            published.names.append(name)
+        published.changing = [name, *map(str, dropped)]
+        self._write(published)  # First, so that a kill leaves no file of ours unaccounted for.
+        for file in sorted(stock_names.files_of(source), key=lambda each: each.suffix == ".index"):
+            ending = file.name.removeprefix(os.path.basename(source))
+            files.link_or_copy(file, self.path / f"{name}{ending}")
         stock_names.write_pointer(self.path / "checkpoint", names)
+        self._settle(
+            dataclasses.replace(published, temporary=name if is_temporary else None), names
+        )
+
+    def remove_orphans(self, listed: Sequence[str]) -> None:
+        """Removes what a kill has left of a checkpoint that was being published or rotated."""
+        for partial in (
+            *self.path.glob(".model.ckpt-*.partial"),
+            *self.path.glob(".checkpoint.partial"),
+        ):
+            files.remove(partial)
+        if (published := self._read()).changing:
+            self._settle(published, [self.name_of(each) for each in listed])
+
+    def _settle(self, published: _Published, listed: Sequence[str]) -> None:
+        dropped = [each for each in published.changing if each not in listed]
         for each in dropped:
-            for file in stock_names.files_of(self.path / str(each)):
+            for file in stock_names.files_of(self.path / os.path.basename(each)):
                 files.remove(file)
         writer.upload_changes(self.path)  # In a bucket too, they are ours until they are gone.
         remaining = [each for each in published.names if each not in dropped]
-        self._write(_Published(remaining, name if is_temporary else None))
+        self._write(_Published(remaining, published.temporary))
         writer.upload_changes(self.path)
 
     def write_stand_in(self, rank: int, latest: str | None, listed: Sequence[str]) -> str:

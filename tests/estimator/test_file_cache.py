@@ -32,7 +32,7 @@ def cached(start=0, path="data/cache"):
 def reading(make, mode="train", rank=0, size=1, **config):
     """Yields a function that reads so many elements, or all, from a one-shot iterator."""
     place = types.SimpleNamespace(rank=rank, size=size)
-    caches = FileCaches(mode, setup_of(Config(**config), place), is_sharded=True)
+    caches = FileCaches.of_worker(mode, setup_of(Config(**config), place), is_sharded=True)
     graph = tf.Graph()
     with graph.as_default(), caches.active() if mode else contextlib.nullcontext():
         element = v1.data.make_one_shot_iterator(make()).get_next()

@@ -20,9 +20,10 @@ _NOT_MIRRORED = {
     "damaged",
     claims.FOLDER,
 }
-# The temporary names of `files.replacing`, of an export, and of a Saver.
+# The temporary names of `files.replacing`, of an export, of a Saver and of a `checkpoint` file.
 _UNFINISHED = re.compile(
     r"\..*\.partial|temp-\d{10,}|(variables|.*\.ckpt.*)_temp\w*|.*\.tempstate\d+"
+    r"|.*\.tmp[0-9a-f]{32}"
 )
 _RECORDS = ("run.json", "search.json")
 
@@ -44,22 +45,23 @@ class Layout:
         """What grows during a run, and is worth seeing before the next checkpoint."""
         is_events = file.name.startswith("events.out.tfevents.")
         is_other = self._part(file) in ("logs", "metrics.jsonl", "run.json")
+        is_other |= self._part(file) == "journal" and file.name == "touched.jsonl"
         return self.is_mirrored(file) and (is_events or is_other)
 
     def turn_to_write(self, file: Path, *, is_new: bool) -> int:
         part = self._part(file)
         if part in _RECORDS:  # The first makes the folder ours, and a later one speaks of the rest.
             return 0 if is_new else 9
-        if part == "published.json" or file.name == "own_saver":  # They account for checkpoints.
+        if part == "published.json":  # It accounts for checkpoints.
             return 2
-        if part == "calls":  # A script's call counts as finished once its entry is there.
-            return 7 if file.suffix == ".call" else 6
+        if part == "journal":
+            return _turn_in_journal(file)
         return _turn_of_other(file)
 
     def turn_to_remove(self, file: Path) -> int:
         """An earlier start's calls go before anything is written, and old checkpoints after."""
-        if self._part(file) == "calls":
-            return -1 if file.name == "command.json" else 1
+        if self._part(file) == "journal" and file.parent.name == "calls":
+            return -1
         return 8
 
     def _part(self, path: Path) -> str | None:
@@ -69,6 +71,17 @@ class Layout:
 
 def is_unfinished(path: Path, root: Path) -> bool:
     return any(map(_UNFINISHED.fullmatch, path.relative_to(root).parts))
+
+
+def is_unfinished_name(name: str) -> bool:
+    return any(map(_UNFINISHED.fullmatch, name.split("/")))
+
+
+def _turn_in_journal(file: Path) -> int:
+    """A file is held and noted before it changes, and a call counts once its files are there."""
+    if file.parent.name == "calls":
+        return 7
+    return 1 if file.parent.name == "contents" else 2
 
 
 def _turn_of_other(file: Path) -> int:
