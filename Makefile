@@ -74,7 +74,7 @@ baselines: $(READY)
 
 $(READY): pyproject.toml setup.py constraints/$(STACK).txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints/$(STACK).txt -e '.[dev,models,mpi,s3]'
+	$(BIN)/pip install --quiet -c constraints/$(STACK).txt -e '.[dev,gcs,models,mpi,s3]'
 	$(BIN)/python -m compileall -q estimator_harness
 	touch $@
 

@@ -84,6 +84,19 @@ def s3_port(tmp_path_factory):
 
 
 @pytest.fixture
+def gcs(monkeypatch):
+    """A mock of Cloud Storage with one empty bucket, which the environment's variables lead to."""
+    import fsspec
+    import gcs_server
+
+    with gcs_server.Store() as store:
+        for name, value in gcs_server.variables(store.endpoint).items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setitem(fsspec.config.conf, "gs", {"token": "anon"})  # Read at its import.
+        yield store
+
+
+@pytest.fixture
 def bucket(s3_port, monkeypatch):
     """A new bucket, which the environment's variables lead to."""
     import s3_server

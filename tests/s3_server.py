@@ -83,11 +83,13 @@ class Line(contextlib.AbstractContextManager):
     """Passes connections on to a port, except while `is_cut`.
 
     `on_request` sees the bytes that a client sends, before the server does, and may cut the line.
+    If `loses_answer` is true of them, the server gets the request, but the client no answer.
     """
 
     def __init__(self, port):
         self.is_cut = False
         self.on_request = lambda data: None
+        self.loses_answer = lambda data: False
         self._target = "127.0.0.1", port
         self._server = socket.create_server(("127.0.0.1", 0))
         self.endpoint = f"http://127.0.0.1:{self._server.getsockname()[1]}"
@@ -103,12 +105,14 @@ class Line(contextlib.AbstractContextManager):
         with contextlib.suppress(OSError), near, socket.create_connection(self._target) as far:
             for each in (near, far):
                 each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            is_answer_lost = False
             while True:
                 for source in select.select([near, far], [], [])[0]:
                     data = source.recv(2**20)
                     if source is near:
                         self.on_request(data)
-                    if self.is_cut or not data:
+                        is_answer_lost = is_answer_lost or self.loses_answer(data)
+                    if self.is_cut or not data or (is_answer_lost and source is far):
                         return
                     (far if source is near else near).sendall(data)
 

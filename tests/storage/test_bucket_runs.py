@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import s3_server
 import tensorflow as tf
-from models import FLEXIBLE, batches
+from models import FLEXIBLE, batches, trial_of
 from search_models import BOWL
 from support import TESTS, command, history, largest_difference, run_process, weights
 from table_models import TABLES
@@ -193,6 +193,27 @@ def test_a_worker_that_starts_in_an_outage_reports_the_store(bucket, monkeypatch
     bucket.line.is_cut = True
     with pytest.raises(StorageError, match="has stopped answering"):
         Request.from_json(sent).directory.find_record()
+
+
+def test_a_fatal_error_reaches_the_log_in_the_bucket(bucket):
+    def broken_input():
+        raise KeyError("no such column")
+
+    with pytest.raises(KeyError):
+        eh.train(trial_of(train_input=broken_input), {"max_steps": 1}, run_dir=f"{bucket.url}/run")
+    log = bucket.fs.cat_file(f"{bucket.url}/run/logs/worker-0.log").decode()
+    assert log.count("KeyError: 'no such column'") == 1 and "in broken_input" in log
+
+
+def test_a_run_in_cloud_storage_resumes_to_the_same_bits(gcs, on_disk, tmp_path):
+    gcs.allowed_prefix = "a run/"
+    eh.train(FLEXIBLE, {**CONFIG, "max_steps": 4}, run_dir=f"{gcs.url}/a run")
+    run = eh.train(FLEXIBLE, CONFIG, run_dir=f"{gcs.url}/a run")
+    assert (run.state, run.metrics) == ("completed", on_disk.metrics)
+    for name, stored in gcs.objects.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(stored.content)
+    assert largest_difference(eh.load_run(tmp_path / "a run"), on_disk) == 0
 
 
 def test_other_peoples_objects_are_left_alone(bucket):

@@ -12,7 +12,10 @@ import s3_server
 from support import background
 
 import estimator_harness as eh
-from estimator_harness.storage.bucket import claims, mirror
+from estimator_harness.errors import StorageError
+from estimator_harness.loop.state import RunState
+from estimator_harness.storage.bucket import claims, mirror, writer
+from estimator_harness.storage.bucket.claims import Claims
 from estimator_harness.storage.directory import RunDirectory
 
 pytestmark = pytest.mark.any_stack
@@ -87,7 +90,7 @@ def test_of_many_at_once_one_gets_the_claim(url):
         start.wait()
         with contextlib.ExitStack() as stack:
             try:
-                return stack.enter_context(claims.Claims(store.client, "run").holding())
+                return stack.enter_context(Claims(store.client, "run").holding())
             except eh.UsageError:
                 return None
             finally:
@@ -96,6 +99,49 @@ def test_of_many_at_once_one_gets_the_claim(url):
     with pytest.MonkeyPatch.context() as patch, concurrent.futures.ThreadPoolExecutor(6) as pool:
         patch.setattr(claims, "RENEW_SECS", 0.2)
         assert sum(each is not None for each in pool.map(contend, range(6))) == 1
+
+
+def test_a_write_without_a_claim_fails(url, bucket):
+    files = {"checkpoints/4/manifest.json": b"{}", "checkpoints/4/model.ckpt.index": b"index"}
+    directory = RunDirectory(url)
+    with directory.claim():
+        guard = writer.guard_of(directory.path)
+        guard()
+    s3_server.upload(bucket, files, url)
+    before = s3_server.contents(bucket, url)
+    directory.path.mkdir()
+    writes = [
+        guard,
+        lambda: writer.guard_of(directory.path),
+        lambda: writer.upload_changes(directory.path),
+        lambda: directory.checkpoints.remove([4]),
+        lambda: directory.checkpoints.set_aside_after(0),
+        lambda: directory.checkpoints.commit(8, {}, RunState()),
+    ]
+    for write in writes:
+        with pytest.raises(StorageError, match=f"holds no claim on {url}"):
+            write()
+    assert s3_server.contents(bucket, url) == before
+
+
+@pytest.mark.parametrize("removed", ["run/logs", "run", ""])
+def test_a_removal_claims_the_run_that_it_touches(removed, url, bucket, monkeypatch):
+    monkeypatch.setattr(claims, "RENEW_SECS", 0.2)
+    path = mirror.local_path(f"{bucket.url}/{removed}")
+    with Claims(mirror.mirror_of(path).client, "run").holding():
+        s3_server.upload(bucket, {"run.json": b"{}", "logs/worker-0.log": b"line"}, url)
+        with pytest.raises(eh.UsageError, match="is in use"):
+            writer.remove(path)
+        assert bucket.fs.exists(f"{url}/logs/worker-0.log")
+    writer.remove(path)
+    assert mirror.names_in(path) == set()
+
+
+def test_other_peoples_claims_are_left_alone(bucket):
+    theirs = {"claims/2023": b"rows", "claims/cars.csv": b"rows", "run.json": b"{}"}
+    s3_server.upload(bucket, {**theirs, "old/file": b""}, bucket.url)
+    writer.remove(mirror.local_path(f"{bucket.url}/old"))
+    assert s3_server.contents(bucket, bucket.url) == theirs
 
 
 def test_a_listing_goes_past_its_first_page(bucket):

@@ -58,7 +58,7 @@ class BucketCheckpoints(CheckpointStore):
             writer.upload_changes(self._run_path)  # The history and exports that it counts on.
             if self._exists(step):  # The variables have changed since. It may be the only one.
                 self._copy(self.folder(step), self._root / f"{step}{_FORMER}")
-            writer.remove(self.folder(step))
+            self._remove(self.folder(step))
         collective.exchange("checkpoint's folder is empty", None)
 
     def seal(self, step: int, rank: int) -> dict[str, str]:
@@ -115,7 +115,7 @@ class BucketCheckpoints(CheckpointStore):
         self.remove({int(name) for name in names if name.isascii() and name.isdigit()} - kept)
         for name in names:
             if name.endswith(_FORMER):
-                writer.remove(self._root / name)
+                self._remove(self._root / name)
 
     def latest_whole(self, *, is_expected: bool = True) -> int | None:
         """First brings back a checkpoint whose replacement was killed."""
@@ -126,12 +126,16 @@ class BucketCheckpoints(CheckpointStore):
                     former
                 ):
                     self._copy(former, self._root / step)
-                writer.remove(former)
+                self._remove(former)
         return super().latest_whole(is_expected=is_expected)
 
     def remove(self, steps: Iterable[int], run_later: Runner = at_once) -> None:
         for step in sorted(steps):
-            writer.remove(self.folder(step))
+            self._remove(self.folder(step))
+
+    def _remove(self, folder: Path) -> None:
+        writer.guard_of(folder)()  # `remove` alone would take a claim of its own.
+        writer.remove(folder)
 
     def fetch(self, step: int, collective: Collective | None = None) -> None:
         names = list(self.checksums(step))
@@ -164,12 +168,12 @@ class BucketCheckpoints(CheckpointStore):
     def set_aside_after(self, step: int) -> None:
         for newer in (each for each in self.steps() if each > step):
             self._copy(self.folder(newer), self._run_path / "damaged" / str(newer))
-            writer.remove(self.folder(newer))
+            self._remove(self.folder(newer))
 
     def _copy(self, folder: Path, target: Path) -> None:
         """Within the store, and with the manifest last."""
         mirror = self._mirror
-        writer.remove(target)
+        self._remove(target)
         for file in sorted(mirror.listing(folder), key=lambda each: each.name == MANIFEST):
             copy = target / file.relative_to(folder)
             mirror.client.copy(mirror.key(file), mirror.key(copy), writer.guard_of(file))

@@ -26,6 +26,8 @@ from estimator_harness.storage import lock
 from estimator_harness.storage.bucket.client import Client, Entry, unguarded
 
 FOLDER = "claims"
+# Begins the name of an object that is written only to learn the store's time.
+_CLOCK = "clock-"
 
 RENEW_SECS = 5.0
 EXPIRY_SECS = 30.0
@@ -47,11 +49,17 @@ class Fence:
     def __init__(self, claims: "Claims", ticket: Ticket) -> None:
         self._claims, self.ticket = claims, ticket
         self._checked_at = -float("inf"), -float("inf")
-        self._is_lost = False
+        self._is_lost = self._is_closed = False
         # Gives the claim up, if this process is its holder.
         self.release: Callable[[], None] = lambda: None
 
+    def close(self) -> None:
+        """Forbids all further writes, since the next job need not wait after a release."""
+        self._is_closed = True
+
     def check(self) -> None:
+        if self._is_closed:
+            raise not_claimed(self._claims.url)
         # One clock stands still while a machine is suspended, and the other can be set back.
         asked_at = _clocks()
         if max(map(operator.sub, asked_at, self._checked_at)) > TRUST_SECS:
@@ -65,6 +73,13 @@ class Fence:
             self._checked_at = asked_at
 
 
+def not_claimed(url: str) -> StorageError:
+    return StorageError(
+        f"This process holds no claim on {url}, so it may not write there. Its job has ended, or "
+        "it was forked from the job's process. Write from the job's own process, while it runs."
+    )
+
+
 def _clocks() -> tuple[float, float]:
     return time.monotonic(), time.time()
 
@@ -74,6 +89,10 @@ class Claims:
         """`key` is that of the claimed folder."""
         self._client, self._folder = client, f"{key}/{FOLDER}".lstrip("/")
         self.url = f"{client.url}/{key}".rstrip("/")
+
+    def exist(self) -> bool:
+        """Whether a job has ever claimed the folder. Other programs, too, have `claims`."""
+        return self._read(self._newest()[0]).keys() >= {"token", "holder"}
 
     def is_held(self) -> bool:
         """By this machine's clock, since a reader can't write to learn the store's."""
@@ -100,6 +119,7 @@ class Claims:
             with contextlib.suppress(HarnessError):  # It expires in any case.
                 content = self._content(fence.ticket, released=True)
                 self._client.write(self._key(fence.ticket.number), content, fence.check)
+            fence.close()
 
         fence.release = release
         try:
@@ -125,9 +145,9 @@ class Claims:
             )
         if holder.get("url") == self.url and not holder["released"]:
             time.sleep(2 * TRUST_SECS)  # Its workers may not have noticed yet.
-        for each in self._client.entries(self._folder).keys() - {key}:
-            if not each.rpartition("/")[2].isdecimal() or int(each.rpartition("/")[2]) <= last:
-                self._client.delete(each, unguarded)
+        for name in self._entries():
+            if name.startswith(_CLOCK) or (name.isdecimal() and int(name) <= last):
+                self._client.delete(f"{self._folder}/{name}", unguarded)
         return ticket
 
     def _await_expiry(self, number: int, entry: Entry, holder: dict[str, Any]) -> None:
@@ -148,7 +168,7 @@ class Claims:
             time.sleep(RENEW_SECS / 10)
 
     def _time_in_store(self) -> float:
-        key = f"{self._folder}/clock-{secrets.token_hex(8)}"
+        key = f"{self._folder}/{_CLOCK}{secrets.token_hex(8)}"
         self._client.write(key, b"", unguarded)
         entry = self._client.entries(self._folder).get(key)
         self._client.delete(key, unguarded)
@@ -183,9 +203,13 @@ class Claims:
         space, pid = claim["process"]
         return not space or space != _process_space() or _is_running(pid)
 
+    def _entries(self) -> dict[str, Entry]:
+        """By their names below the folder of claims."""
+        entries = self._client.entries(self._folder)
+        return {key.removeprefix(f"{self._folder}/"): entry for key, entry in entries.items()}
+
     def _newest(self) -> tuple[int, Entry | None]:
-        names = {key.rpartition("/")[2]: e for key, e in self._client.entries(self._folder).items()}
-        numbered = {int(name): entry for name, entry in names.items() if name.isdecimal()}
+        numbered = {int(name): entry for name, entry in self._entries().items() if name.isdecimal()}
         number = max(numbered, default=0)
         return number, numbered.get(number)
 

@@ -1,6 +1,5 @@
 """Requests to one bucket, through fsspec: retried in an outage, and explained when they fail."""
 
-import contextlib
 import dataclasses
 import functools
 import importlib.util
@@ -29,7 +28,13 @@ _CREDENTIALS = {
 }
 # At their lowest level, these log each request's headers.
 _TALKATIVE = ("aiobotocore", "botocore", "fsspec", "gcsfs", "google.auth", "s3fs")
-_DENIED, _MISSING, _EXISTS = 403, 404, 412
+_UNAUTHENTICATED, _FORBIDDEN, _MISSING, _EXISTS = 401, 403, 404, 412
+_DENIED = (_UNAUTHENTICATED, _FORBIDDEN)
+# A slow connection, a token that has just expired, a timeout, a race between two writes, an
+# upload that the store has dropped, and a request for a pause.
+_PASSING = (400, _UNAUTHENTICATED, 408, 409, 410, 429)
+# A name that no object has, by which to learn what the account may look at.
+_PROBE = "estimator-harness-probe"
 
 _Result = TypeVar("_Result")
 # Called before each attempt at a change, which it may forbid by raising.
@@ -66,25 +71,40 @@ class Client:
 
     def entries(self, key: str) -> dict[str, Entry]:
         """The object of that key, or all below it."""
-        found = self._call(key, lambda fs, path: fs.find(path, detail=True), if_missing={})
+        found = self._look(key, lambda fs, path: fs.find(path, detail=True), if_missing={})
         keys = {path.partition("/")[2]: info for path, info in found.items()}
         return {
             name: _entry(info)
             for name, info in keys.items()
-            # Not a console's marker of a folder, nor a name that would lead out of one.
-            if info["type"] == "file" and {"", ".", ".."}.isdisjoint(name.split("/"))
+            if info["type"] == "file" and _is_at_or_below(name, key)
         }
 
     def children(self, key: str) -> set[str]:
         """The names directly below a key."""
-        paths = self._call(key, lambda fs, path: fs.ls(path, detail=False), if_missing=[])
+        paths = self._look(key, lambda fs, path: fs.ls(path, detail=False), if_missing=[])
         start = f"{self._bucket}/{key}".rstrip("/") + "/"
-        return {each.removeprefix(start).strip("/") for each in paths if each.startswith(start)} - {
-            ""
-        }
+        names = {path.removeprefix(start).strip("/") for path in paths if path.startswith(start)}
+        return names - {""}
 
     def has(self, key: str) -> bool:
-        return self._call(key, lambda fs, path: fs.info(path)["type"] == "file", if_missing=False)
+        return self._look(key, lambda fs, path: fs.info(path)["type"] == "file", if_missing=False)
+
+    def _look(self, key: str, request: Callable[[Any, str], Any], if_missing: Any) -> Any:
+        """For a key that may be a folder's.
+
+        fsspec also asks for an object of the folder's own name, which an account with rights to
+        `folder/` alone may not do.
+        """
+
+        def look(fs: Any, path: str) -> Any:
+            try:
+                return request(fs, path)
+            except OSError as error:
+                if key and _status(error) == _FORBIDDEN and _rights_begin_below(fs, path):
+                    return if_missing
+                raise
+
+        return self._call(key, look, if_missing=if_missing)
 
     def read(self, key: str) -> bytes | None:
         return self._call(key, lambda fs, path: fs.cat_file(path), if_missing=None)
@@ -110,10 +130,19 @@ class Client:
         return True
 
     def _put(self, key: str, content: bytes | Path, guard: Guard, mode: str) -> None:
-        if isinstance(content, bytes):
-            self._call(key, lambda fs, path: fs.pipe_file(path, content, mode=mode), guard)
-        else:
-            self._call(key, lambda fs, path: fs.put_file(str(content), path, mode=mode), guard)
+        def put(fs: Any, path: str) -> None:
+            try:
+                if isinstance(content, bytes):
+                    fs.pipe_file(path, content, mode=mode)
+                else:
+                    fs.put_file(str(content), path, mode=mode)
+            except FileNotFoundError as error:
+                if _is_local(error):
+                    raise
+                _look_at_bucket(fs, self._bucket)  # Which raises if the bucket is what is missing.
+                raise ConnectionError("The store has lost an upload that it had begun") from None
+
+        self._call(key, put, guard)
 
     def copy(self, key: str, target: str, guard: Guard) -> None:
         self._call(key, lambda fs, path: fs.cp_file(path, f"{self._bucket}/{target}"), guard)
@@ -145,7 +174,7 @@ class Client:
                 return default["if_missing"]
             if _status(error) == _EXISTS:
                 raise FileExistsError(key) from None
-            if no_room_errno(error):
+            if no_room_errno(error) or _is_local(error):
                 raise
             self._has_given_up = not _is_final(error)  # What tidies up must not wait as long again.
             raise self._explained(key, error) from None
@@ -164,7 +193,7 @@ class Client:
                 raise UsageError(
                     f"The bucket {self.url} does not exist. Create it, or check its name."
                 ) from None
-            if _status(error) == _DENIED:
+            if _status(error) in _DENIED:
                 raise self._explained("", error) from None
             raise UsageError(
                 f"Can't reach {self.url}: {_cause(error)}. Check the network, the bucket's name, "
@@ -191,7 +220,7 @@ class Client:
 
     def _explained(self, key: str, error: Exception) -> HarnessError:
         place = f"{self.url}/{key}".rstrip("/")
-        if _status(error) == _DENIED:
+        if _status(error) in _DENIED:
             _filesystem.cache_clear()  # So that a next try reads the credentials again.
             return AccessDenied(
                 f"No access to {place}: {_cause(error)}. Set {_CREDENTIALS[self._scheme]}, for an "
@@ -210,23 +239,47 @@ class AccessDenied(UsageError, StorageError):
 
 @functools.lru_cache(maxsize=len(PACKAGES))
 def _filesystem(scheme: str, settings: object, process: int) -> Any:
-    """The other arguments only say when a new one is needed."""
-    import fsspec
+    """The other arguments only say when a new one is needed.
 
+    It makes one attempt at each request. A change must be retried by the Client, which asks its
+    guard first, or else it could arrive long after its claim has been lost.
+    """
     for name in _TALKATIVE:
         logging.getLogger(name).setLevel(logging.WARNING)
-    options: dict[str, Any] = {"use_listings_cache": False, "skip_instance_cache": True}
+    options = {"use_listings_cache": False, "skip_instance_cache": True}
     if scheme == "s3":
-        own = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-        options["config_kwargs"] = {**own, "retries": {"total_max_attempts": 1}}
-    fs = fsspec.filesystem(scheme, **options)
-    fs.retries = 1  # A change must be retried here, where its guard is asked first.
-    return fs
+        from estimator_harness.compat import s3_filesystem
+
+        return s3_filesystem.create(**options)
+    from estimator_harness.compat import gcs_filesystem
+
+    return gcs_filesystem.create(**options)
 
 
 def _look_at_bucket(fs: Any, bucket: str) -> None:
-    with contextlib.suppress(PermissionError):  # An account may have rights to one prefix alone.
-        fs.info(bucket)
+    _is_allowed(lambda: fs.look_at_bucket(bucket))  # An account may have rights to one prefix.
+
+
+def _rights_begin_below(fs: Any, path: str) -> bool:
+    may_look_beside = _is_allowed(lambda: fs.find(f"{path}-{_PROBE}"))
+    return not may_look_beside and _is_allowed(lambda: fs.find(f"{path}/{_PROBE}"))
+
+
+def _is_allowed(request: Callable[[], object]) -> bool:
+    try:
+        request()
+    except OSError as error:
+        if _status(error) != _FORBIDDEN:
+            raise
+        return False
+    return True
+
+
+def _is_at_or_below(name: str, key: str) -> bool:
+    """Some releases of gcsfs list `trials/10` for `trials/1`."""
+    parts, key_parts = name.split("/"), key.split("/") if key else []
+    # Not a console's marker of a folder, nor a name that would lead out of one.
+    return parts[: len(key_parts)] == key_parts and {"", ".", ".."}.isdisjoint(parts)
 
 
 def _entry(info: dict[str, Any]) -> Entry:
@@ -234,30 +287,40 @@ def _entry(info: dict[str, Any]) -> Entry:
     return Entry(str(version), (info.get("mtime") or info["LastModified"]).timestamp())
 
 
+def _is_local(error: BaseException) -> bool:
+    """Whether an error is about a file on this machine, and so says nothing of any object."""
+    return isinstance(error, OSError) and error.filename is not None
+
+
 def _status(error: BaseException) -> int | None:
     """The HTTP status that an error stands for. Each library has its own way to say it."""
+    if _is_local(error):
+        return None
     causes = [each for each in (error, error.__cause__) if each is not None]
     names = " ".join(type(each).__name__ for each in causes)
     if isinstance(error, PermissionError) or str(error).startswith("Forbidden"):
-        return _DENIED
-    if re.search("Credential|Token|RefreshError|ProfileNotFound", names):
-        return _DENIED
+        return _FORBIDDEN
+    if re.search("Credential|Token|ProfileNotFound", names):
+        return _FORBIDDEN
+    if "RefreshError" in names:
+        return _UNAUTHENTICATED
     if isinstance(error, FileNotFoundError | FileExistsError):
         return _MISSING if isinstance(error, FileNotFoundError) else _EXISTS
     for each in causes:
         if isinstance(response := getattr(each, "response", None), dict):
             return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-    return _DENIED if (code := getattr(error, "code", None)) == 401 else code
+    return getattr(error, "status", None) or getattr(error, "code", None)
 
 
 def _is_final(error: BaseException) -> bool:
-    """400 may be a slow connection's, 409 a race between two writes, and 429 asks for a pause."""
+    """Whether another attempt would fail in the same way."""
+    if isinstance(error, HarnessError | ValueError) or "ParamValid" in type(error).__name__:
+        return True
+    if no_room_errno(error) or _is_local(error):
+        return True
     status = _status(error)
     is_refusal = isinstance(status, int) and (300 <= status < 500 or status == 501)
-    is_ours = isinstance(error, HarnessError | ValueError) or "ParamValid" in type(error).__name__
-    return (
-        (is_refusal and status not in (400, 408, 409, 429)) or is_ours or bool(no_room_errno(error))
-    )
+    return is_refusal and status not in _PASSING
 
 
 def _cause(error: BaseException) -> str:

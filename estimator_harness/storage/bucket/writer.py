@@ -12,20 +12,23 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from estimator_harness import logs
 from estimator_harness.errors import HarnessError
 from estimator_harness.storage.bucket import claims
 from estimator_harness.storage.bucket import layout as layouts
-from estimator_harness.storage.bucket.claims import Fence
-from estimator_harness.storage.bucket.client import Guard, unguarded
+from estimator_harness.storage.bucket.claims import Claims, Fence
+from estimator_harness.storage.bucket.client import AccessDenied, Guard, unguarded
 from estimator_harness.storage.bucket.layout import Layout
 from estimator_harness.storage.bucket.mirror import (
     Mirror,
     Selection,
     all_mirrors,
     in_parallel,
+    is_object,
+    location,
     mirror_of,
 )
 
@@ -33,6 +36,8 @@ from estimator_harness.storage.bucket.mirror import (
 # takes a small share of the time.
 HISTORY_SECS = 10.0
 _HISTORY_SHARE = 0.05
+# The files by which a folder is known as a run's or a search's.
+_RECORDS = ("run.json", "search.json")
 
 _writers: list["Writer"] = []
 os.register_at_fork(after_in_child=_writers.clear)
@@ -81,14 +86,17 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
                 self.upload_changes(self.layout.is_history)
                 pause = max(HISTORY_SECS, (time.monotonic() - started) / _HISTORY_SHARE)
 
-    def __exit__(self, error_type: object, *_: object) -> None:
+    def __exit__(self, error_type: object, error: BaseException | None = None, *_: object) -> None:
         """Drops the copy, whose unsent changes must not count in a later run of this process."""
         if self not in _writers:
             return
         self._ended.set()
+        logs.write_failure(error)  # Now, since the log is about to be sent for the last time.
         try:
-            with contextlib.suppress(*[HarnessError] if error_type else []):
-                self.upload_changes()
+            self.upload_changes()
+        except HarnessError:
+            if error_type is None:  # Otherwise the error at hand matters more.
+                raise
         finally:
             _writers.remove(self)
             if self._is_working:
@@ -108,15 +116,21 @@ def writer_of(path: Path) -> Writer | None:
     return max(covering, key=lambda each: len(each.layout.root.parts), default=None)
 
 
+def _required_writer(path: Path) -> Writer:
+    if (writer := writer_of(path)) is None:
+        raise claims.not_claimed(location(path))
+    return writer
+
+
 def guard_of(path: Path) -> Guard:
-    writer = writer_of(path)
-    return writer.fence.check if writer else unguarded
+    """Raises unless this process writes for a claim that covers the path."""
+    return _required_writer(path).fence.check
 
 
 def upload_changes(path: Path) -> None:
-    """All those of the claimed folder that the path is in."""
-    if writer := writer_of(path):
-        writer.upload_changes()
+    """All those of the claimed folder that the path is in. Raises if there is no such claim."""
+    if mirror_of(path):
+        _required_writer(path).upload_changes()
 
 
 def upload_output(path: Path) -> None:
@@ -136,15 +150,61 @@ def upload_everything() -> None:
 
 
 def remove(path: Path) -> None:
-    """Removes a file or a folder from its bucket too, but not a claim that this process holds."""
+    """Removes a file or a folder from its bucket too, but not a claim that this process holds.
+
+    If that touches a run which this process has not claimed, it claims the run meanwhile.
+    """
     if (mirror := mirror_of(path)) is None:
         return
-    held = [each.layout.run / claims.FOLDER for each in _writers]
+    if writer := writer_of(path):
+        _remove(mirror, path, {writer.layout.run: writer.fence})
+    else:
+        fences = {w.layout.run: w.fence for w in _writers if w.layout.root.is_relative_to(path)}
+        with contextlib.ExitStack() as stack:
+            for run in _unclaimed_runs_around(mirror, path):
+                fences[run] = stack.enter_context(_claimed_for_removal(mirror, run, path))
+            _remove(mirror, path, fences)
+    mirror.forget(path)
+
+
+def _remove(mirror: Mirror, path: Path, fences: dict[Path, Fence]) -> None:
+    """`fences` are those of the runs that the removal touches, by folder."""
+
+    def guard() -> None:
+        for fence in fences.values():
+            fence.check()
+
+    held = {run / claims.FOLDER for run in (*fences, *(each.layout.run for each in _writers))}
     files = [file for file in mirror.listing(path) if file.parent not in held]
     for is_first in (True, False):  # What is left without its manifest is no checkpoint.
         chosen = [file for file in files if (file.name == "manifest.json") == is_first]
-        in_parallel(lambda file: mirror.delete(file, guard_of(file)), chosen)
-    mirror.forget(path)
+        in_parallel(lambda file: mirror.delete(file, guard), chosen)
+
+
+def _unclaimed_runs_around(mirror: Mirror, path: Path) -> list[Path]:
+    """The runs that a path lies in or holds, except those that this process writes."""
+    files = mirror.listing(path)
+    if not files:
+        return []
+    folders = {file.parent for file in files if file.name in _RECORDS}
+    for folder in filter(mirror_of, path.parents):
+        with contextlib.suppress(AccessDenied):  # The account's rights may begin below it.
+            if any(is_object(folder / name) for name in _RECORDS):
+                folders.add(folder)
+    return [
+        folder
+        for folder in sorted(folders)
+        if writer_of(folder) is None and Claims(mirror.client, mirror.key(folder)).exist()
+    ]
+
+
+@contextlib.contextmanager
+def _claimed_for_removal(mirror: Mirror, run: Path, removed: Path) -> Iterator[Fence]:
+    with Claims(mirror.client, mirror.key(run)).holding() as fence:
+        yield fence
+    claim = run / claims.FOLDER / str(fence.ticket.number)
+    if claim.is_relative_to(removed):
+        mirror.delete(claim, unguarded)
 
 
 def _upload_unclaimed(mirror: Mirror, folder: Path, selects: Selection) -> None:
