@@ -18,6 +18,9 @@ HOROVODRUN, MPIRUN, SRUN, TF_CONFIG = "horovodrun", "mpirun", "srun", "TF_CONFIG
 _RANKED_TYPES = ("chief", "master", "worker")
 # Below the ports that Linux gives to outgoing connections.
 _PORTS = range(20_000, 30_000)
+# The keys of TF_CONFIG, and of its `task`, that give a process its place in a cluster.
+_CLUSTER_KEYS = ("cluster", "task", "session_master", "eval_session_master")
+_PLACE_KEYS = ("type", "index")
 _FIXES = {
     "ps": "The workers keep the variables themselves, and need no parameter server",
     "evaluator": "The workers validate as they train",
@@ -97,10 +100,18 @@ def advice_for_a_taken_directory() -> str:
 
 
 def without_cluster() -> contextlib.AbstractContextManager[None]:
-    """Keeps Estimator from reading the cluster in TF_CONFIG, and starting servers of its own."""
+    """Keeps Estimator from reading the cluster in TF_CONFIG, and starting servers of its own.
+
+    The rest stays, such as `task.trial`, by which the trials of a tuning service keep apart.
+    """
     values = _parsed_tf_config(os.environ)
-    rest = {key: value for key, value in values.items() if key not in ("cluster", "task")}
-    return environment.using({TF_CONFIG: json.dumps(rest)} if values.get("cluster") else {})
+    if not values.get("cluster"):
+        return contextlib.nullcontext()
+    kept = {key: value for key, value in values.items() if key not in _CLUSTER_KEYS}
+    task = values["task"] if isinstance(values.get("task"), dict) else {}
+    if rest_of_task := {key: value for key, value in task.items() if key not in _PLACE_KEYS}:
+        kept["task"] = rest_of_task
+    return environment.using({TF_CONFIG: json.dumps(kept)})
 
 
 def _horovodrun(variables: Mapping[str, str]) -> Job | None:

@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import s3_server
+import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 from models import FLEXIBLE
@@ -84,6 +85,19 @@ def test_a_task_that_trains_alone_names_the_setting(variables, run_dir, capsys):
         assert "To train one model on all of them, set workers=auto" in capsys.readouterr().err
         with RunDirectory(run_dir).claim(), pytest.raises(eh.UsageError, match="workers=auto"):
             eh.train(FLEXIBLE, CONFIG, run_dir=run_dir)
+
+
+@pytest.mark.parametrize("more", [{}, {"trial": "7", "cloud": "a1"}])
+def test_tf_config_keeps_all_but_the_place_in_the_cluster(more, monkeypatch):
+    rest = {"environment": "cloud", "job": {"job_dir": "out"}}
+    cluster = {"cluster": {"chief": ["a:1"], "worker": ["b:1"]}, "session_master": "grpc://b:1"}
+    whole = json.dumps({**cluster, "task": {"type": "chief", "index": 0, **more}, **rest})
+    monkeypatch.setenv("TF_CONFIG", whole)
+    with jobs.without_cluster():
+        assert json.loads(os.environ["TF_CONFIG"]) == ({**rest, "task": more} if more else rest)
+        config = tf.estimator.RunConfig()
+    assert (config.is_chief, config.master, config.num_worker_replicas) == (True, "", 1)
+    assert os.environ["TF_CONFIG"] == whole
 
 
 @pytest.mark.parametrize(
