@@ -109,6 +109,7 @@ def start_sshd(nodes):
         node.sh("mount --bind ssh_config /etc/ssh/ssh_config")
         node.start("/usr/sbin/sshd", "-D", "-e", "-f", folder / "sshd_config")
     wait_until(lambda: not nodes[0].run("ssh-keyscan", "node2").returncode, seconds=20)
+    (folder / "known").write_text(f"node1,node2 {(folder / 'host-key.pub').read_text()}")
 
 
 SLURM = """

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import queue
 import signal
 import threading
 import time
@@ -9,6 +10,7 @@ from typing import Any, NoReturn
 
 import psutil
 
+from estimator_harness import logs
 from estimator_harness.cluster import engines, environment
 from estimator_harness.cluster.collective import Collective
 from estimator_harness.cluster.pipe import Parent, Pipe
@@ -23,6 +25,8 @@ class LauncherChannel:
         self._pipe = Pipe(os.dup(0), os.dup(1))
         self._lock = threading.Lock()
         self._arrivals = 0
+        # Log records for the user's handlers in the launcher. They go with the next message.
+        self._records: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
         os.dup2(2, 1)
@@ -36,6 +40,8 @@ class LauncherChannel:
         self._engine, self._timeout_secs = opening["engine"], opening["timeout_secs"]
         environment.share_cores(opening["local_size"])
         self.ask_search = Parent(self._pipe, stop, _die_with_children).ask_search
+        if self.rank == 0:
+            logs.forward_records(self._records.put, opening["log_level"])
         threading.Thread(target=self._beat, daemon=True).start()
 
     def join(self) -> Collective:
@@ -49,7 +55,8 @@ class LauncherChannel:
 
     def send(self, **message: Any) -> None:
         with self._lock:
-            self._pipe.send(**message, arrivals=self._arrivals)
+            records = [self._records.get() for _ in range(self._records.qsize())]
+            self._pipe.send(**message, arrivals=self._arrivals, records=records)
 
     def _beat(self) -> None:
         while True:

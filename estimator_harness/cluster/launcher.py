@@ -5,22 +5,25 @@ lend the parts through which the workers find each other.
 """
 
 import contextlib
-import json
 import os
-import re
 import subprocess
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-from estimator_harness.cluster import engines, gloo, mpirun, placement, remote
+from estimator_harness import logs
+from estimator_harness.cluster import engines, forwarding, gloo, mpirun, placement, remote
 from estimator_harness.cluster.process import WorkerProcess
 from estimator_harness.config.schema import Config
-from estimator_harness.errors import UsageError
 
-# Of the environment's variables, only these describe the job rather than this machine.
-_JOB_PREFIXES = ("HOROVOD_", "NCCL_", "TF_", "OMP_", "XLA_")
-_BUCKET_PREFIXES = ("AWS_", "FSSPEC_", "GOOGLE_", "STORAGE_EMULATOR_HOST")
+
+def check_logins(config: Config) -> None:
+    remote.check_logins(_remote_hosts_in_use(config), config.worker_timeout_secs)
+
+
+def _remote_hosts_in_use(config: Config) -> set[str]:
+    in_use = {place.hostname for place in placement.configured_places(config)}
+    return placement.remote_hosts(config) & in_use
 
 
 @contextlib.contextmanager
@@ -29,7 +32,7 @@ def started(
 ) -> Iterator[list[WorkerProcess]]:
     """Runs `python -m module` on each worker, and ends all of them on leaving."""
     places = placement.configured_places(config)
-    remote_hosts = placement.remote_hosts(config) & {each.hostname for each in places}
+    remote_hosts = _remote_hosts_in_use(config)
     # An engine's own timeout knows less of the cause, so it must come after the supervisor's.
     timeout_secs = 2 * config.worker_timeout_secs + 600
     if engine == engines.MPI:
@@ -48,8 +51,9 @@ def started(
             worker = stack.enter_context(contextlib.closing(WorkerProcess(place.rank, process)))
             worker.send(
                 payload=payload,
-                environment=_passed_on(payload) | variables[place.rank],
+                environment=forwarding.variables_for(payload) | variables[place.rank],
                 stdout=stdout,
+                log_level=logs.tensorflow_level(),
                 engine=engine,
                 rank=place.rank,
                 local_size=place.local_size,
@@ -59,27 +63,17 @@ def started(
         yield workers
 
 
-def _passed_on(payload: Any) -> dict[str, str]:
-    """Credentials go to other hosts only with a job that names a bucket, and on no command line."""
-    names_a_bucket = re.search(r"(?i)\b(s3|gs)://", json.dumps(payload))
-    prefixes = _JOB_PREFIXES + (_BUCKET_PREFIXES if names_a_bucket else ())
-    return {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
-
-
 def _start(command: list[str], host: str | None, stdout: int | None) -> subprocess.Popen[bytes]:
     command = command if host is None else remote.command_on(host, command)
-    try:
-        # A session of its own, so that Ctrl-C reaches the launcher alone.
-        return subprocess.Popen(
-            command,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=_screen(),
-            start_new_session=True,
-            pass_fds=() if stdout is None else (stdout,),
-        )
-    except FileNotFoundError:
-        raise UsageError(f"Reaching {host} needs '{command[0]}', which was not found.") from None
+    # A session of its own, so that Ctrl-C reaches the launcher alone.
+    return subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=_screen(),
+        start_new_session=True,
+        pass_fds=() if stdout is None else (stdout,),
+    )
 
 
 def _screen() -> int | None:

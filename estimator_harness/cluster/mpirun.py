@@ -8,6 +8,7 @@ the placeholder's environment variables, by which MPI knows a rank.
 import contextlib
 import itertools
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -26,7 +27,6 @@ _SETTINGS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_odls_base_sigkill_timeout": "0",
-    "OMPI_MCA_plm_rsh_args": " ".join(remote.SSH_OPTIONS),
     "OMPI_MCA_plm_rsh_no_tree_spawn": "1",  # Only this host need be able to log in.
 }
 # Shared memory alone, so that no worker listens on the network.
@@ -35,6 +35,13 @@ _ON_ONE_HOST = {
     "OMPI_MCA_btl": "self,vader",
     "OMPI_MCA_oob_tcp_if_include": "127.0.0.0/8",
 }
+# The variables that name mpirun's login program, and that add to that program's arguments.
+_OPEN_MPI_4_LOGIN = "OMPI_MCA_plm_rsh_agent", "OMPI_MCA_plm_rsh_args"
+_OPEN_MPI_5_LOGIN = "PRTE_MCA_plm_ssh_agent", "PRTE_MCA_plm_ssh_args"
+_HYDRA_LOGIN = "HYDRA_LAUNCHER", "HYDRA_LAUNCHER_EXTRA_ARGS"
+# MPICH's mpirun sends its whole environment to every host, so it gets only what it and ssh need.
+_HYDRA_NAMES = ("HOME", "LOGNAME", "TMPDIR", "USER", "SSH_AUTH_SOCK", *remote.EARLY_VARIABLES)
+_HYDRA_PREFIXES = ("KRB5", "MPICH_", "FI_", "UCX_", *mpi_seat.PREFIXES)
 
 
 def program() -> str | None:
@@ -48,13 +55,13 @@ def serving(
     places: Sequence[Place], remote_hosts: set[str], timeout_secs: float
 ) -> Iterator[list[dict[str, str]]]:
     """Yields each worker's environment variables."""
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(_OUTER_JOB)}
+    is_hydra = _is_hydra()
     process = subprocess.Popen(
-        _command(places, remote_hosts),
+        _command(places, remote_hosts, is_hydra),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        env=_SETTINGS | ({} if remote_hosts else _ON_ONE_HOST) | inherited,
+        env=_environment(remote_hosts, is_hydra),
         start_new_session=True,  # Ctrl-C reaches the launcher alone.
     )
     try:
@@ -67,12 +74,37 @@ def serving(
             process.wait()
 
 
-def _command(places: Sequence[Place], remote_hosts: set[str]) -> list[str]:
+def _is_hydra() -> bool:
+    """Whether mpirun is MPICH's."""
+    version = subprocess.run([str(program()), "--version"], capture_output=True, text=True)
+    return "HYDRA" in version.stdout
+
+
+def _environment(remote_hosts: set[str], is_hydra: bool) -> dict[str, str]:
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(_OUTER_JOB)}
+    if not remote_hosts:
+        return _SETTINGS | _ON_ONE_HOST | inherited
+    if is_hydra:
+        needed = {
+            name: value
+            for name, value in inherited.items()
+            if name in _HYDRA_NAMES or name.startswith(_HYDRA_PREFIXES)
+        }
+        return _with_ssh_options({"HYDRA_LAUNCHER": "ssh"} | needed, [_HYDRA_LOGIN])
+    return _with_ssh_options(_SETTINGS | inherited, [_OPEN_MPI_4_LOGIN, _OPEN_MPI_5_LOGIN])
+
+
+def _with_ssh_options(variables: dict[str, str], logins: list[tuple[str, str]]) -> dict[str, str]:
+    """Keeps the user's own arguments, and adds none for a login program other than ssh."""
+    if not all(re.search(r"\bssh\b", variables.get(agent, "ssh")) for agent, _ in logins):
+        return variables
+    users_own = [word for _, name in logins for word in variables.get(name, "").split()]
+    return variables | {name: " ".join([*remote.SSH_OPTIONS, *users_own]) for _, name in logins}
+
+
+def _command(places: Sequence[Place], remote_hosts: set[str], is_hydra: bool) -> list[str]:
     mpirun = str(program())
     seat = [sys.executable, "-I", "-S", mpi_seat.__file__]
-    is_hydra = (
-        "HYDRA" in subprocess.run([mpirun, "--version"], capture_output=True, text=True).stdout
-    )
     # MPICH's ranks would otherwise need a descriptor that only its own children have.
     command = [mpirun, *(["-pmi-port"] if is_hydra else ["--oversubscribe", "--bind-to", "none"])]
     if not remote_hosts:

@@ -8,6 +8,7 @@ import threading
 import time
 from typing import Any
 
+from estimator_harness import logs
 from estimator_harness.cluster.pipe import Pipe
 
 
@@ -46,6 +47,8 @@ class WorkerProcess:
             self.last_heard = time.monotonic()
             if message.get("arrivals", self.arrivals) != self.arrivals:
                 self.arrivals, self.last_arrived = message["arrivals"], self.last_heard
+            for fields in message.get("records", ()):
+                logs.handle_forwarded(fields)
             if "question" in message:
                 self.question = message["question"]
             self.outcome = message.get("outcome", self.outcome)

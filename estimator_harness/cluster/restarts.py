@@ -22,6 +22,7 @@ def run_job(
     shares_stdout: bool = False,
 ) -> dict[str, Any]:
     """Returns rank 0's outcome. With `shares_stdout`, that worker prints to our stdout."""
+    launcher.check_logins(config)
     restarts = 0
     while True:
         try:

@@ -129,6 +129,21 @@ def test_hosts_through_sshd(engine, nodes, tmp_path):
     )
 
 
+def test_an_unknown_or_changed_host_key_is_refused(engine, nodes):
+    known = nodes[0].folder / "known"
+    trusted, other_key = known.read_text(), (nodes[0].folder / "user-key.pub").read_text()
+    config = {**SMALL, "max_steps": 1, "engine": engine, "hosts": "node1:1,node2:1"}
+    train = ["estimator-harness", "train", FLEXIBLE, "--run_dir=/run/refused", *sets(config)]
+    try:
+        for keys, fix in (("", "`ssh node2` once"), (f"node2 {other_key}", "ssh-keygen -R node2")):
+            known.write_text(keys)
+            done = nodes[0].run(*train)
+            assert (done.returncode, fix in done.stderr) == (2, True), done.stderr
+            assert known.read_text() == keys
+    finally:
+        known.write_text(trusted)
+
+
 @pytest.mark.horovod
 def test_tf_config_across_hosts(nodes, tmp_path):
     url, config = "s3://runs/tf-config", {**SMALL, "max_steps": 30}
