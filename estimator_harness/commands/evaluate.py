@@ -1,21 +1,27 @@
 """Validates one of a run's checkpoints, on its own data or on other data."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import copy
+import json
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from estimator_harness import logs
-from estimator_harness.api.watched_data import ALL_KEYS
+from estimator_harness.api.watched_data import KeyPath, Use
 from estimator_harness.config import sources
 from estimator_harness.config.schema import Config
 from estimator_harness.errors import UsageError, suggest
 from estimator_harness.loading.model_source import Model
 from estimator_harness.loop.state import Validation
 from estimator_harness.runs.reopening import reopened
+from estimator_harness.storage.checkpoints import Checkpoint
 from estimator_harness.storage.directory import RunDirectory
 from estimator_harness.storage.status import pinned_checkpoint
 
 _CHANGEABLE = ("data", "validation_steps")
+_ABSENT = object()
+
+_Uses = set[tuple[KeyPath, Use]]
 
 
 def evaluate(
@@ -28,26 +34,42 @@ def evaluate(
     recorded = directory.read_config()
     changes = [sources.parse_assignment(each) for each in assignments]
     changed = _changed(recorded, changes) if changes else None
-    with (
-        logs.capture(),
-        pinned_checkpoint(directory, checkpoint) as pinned,
-        reopened(directory, model, pinned, changed) as (definition, setup),
-    ):
+    with logs.capture(), pinned_checkpoint(directory, checkpoint) as pinned:
+        metrics, uses = _validate(directory, model, pinned, changed)
+        if changed is None:
+            return Validation(pinned.step, metrics)
+
+        def gives_same_metrics(other: Config) -> bool:
+            try:
+                other_metrics, _ = _validate(directory, model, pinned, other)
+            except Exception:  # As when the run's own data is gone. So the key does matter.
+                return False
+            return json.dumps(other_metrics) == json.dumps(metrics)  # In which NaN equals NaN.
+
+        # Only now, since a generator may be the first to read a key.
+        for path in _leaves(changed.data):
+            if any(_value_at(each.get("data"), path) is not _ABSENT for each in changes):
+                _check_has_effect(path, uses, recorded, changed, gives_same_metrics)
+        if changed.validation_steps and not any("validation_steps" in each for each in changes):
+            logs.logger.warning(
+                "The run's validation_steps limits this to %d batches. To score the whole "
+                "set, add --set=validation_steps=null.",
+                changed.validation_steps,
+            )
+        return Validation(pinned.step, metrics)
+
+
+def _validate(
+    directory: RunDirectory, model: Model | None, checkpoint: Checkpoint, changed: Config | None
+) -> tuple[dict[str, Any], _Uses]:
+    """Returns the metrics, and how the model has used the keys of a changed config's `data`."""
+    with reopened(directory, model, checkpoint, changed) as (definition, setup):
         from estimator_harness.estimator.validation import recorded_metrics
         from estimator_harness.estimator.validation_sets import ValidationSets
 
         with contextlib.closing(ValidationSets(definition, setup)) as sets:
-            values = sets.validate(pinned.prefix)
-        if changed:  # Only now, since a generator may be the first to read a key.
-            for path in (path for each in changes for path in _paths(each.get("data"))):
-                _check_was_read(path, setup.read_data_keys or set(), recorded.data)
-            if changed.validation_steps and not any("validation_steps" in c for c in changes):
-                logs.logger.warning(
-                    "The run's validation_steps limits this to %d batches. To score the whole "
-                    "set, add --set=validation_steps=null.",
-                    changed.validation_steps,
-                )
-        return Validation(pinned.step, recorded_metrics(values))
+            values = sets.validate(checkpoint.prefix)
+        return recorded_metrics(values), setup.read_data_keys or set()
 
 
 def _changed(config: Config, changes: Sequence[dict[str, Any]]) -> Config:
@@ -61,26 +83,58 @@ def _changed(config: Config, changes: Sequence[dict[str, Any]]) -> Config:
     return config.replace(**sources.merge([own, *changes]).values)
 
 
-def _paths(values: Any) -> Iterator[tuple[str, ...]]:
-    """Of the leaves of nested mappings."""
-    for key, value in values.items() if isinstance(values, dict) else ():
-        yield from ((str(key), *rest) for rest in list(_paths(value)) or [()])
-
-
-def _check_was_read(path: tuple[str, ...], read_keys: set[Any], recorded: dict[Any, Any]) -> None:
-    """A misspelt key would score the run's own data, and pass the result off as the new data's."""
-    key, name, known = path[0], ".".join(path), [".".join(each) for each in _paths(recorded)]
-    if read_keys.isdisjoint([key, ALL_KEYS]):
-        problem = f"The model has not read data.{key}, so setting it has no effect."
-        if key not in recorded:
-            read = sorted(map(str, read_keys))
-            fix = f"It reads: {', '.join(read)}." if read else "It must call get_data_config()."
-            raise UsageError(f"{problem}{suggest(key, read)} {fix}")
-        logs.logger.warning("%s", problem)
-    elif name not in known and name not in read_keys:
-        logs.logger.warning(
-            "The run's config has no data.%s. If the model does not read it, these metrics are of "
-            "the run's own data.%s",
-            name,
-            suggest(name, known),
+def _check_has_effect(
+    path: KeyPath,
+    uses: _Uses,
+    recorded: Config,
+    changed: Config,
+    gives_same_metrics: Callable[[Config], bool],
+) -> None:
+    """An unread key would score the run's own data, and pass the result off as the new data's."""
+    old_value, name = _value_at(recorded.data, path), _dotted(path)
+    if (path, Use.READ) in uses or (old_value is _ABSENT and (path, Use.TESTED) in uses):
+        return
+    read = {_dotted(each) for each, use in uses if use is Use.READ}
+    known = sorted((read | set(map(_dotted, _leaves(recorded.data)))) - {name})
+    hint = suggest(name, known) if old_value is _ABSENT else ""
+    if (path, Use.COPIED) not in uses:
+        fix = f"It reads: {', '.join(sorted(read))}." if read else "It must call get_data_config()."
+        raise UsageError(
+            f"The model has not read data.{name}, so setting it has no effect.{hint} {fix}"
         )
+    if old_value == _value_at(changed.data, path):
+        return
+    logs.logger.info("Validating again without data.%s, to see whether the model uses it.", name)
+    if gives_same_metrics(changed.replace(data=_with_value(changed.data, path, old_value))):
+        raise UsageError(
+            f"Setting data.{name} changes no metric, so the model does not seem to use it.{hint} "
+            "If it does, and the data is the same as the run's own, leave the setting out."
+        )
+
+
+def _leaves(values: Any) -> Iterator[KeyPath]:
+    """The paths of the leaves of nested mappings."""
+    if isinstance(values, dict):
+        for key, value in values.items():
+            for rest in list(_leaves(value)) or [()]:
+                yield key, *rest
+
+
+def _value_at(values: Any, path: KeyPath) -> Any:
+    for key in path:
+        values = values.get(key, _ABSENT) if isinstance(values, dict) else _ABSENT
+    return values
+
+
+def _with_value(values: dict[Any, Any], path: KeyPath, value: Any) -> dict[Any, Any]:
+    values = copy.deepcopy(values)
+    parent = _value_at(values, path[:-1])
+    if value is _ABSENT:
+        del parent[path[-1]]
+    else:
+        parent[path[-1]] = value
+    return values
+
+
+def _dotted(path: KeyPath) -> str:
+    return ".".join(map(str, path))

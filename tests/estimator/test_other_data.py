@@ -1,5 +1,6 @@
 """Extra validation sets, `evaluate --set`, and the history, against stock `evaluate`."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -7,10 +8,12 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 from models import batches, records, trial_of
-from several_sets import SEVERAL_SETS
+from several_sets import SEVERAL_SETS, SeveralSets
 from support import command, event_steps, largest_difference
 
 import estimator_harness as eh
+from estimator_harness.commands.evaluate import evaluate
+from estimator_harness.storage.directory import RunDirectory
 
 CONFIG = {
     "max_steps": 30,
@@ -75,17 +78,43 @@ def test_evaluate_scores_other_data_and_leaves_the_run_alone(run, capsys):
 
 
 @pytest.mark.parametrize(
-    ("assignment", "status", "message"),
+    ("assignment", "message"),
     [
-        ("data.validaton=50", 2, "Did you mean 'validation'?"),
-        ("data.paths.tset=b", 0, "has no data.paths.tset"),
-        ("data.unused=2", 0, "has not read data.unused"),
-        ("hyperparameters.dropout=0.5", 2, "can set only data.KEY"),
+        ("data.validaton=50", "Did you mean 'validation'?"),
+        ("data.paths.test=b", "has not read data.paths.test"),
+        ("data.unused=2", "has not read data.unused"),
+        ("hyperparameters.dropout=0.5", "can set only data.KEY"),
     ],
 )
-def test_evaluate_says_what_has_no_effect(assignment, status, message, run, capsys):
-    assert command("evaluate", run.run_dir, f"--set={assignment}") == status
-    assert message in capsys.readouterr().err
+def test_evaluate_refuses_what_has_no_effect(assignment, message, run, capsys):
+    assert command("evaluate", run.run_dir, f"--set={assignment}") == 2
+    shown = capsys.readouterr()
+    assert message in shown.err and not shown.out
+
+
+def by_name(data):
+    """After a use of all keys, as in logging them, and through a copy, as in `params`."""
+    json.dumps(data)
+    return copy.deepcopy({**data})["paths"].get("rows", 203)
+
+
+def over_defaults(data):
+    return {"rows": 203, **data["paths"]}["rows"]
+
+
+@pytest.mark.parametrize("rows_of", [by_name, over_defaults])
+def test_a_nested_key_counts_only_if_the_model_uses_it(rows_of, run, monkeypatch):
+    def build_validation_spec(self):
+        return self.first(rows_of(self.context.get_data_config()))
+
+    def evaluated(*assignments):
+        return evaluate(RunDirectory(run.run_dir), SeveralSets, "latest", assignments)
+
+    monkeypatch.setattr(SeveralSets, "build_validation_spec", build_validation_spec)
+    monkeypatch.setattr(SeveralSets, "build_extra_validation_specs", lambda self: {})
+    assert evaluated("data.paths.rows=50").metrics["count"] == 50
+    with pytest.raises(eh.UsageError, match=r"data\.paths\.tset.*Did you mean 'paths.test'"):
+        evaluated("data.paths.rows=50", "data.paths.tset=b")
 
 
 @pytest.mark.parametrize(
