@@ -151,7 +151,7 @@ def _call(
 
 def _report(name: str, paths: list[Any], args: list[Any]) -> None:
     access = _ACCESSES.get(name)
-    if name == "WritableFile" and "a" in args[1]:
+    if name == "WritableFile" and "a" in os.fsdecode(args[1]):
         access = Access.APPEND
     if access in (Access.COPY, Access.MOVE):
         file_events.report(paths[1], access, source=paths[0])

@@ -105,7 +105,8 @@ class _Hasher:
 
     def _of_node(self, node: Any, digests: Mapping[str, bytes]) -> bytes:
         """The input that closes a loop has no digest yet, and counts as empty."""
-        values, controls = [], []
+        values: list[bytes] = []
+        controls: list[bytes] = []
         for reference in _inputs(node):
             name, output = _source(reference)
             (controls if reference[0] == "^" else values).append(digests.get(name, b"") + output)

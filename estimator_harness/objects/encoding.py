@@ -320,7 +320,7 @@ def _new_generator(kind: str, state: Any) -> Any:
 
 def _is_plain(cls: type, members: Members) -> bool:
     """Whether its attributes are all that an object of this class has."""
-    is_simple = cls.__new__ is object.__new__ and not hasattr(cls, "__del__")  # type: ignore[comparison-overlap]
+    is_simple = cls.__new__ is object.__new__ and not hasattr(cls, "__del__")
     return cls in NAMESPACES or (is_simple and members.is_users(cls.__module__))
 
 

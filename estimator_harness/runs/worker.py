@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from estimator_harness import logs
 from estimator_harness.api.setup import TrialSetup
@@ -144,7 +144,7 @@ def _training_job(
     from estimator_harness.estimator.trial_workflow import eval_dir
 
     directory, config, record = request.directory, request.config, start.record
-    folders = {"model_dir": directory.path, "eval_dir": eval_dir(directory.path, definition)}
+    folders: dict[str, Any] = {"model_dir": directory.path, "eval_dir": eval_dir(directory.path, definition)}
     is_chief = setup.collective.rank == 0
     return TrainingJob(
         setup=setup,

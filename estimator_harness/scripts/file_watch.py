@@ -67,7 +67,7 @@ class FileWatch:
 
     @property
     def home(self) -> str | None:
-        return self.history and self.history.places.home
+        return self.history.places.home if self.history else None
 
     @contextlib.contextmanager
     def acting_as(self, *, call: bool) -> Iterator[None]:

@@ -83,7 +83,7 @@ def _run_once(request: ScriptRequest, ends_the_process: bool) -> int:
 
 
 def _with_likely_seed(request: ScriptRequest) -> ScriptRequest:
-    """Takes the seed of this command's stopped script, if an argument or a variable names its folder.
+    """Takes the stopped script's seed, if an argument or a variable names its model_dir.
 
     Otherwise the seed is known only once the script names its model_dir, which may be too late.
     """

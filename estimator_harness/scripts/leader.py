@@ -89,7 +89,7 @@ class Leader:
         journal = self._resumption.journal
         if managed.format_1 and (entry := managed.format_1.upcoming_train()):
             return entry["start"]["first_step"]
-        step = journal and journal.replayed_step(str(managed.model_dir.path))
+        step = journal.replayed_step(str(managed.model_dir.path)) if journal else None
         return managed.latest()[1] if step is None else step
 
     def _replay(self, own: "LeaderCall", managed: ManagedDir | None) -> Outcome | None:

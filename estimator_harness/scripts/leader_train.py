@@ -90,7 +90,7 @@ class LeaderTrain:
         )
 
     def mark_checkpoint(self) -> int | None:
-        """Returns the mark of the files as they are, to which a resume from here takes them back."""
+        """Marks the files as they are. A resume from this checkpoint takes them back to that."""
         journal = self._resumption.journal
         self._managed.note_sources()
         if journal is None or journal.running_train is None:

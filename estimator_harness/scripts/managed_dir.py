@@ -218,7 +218,8 @@ class ManagedDir:
 
     def _model(self) -> ModelRecord:
         file = _script_file()
-        return ModelRecord(None, self._command["script"], file and importing.checksum(file), {})
+        checksum = importing.checksum(file) if file else None
+        return ModelRecord(None, self._command["script"], checksum, {})
 
 
 def unsaved_cause(name: str) -> str:

@@ -151,7 +151,7 @@ def set_globals_state(state: dict[str, Any]) -> None:
 
     kind, words, *rest = state["numpy"]
     random.setstate(for_python(*state["python"]))
-    np.random.set_state((kind, _from_text(words), *rest))  # type: ignore[arg-type]
+    np.random.set_state((kind, _from_text(words), *rest))
     if state["keras"] and (keras := _keras_source()):
         keras.setstate(for_python(*state["keras"]))
 

@@ -17,7 +17,7 @@ _SUFFIX = ".harness"
 
 class EventFile:
     def __init__(self, folder: Path, is_kept: Callable[[int], bool] | None) -> None:
-        """Drops the events of steps that will run again, if there may be any, and starts a new file."""
+        """Starts a new file. With `is_kept`, it first drops the events of steps that run again."""
         folder.mkdir(parents=True, exist_ok=True)
         earlier = sorted(folder.glob(f"events.out.tfevents.*{_SUFFIX}"))
         have_graphs = [is_kept is None or _rewind(path, is_kept) for path in earlier]

@@ -160,7 +160,7 @@ class Timeline:
 
 
 def _as_json(version: Version | None) -> dict[str, Any] | None:
-    return version and vars(version)
+    return vars(version) if version else None
 
 
 def _from_json(values: dict[str, Any] | None) -> Version | None:

@@ -110,7 +110,9 @@ class _Unpickler(pickle._Unpickler):
             if dtype.hasobject and np.prod(shape) != len(content):
                 raise pickle.UnpicklingError("it has an array that is cut short")
             target.__setstate__(state)
-        elif isinstance(target, np.random.Generator | np.random.RandomState | random.Random):
+        elif isinstance(target, random.Random):
+            target.setstate(state)
+        elif isinstance(target, np.random.Generator | np.random.RandomState):
             target.__setstate__(state)
         elif isinstance(target, types.SimpleNamespace | BaseException):
             vars(target).update(state if isinstance(state, dict) else {})

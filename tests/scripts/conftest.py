@@ -3,6 +3,7 @@ import sys
 
 import numpy as np
 import pytest
+from forking import Forks
 
 
 @pytest.fixture(autouse=True)
@@ -14,3 +15,9 @@ def own_process_state(monkeypatch):
     yield
     random.setstate(python_state)
     np.random.set_state(numpy_state)
+
+
+@pytest.fixture(scope="session")
+def forks():
+    with Forks() as server:
+        yield server
