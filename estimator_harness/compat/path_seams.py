@@ -42,6 +42,7 @@ Translate = Callable[[str, Use], str]
 
 _PYTHON = "tensorflow.python"
 _FILE_IO = f"{_PYTHON}.lib.io._pywrap_file_io"
+_EVENT_FILES = f"{_PYTHON}.summary.writer.event_file_writer"
 _ESTIMATOR = "tensorflow_estimator.python.estimator.estimator"
 # The uses of a function's arguments, by position or by name.
 _SEAMS: list[tuple[str, str, dict[int | str, Use]]] = [
@@ -57,6 +58,7 @@ _SEAMS: list[tuple[str, str, dict[int | str, Use]]] = [
     (f"{_PYTHON}.lib.io.tf_record", "TFRecordWriter.__init__", {"path": Use.WRITE}),
     (f"{_PYTHON}.lib.io.tf_record", "tf_record_iterator", {"path": Use.READ}),
     (f"{_PYTHON}.client._pywrap_events_writer", "EventsWriter", {0: Use.WRITE}),
+    (_EVENT_FILES, "EventFileWriter.__init__", {"logdir": Use.WRITE}),
     (f"{_PYTHON}.data.ops.readers", "_create_or_validate_filenames_dataset", {0: Use.READ}),
     (f"{_PYTHON}.data.ops.dataset_ops", "DatasetV2.list_files", {"file_pattern": Use.GLOB}),
     (f"{_PYTHON}.training.saver", "Saver.save", {"save_path": Use.WRITE}),
@@ -79,7 +81,7 @@ _ACCESSES = {
     **dict.fromkeys(("DeleteFile", "DeleteRecursively"), Access.REMOVE),
 }
 # These choose the ends of their files' names themselves.
-_ADD_TO_A_PREFIX = {"EventsWriter", "Saver.save"}
+_ADD_TO_A_PREFIX = {"EventFileWriter.__init__": "/events.", "Saver.save": ""}
 
 
 def install(translate: Translate, is_enabled: Callable[[], bool]) -> None:
@@ -142,7 +144,7 @@ def _call(
             args[place] = _translated(translate, args[place], use)
             paths.append(args[place])
     if name in _ADD_TO_A_PREFIX and paths:
-        with file_events.reporting_new_files(paths[0]):
+        with file_events.reporting_new_files(os.fsdecode(paths[0]) + _ADD_TO_A_PREFIX[name]):
             return stock(*args, **kwargs)
     if paths:
         _report(name, paths, args)

@@ -12,6 +12,7 @@ changed is saved, so an edited setting counts.
 import collections
 import contextlib
 import dataclasses
+import enum
 import functools
 import io
 import random
@@ -237,7 +238,8 @@ def is_transient(value: Any) -> bool:
     kinds = io.IOBase, types.FunctionType, types.BuiltinFunctionType, types.MethodType
     if isinstance(value, (*kinds, types.ModuleType)):
         return True
-    return not isinstance(value, type) and type(value).__module__.partition(".")[0] in _TRANSIENT
+    is_data = isinstance(value, type | tuple | enum.Enum | BaseException)
+    return not is_data and type(value).__module__.partition(".")[0] in _TRANSIENT
 
 
 def _is_immutable(value: Any) -> bool:

@@ -139,13 +139,9 @@ def decode(data: Any) -> Any:
 
 def encode_error(error: BaseException) -> list[Any]:
     """With its text, for a class that can't be made again."""
-
-    def is_left_out(value: Any) -> bool:
-        return not isinstance(value, BaseException) and is_transient(value)
-
     text = f"{type(error).__name__}: {error}"
     try:
-        return [text, Encoder(is_left_out=is_left_out).encode(error)]
+        return [text, encode(error)]
     except CannotEncode:
         return [text, None]
 
