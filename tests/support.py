@@ -73,8 +73,9 @@ def setup_of(config, collective):
     )
 
 
-def first_cells(page):
-    rows = re.findall(r"^\| (.*?) \|", (ROOT / "docs" / page).read_text(), re.MULTILINE)
+def first_cells(page, until=None):
+    text = (ROOT / "docs" / page).read_text()
+    rows = re.findall(r"^\| (.*?) \|", text[: text.index(until)] if until else text, re.MULTILINE)
     return [re.findall(r"`(.*?)`", row) for row in rows if "`" in row]
 
 

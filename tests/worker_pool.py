@@ -20,6 +20,7 @@ from support import TESTS, wait_until
 
 import estimator_harness as eh
 from estimator_harness.cluster import jobs
+from estimator_harness.config import seeds
 
 LAUNCHERS = {
     "mpi": [
@@ -57,7 +58,8 @@ class WorkerPool(contextlib.AbstractContextManager):
             )
 
     def train(self, model, config, run_dir, **variables):
-        """`variables` are set in the workers' environment for this job.
+        """`variables` are set in the workers' environment for this job, which gets the seed 0 by
+        default unless `DRAWS_SEEDS` is among them.
 
         `{rank}` in `run_dir` stands for each worker's rank.
         """
@@ -86,13 +88,15 @@ def _publish(path, value):
 
 
 def _work(folder):
-    rank = jobs.find().rank
+    rank, draw = jobs.find().rank, seeds.draw
     for number in itertools.count():
         job, error, screen = folder / str(number), None, io.StringIO()
         while not job.exists():
             time.sleep(0.02)
         model, config, run_dir, variables = json.loads(job.read_text())
         os.environ.update(variables)
+        # As in the tests' own process, unless the job asks for a draw.
+        seeds.draw = draw if "DRAWS_SEEDS" in variables else lambda: 0
         try:
             with contextlib.redirect_stderr(screen), contextlib.redirect_stdout(screen):
                 eh.train(model, config, run_dir=run_dir.format(rank=rank))

@@ -31,5 +31,5 @@ def required(metric: str) -> str:
         return mode
     raise UsageError(
         f"Config key 'metric' is '{metric}', and that name does not tell whether its lowest or its "
-        "highest value is the best. Set 'mode' to min or max."
+        "highest value is the best. Set 'mode' to min or max, or correct the name."
     )

@@ -120,8 +120,9 @@ class Checkpoint(Action):
     hours: Callable[[], float] = lambda: 0.0
 
     def is_due(self, state: RunState) -> bool:
-        is_wanted = state.is_over or state.step == state.saved_step or self._is_regular(state)
-        return is_wanted and state.has_unsaved_changes
+        if self._is_regular(state):
+            return state.has_unsaved_changes or state.step in state.interim_steps
+        return (state.is_over or state.step == state.saved_step) and state.has_unsaved_changes
 
     def _is_regular(self, state: RunState) -> bool:
         """Whether a run that nothing interrupts saves this step too."""

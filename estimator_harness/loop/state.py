@@ -60,7 +60,7 @@ class RunState:
     exported_at_end: dict[str, int] = dataclasses.field(default_factory=dict)
     call: TrainCall | None = None
     # The steps that were saved only because of a signal or a failure.
-    interim_steps: list[int] = dataclasses.field(default_factory=list)
+    interim_steps: list[int] = dataclasses.field(default_factory=list, compare=False)
     # The steps that `keep_every_hours` keeps.
     hourly_steps: list[int] = dataclasses.field(default_factory=list)
 

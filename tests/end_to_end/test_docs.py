@@ -11,7 +11,7 @@ from support import ROOT, command, first_cells
 import estimator_harness as eh
 from estimator_harness.cli.commands import COMMANDS
 from estimator_harness.config import sources
-from estimator_harness.config.schema import SECTIONS, Config
+from estimator_harness.config.schema import KEYS, SECTIONS, Config
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(python|sh|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -47,9 +47,9 @@ def test_links_lead_somewhere(page):
 
 
 def test_each_key_flag_and_field_is_documented():
-    keys = {field.name for field in dataclasses.fields(Config)} - SECTIONS.keys()
+    keys = set(KEYS) - SECTIONS.keys()
     keys |= {f"{name}.{f.name}" for name, cls in SECTIONS.items() for f in dataclasses.fields(cls)}
-    assert {names[0] for names in first_cells("config.md")} == keys
+    assert {names[0] for names in first_cells("config.md", until="## The seed")} == keys
     cells = [name for names in first_cells("commands.md") for name in names]
     assert {field.name for field in dataclasses.fields(eh.Run)} <= set(cells)
     for name, each in COMMANDS.items():

@@ -50,3 +50,28 @@ def test_a_source_that_lacks_a_variable_is_refused(source, run_dir):
     config = {"continue_from": str(source), "max_steps": 9}
     with pytest.raises(eh.UsageError, match=r"lacks these.*Momentum.*warm_start"):
         eh.train(models.trial_of(model_fn), config, run_dir=run_dir)
+
+
+def test_a_run_that_can_train_no_step_is_refused(source, run_dir):
+    config = {"continue_from": str(source)}
+    with pytest.raises(eh.UsageError, match=r"no step to train.*step 7, and max_steps is 7"):
+        eh.train(models.trial_of(), {**config, "max_steps": 7}, run_dir=run_dir)
+    with pytest.raises(eh.UsageError, match="the TrainSpec's max_steps is 5"):
+        eh.train(models.trial_of(train_spec={"max_steps": 5}), config, run_dir=run_dir)
+
+    class StopsAtOnce(models.v1.train.SessionRunHook):
+        def begin(self):
+            contexts[-1].set_stop_requested(True)
+
+    contexts, config = [], {**config, "max_steps": 8}
+    with pytest.raises(eh.UsageError, match="before it had trained a step"):
+        eh.train(models.trial_of(hooks=[StopsAtOnce()], contexts=contexts), config, run_dir=run_dir)
+    for _ in range(2):  # The second time, it is finished.
+        assert eh.train(models.trial_of(), config, run_dir=run_dir).step == 8
+    with pytest.raises(eh.UsageError, match="other weights:\n  continue_from"):
+        eh.train(models.trial_of(), {**config, "continue_from": "newer"}, run_dir=run_dir)
+
+
+def test_check_counts_its_steps_from_the_source(source):
+    checked = eh.testing.check_trial(models.trial_of(), {"continue_from": str(source)})
+    assert (checked.steps, checked.exact_resume) == (6, True)

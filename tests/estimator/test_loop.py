@@ -65,12 +65,12 @@ def test_overrides_are_announced_and_the_rest_of_the_config_is_kept(tmp_path, ca
         session_config=v1.ConfigProto(operation_timeout_in_ms=54321),
     )
     estimator = tf.estimator.Estimator(model, config=theirs)
-    run = eh.train(
-        trial_of(estimator=lambda: estimator), {"max_steps": 12}, run_dir=tmp_path / "run"
-    )
+    config = {"max_steps": 12, "seed": 0}
+    run = eh.train(trial_of(estimator=lambda: estimator), config, run_dir=tmp_path / "run")
 
     said = capsys.readouterr().err
-    assert all(name in said for name in ("model_dir", "tf_random_seed=5", "checkpoints_steps=3"))
+    assert all(name in said for name in ("model_dir", "tf_random_seed=5"))
+    assert run.checkpoints == [3, 6, 9, 12]
     assert {(each.model_dir, each.tf_random_seed) for each in seen} == {(run.run_dir, 0)}
     assert seen[0].session_config.operation_timeout_in_ms == 54321
     assert event_steps(run.run_dir, "own") == [1, 5, 9]
@@ -153,7 +153,7 @@ def test_stock_early_stopping_fires_through_the_original_estimator(run_dir, caps
     )
     trial = trial_of(estimator=lambda: estimator, hooks=[hook])
     assert eh.train(trial, {"max_steps": 90, "validate_every": 10}, run_dir=run_dir).step == 11
-    eh.train(trial, {"max_steps": 2}, run_dir=run_dir.parent / "once")
+    eh.train(trial, {"max_steps": 2, "validate_every": None}, run_dir=run_dir.parent / "once")
     assert capsys.readouterr().err.count("Set validate_every") == 1
 
 
@@ -270,8 +270,8 @@ def test_the_coordinator_is_heeded_when_no_hook_watches_steps(run_dir):
 
 def test_an_op_that_determinism_refuses_names_the_key(run_dir):
     def model(features, labels, mode):
-        tf.image.sample_distorted_bounding_box([9, 9, 1], [[[0, 0, 1, 1]]])
-        return model_fn(features, labels, mode)
+        with tf.control_dependencies([tf.function(lambda: tf.timestamp())()]):
+            return model_fn(features, labels, mode)
 
     with pytest.raises(eh.RunError, match="`deterministic`"):
         eh.train(trial_of(model), {"max_steps": 1}, run_dir=run_dir)

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from estimator_harness.cluster.collective import OneWorker, values_of
 from estimator_harness.config.schema import Config
 from estimator_harness.errors import UnsoundState
-from estimator_harness.loop import actions
+from estimator_harness.loop import actions, retention
 from estimator_harness.loop.controller import Controller
 from estimator_harness.loop.exports import ExportPlan
 from estimator_harness.loop.schedule import Schedule
@@ -243,6 +243,17 @@ def test_after_a_signal_or_an_error_nothing_is_repeated_or_missed(plan, faults):
     assert resumed.latest() == straight.latest()
     for what in ("step", "report", "validate", "export"):
         assert resumed.done(what) == straight.done(what)
+
+
+@given(plans, faults_of(interrupt, fail, kill), st.none() | st.integers(1, 3))
+def test_the_same_checkpoints_are_kept_however_a_run_was_stopped(plan, faults, keep_latest):
+    straight, resumed = (
+        retention.kept_steps(
+            sorted(disk.checkpoints), disk.latest(), Config(keep_latest=keep_latest)
+        )
+        for disk in (Process(plan, Disk()).run(), run_through(plan, faults))
+    )
+    assert resumed == straight
 
 
 @settings(max_examples=400)

@@ -14,7 +14,7 @@ def notes(model, config=None):
     ("config", "note"),
     [
         ({"mode": "min"}, "the lowest accuracy counts as the best"),
-        ({"metric": "average_loss"}, "the highest average_loss counts as the best"),
+        ({"metric": "average_loss", "mode": "max"}, "the highest average_loss counts as the best"),
         ({"metric": "recall@5", "mode": "min"}, "set mode=max"),
         ({"hyperparameters": {"learning_rat": 1}}, "no effect. Did you mean 'learning_rate'?"),
         ({"hyperparameters": {"lr": {"type": "log", "min": 1, "max": 2}}}, "hyperparameter 'lr'"),
