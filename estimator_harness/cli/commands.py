@@ -36,7 +36,7 @@ def train(
     /,
     *user_flags: str,
     run_dir: str | None = None,
-    config: str | None = None,
+    config: Sequence[str] = (),
     set: Sequence[str] = (),
 ) -> None:
     """Train a model, or resume its run.
@@ -54,7 +54,7 @@ def search(
     /,
     *user_flags: str,
     run_dir: str | None = None,
-    config: str | None = None,
+    config: Sequence[str] = (),
     set: Sequence[str] = (),
 ) -> None:
     """Search a model's hyperparameter ranges, or resume its search.
@@ -66,9 +66,9 @@ def search(
     _run_and_show(search_job.run, request)
 
 
-def _sources(config: str | None, assignments: Sequence[str]) -> list[sources.Source | None]:
-    file = fetched(config) if config and is_bucket_url(config) else config
-    return [file, *map(sources.parse_assignment, assignments)]
+def _sources(configs: Sequence[str], assignments: Sequence[str]) -> list[sources.Source | None]:
+    files = [fetched(each) if is_bucket_url(each) else each for each in configs]
+    return [*files, *map(sources.parse_assignment, assignments)]
 
 
 def _run_and_show(job: Callable[[Request], None], request: Request) -> None:
@@ -175,7 +175,7 @@ def init(name: str, /) -> None:
 
 
 def check(
-    model: Model, /, *user_flags: str, config: str | None = None, set: Sequence[str] = ()
+    model: Model, /, *user_flags: str, config: Sequence[str] = (), set: Sequence[str] = ()
 ) -> None:
     """Try a model on a few steps, and say if it resumes exactly and is ready for workers."""
     request = Request.resolve(model, _sources(config, set), None, user_flags)

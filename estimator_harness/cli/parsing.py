@@ -17,7 +17,7 @@ _Define = Callable[..., Any]
 _FLAGS: dict[str, tuple[_Define, Any, str, str]] = {
     # name: how it is defined, its default, its value's name in the usage, its help
     "run_dir": (flags.DEFINE_string, None, "DIR", "The run's folder. Default: runs/NAME."),
-    "config": (flags.DEFINE_string, None, "FILE", "A YAML or JSON config."),
+    "config": (flags.DEFINE_multi_string, [], "FILE", "A YAML or JSON config. May be repeated."),
     "set": (flags.DEFINE_multi_string, [], "KEY=VALUE", "One config key. May be repeated."),
     "checkpoint": (flags.DEFINE_string, "latest", "WHICH", "latest (default), best, or a step."),
     "model": (flags.DEFINE_string, None, "MODEL", "The run's model, where it has moved."),

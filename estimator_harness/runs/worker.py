@@ -144,7 +144,10 @@ def _training_job(
     from estimator_harness.estimator.trial_workflow import eval_dir
 
     directory, config, record = request.directory, request.config, start.record
-    folders: dict[str, Any] = {"model_dir": directory.path, "eval_dir": eval_dir(directory.path, definition)}
+    folders: dict[str, Any] = {
+        "model_dir": directory.path,
+        "eval_dir": eval_dir(directory.path, definition),
+    }
     is_chief = setup.collective.rank == 0
     return TrainingJob(
         setup=setup,

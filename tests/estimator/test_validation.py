@@ -76,7 +76,9 @@ def test_a_failed_validation_does_not_cost_the_training_before_it(run_dir):
 
 def test_an_unknown_metric_is_refused_before_training(run_dir):
     with pytest.raises(eh.UsageError, match="Did you mean 'accuracy'"):
-        eh.train(trial_of(), {"max_steps": 10**9, "metric": "acuracy"}, run_dir=run_dir)
+        eh.train(
+            trial_of(), {"max_steps": 10**9, "metric": "acuracy", "mode": "max"}, run_dir=run_dir
+        )
 
 
 def test_hooks_see_each_validation_whole(run_dir, capsys):

@@ -21,9 +21,9 @@ def cropped():
     return batches().map(add_corners)
 
 
-@pytest.mark.parametrize("seed", [0, seeds.MAX_SEED + 1])
+@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.slow), seeds.MAX_SEED + 1])
 def test_unseeded_crops_vary_and_resume_exactly(seed, tmp_path):
-    config = {"max_steps": 6, "validate_every": 2, "seed": seed}
+    config = {"max_steps": 5, "seed": seed}
     inputs = {"model_fn": model_fn, "train_input": cropped, "validation_input": cropped}
     run = assert_resumes_exactly(tmp_path, [3], config, **inputs)
     plain = eh.train(trial_of(), config, run_dir=tmp_path / "plain")

@@ -126,8 +126,9 @@ def test_no_file_that_others_can_read_has_a_secret(run_dir, capsys):
     files = [each for each in run_dir.rglob("*") if each.is_file()]
     assert {"graph.pbtxt", "saved_model.pb", "model.ckpt.meta"} <= {each.name for each in files}
     telling = {each for each in files if any(map(each.read_bytes().__contains__, forms))}
-    assert {each.name for each in telling} == {"seed.yaml", "iterator.bin"}
-    assert {each.stat().st_mode & 0o777 for each in telling} == {0o600}
+    assert telling == {run_dir / "seed.yaml"}
+    private = {each.name for each in files if each.stat().st_mode & 0o777 == 0o600}
+    assert private == {"seed.yaml", "iterator.bin"}
     assert str(seed) not in "".join(capsys.readouterr())
 
 

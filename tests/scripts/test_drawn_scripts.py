@@ -113,7 +113,15 @@ def test_on_a_disk(seed, forks, tmp_path_factory):
 
 
 def test_in_a_bucket(forks, bucket, tmp_path):
-    statements = "train export_anew copy_checkpoint list_files predict train read_copy".split()
+    statements = [
+        "train",
+        "export_anew",
+        "copy_checkpoint",
+        "list_files",
+        "predict",
+        "train",
+        "read_copy",
+    ]
     check_draw(forks, tmp_path, 0, bucket, statements)
 
 

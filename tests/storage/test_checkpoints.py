@@ -43,6 +43,7 @@ def test_retention_and_a_nan_is_never_best(run_dir):
     config = {
         "validate_every": 1,
         "checkpoint_every": 1,
+        "keep_latest": 2,
         "keep_best": 2,
         "metric": "score",
         "mode": "max",
