@@ -170,7 +170,7 @@ def _forget_in_child() -> None:
 
 
 def _look(stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    if args and kwargs.get("dir_fd") is None:
+    if args and kwargs.get("dir_fd") is None and not _is_unobserved():
         report(args[0], Access.STAT)
     return stock(*args, **kwargs)
 

@@ -128,7 +128,7 @@ def _call(
     uses: dict[int | str, Use],
     name: str,
     stock: Any,
-    _: Any,
+    instance: Any,
     args: Any,
     kwargs: Any,
 ) -> Any:
@@ -145,7 +145,10 @@ def _call(
             paths.append(args[place])
     if name in _ADD_TO_A_PREFIX and paths:
         with file_events.reporting_new_files(os.fsdecode(paths[0]) + _ADD_TO_A_PREFIX[name]):
-            return stock(*args, **kwargs)
+            result = stock(*args, **kwargs)
+            if name == "EventFileWriter.__init__":
+                instance._ev_writer.FileName()  # Which makes the file now, and not on a thread.
+            return result
     if paths:
         _report(name, paths, args)
     return stock(*args, **kwargs)

@@ -90,7 +90,8 @@ class Recorder(NullRecorder):
         if not self._writers[0].has_graph:
             self._writers[0].write(graph_def=summaries.serialized_graph(graph))
         self._directory.write_record(self._record)
-        self._directory.write_config(self._config)
+        if not self._record.is_script:  # A script's is written once, and not for each call.
+            self._directory.write_config(self._config)
         self._display = Display(state.step, self._record.max_steps)
 
     def inexact(self, causes: list[str]) -> None:

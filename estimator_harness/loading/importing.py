@@ -9,7 +9,7 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from types import ModuleType
 
@@ -40,13 +40,16 @@ def file_of(module: ModuleType | None) -> Path | None:
     return real_path(Path(name)) if isinstance(name, str) and Path(name).is_file() else None
 
 
-def local_sources(root: Path) -> dict[str, str]:
+def local_sources(root: Path, *, skipped: Container[str] = ()) -> dict[str, str]:
     """The checksums of the user's own loaded modules, by their paths relative to `root`.
 
-    The main program is left out: it is either the model itself, or only starts the run.
+    The main program is left out: it is either the model itself, or only starts the run. So are
+    the modules whose names are `skipped`.
     """
     sources = {}
     for name, module in list(sys.modules.items()):
+        if name in skipped:
+            continue
         given = vars(module).get("__file__") if isinstance(module, ModuleType) else None
         if name in ("__main__", "__mp_main__") or _INSTALLED.search(str(given)):
             continue

@@ -63,6 +63,7 @@ class FileWatch:
         self._ignored: set[str] = set()
         self._folders_by_site: dict[str, set[str]] = collections.defaultdict(set)
         self._skipped = (*_SYSTEM_FOLDERS, *library_folders(), _OWN_FOLDER)
+        self._run_folders: tuple[str, ...] = ()
         self._scratch = f"{scratch.folder().resolve()}/"
 
     @property
@@ -122,11 +123,14 @@ class FileWatch:
     def on_access(self, path: str, access: Access, source: str | None) -> None:
         if path.startswith(self._skipped) or "/__pycache__" in path or "/__autograph_" in path:
             return
+        if path.startswith(self._run_folders):  # Most accesses in a call are the harness's own.
+            return
         path = places.real_path(path) if access in _ON_THE_LINK_ITSELF else os.path.realpath(path)
         source = source and places.real_path(source)
         with self.lock:
             if access is Access.MODEL_DIR:
                 self.model_dirs.add(path)
+                self._run_folders = tuple(f"{each}/{RUN_FOLDER}/" for each in self.model_dirs)
             elif access is Access.LOG:
                 self.logs.add(path)
             elif self._is_ignored(path, access):

@@ -1,6 +1,7 @@
 """One model_dir of a managed script, as rank 0 keeps it: its lock, its record and its log."""
 
 import contextlib
+import functools
 import json
 import sys
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from estimator_harness import logs
-from estimator_harness.compat import script_seams, versions
+from estimator_harness.compat import file_events, script_seams, versions
 from estimator_harness.config.schema import Config
 from estimator_harness.config.sources import differences
 from estimator_harness.errors import StorageError, UsageError, user_traceback
@@ -32,12 +33,16 @@ class ManagedDir:
         self.record: RunRecord | None = None
         self.format_1: Format1Journal | None = None
         # Whether this process has made or replayed a call of `train` here.
-        self.is_in_use = False
+        self.is_in_use = self._has_written_config = False
         self._run = self.model_dir.run
         self._claim = contextlib.ExitStack()
         self._waiting_rows: list[tuple[int, dict[str, Any]]] = []
-        self._module_count = 0
+        self._known_modules: set[str] = set()
         self._known_rows: set[str] | None = None
+
+    @functools.cached_property
+    def _versions(self) -> dict[str, str]:
+        return versions.in_use()
 
     def lock(self) -> None:
         """Raises UsageError if another process has the folder."""
@@ -48,7 +53,7 @@ class ManagedDir:
             self._run.work_as(0)
             record = self._run.find_record()
             if record is None:
-                record = RunRecord(self._model(), versions.in_use(), is_script=True)
+                record = RunRecord(self._model(), self._versions, is_script=True)
                 self._run.write_record(record)
             if not record.is_script:
                 raise UsageError(
@@ -103,7 +108,7 @@ class ManagedDir:
             if record.model != self._model():
                 record.note_inexact("the script has been edited since it stopped")
         former = record.inexact_resume_causes.copy()
-        record.note_changes(versions.in_use(), self._new_sources())
+        record.note_changes(self._versions, self._new_sources())
         if not self.is_in_use or former != record.inexact_resume_causes:
             record.model, record.state, record.error = self._model(), states.RUNNING, None
             self._run.write_record(record)
@@ -147,7 +152,7 @@ class ManagedDir:
             store.set_aside_after(saved_step)
             record.restarts.append(saved_step)
         if is_new and not self.is_in_use:
-            record.sources, record.versions = {}, versions.in_use()
+            record.sources, record.versions = {}, self._versions
             if start.prefix:
                 continuation.announce(location(start.model_dir), start.first_step)
         record.state, record.error, record.has_saved = states.RUNNING, None, saved_step is not None
@@ -158,8 +163,10 @@ class ManagedDir:
         self.note_sources()
         self._run.write_record(record)
         self.model_dir.remove_orphans(script_seams.listed_checkpoints(start.model_dir))
-        if is_new:
+        if not self._has_written_config:
             self._run.write_config(config)
+            self._has_written_config = True
+        if is_new:
             self.model_dir.keep_temporary()
             store.remove(store.steps())  # They are an earlier call's.
         store.clear_staging()
@@ -173,13 +180,12 @@ class ManagedDir:
     def note_sources(self) -> None:
         """A model_fn or an input_fn may have imported modules of its own."""
         if self.record is not None:
-            self.record.note_changes(versions.in_use(), self._new_sources())
+            self.record.note_changes(self._versions, self._new_sources())
 
     def _new_sources(self) -> dict[str, str]:
-        if len(sys.modules) == self._module_count:  # Looking at them all takes a moment.
-            return {}
-        self._module_count, file = len(sys.modules), _script_file()
-        return importing.local_sources(file.parent if file else Path.cwd())
+        file, known, self._known_modules = _script_file(), self._known_modules, set(sys.modules)
+        with file_events.unobserved():
+            return importing.local_sources(file.parent if file else Path.cwd(), skipped=known)
 
     def note_unsaved(self, names: list[str]) -> None:
         record = self.record

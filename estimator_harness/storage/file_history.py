@@ -19,6 +19,7 @@ from pathlib import Path
 from estimator_harness.compat.file_events import Access
 from estimator_harness.compat.open_files import OpenFiles
 from estimator_harness.storage import places, stock_names
+from estimator_harness.storage.bucket import layout
 from estimator_harness.storage.file_timeline import (
     EVERYTHING,
     OTHER,
@@ -53,6 +54,8 @@ class FileHistory:
         # For each copy that the script has made since the last mark, what it was made from.
         self._sources: dict[str, list[Version]] = {}
         self._deferred_reads: list[str] | None = None
+        # Whether the script may have a tracked file open. Finding out which takes a moment.
+        self._has_opened_files = False
         self._publisher: threading.Thread | None = None
 
     def adopt(self, written: Iterable[str], appended: Iterable[str], read: Iterable[str]) -> None:
@@ -63,6 +66,7 @@ class FileHistory:
         wanted = (each for each in appended if each in written or self.is_in_model_dir(each))
         for path in sorted({*still_open, *wanted}):
             self._appended.add(self.places.name_of(path))
+            self._has_opened_files = True
             self._before_change(path, OTHER)
 
     def note(self, path: str, access: Access, source: str | None = None) -> None:
@@ -87,6 +91,7 @@ class FileHistory:
         if access is not Access.WRITE and not self.is_in_call:
             self._note_read(path)
         self._before_change(path, WRITE)
+        self._has_opened_files |= not (is_event_file(path) or layout.is_unfinished_name(name))
         if access is Access.APPEND:
             self._appended.add(name)
         else:
@@ -237,7 +242,7 @@ class FileHistory:
             for each in map(self.places.name_of, self._paths_below(folder) if folder else ()):
                 if each not in timeline:
                     timeline.track(each, None)
-        open_paths = self.open_files.flush(self._may_have_a_buffer)
+        open_paths = self.flush_open_files() if self._has_opened_files else set()
         for name, path in self.tracked():
             if (version := self.current(name, path)) == timeline.last(name).version:
                 continue
@@ -257,7 +262,9 @@ class FileHistory:
         return self.places.name_of(path) in self.timeline and not is_event_file(path)
 
     def flush_open_files(self) -> set[str]:
-        return self.open_files.flush(self._may_have_a_buffer)
+        open_paths = self.open_files.flush(self._may_have_a_buffer)
+        self._has_opened_files = any(map(self._may_have_a_buffer, open_paths))
+        return open_paths
 
     def release(self, times: Iterable[int], also_keep: Iterable[Version] = ()) -> None:
         """Keeps the contents of these marks and of the last, and those that the script has read."""
