@@ -397,13 +397,25 @@ def _writes_to_screen(handler: logging.Handler) -> bool:
 def _is_library_default(handler: logging.Handler, owner: logging.Logger) -> bool:
     """Whether TensorFlow or absl has added a handler for the screen, without being asked."""
     if type(handler).__module__ == "absl.logging":
-        return _writes_to_screen(getattr(handler, "python_handler", handler))
-    if type(handler) is not logging.StreamHandler or not _writes_to_screen(handler):
+        return _is_absl_on_screen()
+    if type(handler) is not logging.StreamHandler:
         return False
     sample = logging.makeLogRecord({})
-    has_basic_format = handler.format(sample) == _BASIC_FORMAT.format(sample)
-    # TensorFlow adds one to its own logger, and absl calls `basicConfig` with no level.
-    return has_basic_format and (owner is _TENSORFLOW or owner.level == logging.WARNING)
+    if handler.format(sample) != _BASIC_FORMAT.format(sample):
+        return False
+    # TensorFlow adds one to its own logger, and absl calls `basicConfig` with no arguments.
+    is_on_stderr = handler.stream in (sys.stderr, sys.__stderr__)
+    return owner is _TENSORFLOW or (is_on_stderr and owner.level == logging.WARNING)
+
+
+def _is_absl_on_screen() -> bool:
+    """False if it writes to the user's log file alone, as with `--log_dir`."""
+    from absl import flags
+    from absl import logging as absl_logging
+
+    if not flags.FLAGS.is_parsed() or flags.FLAGS.logtostderr or flags.FLAGS.alsologtostderr:
+        return True
+    return absl_logging.get_absl_handler().python_handler.stream in (sys.stderr, sys.__stderr__)
 
 
 @contextlib.contextmanager
