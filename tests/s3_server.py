@@ -84,12 +84,14 @@ class Line(contextlib.AbstractContextManager):
 
     `on_request` sees the bytes that a client sends, before the server does, and may cut the line.
     If `loses_answer` is true of them, the server gets the request, but the client no answer.
+    `own_answer` may return a whole response, which the client gets in place of the server's.
     """
 
     def __init__(self, port):
         self.is_cut = False
         self.on_request = lambda data: None
         self.loses_answer = lambda data: False
+        self.own_answer = lambda data: None
         self._target = "127.0.0.1", port
         self._server = socket.create_server(("127.0.0.1", 0))
         self.endpoint = f"http://127.0.0.1:{self._server.getsockname()[1]}"
@@ -111,6 +113,9 @@ class Line(contextlib.AbstractContextManager):
                     data = source.recv(2**20)
                     if source is near:
                         self.on_request(data)
+                        if answer := self.own_answer(data):
+                            near.sendall(answer)
+                            return
                         is_answer_lost = is_answer_lost or self.loses_answer(data)
                     if self.is_cut or not data or (is_answer_lost and source is far):
                         return

@@ -45,8 +45,16 @@ def is_part(request):
 
 
 @pytest.mark.any_stack
-def test_an_upload_in_parts_outlives_its_lost_last_answer(bucket, tmp_path):
+@pytest.mark.parametrize(("status", "code"), [(404, "NoSuchUpload"), (403, "AccessDenied")])
+def test_an_upload_in_parts_outlives_its_lost_last_answer(status, code, bucket, tmp_path):
     lost = []
+
+    def refuse_abort(data):
+        """Amazon does so once the upload is complete, or without that right. MinIO does not."""
+        if data.startswith(b"DELETE ") and b"uploadId=" in data[:300]:
+            body = f"<Error><Code>{code}</Code><Message>No.</Message></Error>"
+            head = f"HTTP/1.1 {status} No\r\nConnection: close\r\nContent-Length: {len(body)}"
+            return f"{head}\r\n\r\n{body}".encode()
 
     def loses_answer(data):
         if data.startswith(b"POST ") and b"uploadId=" in data[:300] and not lost:
@@ -54,7 +62,7 @@ def test_an_upload_in_parts_outlives_its_lost_last_answer(bucket, tmp_path):
             return True
         return False
 
-    bucket.line.loses_answer = loses_answer
+    bucket.line.loses_answer, bucket.line.own_answer = loses_answer, refuse_abort
     client_of(bucket).write("large", sparse_file(tmp_path, 101), unguarded)
     assert lost and bucket.fs.size(f"{bucket.url}/large") == 101 * 2**20
 
