@@ -50,7 +50,7 @@ def _saved_model(model_dir: str, export: str | None) -> Path:
     folder = saved_models.find(path)
     if folder is None:
         inner = [] if holds_run_or_search(model_dir) else sorted(mirror.names_in(path))[:20]
-        for name in (name for name in inner if saved_models.find(path / name)):
+        if name := next((name for name in inner if saved_models.find(path / name)), None):
             raise UsageError(
                 f"{model_dir} is neither a run nor a SavedModel. "
                 f"Did you mean {mirror.location(path / name)}?"
@@ -78,7 +78,9 @@ def _choose_export(directory: RunDirectory, name: str | None) -> Path:
             f"It has: {', '.join(status.exports)}."
         )
     if status.state != "completed":
-        logs.logger.warning("The run has gone on, so its export is of an earlier end.")
+        logs.logger.warning(
+            "The run has trained further since this export, and gets a new one when it completes."
+        )
     folder = mirror.local_path(status.exports[name])
     if not saved_models.exists(folder):
         raise UsageError(f"The export in {status.exports[name]} is gone. Restore it from a backup.")

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from estimator_harness.serving import binary
+
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 _MEANT_AS_LIST = re.compile(r"""\s*\[[\s\[]*["']""")
 _GROUPED_DIGITS = re.compile(r"\s*[+-]?\d[\d.]*([,'_\s]\d[\d.]*)+(e[+-]?\d+)?\s*", re.IGNORECASE)
@@ -26,6 +28,10 @@ class Column:
     # Of one row's value; None where any size will do.
     shape: tuple[int | None, ...] | None
     is_required: bool = True
+
+    @property
+    def takes_empty_cell(self) -> bool:
+        return not self.is_required or (self.dtype == object and self.size in (1, None))
 
     def read(self, value: Any, *, from_text: bool) -> np.ndarray[Any, Any] | None:
         """Returns None if the cell leaves an optional feature out."""
@@ -46,6 +52,11 @@ class Column:
         is_text = self.dtype == object
         if not text.strip() and not (is_text and self.is_required):
             return None
+        if is_text and binary.START.match(text):
+            try:
+                return json.loads(text)
+            except (ValueError, RecursionError):
+                raise BadCell(f"{text!r:.60} is not a valid JSON object") from None
         if not text.lstrip().startswith("[") or (is_text and self.size == 1):
             return text
         is_plain = is_text and not _MEANT_AS_LIST.match(text)  # Such as [deleted].
@@ -55,7 +66,8 @@ class Column:
             if is_plain:
                 return text
             raise BadCell(f"{text!r:.60} is not a valid JSON list") from None
-        return text if is_plain and not set(map(type, items)) <= {str, int, list} else items
+        are_texts = all(type(x) in (str, int, list) or binary.is_encoded(x) for x in items)
+        return text if is_plain and not are_texts else items
 
     @property
     def size(self) -> int | None:
@@ -68,8 +80,8 @@ class Column:
         if kind == "O":
             if isinstance(value, bytes):
                 return value
-            if isinstance(value, str | int) and not isinstance(value, bool):
-                return str(value).encode(errors="replace")
+            if binary.is_encoded(value) or type(value) in (str, int):
+                return _bytes(value)
         elif kind == "b":
             if (truth := _TRUTHS.get(str(value).strip().lower())) is not None:
                 return truth
@@ -122,6 +134,15 @@ class Column:
             return self._kind()
         shape = " x ".join("any" if size is None else str(size) for size in self.shape)
         return f"a list of {shape} values, each {self._kind()}"
+
+
+def _bytes(value: Any) -> bytes:
+    try:
+        return binary.decode(value) if binary.is_encoded(value) else str(value).encode()
+    except UnicodeEncodeError:
+        raise BadCell(f'{value!a:.60} is not Unicode text. Write bytes as {{"b64": ...}}') from None
+    except ValueError:
+        raise BadCell(f"{value['b64']!r:.60} is not base64 in the standard alphabet") from None
 
 
 def _number(value: Any, from_text: bool) -> int | float | None:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from estimator_harness.serving import formats
+from estimator_harness.serving import binary, formats
 from estimator_harness.serving.cells import BadCell, Column
 from estimator_harness.serving.readers import names
 from estimator_harness.serving.readers.chunk import Cells, Chunk
@@ -36,7 +36,7 @@ def read(column: Column, chunk: Chunk) -> Values:
         )
     if cells is None:
         return Values.of_lengths(np.empty(0, column.dtype), np.zeros(len(chunk), int))
-    from_text = chunk.format in (formats.CSV, formats.TSV)
+    from_text = chunk.format in formats.DELIMITED
     try:
         return _at_once(column, cells, from_text=from_text)
     except (_NotPlain, pa.ArrowException, OverflowError, UnicodeError):
@@ -72,7 +72,7 @@ def _at_once(column: Column, cells: Cells, *, from_text: bool) -> Values:
         flat, lengths = array.drop_null(), array.is_valid().cast(pa.int8())
     counts = lengths.to_numpy()
     if column.size is not None:
-        _require(np.isin(counts, [column.size, *[0] * (not column.is_required)]).all())
+        _require(np.isin(counts, [column.size] if column.is_required else [column.size, 0]).all())
     return Values.of_lengths(_cast(flat, column.dtype, from_text), counts)
 
 
@@ -92,6 +92,8 @@ def _without_blanks(column: Column, texts: pa.Array) -> pa.Array:
     trimmed, is_text = pc.utf8_trim_whitespace(texts), column.dtype == object
     if is_text and column.size != 1:
         _require(not pc.any(pc.starts_with(trimmed, "[")).as_py())
+    if is_text and pc.any(pc.starts_with(trimmed, "{")).as_py():
+        _require(not any(map(binary.START.match, texts.to_pylist())))
     if is_text and column.is_required:
         return texts
     return pc.if_else(pc.equal(trimmed, ""), pa.scalar(None, texts.type), texts)

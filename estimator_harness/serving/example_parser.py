@@ -1,93 +1,115 @@
-"""The op with which a signature parses `tf.Example`s, and two ways to give it rows."""
+"""Gives rows to a signature that parses `tf.Example`s."""
 
+import collections
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from estimator_harness.errors import UsageError
 from estimator_harness.graphs import ancestry
+from estimator_harness.serving import example_features
 from estimator_harness.serving.cells import Column
+from estimator_harness.serving.example_features import Feature
 from estimator_harness.serving.rows import Array, Rows, Values
 
-_PASSING_ON = ("Identity", "Reshape", "ExpandDims", "Squeeze")
 _KINDS = {"O": "bytes_list", "f": "float_list", "i": "int64_list"}
 
 
-def find(tensor: tf.Tensor) -> tf.Operation | None:
-    for op in tensor.consumers() if tensor.dtype == tf.string else ():
-        if op.type in ("ParseExample", "ParseExampleV2") and op.inputs[0] is tensor:
-            return op
-        if op.type in _PASSING_ON and (parser := find(op.outputs[0])):
-            return parser
-    return None
-
-
 class ExampleParser:
+    """Stands for all ops that parse the signature's input."""
+
     def __init__(
-        self, op: tf.Operation, source: tf.Tensor, outputs: Iterable[tf.Tensor], session: Any
+        self,
+        ops: Sequence[tf.Operation],
+        outputs: Collection[tf.Tensor],
+        source: tf.Tensor,
+        session: Any,
     ) -> None:
-        """`source` is the signature's input, and `outputs` are its outputs."""
-        self._source = source
-        dense_types = op.get_attr("Tdense")
-        defaults = op.inputs[len(op.inputs) - len(dense_types) :]
-        sparse, dense, ragged = _feature_names(op, session)
-        results = iter(op.outputs)
-        indices, values, shapes = ([next(results) for _ in sparse] for _ in range(3))
-        self._sparse = dict(zip(sparse, zip(indices, values, shapes, strict=True), strict=True))
-        self._dense = {name: next(results) for name in dense}
-        varying = dict(zip([*sparse, *ragged], [*values, *results], strict=False))
-        # The tensor that holds each feature's values.
-        self.tensors = self._dense | varying
-        self._defaults = session.run(dict(zip(dense, defaults, strict=True)))
-        self._shapes = dict(
-            zip(dense, map(tf.TensorShape, op.get_attr("dense_shapes")), strict=True)
-        )
-        self.columns = [self._column(name, tensor) for name, tensor in self.tensors.items()]
-        ops = ancestry.ancestors(outputs, stop_at=[op])
-        self._can_bypass = (
-            not ragged
-            and all(shape.is_fully_defined() for shape in self._shapes.values())
-            and source.shape.rank == op.inputs[0].shape.rank == 1
-            and source.op not in ops
-            and not any(op in each.control_inputs for each in ops)
+        """`source` is the session's input. `ops` and `outputs` may be in a copy of its graph."""
+        self._source, self._session = source, session
+        self.features = [feature for op in ops for feature in example_features.of_parser(op)]
+        by_name = collections.defaultdict(list)
+        for feature in self.features:
+            by_name[feature.name].append(feature)
+        self.columns = [_column(name, features) for name, features in by_name.items()]
+        needed = ancestry.ancestors(outputs)
+        read = {tensor.name for op in needed for tensor in op.inputs}
+        read |= {tensor.name for tensor in outputs}
+        # The features that an output depends on. A parser may list others, such as a label.
+        self.used = {
+            feature.name
+            for feature in self.features
+            if any(tensor.name in read for tensor in feature.tensors)
+        }
+        self.can_bypass = self._is_bypass_safe(ops, outputs)
+        defaults = [feature.default for feature in self.features if feature.default is not None]
+        self._defaults = session.run({t.name: t for t in defaults}) if self.can_bypass else {}
+        self._lengths: dict[str, tf.Tensor] = {}
+        with session.graph.as_default():
+            self._records = tf.compat.v1.placeholder(tf.string, [None])
+
+    def _is_bypass_safe(self, ops: Sequence[tf.Operation], outputs: Collection[tf.Tensor]) -> bool:
+        """Whether the parsers' results can be fed, and nothing else needs the records."""
+        if ops[0].graph is not self._session.graph or self._source.shape.rank != 1:
+            return False
+        later = ancestry.ancestors(outputs, stop_at=ops)
+        settings = ancestry.ancestors(tensor for op in ops for tensor in op.inputs[1:])
+        return (
+            all(each.kind == "sparse" or each.shape is not None for each in self.features)
+            and all(op.inputs[0].shape.rank == 1 for op in ops)
+            and self._source.op not in later | settings
+            and all(set(ops).isdisjoint(op.control_inputs) for op in later)
         )
 
-    def _column(self, name: str, tensor: tf.Tensor) -> Column:
-        dtype, shape = np.dtype(tensor.dtype.as_numpy_dtype), self._shapes.get(name)
-        if shape is None or not shape.is_fully_defined():
-            return Column(name, dtype, None, is_required=False)
-        return Column(name, dtype, tuple(shape.as_list()), not np.size(self._defaults[name]))
+    def lengths(self, rows: Rows, name: str) -> Array:
+        """How many values of a feature each row has."""
+        if rows.records is None:
+            return rows.columns[name].lengths
+        if name not in self._lengths:
+            dtype = next(each.values.dtype for each in self.features if each.name == name)
+            with self._session.graph.as_default():
+                parsed = tf.io.parse_example(self._records, {name: tf.io.RaggedFeature(dtype)})
+                self._lengths[name] = parsed[name].row_lengths()
+        return self._session.run(self._lengths[name], {self._records: rows.records})
 
-    def feed(self, rows: Rows) -> dict[tf.Tensor, Array]:
-        """If it can, what the op would return, since serializing takes longer than most models."""
-        if not self._can_bypass:
-            examples = [_example(rows, index) for index in range(len(rows))]
-            return {self._source: np.array(examples, object)}
-        feed = {t: self._dense_batch(name, rows.columns[name]) for name, t in self._dense.items()}
-        for name, tensors in self._sparse.items():
-            feed |= zip(tensors, _sparse_batch(rows.columns[name]), strict=True)
+    def results(self, rows: Rows) -> dict[tf.Tensor, Array]:
+        """What the ops would return. It saves serializing, which takes longer than most models."""
+        feed: dict[tf.Tensor, Array] = {}
+        for feature in self.features:
+            values = rows.columns[feature.name]
+            if feature.shape is None or feature.default is None:
+                feed |= zip(feature.tensors, _sparse_batch(values), strict=True)
+            else:
+                default = self._defaults[feature.default.name]
+                feed[feature.values] = _dense_batch(values, feature.shape, default)
         return feed
 
-    def _dense_batch(self, name: str, values: Values) -> Array:
-        shape, count = self._shapes[name].as_list(), len(values.offsets) - 1
-        if values.flat.size == count * math.prod(shape):
-            return values.flat.reshape(count, *shape)
-        batch = np.empty((count, *shape), values.flat.dtype)
-        batch[:] = np.asarray(self._defaults[name], batch.dtype).reshape(shape)
-        batch[values.lengths > 0] = values.flat.reshape(-1, *shape)
-        return batch
+
+def _column(name: str, features: list[Feature]) -> Column:
+    """One that meets the demands of every parser that reads the feature."""
+    dtypes = {feature.values.dtype for feature in features}
+    shapes = [feature.shape for feature in features if feature.shape is not None]
+    if len(dtypes) > 1 or len(set(map(math.prod, shapes))) > 1:
+        raise UsageError(
+            f"The signature parses '{name}' twice, with different types or sizes, so no row can "
+            "have it. Export the model with one spec for it."
+        )
+    is_required = any(feature.is_required for feature in features)
+    dtype = np.dtype(dtypes.pop().as_numpy_dtype)
+    return Column(name, dtype, shapes[0] if shapes else None, is_required)
 
 
-def _feature_names(op: tf.Operation, session: Any) -> list[list[str]]:
-    """Those of the sparse, the dense and the ragged features."""
-    if op.type == "ParseExampleV2":
-        keys = op.inputs[2:5]
-    else:
-        inputs, sparse, dense = op.inputs[2:], op.get_attr("Nsparse"), op.get_attr("Ndense")
-        keys = [inputs[:sparse], inputs[sparse : sparse + dense], []]
-    return [[key.decode() for key in each] for each in session.run(list(keys))]
+def _dense_batch(values: Values, shape: tuple[int, ...], default: Any) -> Array:
+    count = len(values.offsets) - 1
+    if values.flat.size == count * math.prod(shape):
+        return values.flat.reshape(count, *shape)
+    batch = np.empty((count, *shape), values.flat.dtype)
+    batch[:] = np.asarray(default, batch.dtype).reshape(shape)
+    batch[values.lengths > 0] = values.flat.reshape(-1, *shape)
+    return batch
 
 
 def _sparse_batch(values: Values) -> tuple[Array, Array, Array]:
@@ -98,6 +120,10 @@ def _sparse_batch(values: Values) -> tuple[Array, Array, Array]:
     return indices, values.flat, np.array([len(lengths), lengths.max()], np.int64)
 
 
+def serialized(rows: Rows) -> Array:
+    return np.array([_example(rows, index) for index in range(len(rows))], object)
+
+
 def _example(rows: Rows, index: int) -> bytes:
     example = tf.train.Example()
     for name, values in rows.columns.items():
@@ -105,4 +131,4 @@ def _example(rows: Rows, index: int) -> bytes:
             getattr(example.features.feature[name], _KINDS[own.dtype.kind]).value.extend(
                 own.tolist()
             )
-    return example.SerializeToString()
+    return example.SerializeToString(deterministic=True)

@@ -3,6 +3,7 @@
 from pathlib import PurePath
 
 CSV, TSV, JSON_LINES, PARQUET, TFRECORDS = "CSV", "TSV", "JSON Lines", "Parquet", "TFRecords"
+DELIMITED = (CSV, TSV)
 # Those that people type, and that spreadsheets save.
 TEXT = (CSV, TSV, JSON_LINES)
 

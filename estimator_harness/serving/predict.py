@@ -9,33 +9,34 @@ import tensorflow as tf
 
 from estimator_harness.compat.errors import gist
 from estimator_harness.errors import UsageError
-from estimator_harness.logs import logger
-from estimator_harness.serving import batching, columns, formats
+from estimator_harness.serving import batching, formats
+from estimator_harness.serving.features import FeatureReader
 from estimator_harness.serving.readers import names
 from estimator_harness.serving.readers.chunk import Cells, Chunk, Wanted
 from estimator_harness.serving.readers.files import Input
-from estimator_harness.serving.rows import Rows
+from estimator_harness.serving.rows import Outputs, Rows
 from estimator_harness.serving.signature import Signature
-from estimator_harness.serving.spelling import SpellingCheck
 from estimator_harness.serving.writers import Part
 
 
 def predictions(
     signature: Signature, source: Input, keep: Sequence[str] = ()
 ) -> Generator[Part, None, None]:
-    for name in set(keep) & set(signature.output_names):
-        raise UsageError(f"The model has an output called '{name}'. Take it out of --keep.")
+    if taken := set(keep) & set(signature.output_names):
+        raise UsageError(f"The model has an output called '{min(taken)}'. Take it out of --keep.")
     size = signature.fixed_batch_size or batching.BATCH_ROWS
     wanted = Wanted(
         features=[column.name for column in signature.columns],
         kept=keep,
-        max_rows=size * max(1, batching.BATCH_ROWS * batching.BATCHES_PER_SAMPLE // size),
+        records=signature.records_input,
+        takes_empty_rows=all(column.takes_empty_cell for column in signature.columns),
+        max_rows=size * max(1, batching.BATCH_ROWS * batching.BATCHES_AT_ONCE // size),
     )
-    batcher, features, kept = batching.Batcher(signature), _Features(signature), _Kept(keep)
+    batcher, features, kept = batching.Batcher(signature), FeatureReader(signature), _Kept(keep)
     for chunk in source.chunks(wanted):
         rows, cells, start = features.rows_of(chunk), kept.cells_of(chunk), 0
         while start < len(rows):
-            stop = rows.end_of_alike(start, start + batcher.rows_at_once)
+            stop = min(start + batcher.rows_at_once, len(rows))
             for first, last, outputs in _predict(batcher, chunk, rows, start, stop):
                 yield Part(last - first, {k: v[first:last] for k, v in cells.items()}, outputs)
             start = stop
@@ -44,7 +45,7 @@ def predictions(
 
 def _predict(
     batcher: batching.Batcher, chunk: Chunk, rows: Rows, start: int, stop: int
-) -> list[tuple[int, int, batching.Outputs]]:
+) -> list[tuple[int, int, Outputs]]:
     try:
         return [(start, stop, batcher.predict(rows.part(start, stop)))]
     except tf.errors.InvalidArgumentError as error:
@@ -52,45 +53,6 @@ def _predict(
             raise chunk.error(start, f": the model refuses it: {gist(error)}.") from None
     half = (start + stop) // 2  # Halved until the row is found.
     return _predict(batcher, chunk, rows, start, half) + _predict(batcher, chunk, rows, half, stop)
-
-
-class _Features:
-    """Reads the model's columns, and watches for those that never reach it as it knows them."""
-
-    def __init__(self, signature: Signature) -> None:
-        self._signature = signature
-        vocabularies = signature.vocabularies()
-        self._checks = {
-            column.name: SpellingCheck(column.name, vocabularies.get(column.name))
-            for column in signature.columns
-        }
-        self._unseen = set(self._checks)
-        self._names: list[str] | None = None
-
-    def rows_of(self, chunk: Chunk) -> Rows:
-        takes_records = self._signature.takes_records_of(chunk)
-        if takes_records and not self._signature.parses_examples:
-            return Rows(len(chunk), {}, chunk.records)
-        self._names = self._names or list(chunk.names)
-        found, has_header = {}, chunk.format not in (formats.JSON_LINES, formats.TFRECORDS)
-        for column in self._signature.columns:
-            name, check = column.name, self._checks[column.name]
-            if takes_records and name not in self._unseen and not check.may_all_miss:
-                continue
-            values = columns.read(column, chunk)
-            found[name] = check.checked(values, is_typed_text=chunk.format in formats.TEXT)
-            if has_header or values.flat.size:
-                self._unseen.discard(name)
-        return Rows(len(chunk), {}, chunk.records) if takes_records else Rows(len(chunk), found)
-
-    def finish(self) -> None:
-        for name in sorted(self._unseen) if self._names is not None else ():
-            others = set(self._names or ()) - self._checks.keys()
-            logger.warning(
-                "No row has '%s', which the model reads.%s", name, names.hint(name, others)
-            )
-        for check in self._checks.values():
-            check.finish()
 
 
 class _Kept:

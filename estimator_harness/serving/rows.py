@@ -1,4 +1,4 @@
-"""Rows as a signature takes them, held by column."""
+"""Rows as a signature takes and returns them, held by column."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 Array = np.ndarray[Any, Any]
+# For each output, arrays that have one entry for each row when they are put end to end.
+Outputs = dict[str, list[Array]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,14 +59,22 @@ class Rows:
         records = None if self.records is None else self.records[start:stop]
         return Rows(stop - start, columns, records)
 
-    def take(self, indices: Sequence[int]) -> "Rows":
+    def take(self, indices: Sequence[int] | Array) -> "Rows":
         chosen = np.asarray(indices)
+        if (np.diff(chosen) == 1).all():  # A slice copies nothing.
+            return self.part(int(chosen[0]), int(chosen[-1]) + 1)
         columns = {name: each.take(chosen) for name, each in self.columns.items()}
         return Rows(len(chosen), columns, None if self.records is None else self.records[chosen])
 
-    def end_of_alike(self, start: int, stop: int) -> int:
-        """Where the first row of other shapes is. Padding it could change a prediction."""
-        stop = min(stop, self.count)
-        for shapes in filter(None, (each.shapes for each in self.columns.values())):
-            stop = next((i for i in range(start, stop) if shapes[i] != shapes[start]), stop)
-        return stop
+
+def are_close(first: Array, second: Array, batch: Array) -> bool:
+    """Equal, but for the rounding that depends on a batch's size. `batch` sets the scale."""
+    if first.shape != second.shape:
+        return False
+    if first.dtype.kind in "biuOSU":
+        return bool(np.array_equal(first, second))
+    tolerance = 1e-5 if first.dtype.itemsize > 2 else 1e-2
+    magnitudes = np.abs(batch.astype(float))
+    scale = magnitudes[np.isfinite(magnitudes)].max(initial=0)
+    first, second = first.astype(float), second.astype(float)
+    return bool(np.allclose(first, second, 10 * tolerance, tolerance * scale, equal_nan=True))

@@ -11,18 +11,19 @@ import tensorflow as tf
 from estimator_harness.compat import internals
 from estimator_harness.compat.errors import gist
 from estimator_harness.errors import UsageError, suggest
-from estimator_harness.graphs import ancestry, row_mixing
-from estimator_harness.serving import example_parser, vocabularies
+from estimator_harness.graphs import ancestry, inlining
+from estimator_harness.serving import example_features, vocabularies
 from estimator_harness.serving.cells import Column
-from estimator_harness.serving.readers.chunk import Chunk
+from estimator_harness.serving.example_parser import ExampleParser, serialized
+from estimator_harness.serving.layouts.analysis import analyze
 from estimator_harness.serving.rows import Array, Rows
 from estimator_harness.storage.bucket import mirror
 
 _PREFERRED = ("serving_default", "predict")
-_PARSING = re.compile("Parse(Single)?(Sequence)?Example|DecodeProto")
 _RANDOM = re.compile("Random|Multinomial|TruncatedNormal|Sample")
 _WRITING = re.compile(
     "Assign|(Resource)?(Scatter(Nd)?[A-MO-Z]|CountUpTo)|LookupTable(Insert|Remove)"
+    "|(Resource)?(Sparse)?Apply|ResourceStridedSliceAssign"
 )
 
 
@@ -32,8 +33,6 @@ class Output:
 
     reads_input: bool
     is_random: bool
-    changes_state: bool
-    parses_records: bool
     # Of its first dimension.
     fixed_length: int | None
 
@@ -54,19 +53,46 @@ class Signature:
         self._inputs = self._tensors(signatures[name].inputs)
         self._outputs = self._tensors(signatures[name].outputs)
         self.output_names = list(self._outputs)
-        fed = {tensor.op for tensor in self._inputs.values()}
-        with self._session.graph.as_default():  # In eager mode, a look at a function registers it.
-            self.outputs = {key: _describe(each, fed) for key, each in self._outputs.items()}
         if not self._inputs:
             raise UsageError(f"The signature '{name}' has no input. Choose another.")
-        first, *others = self._inputs.values()
-        self._takes_one_string = not others and first.dtype == tf.string
+        with self._session.graph.as_default():  # In eager mode, a look at a function registers it.
+            flat = inlining.inlined([*self._inputs.values(), *self._outputs.values()])
+        count = len(self._inputs)
+        with flat[0].graph.as_default():
+            self._inspect(
+                dict(zip(self._inputs, flat[:count], strict=True)),
+                dict(zip(self._outputs, flat[count:], strict=True)),
+            )
+
+    def _inspect(self, inputs: dict[str, tf.Tensor], outputs: dict[str, tf.Tensor]) -> None:
+        """Takes the signature's tensors in a graph whose function calls are inlined."""
+        fed = {tensor.op for tensor in inputs.values()}
+        self._ops = ancestry.ancestors(outputs.values(), stop_at=fed)
+        self.outputs = {key: _describe(tensor, fed) for key, tensor in outputs.items()}
+        self.changes_state = any(map(_WRITING.match, ancestry.op_types(self._ops)))
+
+        (key, first), *others = inputs.items()
+        parsing = set(filter(example_features.parses, self._ops))
+        takes_records = bool(parsing) and not others and first.dtype == tf.string
+        # The name of the input, if it is the only one and takes serialized records.
+        self.records_input = key if takes_records else None
+        parsers = example_features.parsers_of(first, self._ops) if takes_records else []
+        if set(parsers) != parsing:  # Examples that are made of columns could lack a feature.
+            parsers = []
         self._parser = None
-        if self._takes_one_string and (op := example_parser.find(first)):
-            outputs = self._outputs.values()
-            self._parser = example_parser.ExampleParser(op, first, outputs, self._session)
-        raw = [_raw_column(key, tensor) for key, tensor in self._inputs.items()]
-        self.columns = self._parser.columns if self._parser else raw
+        if parsers:
+            self._parser = ExampleParser(
+                parsers, outputs.values(), self._inputs[key], self._session
+            )
+            self.columns, self.used_columns = self._parser.columns, self._parser.used
+            self._column_names = {each.values.name: each.name for each in self._parser.features}
+        else:
+            self.columns = [_raw_column(key, tensor) for key, tensor in self._inputs.items()]
+            self.used_columns = set(inputs)
+            self._column_names = {tensor.name: key for key, tensor in inputs.items()}
+        self.analysis = analyze(
+            inputs.values(), outputs, parsers=parsers, fixed_batch_size=self.fixed_batch_size
+        )
 
     def _load(self, folder: Path) -> Any:
         try:
@@ -97,25 +123,24 @@ class Signature:
 
     def vocabularies(self) -> dict[str, set[Any]]:
         """The keys of the tables in which the model looks a column up as it is."""
-        tensors = self._parser.tensors if self._parser else self._inputs
-        return vocabularies.by_column(self._session, tensors)
+        return vocabularies.by_column(self._session, self._ops, self._column_names)
 
-    def takes_records_of(self, chunk: Chunk) -> bool:
-        """Whether the chunk has serialized records that go to the model unparsed."""
-        if chunk.records is None or not self._takes_one_string:
-            return False
-        parses = any(each.parses_records for each in self.outputs.values())
-        return self.parses_examples or (parses and self.columns[0].name not in chunk.names)
-
-    def may_mix_rows(self) -> bool:
-        """Whether the graph has an op that works across a batch, or one that it can't see into."""
-        tensors = self._parser.tensors if self._parser else self._inputs
-        sources = {tensor.op for tensor in tensors.values()}
-        ops = ancestry.ancestors(self._outputs.values(), control=False, stop_at=sources)
-        try:
-            return any(row_mixing.check(ops, sources))
-        except row_mixing.MixesRows:
-            return True
+    def batch_groups(self, rows: Rows) -> Array:
+        """A number for each row. The layouts hold for a batch whose rows have the same number."""
+        keys = []
+        for values in rows.columns.values():
+            if values.shapes:
+                numbers = {shape: number for number, shape in enumerate(set(values.shapes))}
+                keys.append(np.array([numbers[shape] for shape in values.shapes]))
+        if parser := self._parser:
+            conditions = self.analysis.conditions
+            keys += [parser.lengths(rows, name) for name in conditions.same_length]
+            for first, second in conditions.paired:  # A row in which they differ goes alone.
+                differ = parser.lengths(rows, first) != parser.lengths(rows, second)
+                keys.append(np.where(differ, np.arange(len(rows)), -1))
+        if not keys:
+            return np.zeros(len(rows), int)
+        return np.unique(keys, axis=1, return_inverse=True)[1].ravel()
 
     def __call__(self, rows: Rows) -> dict[str, Array]:
         """The outputs of one batch. The last row fills up a batch of a fixed size."""
@@ -132,15 +157,22 @@ class Signature:
 
     def _feed(self, rows: Rows) -> dict[tf.Tensor, Array]:
         if rows.records is not None:
-            return dict.fromkeys(self._inputs.values(), rows.records)
+            return self._feed_records(rows.records)
+        if self._parser and self._parser.can_bypass:
+            return self._parser.results(rows)
         if self._parser:
-            return self._parser.feed(rows)
+            return self._feed_records(serialized(rows))
         feed = {}
         for column in self.columns:
             values = rows.columns[column.name]
             shape: Any = values.shapes[0] if values.shapes else column.shape
             feed[self._inputs[column.name]] = values.flat.reshape(len(rows), *shape)
         return feed
+
+    def _feed_records(self, records: Array) -> dict[tf.Tensor, Array]:
+        (tensor,) = self._inputs.values()
+        further_axes = tuple(range(1, tensor.shape.rank or 1))  # As in the shape [None, 1].
+        return {tensor: np.expand_dims(records, further_axes)}
 
     def close(self) -> None:
         self._session.close()
@@ -152,14 +184,10 @@ def _is_fixed(shape: tf.TensorShape) -> bool:
 
 def _describe(tensor: tf.Tensor, inputs: set[tf.Operation]) -> Output:
     ops = ancestry.ancestors([tensor])
-    types = {
-        name for op in ops for name in (op.type, *(n.op for n in internals.nodes_in_functions(op)))
-    }
+    types = ancestry.op_types(ops)
     return Output(
         reads_input=bool(ops & inputs),
         is_random=any(_RANDOM.search(name) and internals.is_stateful(name) for name in types),
-        parses_records=any(map(_PARSING.match, types)),
-        changes_state=any(map(_WRITING.match, types)),
         fixed_length=tensor.shape[0] if tensor.shape.rank else None,
     )
 

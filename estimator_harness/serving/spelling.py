@@ -1,7 +1,9 @@
-"""Values that would silently miss the model's vocabulary, because of how a file spells them."""
+"""Values that would silently miss the model's vocabulary, because of how a file spells them.
+
+No value is ever changed, so that every format, and TensorFlow Serving, scores a row alike.
+"""
 
 import collections
-import dataclasses
 import functools
 import unicodedata
 from typing import Any
@@ -9,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from estimator_harness.logs import logger
+from estimator_harness.serving import formats
+from estimator_harness.serving.readers.chunk import Chunk
 from estimator_harness.serving.readers.names import folded, listed
 from estimator_harness.serving.rows import Values
 
@@ -22,29 +26,27 @@ class SpellingCheck:
         self._name, self._vocabulary = name, vocabulary
         self._has_hit = False
         self._misses: list[Any] = []
-        self._said: set[str] = set()
+        self._has_warned = False
 
     @property
     def may_all_miss(self) -> bool:
         return self._vocabulary is not None and not self._has_hit
 
-    def checked(self, values: Values, *, is_typed_text: bool) -> Values:
-        """Only text that people type and save is respelled. Binary formats hold what was meant."""
+    def check(self, values: Values, chunk: Chunk) -> None:
         is_text = values.flat.dtype == object
-        if not (self.may_all_miss or (is_text and (self._vocabulary or is_typed_text))):
-            return values
-        distinct = dict.fromkeys(values.flat.tolist())
         if self._vocabulary is None:
-            self._warn_of_odd_spelling(distinct)
-            return values
+            if is_text and chunk.format in formats.TEXT and not self._has_warned:
+                self._warn_of_odd_spelling(values)
+            return
+        if not (is_text or self.may_all_miss):
+            return
+        distinct = dict.fromkeys(values.flat.tolist())
         misses = [value for value in distinct if value not in self._vocabulary]
-        meant = {m: e for m in misses if is_text and (e := self._entry_meant(m, is_typed_text))}
-        self._has_hit |= bool(meant) or len(misses) < len(distinct)
+        self._has_hit |= len(misses) < len(distinct)
         self._misses = self._misses or misses[:3]
-        if not meant:
-            return values
-        flat = np.array([meant.get(value, value) for value in values.flat], object)
-        return dataclasses.replace(values, flat=flat)
+        if is_text:
+            for value in misses:
+                self._check_miss(value, values, chunk)
 
     def finish(self) -> None:
         if self.may_all_miss and self._misses:
@@ -57,29 +59,31 @@ class SpellingCheck:
             )
 
     @functools.cached_property
-    def _entries(self) -> dict[str, list[bytes]]:
+    def _entries(self) -> dict[str, list[str]]:
         entries = collections.defaultdict(list)
-        for entry in sorted(self._vocabulary or ()):
-            entries[folded(_shown(entry))].append(entry)
+        for entry in map(_shown, sorted(self._vocabulary or ())):
+            entries[folded(entry)].append(entry)
         return entries
 
-    def _entry_meant(self, value: bytes, may_respell: bool) -> bytes | None:
+    def _check_miss(self, value: bytes, values: Values, chunk: Chunk) -> None:
         text = _shown(value)
-        near = self._entries.get(folded(text), [])
-        same = [entry for entry in near if _cleaned(_shown(entry)) == _cleaned(text)]
-        if may_respell and len(same) == 1:
-            entry = _shown(same[0])
-            self._say_once("respelled", f"{text!a} is read as {entry!a}, as the vocabulary has it")
-            return same[0]
-        if near:
-            entries = " and ".join(ascii(_shown(entry)) for entry in near)
-            problem = f"{text!a} misses the vocabulary, which has {entries}"
-            self._say_once("near", f"{problem}. The model gets it as it is")
-        return None
+        near = self._entries.get(folded(text))
+        if not near:
+            return
+        problem = f"{text!a} misses the vocabulary, which has {' and '.join(map(ascii, near))}"
+        # Saving a CSV file can change a value in these ways, so it is not known which is meant.
+        if chunk.format in formats.DELIMITED and _cleaned(text) in map(_cleaned, near):
+            row = np.searchsorted(values.offsets, values.flat.tolist().index(value), "right") - 1
+            raise chunk.error(
+                int(row),
+                f", column '{self._name}': {problem}. Spell it as the vocabulary does, or use "
+                "JSON Lines or Parquet to score it as an unknown word.",
+            )
+        self._warn_once(f"{problem}. The model gets it as it is")
 
-    def _warn_of_odd_spelling(self, values: dict[bytes, None]) -> None:
+    def _warn_of_odd_spelling(self, values: Values) -> None:
         """With no vocabulary, as in a hashed column, nothing shows which spelling is meant."""
-        for text in map(_shown, values) if "odd" not in self._said else ():
+        for text in map(_shown, dict.fromkeys(values.flat.tolist())):
             if text != text.strip() and text.strip():
                 oddity = "has a space at its start or end"
             elif text in ("TRUE", "FALSE"):
@@ -88,12 +92,13 @@ class SpellingCheck:
                 oddity = "has a decomposed accent"
             else:
                 continue
-            advice = "The model gets it as it is, so check that it was trained on such values"
-            self._say_once("odd", f"{text!a:.60} {oddity}. {advice}")
+            if "\\x" not in text:  # Bytes that are not text have no spelling.
+                advice = "The model gets it as it is, so check that it was trained on such values"
+                self._warn_once(f"{text!a:.60} {oddity}. {advice}")
 
-    def _say_once(self, kind: str, problem: str) -> None:
-        if kind not in self._said:
-            self._said.add(kind)
+    def _warn_once(self, problem: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
             logger.warning("In the column '%s', %s.", self._name, problem)
 
 

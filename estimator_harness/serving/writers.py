@@ -22,7 +22,7 @@ import pyarrow.parquet as pq
 
 from estimator_harness.errors import UsageError
 from estimator_harness.logs import logger
-from estimator_harness.serving import formats
+from estimator_harness.serving import binary, formats
 from estimator_harness.serving.readers.chunk import Cells
 from estimator_harness.serving.rows import Array
 from estimator_harness.storage import files
@@ -34,8 +34,8 @@ _UNWRITTEN = {
     *(".arrow", ".avro", ".feather", ".h5", ".npy", ".npz", ".orc", ".pkl", ".xml"),
     *(".tfrecord", ".tfrecords", ".ods", ".xls", ".xlsx", ".bz2", ".xz", ".zip", ".zst"),
 }
-_FORMULA = re.compile(r"[=@\t\r]|[+-](?![\d.]+(e[+-]?\d+)?$)", re.IGNORECASE)
-# An id may well begin with - or @. It can do no harm unless it also calls or refers to something.
+# An id or a label may well begin with - or @. It can do no harm unless it also calls or refers to
+# something.
 _ACTIVE_FORMULA = re.compile(r"\s*(=|[@+-].*[(|!])", re.DOTALL)
 
 
@@ -92,7 +92,8 @@ class Output:
 
 def _write_json_lines(file: IO[str], names: Sequence[str], parts: Iterable[Part]) -> None:
     for part in parts:
-        columns = [*map(_plain_cells, part.kept.values()), *map(_plain, part.outputs.values())]
+        outputs = itertools.starmap(_plain, part.outputs.items())
+        columns = [*map(_plain_cells, part.kept.values()), *outputs]
         for row in zip(*columns, strict=True):
             file.write(_json(dict(zip(names, row, strict=True))) + "\n")
 
@@ -103,51 +104,50 @@ def _write_csv(file: IO[str], names: Sequence[str], parts: Iterable[Part], separ
     writer = csv.writer(lines, delimiter=separator, lineterminator="\r\n")
     guarded: set[str] = set()
 
-    def kept_cell(name: str, value: Any) -> Any:
+    def cell(name: str, value: Any) -> Any:
         if not (isinstance(value, str) and _ACTIVE_FORMULA.match(value)):
             return _json(value) if isinstance(value, list | dict) else value
         if name not in guarded:
             guarded.add(name)
             logger.warning(
-                "The kept column '%s' has text that a spreadsheet would run, which gets a ' in "
+                "The column '%s' has text that a spreadsheet would run, which gets a ' in "
                 "front. To keep it unchanged, write JSON Lines or Parquet.",
                 name,
             )
         return f"'{value}"
 
-    is_first = True
+    def output_cells(name: str, arrays: list[Array]) -> Iterable[Any]:
+        values = _plain(name, arrays)
+        if all(map(_prints_as_json, arrays)):
+            return map(repr, values)
+        return (cell(name, _unwrapped(value)) for value in values)
+
+    header, is_first = [cell(name, name) for name in names], True
     for part in parts:
         if is_first:  # Not earlier, so that a refused input prints nothing.
-            writer.writerow(map(_csv_cell, names))
+            writer.writerow(header)
             is_first = False
-        kept = ([kept_cell(name, x) for x in _plain_cells(c)] for name, c in part.kept.items())
-        outputs = map(_csv_column, part.outputs.values())
+        kept = ([cell(name, x) for x in _plain_cells(cells)] for name, cells in part.kept.items())
+        outputs = itertools.starmap(output_cells, part.outputs.items())
         writer.writerows(zip(*kept, *outputs, strict=True))
     if is_first:
-        writer.writerow(map(_csv_cell, names))
+        writer.writerow(header)
 
 
-def _csv_column(arrays: list[Array]) -> Iterable[Any]:
-    def is_json_in_print(array: Array) -> bool:
-        is_list = array.ndim > 1 and array.shape[1] != 1
-        return is_list and array.dtype.kind in "iuf" and bool(np.isfinite(array).all())
-
-    return map(repr if all(map(is_json_in_print, arrays)) else _csv_cell, _plain(arrays))
+def _prints_as_json(array: Array) -> bool:
+    is_list = array.ndim > 1 and array.shape[1] != 1
+    return is_list and array.dtype.kind in "iuf" and bool(np.isfinite(array).all())
 
 
-def _csv_cell(value: Any) -> Any:
-    if isinstance(value, list) and len(value) == 1:
-        (value,) = value  # A column of one value is common, and reads better bare.
-    if isinstance(value, list):
-        return _json(value)
-    # A spreadsheet would run such text as a formula.
-    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+def _unwrapped(value: Any) -> Any:
+    """A column of one value is common, and reads better bare."""
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
-def _text(value: Any) -> str:
+def _text(value: Any) -> str | dict[str, str]:
     if isinstance(value, decimal.Decimal):
         return f"{value:f}"
-    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+    return binary.text_or_encoded(value) if isinstance(value, bytes) else str(value)
 
 
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_text).encode
@@ -170,28 +170,44 @@ def _plain_cells(cells: Cells) -> list[Any]:
     return [_text(each) if isinstance(each, bytes | decimal.Decimal) else each for each in values]
 
 
-def _plain(arrays: list[Array]) -> list[Any]:
+def _plain(name: str, arrays: list[Array]) -> list[Any]:
     rows = []
     for array in arrays:
-        flat = _flat(array)
+        flat = _flat(name, array)
         if array.dtype == np.float32:  # The shortest digits that give the same float32.
             flat = flat.cast(pa.string()).cast(pa.float64())
-        rows += flat.to_numpy(zero_copy_only=False).reshape(array.shape).tolist()
+        values = flat.to_numpy(zero_copy_only=False)
+        if flat.type == pa.binary():
+            convert = binary.encode if binary.is_binary_output(name) else binary.text_or_encoded
+            values = np.array(list(map(convert, values)), object)
+        rows += values.reshape(array.shape).tolist()
     return rows
 
 
-def _flat(array: Array) -> pa.Array:
+def _flat(name: str, array: Array) -> pa.Array:
     if array.dtype.kind in "OS":
-        try:
-            return pa.array(array.ravel(), pa.binary()).cast(pa.string())
-        except pa.ArrowInvalid:  # Bytes that are not UTF-8.
-            return pa.array(map(_text, array.ravel()), pa.string())
+        strings = pa.array(array.ravel(), pa.binary())
+        with contextlib.suppress(pa.ArrowInvalid):  # Bytes that are not UTF-8.
+            return strings if binary.is_binary_output(name) else strings.cast(pa.string())
+        return strings
+    if array.dtype.kind == "c":
+        raise UsageError(
+            f"The output '{name}' has complex numbers, which no output format has. Export their "
+            "real and imaginary parts."
+        )
     is_plain = array.dtype.kind in "biu" or array.dtype in (np.float32, np.float64)
     return pa.array((array if is_plain else array.astype(float)).ravel())
 
 
-def _nested(array: Array) -> pa.Array:
-    result = _flat(array)
+def _output_column(name: str, arrays: list[Array]) -> pa.Array:
+    pieces = [_nested(name, array) for array in arrays]
+    if len({piece.type for piece in pieces}) == 1:
+        return pa.concat_arrays(pieces)
+    return _joined([pa.table({name: piece}) for piece in pieces])[name]  # Text and other bytes.
+
+
+def _nested(name: str, array: Array) -> pa.Array:
+    result = _flat(name, array)
     for depth in range(array.ndim - 1, 0, -1):
         offsets = np.arange(math.prod(array.shape[:depth]) + 1) * array.shape[depth]
         result = pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), result)
@@ -216,9 +232,17 @@ def _converted(table: pa.Table, schema: pa.Schema) -> pa.Table:
     """Arrow's cast alone would round floats, drop a struct's fields, and print numbers as text."""
     converted = _joined([schema.empty_table(), table]).cast(schema)
     for name, before, after in zip(schema.names, table.columns, converted.columns, strict=True):
-        if before.type != after.type and before.to_pylist() != after.to_pylist():
+        if before.type == after.type or _is_text_as_bytes(before.type, after.type):
+            continue
+        if before.to_pylist() != after.to_pylist():
             raise pa.ArrowInvalid(f"'{name}' was {after.type}, and is now {before.type}")
     return converted
+
+
+def _is_text_as_bytes(before: pa.DataType, after: pa.DataType) -> bool:
+    if pa.types.is_list(before) and pa.types.is_list(after):
+        return _is_text_as_bytes(before.value_type, after.value_type)
+    return before == pa.string() and after == pa.binary()
 
 
 def _kept_array(cells: Cells) -> pa.Array:
@@ -236,7 +260,7 @@ def _row_groups(names: Sequence[str], parts: Iterable[Part]) -> Iterator[pa.Tabl
     for part in parts:
         with _explaining_mixed_types():
             kept = map(_kept_array, part.kept.values())
-            outputs = (pa.concat_arrays(list(map(_nested, each))) for each in part.outputs.values())
+            outputs = itertools.starmap(_output_column, part.outputs.items())
             tables.append(pa.table([*kept, *outputs], names))
         rows, size = rows + part.count, size + tables[-1].get_total_buffer_size()
         if rows >= _ROW_GROUP_ROWS or size >= _ROW_GROUP_BYTES:
@@ -258,5 +282,5 @@ def _explaining_mixed_types() -> Iterator[None]:
     except (pa.ArrowException, OverflowError, UnicodeError) as error:
         raise UsageError(
             f"A Parquet column has one type, and these rows don't fit one ({error}). "
-            "Write JSON Lines, or leave the column out of --keep."
+            "Write JSON Lines, or leave the column out if it is a kept one."
         ) from None

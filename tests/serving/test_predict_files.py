@@ -160,10 +160,7 @@ def test_it_reads_like_the_clean_file(name, predict, model):
 
 NOTED = {
     "title.csv": ("Members, by town\n,,,\n\n" + as_csv(";"), "is on line 4"),
-    "truth.csv": (CSV.replace("true", "TRUE").replace("false", "FALSE"), "column 'member'"),
-    "accent.csv": (unicodedata.normalize("NFD", CSV), "column 'town'"),
-    "accent.jsonl": (unicodedata.normalize("NFD", as_json()), "column 'town'"),
-    "space.csv": (CSV.replace(",Zürich,", ", Zürich ,"), "column 'town'"),
+    "spreadsheet.csv": (CSV + ",,,,,\n" * 2, "only separators from line 5 on"),
 }
 
 
@@ -181,7 +178,10 @@ WARNED = {
     "case.csv": (CSV.replace("Zürich", "ZÜRICH"), "column 'town', 'Z\\xdcRICH' misses"),
     "hashed.csv": (CSV.replace("[deleted]", "TRUE"), "column 'tags', 'TRUE' is a spreadsheet's"),
     "a.parquet": (as_parquet([{**r, "town": " Zürich"} for r in ROWS]), "column 'town', ' Z"),
-    "key.jsonl": (as_json().replace("kids", "kid"), "No row has 'kids', which the model reads. Is"),
+    "accent.jsonl": (
+        unicodedata.normalize("NFD", as_json()),
+        "column 'town', 'Zu\\u0308rich' misses",
+    ),
 }
 
 
@@ -192,6 +192,10 @@ def test_what_is_ambiguous_reaches_the_model_with_a_warning(name, predict, model
 
 
 REFUSED = {
+    "truth.csv": (CSV.replace("false", "FALSE"), "line 3, column 'member': 'FALSE' misses"),
+    "accent.csv": (unicodedata.normalize("NFD", CSV), "line 2, column 'town'"),
+    "space.csv": (CSV.replace(",Zürich,", ", Zürich ,"), "line 2, column 'town'"),
+    "empty.csv": (CSV.replace("\n9", "\n,,,,,\n9"), "line 4: all its cells are empty"),
     "comma.csv": (as_csv(";").replace("31.5", "31,5"), "line 2, column 'age'", "decimal comma"),
     "bare.csv": (CSV.replace("31.5", "31,5"), "line 2: it has 7 cells", "decimal comma"),
     "hex.csv": (CSV.replace("31.5,2", "31.5,0x2"), "line 2, column 'kids'"),
@@ -271,7 +275,7 @@ def test_kept_columns_keep_their_values_and_types(predict, model):
 
     printed, said = predict("a.tsv", as_csv("\t").replace("-x1", "=A1"), "--keep=id")
     assert [line.split("\t")[0] for line in printed.splitlines()] == ["id", "007", "'=A1", "9"]
-    assert "kept column 'id'" in said
+    assert "column 'id' has text that a spreadsheet would run" in said
     assert "no column 'di', which --keep" in predict("a.parquet", None, "--keep=di", status=2)[1]
     assert "can't write a .xlsx" in predict("a.parquet", None, "--output=b.xlsx", status=2)[1]
 
@@ -360,9 +364,11 @@ def test_a_keras_saved_model_with_raw_inputs(predict, tmp_path):
     score = tf.keras.layers.Activation(None, name="score")(tf.cast(ids, "float32") + inputs[1])
     tf.saved_model.save(tf.keras.Model(inputs, score), str(tmp_path / "keras"))
     write_records("a.tfrecord")
-    for name, content in (("a.csv", NOTED["accent.csv"][0]), ("a.tfrecord", None)):
+    for name, content in (("a.csv", CSV), ("a.tfrecord", None)):
         rows, _ = predict(name, content, folder=tmp_path / "keras")
         assert scores(rows) == [[32.5], [4], [1.75]]
+    said = predict("a.csv", REFUSED["accent.csv"][0], folder=tmp_path / "keras", status=2)[1]
+    assert "misses the vocabulary" in said
 
 
 def test_a_header_of_49_000_columns(predict, tmp_path):

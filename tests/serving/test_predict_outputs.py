@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 from support import command
 
+from estimator_harness.serving.layouts import analysis
 from estimator_harness.serving.signature import Signature
 
 v1 = tf.compat.v1
@@ -15,7 +16,7 @@ v1 = tf.compat.v1
 
 @pytest.fixture
 def predict(tmp_path):
-    def run(outputs, rows, batch_size=None, output="b.jsonl"):
+    def run(outputs, rows, batch_size=None, output="b.jsonl", status=0):
         with tf.Graph().as_default(), v1.Session() as session:
             x = v1.placeholder(tf.float32, [batch_size, 3])
             found = outputs(x)
@@ -23,7 +24,9 @@ def predict(tmp_path):
             v1.saved_model.simple_save(session, str(tmp_path / "model"), {"x": x}, found)
         (tmp_path / "a.jsonl").write_text("".join(f"{json.dumps({'x': x})}\n" for x in rows))
         arguments = f"--input={tmp_path}/a.jsonl", f"--output={tmp_path}/{output}"
-        assert command("predict", tmp_path / "model", *arguments) == 0
+        assert command("predict", tmp_path / "model", *arguments) == status
+        if status:
+            return None
         if output.endswith(".parquet"):
             return pq.read_table(tmp_path / output).to_pylist()
         return list(map(json.loads, (tmp_path / output).read_text().splitlines()))
@@ -103,12 +106,21 @@ def test_a_random_output_keeps_its_rows(batch_size, predict):
     np.testing.assert_allclose([each["y"] for each in found], rows, atol=0.11)
 
 
-def test_a_model_with_state_sees_each_row_once(predict):
+@pytest.mark.parametrize("batch_size", [None, 1])
+def test_a_model_with_state_sees_each_row_once(batch_size, predict):
     def outputs(x):
         total = v1.get_variable("total", initializer=0.0, use_resource=True)
         return {"total": total.assign_add(x[0, 1])[None]}
 
-    assert predict(outputs, rows_of(3), 1) == [{"total": 10}, {"total": 21}, {"total": 33}]
+    assert predict(outputs, rows_of(3), batch_size) == [{"total": x} for x in (10, 21, 33)]
+
+
+def test_a_model_with_state_and_a_fixed_batch_is_refused(predict, capsys):
+    def outputs(x):
+        return {"y": x + v1.get_variable("n", initializer=0.0, use_resource=True).assign_add(1)}
+
+    predict(outputs, rows_of(3), 2, status=2)
+    assert "takes only batches of 2" in capsys.readouterr().err
 
 
 def test_parquet_takes_outputs_of_every_shape(predict):
@@ -131,10 +143,17 @@ def test_a_mean_that_stands_in_for_one_late_value(predict):
     assert predict(outputs, rows) == [{"y": row[0]} for row in rows]
 
 
-def test_the_sample_finds_mixing_that_the_graph_does_not_show(predict):
+def test_integer_ops_that_mix_only_two_late_rows(predict):
     def outputs(x):
         whole = tf.cast(x, tf.int32)
-        return {"y": whole[:, 0] + tf.reduce_max(whole[:, 1])}
+        return {"y": whole[:, 0] * tf.reduce_max(whole[:, 1])}
 
-    rows = [[float(i), float(i == 1100), 0.0] for i in range(1600)]
-    assert predict(outputs, rows) == [{"y": row[0] + row[1]} for row in rows]
+    rows = [[float(i == 1101), float(i == 1100), 0.0] for i in range(1600)]
+    assert predict(outputs, rows) == [{"y": 0}] * 1600
+
+
+def test_the_check_catches_a_wrong_rule(predict, monkeypatch, capsys):
+    monkeypatch.setitem(analysis._RULES, "Cumsum", lambda node: node.inputs[:1])
+    rows = rows_of(5)
+    assert predict(lambda x: {"y": tf.cumsum(x)}, rows) == [{"y": row} for row in rows]
+    assert "another result in its batch" in capsys.readouterr().err

@@ -21,6 +21,10 @@ class Wanted:
     features: Sequence[str]
     kept: Sequence[str]
     max_rows: int
+    # A column of serialized records, which a file may have in place of the features.
+    records: str | None = None
+    # Whether a row in which every cell is empty can be predicted.
+    takes_empty_rows: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -93,8 +93,9 @@ class _File:
         if self._is_gzipped:
             self._stream = stack.enter_context(gzip.GzipFile(fileobj=self._stream))
         start = self._stream.peek(8)
-        for magic in filter(start.startswith, _UNREADABLE):
-            raise UsageError(f"{self._source} is {_UNREADABLE[magic]}.")
+        for magic, problem in _UNREADABLE.items():
+            if start.startswith(magic):
+                raise UsageError(f"{self._source} is {problem}.")
         self.is_empty = not start
         self.format = _binary_format(start) or formats.named_by(path) or formats.CSV
         if self.format in formats.TEXT:

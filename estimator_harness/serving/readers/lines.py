@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -23,12 +24,17 @@ class Lines:
         self._read = self._lines()
         self._ahead: list[str] = []
 
-    def head(self, count: int) -> list[str]:
-        """The lines up to the `count`-th that is not blank. They stay to be read."""
+    def head(self, count: int, characters: float = math.inf) -> list[str]:
+        """The lines up to the `count`-th that is not blank, or to that many characters.
+
+        They stay to be read.
+        """
         found = sum(bool(line.strip()) for line in self._ahead)
-        while found < count and (line := next(self._read, None)) is not None:
+        size = sum(map(len, self._ahead))
+        while found < count and size < characters and (line := next(self._read, None)) is not None:
             self._ahead.append(line)
             found += bool(line.strip())
+            size += len(line)
         return self._ahead
 
     def __iter__(self) -> Iterator[str]:

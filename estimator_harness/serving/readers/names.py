@@ -49,25 +49,34 @@ def locate(wanted: Wanted, names: Sequence[str]) -> Places:
             spread.append(at)
         if (place := spread or find(name)) is not None:
             places[name] = place
+    if wanted.records in exact:
+        places[wanted.records] = exact[wanted.records]
     return places
 
 
 def check_header(source: str, wanted: Wanted, names: Sequence[str]) -> Places:
     """A row may lack an optional feature, but a whole column that is missing is a mistake."""
-    counts = collections.Counter(names)
+    repeated = [name for name, count in collections.Counter(names).items() if name and count > 1]
+    if repeated:
+        raise UsageError(f"{source}: the column '{repeated[0]}' appears twice. Keep one.")
     try:
-        for name in (name for name, count in counts.items() if name and count > 1):
-            raise AmbiguousName(f"the column '{name}' appears twice. Keep one")
         places = locate(wanted, names)
     except AmbiguousName as problem:
         raise UsageError(f"{source}: {problem}.") from None
-    for name in (name for name in wanted.features if name not in places):
+    missing = [name for name in wanted.features if name not in places]
+    has_records = wanted.records in places and len(missing) == len(wanted.features)
+    if missing and not has_records:
+        name = missing[0]
+        advice = hint(name, names)
+        if name == wanted.records:
+            advice += " It takes serialized records, so put those there, or use TFRecords."
         raise UsageError(
-            f"{source} has no column '{name}', which the model reads.{hint(name, names)} "
+            f"{source} has no column '{name}', which the model reads.{advice} "
             f"Its columns are: {listed(names)}."
         )
-    for name in (name for name in wanted.kept if name not in places):
-        raise missing_kept(source, name, names)
+    for name in wanted.kept:
+        if name not in places:
+            raise missing_kept(source, name, names)
     return places
 
 

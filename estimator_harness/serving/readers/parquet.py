@@ -9,27 +9,37 @@ import pyarrow.parquet as pq
 
 from estimator_harness.errors import UsageError
 from estimator_harness.serving import formats
-from estimator_harness.serving.readers import names
+from estimator_harness.serving.readers import int96, names
 from estimator_harness.serving.readers.chunk import CHUNK_BYTES, Cells, Chunk, Wanted
+
+# For each wanted column, its field or the fields of its elements.
+_Fields = dict[str, str | list[str]]
 
 
 def chunks(source: str, path: Path, wanted: Wanted) -> Iterator[Chunk]:
     try:
-        with pq.ParquetFile(path, buffer_size=2**16, pre_buffer=False) as file:
-            yield from _chunks(source, file, wanted)
+        header = pq.read_schema(path).names
+        fields = {
+            name: header[place] if isinstance(place, int) else [header[index] for index in place]
+            for name, place in names.check_header(source, wanted, header).items()
+        }
+        unit = int96.lossless_unit(source, path, _needed(fields))
+        with pq.ParquetFile(
+            path, buffer_size=2**16, pre_buffer=False, coerce_int96_timestamp_unit=unit
+        ) as file:
+            yield from _chunks(source, file, fields, wanted)
     except (pa.ArrowException, OSError) as error:
         raise UsageError(f"{source} can't be read as Parquet: {error}") from None
 
 
-def _chunks(source: str, file: pq.ParquetFile, wanted: Wanted) -> Iterator[Chunk]:
-    header = file.schema_arrow.names
-    fields = {
-        name: header[place] if isinstance(place, int) else [header[index] for index in place]
-        for name, place in names.check_header(source, wanted, header).items()
-    }
-    needed = {f for each in fields.values() for f in ([each] if isinstance(each, str) else each)}
-    start = 1
-    for batch in file.iter_batches(_rows_per_chunk(file, wanted), columns=sorted(needed)):
+def _needed(fields: _Fields) -> list[str]:
+    groups = ([field] if isinstance(field, str) else field for field in fields.values())
+    return sorted({field for group in groups for field in group})
+
+
+def _chunks(source: str, file: pq.ParquetFile, fields: _Fields, wanted: Wanted) -> Iterator[Chunk]:
+    header, start = file.schema_arrow.names, 1
+    for batch in file.iter_batches(_rows_per_chunk(file, wanted), columns=_needed(fields)):
         yield Chunk(
             source=source,
             format=formats.PARQUET,
@@ -47,8 +57,10 @@ def _rows_per_chunk(file: pq.ParquetFile, wanted: Wanted) -> int:
     return max(1, min(wanted.max_rows, CHUNK_BYTES // (row_bytes + 1)))
 
 
-def _column(batch: pa.RecordBatch, fields: dict[str, str | list[str]], name: str) -> Cells:
-    field = fields[name]
+def _column(batch: pa.RecordBatch, fields: _Fields, name: str) -> Cells | None:
+    field = fields.get(name)
+    if field is None:
+        return None
     if isinstance(field, str):
         return batch.column(field)
     return list(map(list, zip(*(batch.column(each).to_pylist() for each in field), strict=True)))

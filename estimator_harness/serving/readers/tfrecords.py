@@ -69,6 +69,12 @@ def _features_of(record: bytes) -> Any:
         return {}
 
 
+def _mentioning(records: np.ndarray[Any, Any], name: str) -> Iterator[Any]:
+    """The features of those records that may have one of that name."""
+    key = name.encode()
+    return (_features_of(record) for record in records if key in record)
+
+
 class _Features:
     """Parses a feature as the type that it has in the first record with a value for it."""
 
@@ -80,7 +86,9 @@ class _Features:
 
     def column(self, records: np.ndarray[Any, Any], name: str) -> pa.Array | None:
         if name not in self._parsed and not self._add_parser(records, name):
-            return None
+            if not any(name in features for features in _mentioning(records, name)):
+                return None
+            return pa.array([[]] * len(records), pa.list_(pa.null()))  # Named, but with no value.
         tensor, arrow_type = self._parsed[name]
         try:
             found = self._session.run(tensor, {self._records: records})
@@ -90,8 +98,7 @@ class _Features:
         return pa.ListArray.from_arrays(offsets, pa.array(found.values, arrow_type))
 
     def _add_parser(self, records: np.ndarray[Any, Any], name: str) -> bool:
-        key = name.encode()
-        examples = (_features_of(record) for record in records if key in record)
+        examples = _mentioning(records, name)
         kinds = (each[name].WhichOneof("kind") for each in examples if name in each)
         if (kind := next(filter(None, kinds), None)) is None:
             return False
