@@ -15,11 +15,8 @@ import tensorflow as tf
 from estimator_harness_models.wide_deep.model_def import load_flights
 
 import estimator_harness as eh
-from estimator_harness.compat import versions
 
 ROOT = Path(__file__).parent.parent
-# The last release whose predict took one row at a time.
-ROW_BY_ROW = "b7a6258"
 
 TIMED = """
 import gc, sys, time
@@ -61,18 +58,9 @@ def write_inputs(folder, count):
             writer.write(example.SerializeToString())
 
 
-def check_out_earlier(folder):
-    folder.mkdir()
-    archive = subprocess.check_output(["git", "archive", ROW_BY_ROW, "estimator_harness"], cwd=ROOT)
-    subprocess.run(["tar", "x"], input=archive, cwd=folder, check=True)
-    with (folder / "estimator_harness/compat/versions.py").open("a") as file:
-        print(f"NEWEST = {versions.NEWEST}", file=file)  # It refuses a TensorFlow that came later.
-    return folder
-
-
-def seconds(code, package_parent, *arguments):
+def seconds(code, *arguments):
     command = [sys.executable, "-c", TIMED.format(code), *arguments]
-    done = subprocess.run(command, cwd=package_parent, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr[-3000:])
     return float(done.stdout)
@@ -93,19 +81,12 @@ def compare(title, pairs, rows, theirs, ours):
 
 
 def main(folder, pairs, rows):
-    earlier = check_out_earlier(folder / "earlier")
-    train = ["train", "wide_deep", "--set=max_steps=100", f"--run_dir={folder / 'run'}"]
-    command = [sys.executable, "-m", "estimator_harness", *train]
-    subprocess.run(command, cwd=earlier, check=True, capture_output=True)  # So both can read it.
-    run = eh.load_run(folder / "run")
+    run = eh.train("wide_deep", {"max_steps": 100}, run_dir=folder / "run")
     write_inputs(folder, rows)
-    bare = BARE_LOOP, ROOT, run.exports["flights"], folder / "in.tfrecord", "-"
-    for name in ("in.parquet", "in.tfrecord"):
-        ours = COMMAND, ROOT, run.run_dir, folder / name, folder / "out.parquet"
-        compare(f"{name} to Parquet, ours over a bare loop", pairs, rows, bare, ours)
-    files = run.run_dir, folder / "in.csv", folder / "out.csv"
-    both = ((COMMAND, package_parent, *files) for package_parent in (earlier, ROOT))
-    compare(f"CSV to CSV, ours over {ROW_BY_ROW}", pairs, rows, *both)
+    bare = BARE_LOOP, run.exports["flights"], folder / "in.tfrecord", "-"
+    for source, target in (("parquet", "parquet"), ("tfrecord", "parquet"), ("csv", "csv")):
+        ours = COMMAND, run.run_dir, folder / f"in.{source}", folder / f"out.{target}"
+        compare(f"{source} to {target}, ours over a bare loop", pairs, rows, bare, ours)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ def by_column(
         ops: Those of the signature, with its function calls inlined.
         columns: The column's name for the name of each tensor that holds a column's values.
     """
-    exports = collections.defaultdict(list)
+    exports: dict[str, list[tf.Tensor]] = collections.defaultdict(list)
     for op in ops:
         if op.type != "LookupTableFindV2":
             continue

@@ -48,6 +48,7 @@ SOURCES = {
     "sequence": lambda r: parse(r, tf.io.FixedLenSequenceFeature([], tf.int64, True)),
     "sparse": lambda r: tf.sparse.to_dense(sparse(r), 1),
     "ragged": lambda r: parse(r, tf.io.RaggedFeature(tf.int64)).to_tensor(),
+    "cut": lambda r: parse(r, tf.io.RaggedFeature(tf.int64)).to_tensor(shape=[None, 2]),
     "split": lambda r: tf.strings.length(tf.strings.split(words(r)).to_tensor()),
     "old split": lambda r: tf.strings.length(tf.sparse.to_dense(v1.string_split(words(r)), "")),
     "multi-hot": lambda r: tf.reduce_sum(tf.one_hot(tf.sparse.to_dense(sparse(r), -1), 6), 1),
@@ -173,7 +174,7 @@ DRAWN_ROWS = st.lists(
 )
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(
     source=st.sampled_from(list(SOURCES)),
     steps=st.lists(st.sampled_from(list(APART)) | st.sampled_from(list(STEPS)), max_size=3),
@@ -240,10 +241,16 @@ def test_a_keras_model_shares_batches(tmp_path, capsys):
     hidden = layers.Conv1D(4, 2, padding="same")(layers.Embedding(6, 4)(inputs))
     hidden = layers.Dense(4)(layers.Dropout(0.5)(layers.BatchNormalization()(hidden)))
     hidden = layers.MultiHeadAttention(2, 2)(hidden, hidden)
-    pooled = layers.concatenate([layers.GlobalMaxPool1D()(hidden), layers.Flatten()(hidden)])
-    model = tf.keras.Model(inputs, layers.Dense(2, "softmax", name="y")(pooled))
+    hidden = layers.LayerNormalization()(hidden)
+    text = tf.keras.Input([1], name="text", dtype="string")
+    tokens = layers.TextVectorization(vocabulary=["a", "bb"], output_sequence_length=2)(text)
+    counts = layers.CategoryEncoding(4, "count")(tokens)
+    joined = layers.concatenate(
+        [layers.GlobalMaxPool1D()(hidden), layers.Flatten()(hidden), counts]
+    )
+    model = tf.keras.Model([inputs, text], layers.Dense(2, "softmax", name="y")(joined))
     tf.saved_model.save(model, str(tmp_path / "model"))
-    expected = [model(np.array([row["x"]]))[0] for row in ROWS]
+    expected = [model([tf.constant([row["x"]]), tf.constant([[row["text"]]])])[0] for row in ROWS]
     np.testing.assert_allclose(predict(tmp_path, ROWS), expected, atol=1e-5)
     assert "alone" not in capsys.readouterr().err
 

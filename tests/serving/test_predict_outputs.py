@@ -110,7 +110,7 @@ def test_a_random_output_keeps_its_rows(batch_size, predict):
 def test_a_model_with_state_sees_each_row_once(batch_size, predict):
     def outputs(x):
         total = v1.get_variable("total", initializer=0.0, use_resource=True)
-        return {"total": total.assign_add(x[0, 1])[None]}
+        return {"total": tf.fill(tf.shape(x)[:1], total.assign_add(x[0, 1]))}
 
     assert predict(outputs, rows_of(3), batch_size) == [{"total": x} for x in (10, 21, 33)]
 

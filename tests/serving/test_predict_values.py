@@ -67,8 +67,12 @@ def b64(value):
 
 
 def example(**values):
-    features = {name: {"float_list": {"value": [x]}} if x else {} for name, x in values.items()}
-    return tf.train.Example(features={"feature": features}).SerializeToString()
+    made = tf.train.Example()
+    for name, value in values.items():
+        feature = made.features.feature[name]
+        if value is not None:
+            feature.float_list.value.append(value)
+    return made.SerializeToString()
 
 
 @pytest.mark.parametrize("separator", [",", "\t"])

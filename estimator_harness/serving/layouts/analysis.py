@@ -82,6 +82,8 @@ def analyze(
 
 def _apply_rule(node: Node) -> Sequence[Layout]:
     op = node.op
+    if _clips_to_one_value(op):
+        return [Shared()]
     unknown = next((layout for layout in node.inputs if isinstance(layout, Unknown)), None)
     if unknown:
         return [unknown] * len(op.outputs)
@@ -102,6 +104,17 @@ def _same_for_all(node: Node) -> list[Layout]:
     """Any op may compute on sizes that are the same for a batch as for its rows."""
     node.require_shared(*range(len(node.inputs)))
     return [Shared()] * len(node.op.outputs)
+
+
+def _clips_to_one_value(op: tf.Operation) -> bool:
+    """Whether it is `minimum(n, maximum(n, x))`, with which `bincount` sets its number of bins."""
+    if op.type != "Minimum" or op.inputs[1].op.type != "Maximum" or op.outputs[0].shape.rank != 0:
+        return False
+    limits = op.inputs[0], op.inputs[1].op.inputs[0]
+    if not op.outputs[0].dtype.is_integer or any(limit.op.type != "Const" for limit in limits):
+        return False
+    upper, lower = map(tf.get_static_value, limits)
+    return bool(upper == lower)
 
 
 def _follows_from_inputs(op: tf.Operation) -> bool:

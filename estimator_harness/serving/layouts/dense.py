@@ -2,7 +2,15 @@
 
 import numpy as np
 
-from estimator_harness.serving.layouts.kinds import ROWS, Entries, Layout, Padded, Squeezed
+from estimator_harness.serving.layouts.kinds import (
+    ROWS,
+    Axis,
+    Channels,
+    Entries,
+    Layout,
+    Padded,
+    Squeezed,
+)
 from estimator_harness.serving.layouts.node import Node, require, table
 
 _ELEMENTWISE = """
@@ -60,8 +68,18 @@ def _batch_first(node: Node) -> list[Layout]:
 
 
 def _batch_norm(node: Node) -> list[Layout]:
-    require(not node.op.get_attr("is_training"))
-    return _batch_first(node)[:1]
+    if not node.op.get_attr("is_training"):
+        return _batch_first(node)[:1]
+    channels = node.of_kind(0, Channels)  # Each is normalized by its own statistics.
+    require(node.op.get_attr("data_format") == b"NCHW")
+    require(node.layout(1) == node.layout(2) == Entries(channels.axis))
+    return [channels]
+
+
+def _bincount(node: Node) -> list[Layout]:
+    """It counts within each row of a matrix, but across a vector."""
+    require(node.rank(0) == 2 and node.op.inputs[2].shape.num_elements() == 0)
+    return _batch_first(node)
 
 
 def _along_last_axis(node: Node) -> list[Layout]:
@@ -70,7 +88,7 @@ def _along_last_axis(node: Node) -> list[Layout]:
 
 
 def _along_axes(node: Node) -> list[Layout]:
-    require(np.all(node.constant(1) % node.rank(0)))
+    require(node.rank(0) and np.all(node.constant(1) % node.rank(0)))
     return _batch_first(node)
 
 
@@ -113,7 +131,8 @@ def _batch_matmul(node: Node) -> list[Layout]:
 def _einsum(node: Node) -> list[Layout]:
     """The result's first label must come first in each batched operand, and nowhere else."""
     operands, result = node.op.get_attr("equation").decode().replace("...", ".").split("->")
-    label, axes = result[:1], []
+    label = result[:1]
+    axes: list[Axis] = []
     for index, term in enumerate(operands.split(",")):
         if node.is_shared(index):
             require(label not in term)
@@ -136,6 +155,7 @@ RULES = table(
         "All Any ArgMax ArgMin Cumprod Cumsum EuclideanNorm Max Mean Min Prod": _along_axes,
         "ReduceJoin ReverseV2": _along_axes,
         "Sum": _sum,
+        "DenseBincount": _bincount,
         "OneHot": _one_hot,
         "LookupTableFindV2": _table_lookup,
         "MatMul": _matmul,

@@ -89,6 +89,20 @@ class TransposedIndices:
 
 
 @dataclasses.dataclass(frozen=True)
+class RowSplits:
+    """Where each row's entries of a ragged tensor begin."""
+
+    axis: Axis
+
+
+@dataclasses.dataclass(frozen=True)
+class Channels:
+    """`Entries` behind a first dimension of one, as Keras arranges them to normalize a layer."""
+
+    axis: Axis
+
+
+@dataclasses.dataclass(frozen=True)
 class Sizes:
     """A shape, or a part of one. A scalar has one item."""
 
@@ -105,5 +119,15 @@ class Unknown:
 
 
 Layout: TypeAlias = (
-    Shared | Entries | Padded | Squeezed | Positions | Indices | TransposedIndices | Sizes | Unknown
+    Shared
+    | Entries
+    | Padded
+    | Squeezed
+    | Positions
+    | Indices
+    | TransposedIndices
+    | RowSplits
+    | Channels
+    | Sizes
+    | Unknown
 )

@@ -8,6 +8,7 @@ from estimator_harness.serving.layouts import dense
 from estimator_harness.serving.layouts.kinds import (
     ROWS,
     Axis,
+    Channels,
     Count,
     Entries,
     Indices,
@@ -51,9 +52,17 @@ def _only_column(node: Node) -> Entries | Positions:
 
 
 def _reshape(node: Node) -> list[Layout]:
+    if isinstance(node.inputs[0], Channels):
+        axis = node.counted_axis(1)
+        require(axis.per_row)
+        return [Entries(axis)]
     layout, sizes = _only_column(node), node.sizes(1)
     require(sizes)
     first, *rest = sizes
+    if first == 1 and rest and isinstance(rest[0], Count):
+        require(isinstance(layout, Entries) and layout.axis.per_row and rest[0].axis.per_row)
+        node.require_same(*rest[1:])
+        return [Channels(rest[0].axis)]
     node.require_same(*rest)
     if first == Count(layout.axis):
         return [layout]
@@ -89,16 +98,16 @@ def _transpose(node: Node) -> list[Layout]:
     layout, order = node.inputs[0], node.constant(1).tolist()
     if isinstance(layout, TransposedIndices) and order == [1, 0]:
         return [layout.indices]
-    require(order[0] == 0)
+    require(order[:1] == [0])
     return [_moved(node)]
 
 
 def _tile(node: Node) -> list[Layout]:
     if not node.is_shared(0):
-        first, *rest = node.sizes(1)
-        require(first == 1)
-        node.require_same(*rest)
-        return [_moved(node)]
+        layout, multiples = _moved(node), node.sizes(1)
+        require(multiples[:1] == (1,))
+        node.require_same(*multiples)
+        return [layout]
     axis, length = node.counted_axis(1), node.op.inputs[0].shape[:1].num_elements()
     if length == 1:
         return [Entries(axis)]

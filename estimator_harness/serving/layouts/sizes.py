@@ -83,12 +83,14 @@ def _reshape(node: Node) -> list[Layout]:
 
 
 def _slice(node: Node) -> list[Layout]:
+    require(node.rank(0) == 1)
     begin, size = node.constant(1).item(), node.constant(2).item()
     return [Sizes(node.sizes(0)[begin : None if size == -1 else begin + size])]
 
 
 def _strided_slice(node: Node) -> list[Layout]:
     attribute = node.op.get_attr
+    require(node.rank(0) == 1)
     require(not attribute("ellipsis_mask") and not attribute("new_axis_mask"))
     begin, end, stride = (node.constant(index).item() for index in (1, 2, 3))
     if attribute("shrink_axis_mask"):

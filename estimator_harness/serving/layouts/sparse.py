@@ -1,4 +1,4 @@
-"""Rules for the parsers, and for the sparse ops that feature columns are made of."""
+"""Rules for the parsers, and for sparse and ragged ops, of which feature columns are made."""
 
 import tensorflow as tf
 
@@ -13,6 +13,7 @@ from estimator_harness.serving.layouts.kinds import (
     Longest,
     Padded,
     Positions,
+    RowSplits,
     Sizes,
 )
 from estimator_harness.serving.layouts.node import Node, require, table
@@ -45,7 +46,7 @@ def _parse(node: Node) -> list[Layout]:
         if feature.kind == "sparse":
             found = _sparse_tensor(axis)
         elif feature.kind == "ragged":
-            found = [Entries(axis), node.unknown()]
+            found = [Entries(axis), RowSplits(axis)]
         else:
             found = [Padded(Longest(axis)) if feature.shape is None else Entries(ROWS)]
         layouts |= zip((tensor.name for tensor in feature.tensors), found, strict=True)
@@ -114,6 +115,19 @@ def _to_dense(node: Node) -> list[Layout]:
     return [Entries(ROWS)]
 
 
+def _ragged_to_dense(node: Node) -> list[Layout]:
+    axis, partition = node.of_kind(1, Entries).axis, node.op.get_attr("row_partition_types")
+    if partition == [b"ROW_SPLITS"]:
+        axis = node.common_axis(node.of_kind(3, RowSplits).axis, axis)
+    else:
+        require(partition == [b"FIRST_DIM_SIZE", b"VALUE_ROWIDS"])
+        require(node.sizes(3) == (Count(ROWS),) and node.layout(4) == Positions(axis, ROWS))
+    node.require_shared(2)
+    shape = node.constant(0).tolist() if node.rank(0) else [-1, -1]
+    require(len(shape) > 1 and shape[0] == -1)
+    return [Padded(Longest(axis)) if shape[1] == -1 else Entries(ROWS)]
+
+
 def _scatter(node: Node) -> list[Layout]:
     _axis_of_sparse(node, 0, 1, 2)
     return [Entries(node.counted_axis(2))]
@@ -159,6 +173,7 @@ RULES = table(
         "SparseReorder": _reorder,
         "SparseSlice": _slice,
         "SparseToDense": _to_dense,
+        "RaggedTensorToTensor": _ragged_to_dense,
         "ScatterNd": _scatter,
         _BY_SEGMENT: _by_segment,
     }
