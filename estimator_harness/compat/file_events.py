@@ -81,6 +81,7 @@ _EVENTS = frozenset({"open", *_CHILD_EVENTS, *_PATH_EVENTS, *_TRANSFER_EVENTS})
 
 _observer: Observer | None = None
 _own = threading.local()
+_ignored: list[str] = []
 
 
 @contextlib.contextmanager
@@ -104,12 +105,22 @@ def unobserved() -> Iterator[None]:
         _own.is_on = former
 
 
+@contextlib.contextmanager
+def ignoring(path: str) -> Iterator[None]:
+    """For a file of the harness's own that a library's thread reads or writes."""
+    _ignored.append(path)
+    try:
+        yield
+    finally:
+        _ignored.remove(path)
+
+
 def report(path: Any, access: Access, source: Any = None) -> None:
     """Anything but a local path is ignored."""
     if (observer := _observer) is None or _is_unobserved():
         return
     with unobserved():
-        if absolute := _absolute(path):
+        if (absolute := _absolute(path)) and absolute not in _ignored:
             observer.on_access(absolute, access, _absolute(source))
 
 

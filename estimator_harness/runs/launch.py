@@ -96,18 +96,23 @@ def _engine(request: Request) -> str:
 def _launch(request: Request, stop: signals.StopSignal, ask_search: AskSearch | None) -> None:
     config, directory = request.config, request.directory
     check_can_launch(request)
-    with logs.capture(), worker.owning(directory), stop.deferred():
+    with logs.capture() as log, worker.owning(directory), stop.deferred():
         request.tell_notes()
         ticket = directory.ticket
-        restarts.run_job(
-            f"{__package__}.worker_main",
-            {**request.to_json(), "ticket": ticket and dataclasses.asdict(ticket)},
-            config,
-            _engine(request),
-            stop,
-            logs=location(directory.worker_log(0).parent),
-            ask_search=ask_search,
-        )
+        try:
+            restarts.run_job(
+                f"{__package__}.worker_main",
+                {**request.to_json(), "ticket": ticket and dataclasses.asdict(ticket)},
+                config,
+                _engine(request),
+                stop,
+                logs=location(directory.worker_log(0).parent),
+                ask_search=ask_search,
+            )
+        except Exception:  # A killed or frozen worker can't log the cause itself.
+            if directory.find_record():
+                log.move_to(directory.open_log("launcher"))
+            raise
 
 
 def _join(request: Request, job: jobs.Job, stop: signals.StopSignal) -> None:

@@ -33,6 +33,8 @@ class BucketPaths:
         path = mirror.local_path(url)
         if use is Use.REMOVE_TREE:  # Before the bucket has lost it.
             file_events.report(path, Access.REMOVE)
+        elif use in (Use.WRITE, Use.APPEND):
+            file_events.report_new_folders(path.parent)
         with self.unguarded(), file_events.unobserved():
             if use is Use.MODEL_DIR and path not in self._model_dirs:
                 self._model_dirs[path] = ModelDir(path)

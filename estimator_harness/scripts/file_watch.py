@@ -56,7 +56,7 @@ class FileWatch:
         self.read: set[str] = set()
         # What other threads have read during a call, which is the work of its input's Python.
         self.opened: dict[str, None] = {}
-        self.lock = threading.RLock()
+        self._lock = threading.RLock()
         self._listener, self._thread = listener, threading.current_thread()
         self._is_in_call = False
         self._written: set[str] = set()
@@ -97,8 +97,8 @@ class FileWatch:
 
     @contextlib.contextmanager
     def bookkeeping(self) -> Iterator[None]:
-        """For work on the history, which is no access of the script's."""
-        with self.lock, file_events.unobserved():
+        """For work on the history. It must make no request, whose thread would wait for it."""
+        with self._lock, file_events.unobserved():
             yield
 
     def attach(self, history: FileHistory | None) -> None:
@@ -127,19 +127,23 @@ class FileWatch:
             return
         path = places.real_path(path) if access in _ON_THE_LINK_ITSELF else os.path.realpath(path)
         source = source and places.real_path(source)
-        with self.lock:
-            if access is Access.MODEL_DIR:
-                self.model_dirs.add(path)
-                self._run_folders = tuple(f"{each}/{RUN_FOLDER}/" for each in self.model_dirs)
-            elif access is Access.LOG:
-                self.logs.add(path)
-            elif self._is_ignored(path, access):
-                return
-            elif access is Access.TEMPORARY and self._is_in_call:
-                self._ignored.add(path)
-            elif access is Access.TEMPORARY:
-                self.temporary.add(path, current_site())
-            else:
+        if access is Access.MODEL_DIR:
+            self.model_dirs.add(path)
+            self._run_folders = tuple(f"{each}/{RUN_FOLDER}/" for each in self.model_dirs)
+        elif access is Access.LOG:
+            self.logs.add(path)
+        elif self._is_ignored(path, access):
+            return
+        elif access is Access.TEMPORARY and self._is_in_call:
+            self._ignored.add(path)
+        elif access is Access.TEMPORARY:
+            self.temporary.add(path, current_site())
+        else:
+            self._tell_listener(path, access, source)
+            try:
+                self._pass_on(path, access, source)
+            except ContentIsLost:
+                self._listener.on_lost_content(path)
                 self._pass_on(path, access, source)
 
     def _is_ignored(self, path: str, access: Access) -> bool:
@@ -147,29 +151,30 @@ class FileWatch:
             return True
         if access in (Access.WRITE, Access.UPDATE) and os.path.isdir(path):  # It has no name.
             return True
-        if any(places.is_within(path, f"{each}/{RUN_FOLDER}") for each in self.model_dirs):
+        if any(places.is_within(path, f"{each}/{RUN_FOLDER}") for each in [*self.model_dirs]):
             return access is not Access.REMOVE or os.path.basename(path) != RUN_FOLDER
         return bool(self._ignored) and not self._ignored.isdisjoint([path, *places.parents(path)])
 
-    def _pass_on(self, path: str, access: Access, source: str | None) -> None:
-        removed = {Access.REMOVE: path, Access.MOVE: source}.get(access)
+    def _tell_listener(self, path: str, access: Access, source: str | None) -> None:
+        removed = _removed(path, access, source)
+        is_scripts = not self._is_in_call and threading.current_thread() is self._thread
         if removed and self.home and places.is_within(f"{self.home}/{RUN_FOLDER}", removed):
             self._listener.on_removal_of_home()
-        elif self.is_before_first_call and not self._is_in_call:
+        elif self.is_before_first_call and is_scripts:
             site = current_site()
             self.note_site(path, site)
             self._listener.before_first_call(path, access, site)
-        self._remember(path, access, removed)
-        if self.rewind:
-            try:
+
+    def _pass_on(self, path: str, access: Access, source: str | None) -> None:
+        with self._lock:
+            self._remember(path, access, _removed(path, access, source))
+            if self.rewind:
                 self.rewind.note(path, access, source)
                 return
-            except ContentIsLost:
-                self._listener.on_lost_content(path)
-        if self.leftovers:
-            self.leftovers.note_live(path, access, source)
-        if self.history:
-            self.history.note(path, access, source)
+            if self.leftovers:
+                self.leftovers.note_live(path, access, source)
+            if self.history:
+                self.history.note(path, access, source)
 
     def _remember(self, path: str, access: Access, removed: str | None) -> None:
         is_inputs = self._is_in_call and threading.current_thread() is not self._thread
@@ -188,11 +193,15 @@ class FileWatch:
             self.changed.update({removed: Access.REMOVE} if removed else {})
 
     def on_child_process(self) -> None:
-        with self.lock:
+        with self._lock:
             if self.rewind and not self._is_in_call:
                 self.rewind.note_child_process()
             elif self.history and not self.rewind:
                 self.history.note_child_process()
+
+
+def _removed(path: str, access: Access, source: str | None) -> str | None:
+    return {Access.REMOVE: path, Access.MOVE: source}.get(access)
 
 
 def current_site() -> str:

@@ -12,6 +12,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from estimator_harness.compat import file_events
 from estimator_harness.compat.file_events import Access
 from estimator_harness.scripts.calls import TRAIN, Outcome, TrainStart
 from estimator_harness.scripts.file_watch import FileWatch
@@ -63,7 +64,7 @@ def open_history(home: ModelDir, watch: FileWatch) -> FileHistory:
 
 def restore_as_found(home: ModelDir, watch: FileWatch) -> None:
     """Undoes what a killed replay has rewound, for a process that will not resume the script."""
-    with watch.bookkeeping():
+    with file_events.unobserved():
         rewind = Rewind(open_history(home, watch), is_trusted=home.journal.is_trusted(), earlier={})
         rewind.abandon(keeps_latest_changes=False)
 
@@ -88,16 +89,17 @@ class Journal:
         cls, home: ModelDir, watch: FileWatch, command: dict[str, Any], earlier: list[Entry]
     ) -> "Journal":
         """`earlier` are the calls before the first of `train`, with whole paths as folders."""
-        with watch.bookkeeping():
+        with file_events.unobserved():
             sites = watch.sites_in(os.path.realpath(home.path))
             home.journal.start({"command": command, "first_sites": sites})
             journal = cls(home, watch)
+        with watch.bookkeeping():
             written = [path for path, access in watch.changed.items() if access in _WRITES]
             appended = [path for path, access in watch.changed.items() if access is Access.APPEND]
             journal.history.adopt(written, appended, watch.read)
             watch.attach(journal.history)
-            for entry in earlier:
-                journal._append(dataclasses.replace(entry, folder=journal.name_of(entry.folder)))
+        for entry in earlier:
+            journal._append(dataclasses.replace(entry, folder=journal.name_of(entry.folder)))
         return journal
 
     def _parse(self, values: dict[str, Any]) -> Entry:
@@ -116,14 +118,14 @@ class Journal:
                 del self._entries[number + 1 if entry.kind == TRAIN else number :]
                 entry.outcome = None
                 break
+        is_trusted = self._store.is_trusted()
         with self._watch.bookkeeping():
-            is_trusted = self._store.is_trusted()
             rewind = Rewind(self.history, is_trusted=is_trusted, earlier=self._watch.changed)
-            self._store.upload()
             self._watch.attach(self.history)
             self._watch.rewind = rewind
-            if not self._entries:
-                self.catch_up(0)
+        self._store.upload()
+        if not self._entries:
+            self.catch_up(0)
 
     def name_of(self, folder: str) -> str:
         """Relative to the home, so that both may be moved."""
@@ -175,11 +177,11 @@ class Journal:
         entry, rewind = self.upcoming, self._watch.rewind
         assert entry and entry.outcome and rewind
         self._position += 1
-        with self._watch.bookkeeping():
-            if self._position < len(self._entries):
+        if self._position == len(self._entries):
+            self.catch_up(entry.after)
+        else:
+            with self._watch.bookkeeping():
                 rewind.show(entry.after)
-            else:
-                self.catch_up(entry.after)
         return Outcome(**entry.outcome)
 
     def catch_up(self, mark: int) -> None:
@@ -187,24 +189,23 @@ class Journal:
         rewind, watch = self._watch.rewind, self._watch
         assert rewind is not None
         unfinished = self._entries[self._position :]
+        self._store.forget_from(len(self._entries))
         with watch.bookkeeping():
-            self._store.forget_from(len(self._entries))
             rewind.catch_up(mark, kept_after=unfinished[0].after or None if unfinished else None)
             watch.rewind, watch.leftovers = None, rewind
-            self._resume_marks = [mark]
-            for entry in unfinished:
-                entry.after = 0
-                self._write(self._position)
+        self._resume_marks = [mark]
+        if unfinished:
+            unfinished[0].after = 0
+            self._write(self._position)
 
     def diverge(self, *, will_restart: bool) -> None:
         """Forgets the upcoming call and the later ones. What they have made stays."""
         self.leave(will_restart=will_restart)
-        with self._watch.bookkeeping():
-            del self._entries[self._position :]
-            self._store.forget_from(self._position)
-            if self._entries:  # A resume goes on from the files as they are now.
-                self._entries[-1].after = self.history.timeline.time
-                self._write(self._position - 1)
+        del self._entries[self._position :]
+        self._store.forget_from(self._position)
+        if self._entries:  # A resume goes on from the files as they are now.
+            self._entries[-1].after = self.history.timeline.time
+            self._write(self._position - 1)
 
     def leave(self, *, will_restart: bool) -> None:
         """Ends the replay, with the files as they were found."""
@@ -276,8 +277,7 @@ class Journal:
         self._position += 1
 
     def _write(self, number: int) -> None:
-        with self._watch.bookkeeping():
-            self._store.write_call(number, vars(self._entries[number]))
+        self._store.write_call(number, vars(self._entries[number]))
 
     def _release(self) -> None:
         with self._watch.bookkeeping():

@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import sys
+from pathlib import Path
 from typing import NoReturn
 
 from estimator_harness import logs, signals
@@ -155,7 +156,7 @@ def _launch(request: ScriptRequest) -> int:
     if "again" in outcome:
         values, reason = outcome["again"]
         _raise_to_start_again(ScriptRequest.from_json(values), reason)
-    _forget_now(None, [ScriptFolder(mirror.local_path(each)) for each in outcome["finished"]])
+    _forget_now(None, [ScriptFolder(Path(each)) for each in outcome["finished"]])
     return outcome["status"]
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from estimator_harness.compat import file_events
 from estimator_harness.compat.path_seams import Use
 from estimator_harness.compat.script_seams import Call
 from estimator_harness.errors import Interrupted, NanLoss, StorageError
@@ -132,7 +133,7 @@ class Leader:
         if outcome is not None and process.collective.size == 1:
             return
         self._tell(calls.TRAIN, call, outcome, is_waiting=True)
-        with self.watch.bookkeeping():
+        with file_events.unobserved():
             writer.upload_everything()
         process.turns.pass_on((process.config, self._events))
         self._events = []
@@ -266,7 +267,7 @@ class Leader:
         except Exception as raised:
             error = raised
         outcome, entry.identity = own.effects.outcome(value, error), own.final_identity()
-        with self.watch.bookkeeping():
+        with file_events.unobserved():
             writer.upload_everything()
         if journal and journal is self._resumption.journal:
             entry.folder = journal.name_of(own.folder)
@@ -314,7 +315,7 @@ class Leader:
         if journal and (entry := journal.upcoming):
             records = entry.results[self._result_count : self._result_count + 1]
             self._result_count += 1
-            with self.watch.bookkeeping():
+            with file_events.unobserved():
                 result = results.read(journal, records[0]) if records else None
             if result and not own.is_same_reading(records[0]):
                 own, result = self._begin(kind, call), None
@@ -403,12 +404,13 @@ class Leader:
         self.watch.attach(None)
         self.watch.is_before_first_call = False
         self._process.paths.upload_at_end()
+        finished = []
         for managed in locked:
             if is_finished or (error and not is_midway):
                 managed.note_end(None if is_finished else error)
+            finished += managed.finish_script() if is_finished else []
             managed.close()
-        folders = (each for managed in locked for each in managed.model_dir.script_folders)
-        return [each for each in folders if is_finished and each.read_header() is not None]
+        return finished
 
     def _is_inner(self) -> bool:
         return self._is_in_call or threading.current_thread() is not self._thread

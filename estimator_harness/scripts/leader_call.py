@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from estimator_harness.compat import file_events
 from estimator_harness.compat.script_seams import Call
 from estimator_harness.objects.state import ObjectState
 from estimator_harness.scripts import calls
@@ -107,7 +108,7 @@ class LeaderCall:
         """Returns whether the input's Python has opened a file that it had not opened before."""
         paths = list(self._watch.opened) if self._calls_python else []
         self._watch.opened.clear()
-        with self._watch.bookkeeping():
+        with file_events.unobserved():
             return bool(paths) and self._identities.add_opened(self.identity, self.call, paths)
 
     def final_identity(self) -> dict[str, Any]:

@@ -21,7 +21,8 @@ from estimator_harness.scripts.randomness import Randomness
 from estimator_harness.storage import metrics
 from estimator_harness.storage import record as states
 from estimator_harness.storage.bucket.mirror import location
-from estimator_harness.storage.model_dir import ModelDir
+from estimator_harness.storage.journal import ScriptFolder
+from estimator_harness.storage.model_dir import ModelDir, is_in_a_bucket
 from estimator_harness.storage.record import ModelRecord, RunRecord
 
 
@@ -221,6 +222,15 @@ class ManagedDir:
                 with self._run.open_worker_log(0) as log:
                     log.write(f"{user_traceback(error)}\n".encode(errors="backslashreplace"))
             self._run.write_record(self.record)
+
+    def finish_script(self) -> list[ScriptFolder]:
+        """Returns the journals that are left to remove. In a bucket, that needs the claim."""
+        folders = [each for each in self.model_dir.script_folders if each.path.exists()]
+        if not is_in_a_bucket(str(self.model_dir.path)):
+            return folders
+        for folder in folders:
+            folder.remove()
+        return []
 
     def _model(self) -> ModelRecord:
         file = _script_file()

@@ -11,6 +11,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from estimator_harness.compat import file_events
 from estimator_harness.compat.file_events import Access
 from estimator_harness.errors import UsageError
 from estimator_harness.logs import logger
@@ -82,7 +83,7 @@ class Resumption:
         """For an evaluation or an export that comes before the first call of `train`."""
         self.watch.note_site(key_of(folder), site)
         if self.journal is None:
-            with self.watch.bookkeeping():
+            with file_events.unobserved():
                 stopped = self._find_stopped(key_of(folder))
                 if stopped and site in stopped.first_sites:
                     self._open_early(stopped)
@@ -127,7 +128,7 @@ class Resumption:
         """Opens the journal that the script has left in this model_dir, if it has none open."""
         self.watch.is_before_first_call = False
         if self.journal is None and not managed.is_in_use:
-            with self.watch.bookkeeping():
+            with file_events.unobserved():
                 header = managed.model_dir.journal.read_header()
                 if header and header["command"] == self._command:
                     managed.lock()
@@ -187,7 +188,7 @@ class Resumption:
         store = managed.model_dir.format_1_calls
         if managed.format_1 or managed.is_in_use or not store.path.exists():
             return managed.format_1
-        with self.watch.bookkeeping():
+        with file_events.unobserved():
             if store.read_header() != self._command:
                 return None
             if must_lock:
@@ -212,7 +213,7 @@ class Resumption:
     def prepare_new_train(self, managed: ManagedDir) -> None:
         """Before a call that is new work. Whatever else had stopped in the model_dir is over."""
         model_dir = managed.model_dir
-        with self.watch.bookkeeping():
+        with file_events.unobserved():
             managed.lock()
             self._is_seed_settled = True
             is_home = self.journal is not None and self.journal.home is model_dir
@@ -257,7 +258,7 @@ class Resumption:
         )
         will_restart = rewind.has_shown_the_past or has_side_effects
         journal.diverge(will_restart=will_restart)
-        with self.watch.bookkeeping():
+        with file_events.unobserved():
             for managed in self.dirs.values():
                 if managed.format_1:
                     managed.model_dir.format_1_calls.remove()
@@ -275,7 +276,7 @@ class Resumption:
         journal.leave(will_restart=will_restart)
         self.watch.attach(None)
         self.journal, self._may_open_early = None, False
-        with self.watch.bookkeeping():
+        with file_events.unobserved():
             self.dir(str(journal.home.path)).close()
         if will_restart:
             request = dataclasses.replace(self._process.request, may_open_early=False)
@@ -299,7 +300,7 @@ class Resumption:
         self.journal = None
 
     def restart(self, request: ScriptRequest, reason: str) -> None:
-        with self.watch.bookkeeping():
+        with file_events.unobserved():
             for managed in self.dirs.values():
                 managed.close()
             self._restart(request, reason)

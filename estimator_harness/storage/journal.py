@@ -64,9 +64,6 @@ class ScriptFolder:
 
         A script that was killed in that time would otherwise seem unfinished, and yet start anew.
         """
-        if mirror.mirror_of(self.path):  # No request can be made by then.
-            self.remove()
-            return
         libc = ctypes.CDLL(None)
         libc.strdup.restype = ctypes.c_void_p
         for path in reversed(list(self._in_order_of_removal())):  # The last one runs first.

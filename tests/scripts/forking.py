@@ -33,6 +33,10 @@ class Done:
     def said(self):
         return " ".join(self.output.split())
 
+    @property
+    def warnings(self):
+        return [line for line in self.output.splitlines() if line.startswith("Warning: ")]
+
     def check(self):
         assert self.status == 0, self.output[-6000:]
         return self
@@ -72,7 +76,7 @@ def run_in_child(request):
         os.dup2(output, descriptor)
     os.chdir(request["cwd"])
     os.environ.update(request["variables"])
-    signal.alarm(200)
+    signal.alarm(120)
     count = 0
 
     def tick():
@@ -112,6 +116,7 @@ def serve():
     with script_seams.intercepted_by(None):  # As in a real run, before TensorFlow names them.
         import tensorflow as tf
 
+        tf.get_logger().setLevel("ERROR")
         tf.estimator.Estimator, tf.keras.layers  # noqa: B018
         import estimator_harness.scripts.training  # noqa: F401
     gc.freeze()

@@ -193,6 +193,7 @@ def append():
 
 for statement in sys.argv[2:]:
     seen.append(globals()[statement]())
+    print("Seen by", statement, seen[-1], flush=True)
     tick()
 with gfile.GFile(f"{OUT}/seen.json", "w") as results:
     results.write(json.dumps(seen))

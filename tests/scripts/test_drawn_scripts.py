@@ -91,16 +91,19 @@ def check_draw(forks, folder, seed, bucket=None, statements=None):
     generator = random.Random(seed)
     statements = statements or draw_script(generator)
     calm, killed = (Job(forks, folder, statements, bucket) for _ in range(2))
-    ticks = calm.run().check().ticks
+    undisturbed = calm.run().check()
+    print(statements, undisturbed.output, sep="\n")
+    ticks = undisturbed.ticks
     # The later kills come early in their runs, so that many hit a replay.
     kills = [generator.randint(ticks // 4, ticks), *generator.choices(range(1, ticks // 4), k=2)]
     outputs = []
     for kill_at in (*kills, None):
         if not killed.has_finished():
             outputs.append(done := killed.run(kill_at))
-            assert done.was_killed or done.status == 0, (statements, kills, done.output[-4000:])
-    assert not [each.output for each in outputs if "anew" in each.said.replace("starts anew", "")]
-    assert killed.files() == calm.files(), (statements, kills)
+            print(f"With a kill at {kill_at}:", done.output, sep="\n")
+            assert done.was_killed or done.status == 0
+    assert [each.warnings for each in outputs] == [[]] * len(outputs)
+    assert killed.files() == calm.files()
     assert eh.load_run(killed.folder / "out").exact_resume
     for job in (calm, killed):
         shutil.rmtree(job.folder)

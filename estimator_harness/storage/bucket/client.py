@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from estimator_harness.compat import file_events
 from estimator_harness.compat.errors import no_room_errno
 from estimator_harness.errors import HarnessError, StorageError, UsageError
 from estimator_harness.logs import logger
@@ -116,7 +117,8 @@ class Client:
             fs.get_file(path, str(file))
             return True
 
-        return self._call(key, get, if_missing=False)
+        with file_events.ignoring(str(file)):
+            return self._call(key, get, if_missing=False)
 
     def write(self, key: str, content: bytes | Path, guard: Guard) -> None:
         self._put(key, content, guard, "overwrite")
@@ -142,7 +144,8 @@ class Client:
                 _look_at_bucket(fs, self._bucket)  # Which raises if the bucket is what is missing.
                 raise ConnectionError("The store has lost an upload that it had begun") from None
 
-        self._call(key, put, guard)
+        with file_events.ignoring("" if isinstance(content, bytes) else str(content)):
+            self._call(key, put, guard)
 
     def copy(self, key: str, target: str, guard: Guard) -> None:
         self._call(key, lambda fs, path: fs.cp_file(path, f"{self._bucket}/{target}"), guard)

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from estimator_harness import scratch
+from estimator_harness.compat import file_events
 from estimator_harness.errors import UsageError
 from estimator_harness.storage.bucket.client import PACKAGES, Client, Guard
 
@@ -121,6 +122,8 @@ def in_parallel(function: Callable[[_Item], Any], items: Iterable[_Item]) -> Non
 
 
 class Mirror:
+    """Keeping the copy in step is none of a managed script's doing, and so is not observed."""
+
     def __init__(self, scheme: str, bucket: str) -> None:
         self.client = Client(scheme, bucket)
         self.root = copies_root() / scheme / bucket
@@ -145,6 +148,7 @@ class Mirror:
         """Whether it has been removed here, and not yet there."""
         return self.is_synced(file) and not file.exists()
 
+    @file_events.unobserved()
     def refresh(
         self, path: Path, selects: Selection = lambda _: True, *, keeps_changes: bool = True
     ) -> None:
@@ -169,12 +173,14 @@ class Mirror:
     def _is_own(self, path: Path) -> bool:
         return any(selects(path) for selects in self.own)
 
+    @file_events.unobserved()
     def _fetch(self, file: Path, version: str) -> None:
         if self.download(file, file):
             if file.name == "checkpoint":
                 file.write_bytes(self._with_relative_paths(file))
             self._synced[file] = _stamp(file), version
 
+    @file_events.unobserved()
     def download(self, path: Path, target: Path) -> bool:
         """Returns whether there is such an object. The target appears only when whole."""
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -186,6 +192,7 @@ class Mirror:
             partial.unlink(missing_ok=True)
         return exists
 
+    @file_events.unobserved()
     def changes(self, folder: Path, selects: Selection) -> tuple[list[Path], list[Path]]:
         """The files that have been written here since they were last sent, and those removed."""
         present = {
@@ -198,6 +205,7 @@ class Mirror:
         ]
         return written, [f for f in self._synced_below(folder) if f not in present and selects(f)]
 
+    @file_events.unobserved()
     def upload(self, file: Path, guard: Guard) -> None:
         with contextlib.suppress(FileNotFoundError):  # It was a temporary one.
             stamp = _stamp(file)
@@ -212,6 +220,7 @@ class Mirror:
         self.client.delete(self.key(file), guard)
         self.forget(file)
 
+    @file_events.unobserved()
     def forget(self, path: Path) -> None:
         """Removes a file or a folder from this copy alone."""
         for file in self._synced_below(path) if not path.is_file() else [path]:
