@@ -91,6 +91,9 @@ OTHER_FILES = (
     ),
     *(
         "scripts/script.py",
+        "scripts/file_watch.py",
+        "scripts/identity.py",
+        "scripts/results.py",
         "scripts/bucket_paths.py",
         "scripts/write_guard.py",
         "commands/init.py",

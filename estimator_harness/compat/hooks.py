@@ -120,6 +120,13 @@ def count_from(hook: Any, first_step: int) -> None:
         hook._last_step = first_step + hook._num_steps
 
 
+def step_limit(hook: Any) -> str | None:
+    """That of a stock `StopAtStepHook`, as its argument."""
+    if not isinstance(hook, tf.compat.v1.train.StopAtStepHook):
+        return None
+    return f"num_steps={hook._num_steps}" if hook._num_steps else f"last_step={hook._last_step}"
+
+
 def awaited_step(hook: Any) -> int:
     """The global step that a hook waits for other processes to reach."""
     is_waiter = isinstance(hook, tf.compat.v1.train.GlobalStepWaiterHook)

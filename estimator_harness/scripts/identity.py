@@ -12,6 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.compat import datasets, estimators
+from estimator_harness.compat import hooks as stock_hooks
 from estimator_harness.compat.script_seams import Call
 from estimator_harness.graphs import identity as pipelines
 from estimator_harness.objects.fingerprint import Fingerprints
@@ -82,6 +83,7 @@ class Identities:
         shown = [
             f"{name}={given[name]}" for name in _SHOWN_ARGUMENTS if given.get(name) is not None
         ]
+        shown += filter(None, map(stock_hooks.step_limit, given.get("hooks") or ()))
         for path in filter(None, map(given.get, _PATH_ARGUMENTS)):
             shown.append(rename(os.path.abspath(os.fsdecode(path))))
         params = [] if call.estimator is None else [estimators.given_params(call.estimator)]

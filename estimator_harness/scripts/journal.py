@@ -86,12 +86,11 @@ class Journal:
 
     @classmethod
     def start(
-        cls, home: ModelDir, watch: FileWatch, command: dict[str, Any], earlier: list[Entry]
+        cls, home: ModelDir, watch: FileWatch, header: dict[str, Any], earlier: list[Entry]
     ) -> "Journal":
         """`earlier` are the calls before the first of `train`, with whole paths as folders."""
         with file_events.unobserved():
-            sites = watch.sites_in(os.path.realpath(home.path))
-            home.journal.start({"command": command, "first_sites": sites})
+            home.journal.start(header)
             journal = cls(home, watch)
         with watch.bookkeeping():
             written = [path for path, access in watch.changed.items() if access in _WRITES]
@@ -109,15 +108,12 @@ class Journal:
             raise self._store.damaged(error) from None
 
     def begin_replay(self) -> None:
-        """A failed call is replayed only if the script has caught its error and trained on."""
         if self.history.timeline.has_lost_pins:
             raise self._store.damaged("the disk had no room to keep the files that it has read")
-        trains = [number for number, each in enumerate(self._entries) if each.kind == TRAIN]
-        for number in range(trains[-1] if trains else 0, len(self._entries)):
-            if (entry := self._entries[number]).has_failed:
-                del self._entries[number + 1 if entry.kind == TRAIN else number :]
-                entry.outcome = None
-                break
+        if (first := self._first_to_repeat()) is not None:
+            failed = self._entries[first]
+            failed.outcome = None
+            del self._entries[first + 1 if failed.kind == TRAIN else first :]
         is_trusted = self._store.is_trusted()
         with self._watch.bookkeeping():
             rewind = Rewind(self.history, is_trusted=is_trusted, earlier=self._watch.changed)
@@ -261,15 +257,16 @@ class Journal:
         """For a call that has ended."""
         entry.outcome, entry.after = dataclasses.asdict(outcome), self.mark()
         self._append(entry)
-        if entry.has_failed and entry.kind != TRAIN:  # A resume makes it again.
-            self._resume_marks += [each.after for each in self._entries[-2:-1]]
-        elif not self._failed:
-            self._resume_marks = self._resume_marks if self._has_failed_other() else []
+        if not self._failed:
+            first = self._first_to_repeat()
+            self._resume_marks = [self._entries[first - 1].after] if first else []
         self._release()
 
-    def _has_failed_other(self) -> bool:
+    def _first_to_repeat(self) -> int | None:
+        """A failed call is replayed only if the script has caught its error and trained on."""
         trains = [number for number, each in enumerate(self._entries) if each.kind == TRAIN]
-        return any(each.has_failed for each in self._entries[trains[-1] if trains else 0 :])
+        later = range(trains[-1] if trains else 0, len(self._entries))
+        return next((number for number in later if self._entries[number].has_failed), None)
 
     def _append(self, entry: Entry) -> None:
         self._entries.append(entry)

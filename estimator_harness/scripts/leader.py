@@ -7,18 +7,18 @@ import os
 import signal
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from estimator_harness.compat import file_events
 from estimator_harness.compat.path_seams import Use
 from estimator_harness.compat.script_seams import Call
-from estimator_harness.errors import Interrupted, NanLoss, StorageError
+from estimator_harness.errors import Interrupted, NanLoss, RunError, StorageError
 from estimator_harness.logs import logger
 from estimator_harness.scripts import calls, file_watch
 from estimator_harness.scripts.calls import Event, Outcome, Result, TrainArguments, TrainStart
-from estimator_harness.scripts.journal import Entry
+from estimator_harness.scripts.journal import Entry, Journal
 from estimator_harness.scripts.managed_dir import ManagedDir
 from estimator_harness.scripts.portable_paths import as_location, in_working_copy
 from estimator_harness.scripts.process import Process, Restart, key_of
@@ -26,11 +26,14 @@ from estimator_harness.scripts.resumption import Resumption
 from estimator_harness.storage import model_dir as model_dirs
 from estimator_harness.storage.bucket import writer
 from estimator_harness.storage.journal import ScriptFolder
+from estimator_harness.storage.model_dir import RUN_FOLDER
 
 if TYPE_CHECKING:
     from estimator_harness.scripts.identity import Identities
     from estimator_harness.scripts.leader_call import LeaderCall
     from estimator_harness.scripts.results import ResultWriter
+
+_END = object()
 
 
 class Leader:
@@ -298,6 +301,8 @@ class Leader:
         return values
 
     def predict(self, call: Call) -> Iterator[Any]:
+        if not self._is_inner():
+            self._look_again(call.estimator.model_dir)
         return self._read_rows(calls.PREDICT, call)
 
     def read(self, call: Call) -> Any:
@@ -308,9 +313,19 @@ class Leader:
         return value
 
     def _read_rows(self, kind: str, call: Call) -> Iterator[Any]:
+        """What the model does on its way to a row, such as reading a checkpoint, is no call."""
+        journal = None if self._is_inner() else self._resumption.journal
+        with contextlib.closing(self._rows(kind, call, journal)) as rows:
+            while True:
+                with self._inside():
+                    row = next(rows, _END)
+                if row is _END:
+                    return
+                yield row
+
+    def _rows(self, kind: str, call: Call, journal: Journal | None) -> Generator[Any, None, None]:
         from estimator_harness.scripts import results
 
-        journal = None if self._is_inner() else self._resumption.journal
         own, result = self._begin(kind, call), None
         if journal and (entry := journal.upcoming):
             records = entry.results[self._result_count : self._result_count + 1]
@@ -376,8 +391,8 @@ class Leader:
     def next_op_seeds(self) -> tuple[int, int]:
         return self._process.randomness.next_op_seeds()
 
-    def finish(self, error: BaseException | None) -> list[ScriptFolder]:
-        """Returns the journals that must go, because the script has finished."""
+    def finish(self, error: BaseException | None) -> tuple[RunError | None, list[ScriptFolder]]:
+        """Returns an error if the script has left training undone, and the journals to remove."""
         resumption, journal = self._resumption, self._resumption.journal
         is_exit = isinstance(error, SystemExit)
         has_failed = error is not None and not (is_exit and getattr(error, "code", 0) in (0, None))
@@ -389,14 +404,10 @@ class Leader:
             logger.warning(
                 "The script has not trained or evaluated an Estimator, so --managed had no effect."
             )
+        refusal = None
         if is_finished and resumption.is_unfinished():
-            logger.warning(
-                "The script has ended before it came back to the call of `train` that it had "
-                "stopped in, so the training in %s is not finished. Does it skip training when it "
-                "finds its own files?",
-                locked[0].model_dir.location,
-            )
-            is_finished, error = False, Interrupted(0)
+            is_finished, error = False, error if has_failed else Interrupted(0)
+            refusal = None if has_failed else _ended_early(locked[0])
         self._seal_results()
         if journal:
             journal.leave(will_restart=True)
@@ -410,19 +421,27 @@ class Leader:
                 managed.note_end(None if is_finished else error)
             finished += managed.finish_script() if is_finished else []
             managed.close()
-        return finished
+        return refusal, finished
 
     def _is_inner(self) -> bool:
         return self._is_in_call or threading.current_thread() is not self._thread
 
     @contextlib.contextmanager
-    def _in_call(self) -> Iterator[None]:
-        self._is_in_call = self._has_had_call = True
+    def _inside(self) -> Iterator[None]:
+        if self._is_inner():
+            yield
+            return
+        self._is_in_call = True
         try:
-            with self.watch.acting_as(call=True):
-                yield
+            yield
         finally:
             self._is_in_call = False
+
+    @contextlib.contextmanager
+    def _in_call(self) -> Iterator[None]:
+        self._has_had_call = True
+        with self._inside(), self.watch.acting_as(call=True):
+            yield
 
     def _tell(
         self, kind: str, call: Call, outcome: Outcome | None, *, is_waiting: bool = False
@@ -438,3 +457,11 @@ class Leader:
             )
             self._events.append(event)
         self._served, self._views = [], {}
+
+
+def _ended_early(managed: ManagedDir) -> RunError:
+    return RunError(
+        "The script has ended before it came back to the call of `train` that it had stopped in, "
+        f"so the training in {managed.model_dir.location} is not finished. Does it skip training "
+        f"when it finds its own files? To give that training up, remove {RUN_FOLDER}/ there."
+    )

@@ -51,7 +51,7 @@ class Resumption:
         self._stopped: dict[str, _Stopped | None] = {}
         self._first_sites: list[str] = []
         self._may_open_early = process.request.may_open_early
-        self._is_seed_settled = False
+        self._is_seed_settled = self._has_trained = False
 
     def dir(self, folder: str) -> ManagedDir:
         key = key_of(folder)
@@ -233,10 +233,14 @@ class Resumption:
 
     def start_journal(self, managed: ManagedDir) -> Journal | None:
         """A temporary model_dir can't be the home, since the next process has another."""
-        is_temporary = self.watch.temporary.name_of(key_of(str(managed.model_dir.path)))
-        if self.journal is None and not is_temporary:
-            early_calls, self.early_calls = self.early_calls, []
-            self.journal = Journal.start(managed.model_dir, self.watch, self._command, early_calls)
+        folder, is_first = key_of(str(managed.model_dir.path)), not self._has_trained
+        self._has_trained = True
+        if self.journal is None and not self.watch.temporary.name_of(folder):
+            # After a call that the journal lacks, it must not be opened before this one.
+            sites = self.watch.sites_in(folder) if is_first else []
+            header = {"command": self._command, "first_sites": sites}
+            early_calls, self.early_calls = self.early_calls if is_first else [], []
+            self.journal = Journal.start(managed.model_dir, self.watch, header, early_calls)
         return self.journal
 
     def _discard(self, managed: ManagedDir) -> None:
@@ -290,6 +294,7 @@ class Resumption:
 
     def on_removal_of_home(self) -> None:
         if self.journal:
+            self._has_trained |= self.journal.has_trained
             self.journal.leave(will_restart=False)
             self._drop_journal()
 

@@ -84,7 +84,10 @@ def lead(process: Process, on_end: OnEnd, on_sudden_end: OnEnd, restart: Restart
     def end(error: BaseException | None, report: OnEnd) -> None:
         with file_events.unobserved():
             release_followers()
-            report(error, leader.finish(error))
+            refusal, finished = leader.finish(error)
+            report(refusal or error, finished)
+        if refusal:
+            raise refusal from None
 
     leader = Leader(process, start_again)
     with (

@@ -194,7 +194,7 @@ class FileHistory:
         is_published = self._publisher is threading.current_thread()
         if not self.is_tracked_place(path) or (is_published and path.endswith(".partial")):
             return
-        paths, new_names = [path, *(self._paths_below(path) if is_tree else ())], []
+        paths, new_names = [path, *(self.paths_below(path) if is_tree else ())], []
         for each in paths:
             name = self.places.name_of(each)
             version = self.current(name, each)
@@ -217,7 +217,7 @@ class FileHistory:
         touches = (self.timeline.touched.get(each) for each in places.parents(name))
         return any(touch and touch.is_tree for touch in touches)
 
-    def _paths_below(self, folder: str) -> list[str]:
+    def paths_below(self, folder: str) -> list[str]:
         found = list(itertools.islice(self._walk(folder), _MAX_NEW_FILES + 1))
         if len(found) <= _MAX_NEW_FILES:
             return found
@@ -239,7 +239,7 @@ class FileHistory:
         timeline, changes = self.timeline, {}
         for name, touch in list(timeline.touched.items()):
             folder = self.places.path_of(name) if touch.is_tree else None
-            for each in map(self.places.name_of, self._paths_below(folder) if folder else ()):
+            for each in map(self.places.name_of, self.paths_below(folder) if folder else ()):
                 if each not in timeline:
                     timeline.track(each, None)
         open_paths = self.flush_open_files() if self._has_opened_files else set()
@@ -313,7 +313,9 @@ class FileHistory:
 
     def is_tracked_place(self, path: str) -> bool:
         own = (os.path.join(folder, RUN_FOLDER) for folder in self._model_dirs)
-        is_log = path in self._logs or path.endswith(_LOG_ENDINGS)
+        # Another process, such as `tee`, may be writing a log beside the checkpoints.
+        is_beside = path.endswith(_LOG_ENDINGS) and os.path.dirname(path) in self._model_dirs
+        is_log = path in self._logs or is_beside
         return not is_log and not any(places.is_within(path, folder) for folder in own)
 
 

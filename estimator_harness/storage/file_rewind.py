@@ -72,6 +72,9 @@ class Rewind:
         self._changed: set[str] = set()
         # What the script has written anew. That stands, until a replayed call changes it.
         self._rewritten: set[str] = set()
+        # The files and folders that this process has made, and the files that it has written.
+        self._made: set[str] = set()
+        self._written: set[str] = set()
         self._stamps: dict[str, Stamp | None] = {}
         # After catching up: what is to be reset if the script writes it, and to be put back if not.
         self._stale: dict[str, Version | None] = {}
@@ -155,19 +158,39 @@ class Rewind:
         if not history.is_in_call and any(map(file_versions.is_placeholder, reads)):
             raise ContentIsLost(path)
         if not access.is_look and not (access is Access.MAKE_FOLDER and os.path.isdir(path)):
+            if access is Access.REMOVE:
+                concerned += self._track_unknown_files(path)
             for each in concerned:
                 self._hold_as_found(each)
             self._note_change(name, access)
             if access in (Access.WRITE, Access.UPDATE, Access.COPY):
                 history.protect(path)
 
+    def _track_unknown_files(self, path: str) -> list[str]:
+        """The script did not remove these the first time, since they were not there yet."""
+        history, timeline, names = self._history, self._timeline, []
+        for each in (path, *history.paths_below(path)):
+            name = history.places.name_of(each)
+            is_unknown = name not in timeline and name not in self._made
+            if is_unknown and self._made.isdisjoint(places.parents(name)):
+                if version := history.current(name, each):
+                    timeline.track(name, version)
+                    names.append(name)
+        if names:
+            timeline.note_touch(names[0], Touch(OTHER, False), names)
+        return names
+
     def _note_change(self, name: str, access: Access) -> None:
         self._timeline.note_touch(name, Touch(OTHER, False, is_tree=access not in _DIRECT_WRITES))
         names = [name, *self._timeline.below(name)]
         self._settled.update(names)
         self._changed_lately.update(names)
+        if access is not Access.REMOVE:
+            self._made.add(name)
         if access is not Access.APPEND:
             self._changed.add(name)
+        if access in _DIRECT_WRITES:
+            self._written.add(name)
         # The first mark already has what the script added to a file before its first call.
         if access is Access.WRITE or (access in _DIRECT_WRITES and self._time > 0):
             self._rewritten.add(name)
@@ -334,15 +357,19 @@ class Rewind:
         history, path = self._history, self._history.places.path_of(name)
         if path is None or places.real_path(path) != path or not history.is_tracked_place(path):
             return None
-        if history.is_in_model_dir(path) or places.is_temporary(name):
-            return path
+        changes = self._timeline.changes_of(name)
+        is_note = any(each.how == WRITE for each in changes)
         roots = [each for each in (name, *places.parents(name)) if each in self._changed]
-        is_note = any(each.how == WRITE for each in self._timeline.changes_of(name))
-        if self._is_trusted and (roots or not is_note):
+        if self._is_trusted:
+            is_inside = history.is_in_model_dir(path) or places.is_temporary(name)
+            return path if is_inside or roots or not is_note else None
+        if any(map(_is_link, changes)):  # A later write could go through it.
+            return None
+        if history.is_in_model_dir(path):
             return path
-        unnamed = name.removeprefix(roots[0]) if roots else None
-        is_safe = unnamed is not None and "/." not in unnamed and not name.endswith(_CODE_ENDINGS)
-        return path if is_safe else None
+        if not roots or name in self._written or name.endswith(_CODE_ENDINGS):
+            return None
+        return None if "/." in name.removeprefix(roots[0]) else path
 
 
 def _is_link(change: Change) -> bool:

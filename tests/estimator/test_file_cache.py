@@ -67,11 +67,31 @@ def as_if_killed():
     Path("kept").rename("data")
 
 
-@pytest.mark.parametrize("mode", ["train", None], ids=["ours", "stock"])
-def test_a_whole_cache_is_read_from_the_users_path(mode):
-    read_all(cached(), mode=mode)
-    assert read_all(cached(10)) == [0, 1, 2, 3]
+def test_a_whole_cache_is_read_from_the_users_path():
+    def lines():
+        return tf.data.TextLineDataset("lines").cache("data/cache")
+
+    Path("lines").write_text("first")
+    read_all(lines)
+    Path("lines").unlink()
+    assert read_all(lines) == [b"first"]
     assert whole_caches() == ["cache"]
+
+
+@pytest.mark.parametrize("mode", ["train", None], ids=["ours", "stock"])
+def test_another_pipelines_cache_is_not_read(mode):
+    read_all(cached(), mode=mode)
+    assert read_all(cached(10)) == [10, 11, 12, 13]
+    assert whole_caches() == ["cache", "cache.1"]
+
+
+def test_what_a_pipelines_python_refers_to_counts():
+    def generated(start):
+        numbers = list(range(start, start + 2))
+        return lambda: Dataset.from_generator(lambda: numbers, tf.int64).cache("data/cache")
+
+    assert [read_all(generated(start)) for start in (0, 5, 0)] == [[0, 1], [5, 6], [0, 1]]
+    assert whole_caches() == ["cache", "cache.1"]
 
 
 def test_a_dead_writers_files_are_cleared_and_no_others():
@@ -94,7 +114,7 @@ def test_a_live_writer_is_left_alone(mode, scheme, tmp_path):
         assert read(2) == [0, 1]
         assert read_all(cached(10, path)) == [10, 11, 12, 13]
         assert read() == [2, 3]
-    assert read_all(cached(20, path)) == [0, 1, 2, 3]
+    assert read_all(cached(10, path)) == [10, 11, 12, 13]
     assert whole_caches() == ["cache", "cache.1"]
 
 

@@ -4,6 +4,7 @@ import sys
 import numpy as np
 import pytest
 from forking import Forks
+from jobs import Job
 
 
 @pytest.fixture(autouse=True)
@@ -21,3 +22,8 @@ def own_process_state(monkeypatch):
 def forks():
     with Forks() as server:
         yield server
+
+
+@pytest.fixture
+def job_of(forks, tmp_path):
+    return lambda body, name="job": Job(forks, tmp_path / name, body)

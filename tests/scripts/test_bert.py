@@ -26,7 +26,7 @@ def finish(tmp_path, name, *flags, **settings):
 
 
 def test_it_learns_and_ends_with_the_same_bits_after_a_kill(tmp_path):
-    flags, settings = ("--managed", "--set=checkpoint_every=8"), {"epochs": 12}
+    flags, settings = ("--managed", "--set=seed=0", "--set=checkpoint_every=8"), {"epochs": 12}
     with support.background(
         *command(tmp_path, "killed", *flags, **settings), stderr=subprocess.DEVNULL
     ) as process:
@@ -46,7 +46,7 @@ def test_it_learns_and_ends_with_the_same_bits_after_a_kill(tmp_path):
 @pytest.mark.mpi
 @pytest.mark.any_stack
 def test_two_workers_match_one_even_with_dropout(tmp_path):
-    one = finish(tmp_path, "one", "--managed")
-    two = finish(tmp_path, "two", "--managed", "--set=workers=2")
+    one = finish(tmp_path, "one", "--managed", "--set=seed=0")
+    two = finish(tmp_path, "two", "--managed", "--set=seed=0", "--set=workers=2")
     assert support.largest_difference(one[0], two[0]) < 1e-5
     np.testing.assert_allclose(one[2], two[2], atol=1e-5)

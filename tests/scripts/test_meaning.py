@@ -62,8 +62,10 @@ def test_status_and_report_take_the_model_dir(tmp_path, capsys):
 
 
 def test_the_seed_decides_what_the_script_leaves_to_chance(tmp_path):
-    first, again = (script_runs.run(tmp_path / name, "epochs", "random") for name in "ab")
-    other = script_runs.run(tmp_path / "c", "epochs", "random", flags=("--managed", "--set=seed=1"))
+    first, again, other = (
+        script_runs.run(tmp_path / name, "epochs", "random", flags=("--managed", f"--set=seed={n}"))
+        for name, n in zip("abc", (0, 0, 1), strict=True)
+    )
 
     again.assert_is_close_to(first, 0)
     assert support.largest_difference(first.weights, other.weights) > 1e-3

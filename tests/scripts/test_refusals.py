@@ -61,7 +61,7 @@ def test_a_model_dir_that_is_no_local_folder(refusal):
     [
         (["--managed", "--set=max_steps=5"], "'max_steps' does not apply to a script"),
         (["--managed", "--set=wrokers=2"], "workers"),
-        (["--managed", "--set=seed=null"], "can't have `seed: null`"),
+        (["--managed", "--set=metric=count"], "Set 'mode'"),
         (["--managed", "--set=workers=2", "--set=auto_wrap=false"], "Leave auto_wrap on"),
         (["--set=workers=2"], "--managed"),
     ],

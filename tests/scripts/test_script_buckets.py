@@ -12,10 +12,11 @@ import support
 import tensorflow as tf
 
 import estimator_harness as eh
-from estimator_harness.scripts.object_state import ObjectState
+from estimator_harness.objects.state import ObjectState
+from estimator_harness.scripts.portable_paths import movable_folder
 from estimator_harness.storage.bucket import mirror
 
-FLAGS = ("--managed", "--set=checkpoint_every=3")
+FLAGS = ("--managed", "--set=seed=0", "--set=checkpoint_every=3")
 
 
 def run(bucket, url, folder, *arguments):
@@ -39,9 +40,9 @@ def test_a_kill_at_any_request_changes_nothing(flow, every, bucket, tmp_path):
     left.assert_is_close_to(on_disk, 0)
     assert left.checkpoints == on_disk.checkpoints
     assert eh.load_run(url).state == "completed"
-    assert not bucket.fs.find(f"{url}/harness/calls")
+    assert not bucket.fs.find(f"{url}/harness/journal")
     # Without its command, the script has finished, and a second start trains on.
-    unfinished = [each for each in states if "harness/calls/command.json" in each]
+    unfinished = [each for each in states if "harness/journal/command.json" in each]
     assert unfinished
     for number, state in enumerate(unfinished):
         url = s3_server.upload(bucket, state, f"{bucket.url}/killed-{number}")
@@ -176,11 +177,11 @@ def test_a_script_that_only_evaluates_sees_another_jobs_checkpoints(bucket, scri
 def test_a_hooks_paths_follow_the_working_copy(bucket, monkeypatch, tmp_path):
     folder, old_root = mirror.local_path(f"{bucket.url}/out"), mirror.copies_root()
     first, second = Notes(), Notes()
-    before = ObjectState([first])
+    before = ObjectState([first], movable_folder=movable_folder())
     first.paths = [f"{folder}/a", folder / "b", bytes(folder / "c"), f"{bucket.url}/d"]
     changes = before.changes()
     monkeypatch.setattr(mirror, "copies_root", lambda: tmp_path)
-    ObjectState([second]).apply(changes)
+    ObjectState([second], movable_folder=movable_folder()).apply(changes)
     assert repr(second.paths) == repr(first.paths).replace(str(old_root), str(tmp_path))
 
 

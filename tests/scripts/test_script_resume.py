@@ -10,7 +10,7 @@ import support
 import estimator_harness as eh
 from estimator_harness.storage import files
 
-FLAGS = ("--managed", "--set=checkpoint_every=3")
+FLAGS = ("--managed", "--set=seed=0", "--set=checkpoint_every=3")
 KILLS = 4
 
 
@@ -38,7 +38,7 @@ def check_resumes(tmp_path, flow, monkeypatch, choose):
         resumed.assert_is_close_to(undisturbed, 0)
         assert support.history(copy / "harness") == history, copy.name
         assert eh.load_run(copy).exact_resume
-        assert not (copy / "harness" / "calls").exists()
+        assert not (copy / "harness" / "journal").exists()
         if flow != "own_saver_hook":  # Which saves at every start, as it does with stock.
             assert resumed.checkpoints == undisturbed.checkpoints, copy.name
 

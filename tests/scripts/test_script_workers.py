@@ -49,7 +49,7 @@ def test_the_scripts_own_effects_happen_once(job, flows):
     assert len(os.listdir(out / "epochs" / "export")) == 1
     assert len(os.listdir(out / "train_and_evaluate" / "export" / "final")) == 1
     assert eh.load_run(out / "epochs").state == "completed"
-    assert not list(out.glob("*/harness/calls"))
+    assert not list(out.glob("*/harness/journal"))
 
 
 @pytest.mark.slow_on_horovod
@@ -59,6 +59,7 @@ def test_a_killed_worker_and_a_signal_change_nothing(engine, tmp_path):
         return support.background(
             *EXEC,
             f"--set=engine={engine}",
+            "--set=seed=0",
             script_runs.FLOWS,
             "slow_epochs",
             "random",

@@ -124,7 +124,7 @@ def test_a_script_that_clears_its_model_dir_starts_afresh(job):
 def test_a_script_that_skips_its_unfinished_call_is_not_completed(job):
     job.interrupt()
     job.script.write_text(SCRIPT.rpartition("model.train")[0])
-    assert job.run() == 0 and "is not finished" in job.said
+    assert job.run() == 1 and "is not finished" in job.said
     assert eh.load_run(job.out).state == "interrupted"
     job.script.write_text(SCRIPT)
     assert (job.run(), job.step) == (0, 10)

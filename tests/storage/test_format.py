@@ -3,9 +3,11 @@
 tests/released/README.md says what they are.
 """
 
+import json
 import shutil
 
 import pytest
+import s3_server
 from support import TESTS, command, history, largest_difference
 from table_models import TABLES
 
@@ -37,6 +39,32 @@ def test_an_interrupted_run_goes_on_with_the_same_batches_and_dropout(tmp_path, 
     resumed = eh.train("digits", saved / "config.yaml", run_dir=run_dir)
     straight = eh.train("digits", saved / "config.yaml", run_dir=tmp_path / "straight")
     assert resumed.exact_resume and largest_difference(resumed, straight) < 1e-5
+
+
+@pytest.mark.any_stack
+@pytest.mark.mpi
+def test_a_run_of_two_workers_goes_on(tmp_path, run_dir):
+    saved = shutil.copytree(TESTS / "released/workers-1", run_dir)
+    assert eh.load_run(saved).checkpoints == [20]
+    resumed = eh.train("digits", saved / "config.yaml", run_dir=run_dir)
+    straight = eh.train("digits", saved / "config.yaml", run_dir=tmp_path / "straight")
+    assert resumed.exact_resume and largest_difference(resumed, straight) < 1e-5
+
+
+@pytest.mark.any_stack
+def test_a_run_in_a_bucket_goes_on(bucket, tmp_path):
+    saved, url = TESTS / "released/bucket-1", f"{bucket.url}/run"
+    objects = {str(f.relative_to(saved)): f.read_bytes() for f in saved.rglob("*") if f.is_file()}
+    assert eh.load_run(s3_server.upload(bucket, objects, url)).checkpoints == [10]
+    assert eh.train("digits", saved / "config.yaml", run_dir=url).exact_resume
+    resumed = eh.load_run(s3_server.download(bucket, url, tmp_path / "resumed"))
+    straight = eh.train("digits", saved / "config.yaml", run_dir=tmp_path / "straight")
+    assert largest_difference(resumed, straight) < 1e-5
+
+
+def test_this_release_writes_a_format_that_the_last_one_refuses(run_dir):
+    eh.train("digits", {"max_steps": 1}, run_dir=run_dir)
+    assert json.loads((run_dir / "run.json").read_text())["format_version"] == 2
 
 
 def test_a_newer_format_is_refused(run_dir):

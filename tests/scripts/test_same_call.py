@@ -1,0 +1,112 @@
+"""A call is replayed or continued only if it is the same call. Any other is new work."""
+
+import pytest
+
+import estimator_harness as eh
+
+WRITE = "open(name, 'w').write(f'{day}\\n' * 4)"
+LINES = "tf.data.TextLineDataset({}).map(tf.strings.to_number)"
+GENERATED = "tf.data.Dataset.from_generator({}, tf.int32, [])"
+# Each gives four times the number of the day.
+INPUTS = {
+    "a constant": "input_fn = lambda: rows(day)",
+    "a rewritten file": f"name = 'rows.txt'; {WRITE}; input_fn = lambda: {LINES.format('name')}",
+    "a temporary file": (
+        f"name = tempfile.mkdtemp(dir='.') + '/rows'; {WRITE}; "
+        f"input_fn = lambda: {LINES.format('name')}"
+    ),
+    "a pattern": (
+        f"name = 'part-0'; {WRITE}; "
+        f"input_fn = lambda: {LINES.format('tf.data.Dataset.list_files(pattern)')}; pattern = 'part*'"
+    ),
+    "a generator's data": f"data = [day] * 4; input_fn = lambda: {GENERATED.format('lambda: data')}",
+    "a generator's file": (
+        f"name = 'rows.txt'; {WRITE}; "
+        f"input_fn = lambda: {GENERATED.format('lambda: map(int, open(name))')}"
+    ),
+    "a queue": "input_fn = v1.estimator.inputs.numpy_input_fn(np.full(4, day), None, 1, shuffle=False)",
+}
+QUICK = ("a rewritten file", "a generator's data", "a generator's file")
+TRAIN = "\nestimator().train(input_fn, hooks=[Die()]); die(); show(counts())"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [each if each in QUICK else pytest.param(each, marks=pytest.mark.slow) for each in INPUTS],
+)
+@pytest.mark.parametrize(("where", "first_day"), [("here", 4), ("step 3", 2)])
+def test_other_data_is_trained_on_and_the_same_is_not(name, where, first_day, job_of):
+    for day, expected in ((1, [0, 4, 0]), (2, [0, first_day, 4])):
+        job = job_of(INPUTS[name] + TRAIN, f"day-{day}")
+        job.kill(where)
+        assert job.run(DAY=day) == [[expected]]
+        assert len(job.last.warnings) == day - 1 or name == "a queue"
+
+
+def test_other_params_are_new_work(job_of):
+    job = job_of("estimator(weight=day).train(rows); die(); show(counts())")
+    job.kill()
+    assert job.run(DAY=2) == [[[12, 0, 0]]]
+    assert "with other params" in job.last.said
+
+
+def test_a_limit_that_was_computed_from_rewound_files_is_computed_again(job_of):
+    job = job_of("""
+        model = estimator()
+        step = model.get_variable_value("global_step") if model.latest_checkpoint() else 0
+        model.train(lambda: rows(day).repeat(), max_steps=step + 4)
+        die()
+        show(step, counts())
+    """)
+    job.kill()
+    assert job.run(DAY=2) == [[4, [0, 4, 4]]]
+
+
+def test_an_input_fn_with_state_is_not_called_twice_for_new_work(job_of):
+    job = job_of("""
+        numbers = iter([0, day, 0])
+        for _ in range(2):
+            estimator().train(lambda: rows(next(numbers)), hooks=[Die()])
+        show(counts())
+    """)
+    job.kill("step 7")
+    assert job.run(DAY=2) == [[[4, 2, 4]]]
+
+
+def test_an_evaluation_of_other_data_is_not_served_from_the_journal(job_of):
+    job = job_of("""
+        model = estimator().train(rows)
+        data = np.zeros(day)
+        show(model.evaluate(lambda: tf.data.Dataset.from_tensor_slices(data))["global_step"])
+        die()
+    """)
+    job.kill()
+    assert job.run(DAY=2) == [[4]]
+    assert "calls evaluate() with another input pipeline" in job.last.said
+
+
+def test_an_edited_module_and_another_tensorflow_are_noticed(job_of):
+    job = job_of("import helper\nestimator().train(rows); die()")
+    (job.folder / "helper.py").write_text("RATE = 1")
+    job.kill()
+    (job.folder / "helper.py").write_text("RATE = 20")
+    record = job.out / "harness/run.json"
+    record.write_text(record.read_text().replace('"tensorflow": "2.', '"tensorflow": "1.'))
+    job.run()
+    versions, module = eh.load_run(job.out).inexact_resume_causes
+    assert "TensorFlow has changed" in versions and "helper.py has been edited" in module
+
+
+def test_only_the_pipeline_that_wrote_a_cache_reads_it(job_of):
+    job = job_of("""
+        model = estimator()
+        for number in (1, 2, 1):
+            model.train(lambda: rows(number).cache("cache"))
+        for number in (1, 2):
+            seen = []
+            note = lambda n: tf.numpy_function(lambda n: seen.append(n) or n, [n], tf.int32)
+            model.evaluate(lambda: rows(number).cache("cache").map(note))
+            show(seen[0])
+        show(counts(), len(glob.glob("cache*.index")))
+    """)
+    assert job.run() == [[1], [2], [[0, 8, 4], 4]]
