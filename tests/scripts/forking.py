@@ -8,6 +8,7 @@ A *tick* is a change to a file, a change in a bucket, or a script's own call of 
 
 import contextlib
 import dataclasses
+import faulthandler
 import json
 import os
 import signal
@@ -76,7 +77,7 @@ def run_in_child(request):
         os.dup2(output, descriptor)
     os.chdir(request["cwd"])
     os.environ.update(request["variables"])
-    signal.alarm(120)
+    faulthandler.dump_traceback_later(int(os.environ.get("HANG_SECS", 120)), exit=True)
     count = 0
 
     def tick():
