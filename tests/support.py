@@ -160,7 +160,8 @@ def saved_steps(run_dir):
 
 
 def sets(config):
-    return [f"--set={key}={json.dumps(value)}" for key, value in config.items()]
+    """With the seed that a run in this process gets, unless the config has its own."""
+    return [f"--set={key}={json.dumps(value)}" for key, value in {"seed": 0, **config}.items()]
 
 
 def interrupt_self():

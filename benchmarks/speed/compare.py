@@ -18,7 +18,7 @@ BATCH_SIZES = {"wide_deep": 128, "criteo": 256, "criteo_sparse": 256}
 
 
 def config_of(workload, data, steps=4000, **others):
-    cadence = {"max_steps": steps, "validate_every": 200, "checkpoint_every": 200}
+    cadence = {"max_steps": steps, "validate_every": 200, "checkpoint_every": 200, "seed": 0}
     if workload == "cnn":
         rates = {"learning_rate": 4e-3, "decay_steps": steps}
         return {**cadence, "hyperparameters": {"global_batch_size": 64, "dropout": 0.2, **rates}}

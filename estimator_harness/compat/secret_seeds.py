@@ -12,7 +12,7 @@ import contextlib
 import contextvars
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import tensorflow as tf
 from tensorflow.python.data.util import random_seed as dataset_seeds
@@ -24,6 +24,7 @@ from estimator_harness.compat.patching import overriding, overriding_methods
 # The attribute of a constant that holds a secret.
 _SECRET = "_harness_secret"
 
+_Result = TypeVar("_Result")
 _stream: contextvars.ContextVar[Iterator[Any] | None] = contextvars.ContextVar(
     "seed_stream", default=None
 )
@@ -60,6 +61,17 @@ def stream(name: str) -> Iterator[None]:
         yield
     finally:
         _stream.reset(token)
+
+
+def in_this_stream(function: Callable[[], _Result]) -> Callable[[], _Result]:
+    """For a function that a new thread will call, to build a part of this thread's graph."""
+    places = _stream.get()
+
+    def call() -> _Result:
+        _stream.set(places)
+        return function()
+
+    return call
 
 
 def _places(name: str) -> Iterator[tuple[str, int]]:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from estimator_harness.compat import eager, keras_models
+from estimator_harness.compat import eager, keras_models, secret_seeds
 from estimator_harness.errors import UsageError
 from estimator_harness.keras import copying
 
@@ -23,7 +23,7 @@ _Result = TypeVar("_Result")
 def eagerly(function: Callable[[], _Result]) -> _Result:
     """Calls `function` outside Estimator's graph mode, which a new thread knows nothing of."""
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        return pool.submit(function).result()
+        return pool.submit(secret_seeds.in_this_stream(function)).result()
 
 
 def variables_of(model: Any) -> list[tf.Variable]:
