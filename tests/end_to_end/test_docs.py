@@ -21,7 +21,9 @@ BLOCK = re.compile(r"^```(python|sh|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
 )
-def test_the_examples_run(page, tmp_path, monkeypatch):
+def test_the_examples_run(page, tmp_path, monkeypatch, request):
+    if "seed.yaml" in page.read_text():
+        request.getfixturevalue("drawn_seeds")
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "example"}
     for language, code in BLOCK.findall(page.read_text()):

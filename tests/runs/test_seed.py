@@ -185,3 +185,12 @@ def test_the_ranks_of_a_joined_job_share_the_draw(two_workers, run_dir):
         said += two_workers.train(model, config, run_dir, DRAWS_SEEDS="1").said
     assert seeds.is_drawn(seed_of(run_dir))
     assert re.findall(r"my seed: (\d+)", said) == [str(seeds.narrow(seed_of(run_dir), "trial"))] * 4
+
+
+@pytest.mark.any_stack
+def test_a_run_in_a_bucket_keeps_its_seed(bucket, run_dir):
+    url = f"{bucket.url}/run"
+    for steps in (1, 2):
+        eh.train(trial_of(), {"max_steps": steps}, run_dir=url)
+    again = eh.train(trial_of(), {"max_steps": 2, "seed": seed_of(url)}, run_dir=run_dir)
+    assert seeds.is_drawn(seed_of(url)) and again.metrics == eh.load_run(url).metrics
