@@ -6,6 +6,7 @@ import uuid
 
 import hypothesis
 import pytest
+from repeatable import drawn_seeds, seed_zero  # noqa: F401
 from worker_pool import WorkerPool
 
 import estimator_harness  # noqa: F401  (makes tf.estimator work in every test)

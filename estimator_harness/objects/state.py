@@ -103,7 +103,12 @@ class ObjectState:
         )
         found = []
         for path, each in self._objects.items():
-            for action, name, value in self._changes_of(each):
+            try:
+                own_changes = self._changes_of(each)
+            except CannotEncode:
+                self._note_unsaved(path)
+                continue
+            for action, name, value in own_changes:
                 try:
                     found.append([action, path, encoder.encode((name, value), MAX_BYTES)])
                 except CannotEncode:
@@ -230,10 +235,6 @@ class ObjectState:
             self.unsaved.append(name)
 
 
-class _Unsavable:
-    """Stands for the content of an object that can't be changed in place."""
-
-
 def is_transient(value: Any) -> bool:
     kinds = io.IOBase, types.FunctionType, types.BuiltinFunctionType, types.MethodType
     if isinstance(value, (*kinds, types.ModuleType)):
@@ -274,7 +275,9 @@ def _content(value: Any, skipped: int) -> Any:
     if isinstance(value, np.ndarray):
         return value.view(np.ndarray)
     kind = next((each for each in (dict, set, bytearray) if isinstance(value, each)), None)
-    return kind(value) if kind else _Unsavable()
+    if kind is None:
+        raise CannotEncode(type(value).__name__)
+    return kind(value)
 
 
 def _refill(target: Any, value: Any, *, is_loose: bool = False) -> bool:

@@ -171,11 +171,10 @@ class Rewind:
         history, timeline, names = self._history, self._timeline, []
         for each in (path, *history.paths_below(path)):
             name = history.places.name_of(each)
-            is_unknown = name not in timeline and name not in self._made
-            if is_unknown and self._made.isdisjoint(places.parents(name)):
-                if version := history.current(name, each):
-                    timeline.track(name, version)
-                    names.append(name)
+            is_known = name in timeline or not self._made.isdisjoint([name, *places.parents(name)])
+            if not is_known and (version := history.current(name, each)):
+                timeline.track(name, version)
+                names.append(name)
         if names:
             timeline.note_touch(names[0], Touch(OTHER, False), names)
         return names

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
+from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from hypothesis import strategies
 
 from estimator_harness.objects import checksums
@@ -102,10 +103,7 @@ class Unpicklable(Exception):
         (lambda: (0.1**n for n in range(9)), next),
         (lambda: iter([1, 2, 3]), next),
         (lambda: np.zeros(2**22), lambda array: array.fill(1)),
-        (
-            tf.train.Example,
-            lambda message: message.features.feature["a"].int64_list.value.append(1),
-        ),
+        (FileDescriptorProto, lambda message: message.dependency.append("a")),
     ],
     ids=["table", "generator", "iterator", "large", "message"],
 )

@@ -26,7 +26,7 @@ def model_fn(features, mode, params):
     ones = tf.reduce_sum(tf.one_hot(tf.reshape(tf.cast(features, tf.int32), [-1]), 3), 0)
     count = seen.assign_add(params.get("weight", 1) * ones)
     train_op = tf.group(count, v1.train.get_global_step().assign_add(1))
-    return tf.estimator.EstimatorSpec(mode, loss=tf.reduce_sum(seen), train_op=train_op)
+    return tf.estimator.EstimatorSpec(mode, loss=tf.reduce_sum(seen + ones), train_op=train_op)
 
 def estimator(folder=out, **params):
     config = tf.estimator.RunConfig(folder, save_checkpoints_steps=2, keep_checkpoint_max=1)

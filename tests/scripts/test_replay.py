@@ -185,7 +185,8 @@ NOISY = """
 
     def noisy(features, mode):
         total = v1.get_variable("total", initializer=0.0)
-        step = tf.group(total.assign_add(tf.random.normal([])), v1.train.get_global_step().assign_add(1))
+        noise = total.assign_add(tf.random.normal([]))
+        step = tf.group(noise, v1.train.get_global_step().assign_add(1))
         return tf.estimator.EstimatorSpec(mode, loss=tf.constant(0.0), train_op=step)
 
     model = tf.estimator.Estimator(noisy, config=estimator().config).train(rows, hooks=[Die()])

@@ -4,27 +4,23 @@ import pytest
 
 import estimator_harness as eh
 
-WRITE = "open(name, 'w').write(f'{day}\\n' * 4)"
-LINES = "tf.data.TextLineDataset({}).map(tf.strings.to_number)"
-GENERATED = "tf.data.Dataset.from_generator({}, tf.int32, [])"
+LINES = "input_fn = lambda: tf.data.TextLineDataset({}).map(tf.strings.to_number)"
+GENERATED = "input_fn = lambda: tf.data.Dataset.from_generator(lambda: {}, tf.int32, [])"
+
+
+def written(name):
+    return f"name = {name}; open(name, 'w').write(f'{{day}}\\n' * 4); "
+
+
 # Each gives four times the number of the day.
 INPUTS = {
     "a constant": "input_fn = lambda: rows(day)",
-    "a rewritten file": f"name = 'rows.txt'; {WRITE}; input_fn = lambda: {LINES.format('name')}",
-    "a temporary file": (
-        f"name = tempfile.mkdtemp(dir='.') + '/rows'; {WRITE}; "
-        f"input_fn = lambda: {LINES.format('name')}"
-    ),
-    "a pattern": (
-        f"name = 'part-0'; {WRITE}; "
-        f"input_fn = lambda: {LINES.format('tf.data.Dataset.list_files(pattern)')}; pattern = 'part*'"
-    ),
-    "a generator's data": f"data = [day] * 4; input_fn = lambda: {GENERATED.format('lambda: data')}",
-    "a generator's file": (
-        f"name = 'rows.txt'; {WRITE}; "
-        f"input_fn = lambda: {GENERATED.format('lambda: map(int, open(name))')}"
-    ),
-    "a queue": "input_fn = v1.estimator.inputs.numpy_input_fn(np.full(4, day), None, 1, shuffle=False)",
+    "a rewritten file": written("'rows.txt'") + LINES.format("name"),
+    "a temporary file": written("tempfile.mkdtemp(dir='.') + '/rows'") + LINES.format("name"),
+    "a pattern": written("'part-0'") + LINES.format("tf.data.Dataset.list_files('part*')"),
+    "a generator's data": "data = [day] * 4; " + GENERATED.format("data"),
+    "a generator's file": written("'rows.txt'") + GENERATED.format("map(int, open(name))"),
+    "a queue": "input_fn = v1.estimator.inputs.numpy_input_fn(np.full(4, day), None, 1, 1, False)",
 }
 QUICK = ("a rewritten file", "a generator's data", "a generator's file")
 TRAIN = "\nestimator().train(input_fn, hooks=[Die()]); die(); show(counts())"
