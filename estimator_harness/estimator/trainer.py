@@ -42,7 +42,6 @@ def _train(job: TrainingJob, workflow: Workflow, *, may_slice: bool) -> None:
         scale_setting=workflow.scale_setting,
     )
     with contextlib.ExitStack() as cleanup, contextlib.ExitStack() as in_model_fn:
-        cleanup.callback(estimators.close_summary_writers, estimator.model_dir)
         cleanup.enter_context(seeding.for_unseeded_ops())
         cleanup.enter_context(secret_seeds.stream("training"))
         cleanup.enter_context(seeds.marking_unseeded_ops())

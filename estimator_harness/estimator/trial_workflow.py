@@ -85,7 +85,8 @@ class TrialWorkflow:
         if self.continued:
             checkpoints.point_tensorflow_at(self.continued, directory.model_dir(rank))
         source = self.job.config.warm_start if self.job.saved_step is None else None
-        with self.warm_start_pin as pin:
+        with self.warm_start_pin as pin, contextlib.ExitStack() as stack:
+            stack.callback(estimators.close_summary_writers, self.estimator.model_dir)
             if source:  # Before the model is built, which may be slow.
                 self._warm_prefix = pin.enter_context(find_checkpoint(source, self.job.collective))
             seeding.seed_globals(self.job.config.seed)

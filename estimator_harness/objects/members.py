@@ -60,7 +60,11 @@ class Members:
             is_users = self.is_users(holder.__module__)
             return {**_attributes(holder), "bases": holder.__bases__} if is_users else None
         if self._is_followed(holder):
-            return {**_attributes(holder), "class": type(holder)}
+            found = _attributes(holder)
+            if isinstance(holder, tf.compat.v1.estimator.Estimator):
+                # During a call, the harness shadows some of its methods.
+                found = {n: v for n, v in found.items() if not hasattr(type(holder), n)}
+            return {**found, "class": type(holder)}
         return None
 
     def assign(self, holder: Any, name: Any, value: Any) -> None:

@@ -7,9 +7,9 @@ Then each access goes to the `Rewind` during a replay, and to the `FileHistory` 
 import collections
 import contextlib
 import hashlib
+import inspect
 import linecache
 import os
-import sys
 import threading
 import types
 from collections.abc import Iterator
@@ -207,7 +207,7 @@ def _removed(path: str, access: Access, source: str | None) -> str | None:
 def current_site() -> str:
     """Names the lines of the user's code that are running, by their text, so that they may move."""
     lines: list[tuple[str, str]] = []
-    frame: types.FrameType | None = sys._getframe()
+    frame: types.FrameType | None = inspect.currentframe()
     while frame and frame.f_globals.get("__name__") != "runpy":
         file = frame.f_code.co_filename
         is_library = file.startswith((*library_folders(), _OWN_FOLDER, "<"))

@@ -98,7 +98,7 @@ class Journal:
             journal.history.adopt(written, appended, watch.read)
             watch.attach(journal.history)
         for entry in earlier:
-            journal._append(dataclasses.replace(entry, folder=journal.name_of(entry.folder)))
+            journal.append(dataclasses.replace(entry, folder=journal.name_of(entry.folder)))
         return journal
 
     def _parse(self, values: dict[str, Any]) -> Entry:
@@ -256,7 +256,7 @@ class Journal:
     def add_call(self, entry: Entry, outcome: Outcome) -> None:
         """For a call that has ended."""
         entry.outcome, entry.after = dataclasses.asdict(outcome), self.mark()
-        self._append(entry)
+        self.append(entry)
         if not self._failed:
             first = self._first_to_repeat()
             self._resume_marks = [self._entries[first - 1].after] if first else []
@@ -268,7 +268,7 @@ class Journal:
         later = range(trains[-1] if trains else 0, len(self._entries))
         return next((number for number in later if self._entries[number].has_failed), None)
 
-    def _append(self, entry: Entry) -> None:
+    def append(self, entry: Entry) -> None:
         self._entries.append(entry)
         self._write(self._position)
         self._position += 1

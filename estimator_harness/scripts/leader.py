@@ -414,6 +414,8 @@ class Leader:
             journal.put_back()
         self.watch.attach(None)
         self.watch.is_before_first_call = False
+        for managed in locked:
+            managed.close_event_files()
         self._process.paths.upload_at_end()
         finished = []
         for managed in locked:

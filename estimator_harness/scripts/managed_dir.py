@@ -223,9 +223,16 @@ class ManagedDir:
                     log.write(f"{user_traceback(error)}\n".encode(errors="backslashreplace"))
             self._run.write_record(self.record)
 
+    def close_event_files(self) -> None:
+        """As in stock, one serves all calls. A second one in the same second would replace it."""
+        if "tensorflow" in sys.modules:
+            from estimator_harness.compat import estimators
+
+            estimators.close_summary_writers(str(self.model_dir.path))
+
     def finish_script(self) -> list[ScriptFolder]:
         """Returns the journals that are left to remove. In a bucket, that needs the claim."""
-        folders = [each for each in self.model_dir.script_folders if each.path.exists()]
+        folders = [each for each in self.model_dir.script_folders if each.exists()]
         if not is_in_a_bucket(str(self.model_dir.path)):
             return folders
         for folder in folders:

@@ -186,7 +186,7 @@ class Resumption:
 
     def open_format_1(self, managed: ManagedDir, *, must_lock: bool) -> Format1Journal | None:
         store = managed.model_dir.format_1_calls
-        if managed.format_1 or managed.is_in_use or not store.path.exists():
+        if managed.format_1 or managed.is_in_use or not store.exists():
             return managed.format_1
         with file_events.unobserved():
             if store.read_header() != self._command:

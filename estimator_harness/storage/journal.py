@@ -29,6 +29,10 @@ class ScriptFolder:
         self._command = path / "command.json"
         self._own_saver = path / "own_saver"
 
+    def exists(self) -> bool:
+        """In a bucket, it only looks at the working copy."""
+        return self.path.exists()
+
     def read_header(self) -> dict[str, Any] | None:
         """None also if it is another user's."""
         mirror.refresh(self._command)

@@ -129,7 +129,8 @@ def test_each_worker_of_each_number_has_its_own():
         for rank in range(size):
             start = 10 * size + rank
             assert read_all(cached(start), rank=rank, size=size)[0] == start
-    assert read_all(cached(), rank=1, size=2)[0] == 21
+    assert read_all(cached(21), rank=1, size=2)[0] == 21
+    assert len(whole_caches()) == 6
 
 
 def test_a_path_that_is_computed_in_the_graph():

@@ -142,7 +142,8 @@ def test_the_disk_does_not_grow_with_the_epochs(job_of):
             show(len({each.st_ino for each in files if each.st_size >= 10**6}))
     """)
     counts = [count for (count,) in job.run()]
-    assert max(counts) == counts[1] <= 4
+    # Two are the harness's, two the script's copies, and one that of its last `predict`.
+    assert counts[1:] == [5] * 5
 
 
 def test_a_job_that_only_evaluates_takes_no_lock_and_sees_the_present(job_of):
@@ -189,7 +190,8 @@ NOISY = """
         step = tf.group(noise, v1.train.get_global_step().assign_add(1))
         return tf.estimator.EstimatorSpec(mode, loss=tf.constant(0.0), train_op=step)
 
-    model = tf.estimator.Estimator(noisy, config=estimator().config).train(rows, hooks=[Die()])
+    model = tf.estimator.Estimator(noisy, config=estimator().config)
+    model.train(rows, hooks=[Die()], steps=4)
     show(split, model.get_variable_value("total"))
 """
 
