@@ -24,8 +24,8 @@ def model_fn(features, mode, params):
     if mode == "infer":
         return tf.estimator.EstimatorSpec(mode, {"seen": seen[None]})
     ones = tf.reduce_sum(tf.one_hot(tf.reshape(tf.cast(features, tf.int32), [-1]), 3), 0)
-    count = seen.assign_add(params.get("weight", 1) * ones)
-    train_op = tf.group(count, v1.train.get_global_step().assign_add(1))
+    with tf.control_dependencies([seen.assign_add(params.get("weight", 1) * ones)]):
+        train_op = v1.train.get_global_step().assign_add(tf.constant(1, tf.int64)).op
     return tf.estimator.EstimatorSpec(mode, loss=tf.reduce_sum(seen + ones), train_op=train_op)
 
 def estimator(folder=out, **params):
