@@ -8,6 +8,7 @@ alias(
 filegroup(
     name = "docs",
     srcs = glob(["docs/**"]) + [
+        "CHANGELOG.md",
         "README.md",
         "pyproject.toml",
     ],

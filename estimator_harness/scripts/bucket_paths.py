@@ -33,6 +33,8 @@ class BucketPaths:
         path = mirror.local_path(url)
         if use is Use.REMOVE_TREE:  # Before the bucket has lost it.
             file_events.report(path, Access.REMOVE)
+        elif use is Use.LOOK and not any(map(path.is_relative_to, self._model_dirs)):
+            file_events.report(path, Access.LIST)  # TensorFlow gets another path for it.
         elif use in (Use.WRITE, Use.APPEND):
             file_events.report_new_folders(path.parent)
         with self.unguarded(), file_events.unobserved():

@@ -51,9 +51,10 @@ class FileWatch:
         self.rewind: Rewind | None = None
         self.leftovers: Rewind | None = None
         self.is_before_first_call = True
-        # The paths that the script has changed and read while there was no history.
+        # The paths that the script has changed, read and looked at while there was no history.
         self.changed: dict[str, Access] = {}
         self.read: set[str] = set()
+        self.looks: set[tuple[str, Access]] = set()
         # What other threads have read during a call, which is the work of its input's Python.
         self.opened: dict[str, None] = {}
         self._lock = threading.RLock()
@@ -182,10 +183,14 @@ class FileWatch:
             self.opened[path] = None
         if not access.is_look and len(self._written) < _MAX_REMEMBERED:
             self._written.add(path)
-        if self.history or len(self.read) + len(self.changed) > _MAX_REMEMBERED:
+        if self.history or len(self.looks) + len(self.changed) > _MAX_REMEMBERED:
             return
         if access.is_look:
             self.read.update(files_read(path, access))
+            if not self._is_in_call and self.changed.keys().isdisjoint(
+                [path, *places.parents(path)]
+            ):
+                self.looks.add((path, access))
         elif access is Access.MAKE_FOLDER and os.path.lexists(path):
             return
         elif access is not Access.APPEND or path not in self.changed:

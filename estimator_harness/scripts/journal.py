@@ -76,7 +76,7 @@ class Journal:
         self.home, self._store, self._watch = home, home.journal, watch
         self.history = open_history(home, watch)
         self._entries = [self._parse(each) for each in self._store.read_calls()]
-        self._position = 0
+        self._position, self.is_trusted = 0, self._store.is_trusted()
         # The last call of `train`, if it has failed. A resume goes on with it.
         self._failed: Entry | None = None
         # The marks from which the current call, or the failed one, may be resumed.
@@ -107,16 +107,18 @@ class Journal:
         except TypeError as error:
             raise self._store.damaged(error) from None
 
-    def begin_replay(self) -> None:
+    def begin_replay(self, *, is_from_first_line: bool) -> None:
         if self.history.timeline.has_lost_pins:
             raise self._store.damaged("the disk had no room to keep the files that it has read")
         if (first := self._first_to_repeat()) is not None:
             failed = self._entries[first]
             failed.outcome = None
             del self._entries[first + 1 if failed.kind == TRAIN else first :]
-        is_trusted = self._store.is_trusted()
         with self._watch.bookkeeping():
-            rewind = Rewind(self.history, is_trusted=is_trusted, earlier=self._watch.changed)
+            rewind = Rewind(self.history, is_trusted=self.is_trusted, earlier=self._watch.changed)
+            last = self._entries[-1] if self._entries else Entry(kind="", folder="", identity={})
+            finished = last.after if last.outcome else last.before
+            rewind.leave_markers_alone(finished, only_if_empty=is_from_first_line)
             self._watch.attach(self.history)
             self._watch.rewind = rewind
         self._store.upload()

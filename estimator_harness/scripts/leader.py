@@ -54,6 +54,9 @@ class Leader:
         self._open_results: weakref.WeakSet[ResultWriter] = weakref.WeakSet()
         self._result_count = 0
 
+    def start(self) -> None:
+        self._resumption.before_first_line()
+
     @functools.cached_property
     def _identities(self) -> "Identities":
         from estimator_harness.scripts.identity import Identities

@@ -232,7 +232,9 @@ class ManagedDir:
 
     def finish_script(self) -> list[ScriptFolder]:
         """Returns the journals that are left to remove. In a bucket, that needs the claim."""
-        folders = [each for each in self.model_dir.script_folders if each.exists()]
+        folders: list[ScriptFolder] = [
+            each for each in self.model_dir.script_folders if each.exists()
+        ]
         if not is_in_a_bucket(str(self.model_dir.path)):
             return folders
         for folder in folders:

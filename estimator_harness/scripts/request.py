@@ -41,6 +41,8 @@ class ScriptRequest:
     unset: frozenset[str] = frozenset()
     # False once the script has turned out not to take the stopped one's path to its first `train`.
     may_open_early: bool = True
+    # The model_dir whose journal is to be open from the script's first line.
+    resumes_in: str | None = None
 
     @classmethod
     def resolve(
@@ -70,6 +72,7 @@ class ScriptRequest:
             "config": self.config.to_mapping(),
             "unset": sorted(self.unset),
             "may_open_early": self.may_open_early,
+            "resumes_in": self.resumes_in,
         }
 
     @classmethod
@@ -81,6 +84,7 @@ class ScriptRequest:
             config=Config.from_mapping(values["config"]),
             unset=frozenset(values["unset"]),
             may_open_early=values["may_open_early"],
+            resumes_in=values["resumes_in"],
         )
 
 

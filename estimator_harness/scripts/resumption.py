@@ -13,6 +13,7 @@ from pathlib import Path
 
 from estimator_harness.compat import file_events
 from estimator_harness.compat.file_events import Access
+from estimator_harness.compat.path_seams import Use
 from estimator_harness.errors import UsageError
 from estimator_harness.logs import logger
 from estimator_harness.scripts import journal as journals
@@ -24,6 +25,7 @@ from estimator_harness.scripts.process import Process, Restart, key_of
 from estimator_harness.scripts.request import ScriptRequest
 from estimator_harness.storage import model_dir as model_dirs
 from estimator_harness.storage import places
+from estimator_harness.storage.bucket import mirror
 from estimator_harness.storage.file_rewind import names_concerned
 from estimator_harness.storage.file_timeline import Timeline
 
@@ -53,6 +55,10 @@ class Resumption:
         self._may_open_early = process.request.may_open_early
         self._is_seed_settled = self._has_trained = False
 
+    @property
+    def _is_from_first_line(self) -> bool:
+        return self._process.request.resumes_in is not None
+
     def dir(self, folder: str) -> ManagedDir:
         key = key_of(folder)
         if key in self.dirs and self.dirs[key].is_gone:
@@ -62,12 +68,19 @@ class Resumption:
             self.dirs[key] = ManagedDir(folder, self._command)
         return self.dirs[key]
 
+    def before_first_line(self) -> None:
+        if folder := self._process.request.resumes_in:
+            with file_events.unobserved():
+                managed = self.dir(self._process.paths.translate(folder, Use.MODEL_DIR))
+                managed.lock()
+                self._open(managed)
+
     def before_first_call(self, path: str, access: Access, site: str) -> None:
         if self.journal:
             names, timeline = self.journal.history.places, self.journal.history.timeline
             is_ours = places.is_within(path, names.home)
             is_rewound = is_ours and names_concerned(timeline, names.name_of(path), access)
-            if is_rewound and site not in self._first_sites:
+            if is_rewound and site not in self._first_sites and not self._is_from_first_line:
                 self.step_aside()
             return
         stopped = next(filter(None, map(self._find_stopped, [path, *places.parents(path)])), None)
@@ -126,13 +139,34 @@ class Resumption:
 
     def before_train(self, managed: ManagedDir) -> None:
         """Opens the journal that the script has left in this model_dir, if it has none open."""
-        self.watch.is_before_first_call = False
+        is_first, self.watch.is_before_first_call = self.watch.is_before_first_call, False
         if self.journal is None and not managed.is_in_use:
             with file_events.unobserved():
                 header = managed.model_dir.journal.read_header()
                 if header and header["command"] == self._command:
                     managed.lock()
                     self._open(managed)
+        if (
+            is_first
+            and self.watch.rewind
+            and (path := self.watch.rewind.seen_too_late(self.watch.looks))
+        ):
+            self._on_seen_too_late(managed, mirror.location(path))
+
+    def _on_seen_too_late(self, managed: ManagedDir, path: str) -> None:
+        """The script has looked at a file before the journal was open, as for its own progress."""
+        journal, request = self.journal, self._process.request
+        managed.lock()
+        assert journal is not None and managed.record is not None
+        can_be_rewound = places.is_within(path, journal.home.location) or journal.is_trusted
+        if request.job or not (can_be_rewound and self._may_open_early):
+            managed.record.note_inexact(
+                f"the script has seen {path} as it left it, and not as at first"
+            )
+            return
+        journal.leave(will_restart=True)
+        request = dataclasses.replace(request, resumes_in=journal.home.location)
+        self.restart(request, f"it has seen {path} as it left it, and not as it first was")
 
     def _open(self, managed: ManagedDir) -> bool:
         store = managed.model_dir.journal
@@ -147,11 +181,13 @@ class Resumption:
             has_steps = bool(trains) and max(saved_steps, default=0) > first_steps[0]
             return has_steps or any(each.outcome and not each.has_failed for each in trains)
 
-        if self.is_overtaken(managed, journal) or not self._take_config(managed, has_progress):
+        # That check imports TensorFlow, and the process before this one has just made it.
+        is_overtaken = not self._is_from_first_line and self.is_overtaken(managed, journal)
+        if is_overtaken or not self._take_config(managed, has_progress):
             self._discard(managed)
             return False
         self.journal, self._first_sites = journal, header["first_sites"]
-        journal.begin_replay()
+        journal.begin_replay(is_from_first_line=self._is_from_first_line)
         if self.early_calls:  # They have run, on other files than the first time.
             self.early_calls.clear()
             journal.skip_early_calls()
@@ -283,7 +319,9 @@ class Resumption:
         with file_events.unobserved():
             self.dir(str(journal.home.path)).close()
         if will_restart:
-            request = dataclasses.replace(self._process.request, may_open_early=False)
+            request = dataclasses.replace(
+                self._process.request, may_open_early=False, resumes_in=None
+            )
             self.restart(request, "it has seen its files as they were before")
 
     def on_lost_content(self, path: str) -> None:

@@ -99,6 +99,7 @@ def lead(process: Process, on_end: OnEnd, on_sudden_end: OnEnd, restart: Restart
     ):
         process.turns.take()
         try:
+            leader.start()
             scripts.run(process.request.script)
         except StartsAgain:
             raise

@@ -11,6 +11,7 @@ is held while a resume may have to put it back: if it is current, or if the scri
 import contextlib
 import itertools
 import os
+import re
 import shutil
 import threading
 from collections.abc import Iterable, Iterator
@@ -37,6 +38,8 @@ from estimator_harness.storage.places import Places
 _MAX_NEW_FILES = 5000
 # Contents that the script has read are given up if they crowd out the rest of a disk this full.
 _MIN_FREE_SHARE = 0.1
+# A script may copy its whole model_dir. Holding the journal's copy would double it each time.
+_IN_A_RUN_FOLDER = re.compile(rf"/{RUN_FOLDER}/(journal|checkpoints|staging|workers)(/|$)")
 _LOG_ENDINGS = (".log", ".out", ".err")
 
 
@@ -316,7 +319,9 @@ class FileHistory:
         # Another process, such as `tee`, may be writing a log beside the checkpoints.
         is_beside = path.endswith(_LOG_ENDINGS) and os.path.dirname(path) in self._model_dirs
         is_log = path in self._logs or is_beside
-        return not is_log and not any(places.is_within(path, folder) for folder in own)
+        if is_log or _IN_A_RUN_FOLDER.search(path):
+            return False
+        return not any(places.is_within(path, folder) for folder in own)
 
 
 def files_read(path: str, access: Access) -> list[str]:

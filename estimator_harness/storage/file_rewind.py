@@ -11,7 +11,9 @@ overwrite is held, and a resume that is killed in turn still has the mark of wha
 
 import contextlib
 import os
+import shutil
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 from estimator_harness.compat.file_events import Access
 from estimator_harness.storage import file_versions, places
@@ -27,6 +29,7 @@ from estimator_harness.storage.file_timeline import (
     Touch,
 )
 from estimator_harness.storage.file_versions import FOLDER, LINK, Stamp, Version
+from estimator_harness.storage.model_dir import RUN_FOLDER
 
 _CODE_ENDINGS = (".py", ".pyc", ".pth", ".so", ".sh")
 _DIRECT_WRITES = (Access.WRITE, Access.APPEND, Access.UPDATE)
@@ -75,6 +78,7 @@ class Rewind:
         # The files and folders that this process has made, and the files that it has written.
         self._made: set[str] = set()
         self._written: set[str] = set()
+        self._markers: set[str] = set()
         self._stamps: dict[str, Stamp | None] = {}
         # After catching up: what is to be reset if the script writes it, and to be put back if not.
         self._stale: dict[str, Version | None] = {}
@@ -113,6 +117,32 @@ class Rewind:
         has_grown = last is not None and last.size < found.size and _starts_alike(last, path, found)
         is_known = any(_is_alike(found, each) for each in known)
         return not (has_grown or is_known or file_versions.is_placeholder(path))
+
+    def leave_markers_alone(self, time: int, *, only_if_empty: bool) -> None:
+        """A *marker* is a file outside the model_dirs that the script wrote only after this mark.
+
+        It may look for one to learn that it has run before, so a marker is never rewound.
+        """
+        for name, path in self._history.tracked():
+            _, *changes = self._timeline.changes_of(name)
+            is_late = all(each.how == WRITE and each.time > time for each in changes)
+            is_inside = self._history.is_in_model_dir(path) or places.is_temporary(name)
+            has_content = bool(changes and changes[-1].version and changes[-1].version.size)
+            if changes and is_late and not is_inside and not (only_if_empty and has_content):
+                self._markers.add(name)
+
+    def seen_too_late(self, looks: Iterable[tuple[str, Access]]) -> str | None:
+        """One of the files that the script has looked at, and found otherwise than at first."""
+        history, timeline = self._history, self._timeline
+        for path, access in looks:
+            is_other_folder = not history.is_in_model_dir(path) and access is not Access.READ
+            if is_other_folder and history.places.name_of(path) not in timeline:
+                continue
+            for name in self._concerned(path, access):
+                is_read = name not in self._markers or access is Access.READ
+                if is_read and timeline.at(name, 0).version != timeline.last(name).version:
+                    return history.places.path_of(name)
+        return None
 
     def allow(self, path: str) -> None:
         """For a folder into which a replayed call has written."""
@@ -231,20 +261,21 @@ class Rewind:
         What was done after the mark `kept_after` stays, as a script's answer to an error does.
         """
         self.show(time)
-        wanted = {}
-        for name, path in self._history.tracked():
+        for name in self._markers:
+            self._timeline.forget(name)
+        self._markers, wanted = set(), {}
+        for name, _ in self._history.tracked():
             then, last = self._timeline.at(name, time).version, self._timeline.last(name)
             if name in self._rewritten:
                 continue
             is_kept = last.how == PUBLISH or (kept_after is not None and last.time > kept_after)
-            is_inside = self._history.is_in_model_dir(path) or places.is_temporary(name)
-            # The script may look for such a note of its own, to learn that it has run before.
-            is_note = last.how == WRITE and (not is_inside or (last.is_in_call and then is None))
+            # A hook may look for such a file of its own, to learn that it has run before.
+            is_note = last.how == WRITE and last.is_in_call and then is None
             if last.time <= time or layout.is_unfinished_name(name):
                 wanted[name] = then
             elif is_kept or is_note:
                 wanted[name] = last.version
-                if is_inside and not is_kept:
+                if not is_kept:
                     self._stale[name] = then
             else:
                 wanted[name] = then
@@ -311,8 +342,7 @@ class Rewind:
             self._hold_as_found(name)
             self._timeline.note_touch(name, Touch(OTHER, False))
             if found and (is_lost or version is None or version.kind != found.kind):
-                with contextlib.suppress(OSError):  # Another's files are in the folder.
-                    os.rmdir(path) if found.kind == FOLDER else os.remove(path)
+                _remove(path, found)
             if version and not is_lost:
                 due.append((name, path, version))
         self._place(due[::-1])
@@ -356,12 +386,12 @@ class Rewind:
         history, path = self._history, self._history.places.path_of(name)
         if path is None or places.real_path(path) != path or not history.is_tracked_place(path):
             return None
-        changes = self._timeline.changes_of(name)
-        is_note = any(each.how == WRITE for each in changes)
-        roots = [each for each in (name, *places.parents(name)) if each in self._changed]
+        if name in self._markers:
+            return None
         if self._is_trusted:
-            is_inside = history.is_in_model_dir(path) or places.is_temporary(name)
-            return path if is_inside or roots or not is_note else None
+            return path
+        changes = self._timeline.changes_of(name)
+        roots = [each for each in (name, *places.parents(name)) if each in self._changed]
         if any(map(_is_link, changes)):  # A later write could go through it.
             return None
         if history.is_in_model_dir(path):
@@ -369,6 +399,16 @@ class Rewind:
         if not roots or name in self._written or name.endswith(_CODE_ENDINGS):
             return None
         return None if "/." in name.removeprefix(roots[0]) else path
+
+
+def _remove(path: str, found: Version) -> None:
+    if found.kind != FOLDER:
+        Path(path).unlink(missing_ok=True)
+    elif os.path.basename(path) == RUN_FOLDER:  # It is in a copy of a model_dir.
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with contextlib.suppress(OSError):  # Another program's files are in it.
+            os.rmdir(path)
 
 
 def _is_link(change: Change) -> bool:

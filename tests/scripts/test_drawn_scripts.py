@@ -138,3 +138,22 @@ def test_many_on_a_disk(seed, forks, tmp_path):
 @pytest.mark.parametrize("seed", MANY)
 def test_many_in_a_bucket(seed, forks, bucket, tmp_path):
     check_draw(forks, tmp_path, seed, bucket)
+
+
+@pytest.mark.slow
+def test_a_script_on_the_flights_is_killed_ten_times(forks, tmp_path):
+    """The seed is drawn, and the undisturbed run gets it from the killed one."""
+    arguments = SCRIPT.with_name("late_flights.py"), "out"
+    killed, calm, generator = tmp_path / "killed", tmp_path / "calm", random.Random(0)
+    killed.mkdir(), calm.mkdir()
+    for _ in range(10):
+        kill_at = generator.randint(60, 220)
+        done = forks.run("exec", "--managed", *arguments, cwd=killed, kill_at=kill_at)
+        assert done.was_killed and done.warnings == [], done.output
+    assert forks.run("exec", "--managed", *arguments, cwd=killed).check().warnings == []
+    seed = f"--config={killed / 'out/harness/seed.yaml'}"
+    forks.run("exec", "--managed", seed, *arguments, cwd=calm).check()
+
+    assert "out/best/saved_model.pb" in files_in(calm)
+    assert files_in(killed) == files_in(calm)
+    assert len(eh.load_run(killed / "out").restarts) >= 5

@@ -245,3 +245,45 @@ def test_stocks_lines_are_logged_and_an_error_is_in_the_log_file(job_of, forks):
     managed = job.start("--set=fast_columns=false", "--set=async_checkpoints=false")
     assert lines(managed) == lines(stock) and "step = 6 (" in managed.output
     assert "the upload has failed" in (job.folder / "out-1/harness/logs/worker-0.log").read_text()
+
+
+@pytest.mark.parametrize("where", ["epoch 0", "step 11"])
+def test_a_script_that_notes_its_own_progress_trains_each_epoch_once(where, job_of):
+    job = job_of("""
+        first = json.load(open("progress.json")) if os.path.exists("progress.json") else 0
+        for epoch in range(first, 4):
+            estimator().train(rows, hooks=[Die()])
+            with open("progress.json", "w") as file:
+                json.dump(epoch + 1, file)
+            die(f"epoch {epoch}")
+        show(counts())
+    """)
+    job.kill(where)
+    assert job.run() == [[[16, 0, 0]]] and job.last.warnings == []
+
+
+def test_a_sign_that_the_script_has_run_before_stays(job_of):
+    job = job_of("""
+        for epoch in range(2):
+            estimator().train(rows)
+            if not os.path.exists(f"died-{epoch}"):
+                open(f"died-{epoch}", "w").write("yes")
+                os.kill(os.getpid(), 9)
+        show(counts())
+    """)
+    job.kill(), job.kill()
+    assert job.run() == [[[8, 0, 0]]]
+
+
+def test_a_script_may_copy_its_whole_model_dir(job_of):
+    job = job_of("""
+        for epoch in range(3):
+            estimator().train(rows)
+            shutil.copytree(out, f"epoch-{epoch}")
+        die()
+        show([counts(f"epoch-{epoch}")[0] for epoch in range(3)])
+    """)
+    job.kill()
+    marks = (job.out / "harness/journal/marks").iterdir()
+    assert [each for each in marks if "/journal" in each.read_text()] == []
+    assert job.run() == [[[4, 8, 12]]]

@@ -8,6 +8,7 @@ import script_runs
 import support
 
 import estimator_harness as eh
+from estimator_harness.compat import file_events
 from estimator_harness.storage import files
 
 FLAGS = ("--managed", "--set=seed=0", "--set=checkpoint_every=3")
@@ -18,6 +19,7 @@ def run_with_copies(out, flow, monkeypatch):
     """Also returns the model_dir as a kill would have left it, before each write became durable."""
     copies, sync = [], files.sync
 
+    @file_events.unobserved()
     def copy_and_sync(path):
         if "staging" not in path.parts:
             copy = out.with_name(f"killed-{len(copies)}")
