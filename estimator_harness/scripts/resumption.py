@@ -25,7 +25,7 @@ from estimator_harness.scripts.process import Process, Restart, key_of
 from estimator_harness.scripts.request import ScriptRequest
 from estimator_harness.storage import model_dir as model_dirs
 from estimator_harness.storage import places
-from estimator_harness.storage.bucket import mirror
+from estimator_harness.storage.bucket import mirror, writer
 from estimator_harness.storage.file_rewind import names_concerned
 from estimator_harness.storage.file_timeline import Timeline
 
@@ -250,6 +250,8 @@ class Resumption:
         """Before a call that is new work. Whatever else had stopped in the model_dir is over."""
         model_dir = managed.model_dir
         with file_events.unobserved():
+            if managed.record is None:  # The script may have emptied a bucket's working copy.
+                writer.upload_everything()
             managed.lock()
             self._is_seed_settled = True
             is_home = self.journal is not None and self.journal.home is model_dir

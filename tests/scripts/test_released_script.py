@@ -20,7 +20,8 @@ def test_it_goes_on(kills, forks, tmp_path):
     arguments = "exec", "--managed", RELEASED / "epochs.py"
     for step in kills:
         assert forks.run(*arguments, cwd=tmp_path, OUT="script-1", KILL_AT=step).was_killed
-    assert forks.run(*arguments, cwd=tmp_path, OUT="script-1").check().warnings == []
+    warnings = forks.run(*arguments, cwd=tmp_path, OUT="script-1").check().warnings
+    assert [each for each in warnings if "TensorFlow has changed" not in each] == []
 
     results = json.loads((tmp_path / "script-1/results.json").read_text())
     expected = json.loads((RELEASED / "script-1-results.json").read_text())
