@@ -93,6 +93,7 @@ OTHER_FILES = (
         "scripts/script.py",
         "scripts/file_watch.py",
         "scripts/identity.py",
+        "scripts/input_files.py",
         "scripts/results.py",
         "scripts/bucket_paths.py",
         "scripts/write_guard.py",

@@ -66,6 +66,11 @@ def uses_real_tpus(estimator: Any) -> bool:
     return bool(getattr(getattr(estimator, "_ctx", None), "_use_tpu", False))
 
 
+def is_canned(estimator: Any) -> bool:
+    module = getattr(estimator._model_fn, "__module__", None) or ""
+    return module.startswith("tensorflow_estimator.python.estimator.canned.")
+
+
 def given_model_fn(estimator: Any) -> Any:
     return estimator._model_fn
 

@@ -20,6 +20,8 @@ from typing import Any, Protocol
 
 import wrapt
 
+from estimator_harness.compat import child_commands
+
 
 class Access(enum.Enum):
     # Whether it is there, and how large.
@@ -55,7 +57,7 @@ class Observer(Protocol):
     def on_access(self, path: str, access: Access, source: str | None) -> None:
         """The paths are absolute. The observer's own accesses are not reported."""
 
-    def on_child_process(self) -> None: ...
+    def on_child_process(self, command: child_commands.ChildCommand) -> None: ...
 
 
 _CHILD_EVENTS = {"subprocess.Popen", "os.system", "os.posix_spawn", "os.fork", "os.forkpty"}
@@ -196,7 +198,7 @@ def _on_event(event: str, args: tuple[Any, ...]) -> None:
         _on_open(args[0], args[2], caller)
     elif event in _CHILD_EVENTS:
         with unobserved():
-            observer.on_child_process()
+            observer.on_child_process(_command_of(event, args))
     elif event in _TRANSFER_EVENTS:
         if all(map(_is_no_descriptor, args[2:])):
             report(args[1], _TRANSFER_EVENTS[event], source=args[0])
@@ -204,6 +206,14 @@ def _on_event(event: str, args: tuple[Any, ...]) -> None:
         access, path, folder = _PATH_EVENTS[event]
         if folder is None or all(map(_is_no_descriptor, args[folder : folder + 1])):
             report(os.curdir if args[path] is None else args[path], access)
+
+
+def _command_of(event: str, args: tuple[Any, ...]) -> child_commands.ChildCommand:
+    if event == "subprocess.Popen":
+        return child_commands.parse(args[1], args[2])
+    if event in ("os.system", "os.posix_spawn"):
+        return child_commands.parse(args[0] if event == "os.system" else args[1])
+    return child_commands.ChildCommand()
 
 
 def _is_no_descriptor(folder: int | None) -> bool:

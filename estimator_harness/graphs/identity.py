@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import tensorflow as tf
+from google.protobuf.message import DecodeError
 
 from estimator_harness.compat import datasets, internals, seeds
 from estimator_harness.graphs import ancestry
@@ -60,7 +61,10 @@ def of(
         ops |= ancestry.ancestors(fillers)
     op_types = ancestry.op_types(ops)
     reads_files = any(map(_READS_FILES.search, op_types))
-    hasher = _Hasher(roots[0].graph, rename if reads_files else None)
+    rename = rename if reads_files else None
+    if not reads_files and any(re.match("Parse.*Example", each) for each in op_types):
+        rename = _all_in_fixed_order
+    hasher = _Hasher(roots[0].graph, rename)
     digests = hasher.of_nodes({op.name: op.node_def for op in ops}, [op.name for op in roots], {})
     count = len(roots) - sum(bool(_FILLS_A_RESOURCE.match(op.type)) for op in roots)
     return PipelineIdentity(
@@ -70,6 +74,18 @@ def of(
         python_functions=hasher.python_functions,
         has_unseeded_ops=hasher.has_unseeded_ops,
     )
+
+
+def in_fixed_order(record: bytes) -> bytes:
+    """Each process writes the features of an Example in an order of its own."""
+    try:  # An Example reads as the context of a SequenceExample.
+        return tf.train.SequenceExample.FromString(record).SerializeToString(deterministic=True)
+    except DecodeError:
+        return record
+
+
+def _all_in_fixed_order(records: list[bytes]) -> list[bytes]:
+    return [in_fixed_order(each) for each in records]
 
 
 def _fillers(ops: set[tf.Operation]) -> set[tf.Operation]:

@@ -74,6 +74,8 @@ class _Digest:
     def of(self, value: Any, depth: int) -> bytes:
         if isinstance(value, str | os.PathLike):
             return _hashed("text", self._rename(os.fsdecode(value)))
+        if (day := _day_of_a_clock_reading(value)) is not None:
+            return _hashed("clock", day)
         if type(value) in SCALARS or isinstance(value, _PRINTED):
             return _hashed(value)
         if isinstance(value, np.generic):
@@ -117,12 +119,31 @@ class _Digest:
         return {flag.name: flag.value for module in modules for flag in by_module[module]}
 
     def _of_library_object(self, value: Any) -> dict[str, Any]:
-        """TensorFlow wraps the user's functions in objects of its own."""
-        fields = getattr(value, "__dict__", {})
+        """Its arrays and its file, and the user's functions that TensorFlow has wrapped in it."""
         if type(value).__name__ == "HParams":
             return dict(value.values())
-        settings = (int, float) if self._with_settings else ()
-        return {name: v for name, v in fields.items() if callable(v) or isinstance(v, settings)}
+        if type(value).__module__.startswith("pyarrow"):
+            return {"content": checksums.checksum_of(value)}
+        fields = getattr(value, "__dict__", {})
+        found = {name: each for name, each in fields.items() if self._counts(each)}
+        if type(value).__module__.startswith("h5py"):
+            found["file"] = getattr(getattr(value, "file", None), "filename", None)
+        return found
+
+    def _counts(self, field: Any) -> bool:
+        if callable(field) or isinstance(field, np.ndarray) or checksums.is_table(field):
+            return True
+        values = field.values() if type(field) is dict else [field]
+        return self._with_settings and all(isinstance(each, int | float) for each in values)
+
+
+def _day_of_a_clock_reading(value: Any) -> int | None:
+    """A script notes when it started, to print its progress. It may also pick its data by that."""
+    if isinstance(value, datetime.datetime) and value.microsecond:
+        return value.toordinal()
+    if type(value) is float and 1e9 < value < 4e9 and not value.is_integer():
+        return datetime.date.fromtimestamp(value).toordinal()
+    return None
 
 
 def _instructions(code: types.CodeType) -> list[Any]:

@@ -17,6 +17,7 @@ from typing import Protocol
 
 from estimator_harness import scratch
 from estimator_harness.compat import file_events
+from estimator_harness.compat.child_commands import ChildCommand
 from estimator_harness.compat.file_events import Access
 from estimator_harness.compat.libraries import library_folders
 from estimator_harness.storage import places
@@ -28,6 +29,7 @@ from estimator_harness.storage.model_dir import RUN_FOLDER
 _SYSTEM_FOLDERS = ("/dev/", "/proc/", "/sys/")
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MAX_REMEMBERED = 100_000
+_MAX_OPENED = 2000
 _MAX_FOLDERS_OF_A_SITE = 64
 _ON_THE_LINK_ITSELF = (Access.REMOVE, Access.MOVE, Access.COPY, Access.TEMPORARY)
 
@@ -55,8 +57,8 @@ class FileWatch:
         self.changed: dict[str, Access] = {}
         self.read: set[str] = set()
         self.looks: set[tuple[str, Access]] = set()
-        # What other threads have read during a call, which is the work of its input's Python.
-        self.opened: dict[str, None] = {}
+        # What other threads, and so its input's Python, have read and listed during a call.
+        self.opened: dict[str, Access] = {}
         self._lock = threading.RLock()
         self._listener, self._thread = listener, threading.current_thread()
         self._is_in_call = False
@@ -179,8 +181,8 @@ class FileWatch:
 
     def _remember(self, path: str, access: Access, removed: str | None) -> None:
         is_inputs = self._is_in_call and threading.current_thread() is not self._thread
-        if access is Access.READ and is_inputs and len(self.opened) < _MAX_REMEMBERED:
-            self.opened[path] = None
+        if is_inputs and access in (Access.READ, Access.LIST) and len(self.opened) < _MAX_OPENED:
+            self.opened[path] = access
         if not access.is_look and len(self._written) < _MAX_REMEMBERED:
             self._written.add(path)
         if self.history or len(self.looks) + len(self.changed) > _MAX_REMEMBERED:
@@ -197,12 +199,14 @@ class FileWatch:
             self.changed[path] = access
             self.changed.update({removed: Access.REMOVE} if removed else {})
 
-    def on_child_process(self) -> None:
+    def on_child_process(self, command: ChildCommand) -> None:
+        if self._is_in_call or command.is_harmless:
+            return
         with self._lock:
-            if self.rewind and not self._is_in_call:
-                self.rewind.note_child_process()
-            elif self.history and not self.rewind:
-                self.history.note_child_process()
+            if self.rewind:
+                self.rewind.note_child_process(command)
+            elif self.history:
+                self.history.note_child_process(command)
 
 
 def _removed(path: str, access: Access, source: str | None) -> str | None:

@@ -280,6 +280,4 @@ class Journal:
 
     def _release(self) -> None:
         with self._watch.bookkeeping():
-            leftovers = self._watch.leftovers
-            taken_back = leftovers.taken_back.values() if leftovers else ()
-            self.history.release(self._resume_marks, [*taken_back, *self.provisional()])
+            self.history.release(self._resume_marks, self.provisional())

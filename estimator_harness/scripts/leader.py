@@ -397,24 +397,25 @@ class Leader:
     def finish(self, error: BaseException | None) -> tuple[RunError | None, list[ScriptFolder]]:
         """Returns an error if the script has left training undone, and the journals to remove."""
         resumption, journal = self._resumption, self._resumption.journal
-        is_exit = isinstance(error, SystemExit)
-        has_failed = error is not None and not (is_exit and getattr(error, "code", 0) in (0, None))
+        has_failed = error is not None and not (
+            isinstance(error, SystemExit) and error.code in (0, None)
+        )
         is_midway = journal is not None and journal.has_failed_call
-        is_finished = (error is None or is_exit) and not (has_failed and is_midway)
-        is_finished = is_finished and not self._was_interrupted
+        is_finished = not has_failed and not self._was_interrupted
         locked = [each for each in resumption.dirs.values() if each.record]
-        if is_finished and not has_failed and not self._has_had_call:
+        if is_finished and not self._has_had_call:
             logger.warning(
                 "The script has not trained or evaluated an Estimator, so --managed had no effect."
             )
         refusal = None
         if is_finished and resumption.is_unfinished():
-            is_finished, error = False, error if has_failed else Interrupted(0)
-            refusal = None if has_failed else _ended_early(locked[0])
+            is_finished, error, refusal = False, Interrupted(0), _ended_early(locked[0])
         self._seal_results()
         if journal:
             journal.leave(will_restart=True)
             journal.put_back()
+            with contextlib.suppress(OSError):  # What changes after this is not the script's doing.
+                journal.mark()
         self.watch.attach(None)
         self.watch.is_before_first_call = False
         for managed in locked:

@@ -29,6 +29,7 @@ class LeaderCall:
         # How its input differs from that of the journal's entry, once the two have been compared.
         self.difference: str | None = None
         self.has_probed = self._calls_python = False
+        self._seen_count = 0
         self._objects_before: ObjectState | None = None
 
     @property
@@ -67,7 +68,7 @@ class LeaderCall:
     def compare_input(self, recorded: dict[str, Any]) -> str | None:
         former = CallIdentity(**recorded)
         with self._watch.acting_as(call=True):
-            self._identities.add_opened(self.identity, self.call, former.opened)
+            self._identities.add_names(self.identity, self.call, former.opened)
         self.difference = self.identity.other_input(former)
         return self.difference
 
@@ -106,10 +107,12 @@ class LeaderCall:
 
     def note_opened_files(self) -> bool:
         """Returns whether the input's Python has opened a file that it had not opened before."""
-        paths = list(self._watch.opened) if self._calls_python else []
-        self._watch.opened.clear()
+        seen = dict(self._watch.opened) if self._calls_python else {}
+        if len(seen) == self._seen_count:
+            return False
+        self._seen_count = len(seen)
         with file_events.unobserved():
-            return bool(paths) and self._identities.add_opened(self.identity, self.call, paths)
+            return self._identities.add_opened(self.identity, self.call, seen)
 
     def final_identity(self) -> dict[str, Any]:
         self.note_opened_files()

@@ -29,7 +29,9 @@ from estimator_harness.storage.record import ModelRecord, RunRecord
 class ManagedDir:
     """Nothing is locked or written until the script trains here, or is found to have done so."""
 
-    def __init__(self, path: str, command: dict[str, Any]) -> None:
+    def __init__(self, path: str, command: dict[str, Any], first_folder: str) -> None:
+        """`first_folder` is the working directory in which the script has started."""
+        self._first_folder = first_folder
         self.model_dir, self._command = ModelDir(path), command
         self.record: RunRecord | None = None
         self.format_1: Format1Journal | None = None
@@ -163,7 +165,6 @@ class ManagedDir:
         record.max_steps = arguments.limit(start.first_step)
         self.note_sources()
         self._run.write_record(record)
-        self.model_dir.remove_orphans(script_seams.listed_checkpoints(start.model_dir))
         if not self._has_written_config:
             self._run.write_config(config)
             self._has_written_config = True
@@ -184,7 +185,11 @@ class ManagedDir:
             self.record.note_changes(self._versions, self._new_sources())
 
     def _new_sources(self) -> dict[str, str]:
-        file, known, self._known_modules = _script_file(), self._known_modules, set(sys.modules)
+        file, known, self._known_modules = (
+            self._script_file(),
+            self._known_modules,
+            set(sys.modules),
+        )
         with file_events.unobserved():
             return importing.local_sources(file.parent if file else Path.cwd(), skipped=known)
 
@@ -241,16 +246,15 @@ class ManagedDir:
             folder.remove()
         return []
 
+    def _script_file(self) -> Path | None:
+        file = getattr(sys.modules["__main__"], "__file__", None)
+        return Path(self._first_folder, file) if file else None
+
     def _model(self) -> ModelRecord:
-        file = _script_file()
+        file = self._script_file()
         checksum = importing.checksum(file) if file else None
         return ModelRecord(None, self._command["script"], checksum, {})
 
 
 def unsaved_cause(name: str) -> str:
     return f"a call has changed `{name}`, which is too large or of a kind that can't be saved"
-
-
-def _script_file() -> Path | None:
-    file = getattr(sys.modules["__main__"], "__file__", None)
-    return Path(file) if file else None

@@ -44,7 +44,7 @@ class _Stopped:
 class Resumption:
     def __init__(self, process: Process, restart: Restart) -> None:
         self._process, self._restart = process, restart
-        self._command = process.request.command
+        self._command, self._first_folder = process.request.command, os.getcwd()
         self.watch = FileWatch(self)
         self.journal: Journal | None = None
         self.dirs: dict[str, ManagedDir] = {}
@@ -65,7 +65,7 @@ class Resumption:
             self.dirs.pop(key).close()
             self._process.paths.refresh(Path(key))
         if key not in self.dirs:
-            self.dirs[key] = ManagedDir(folder, self._command)
+            self.dirs[key] = ManagedDir(folder, self._command, self._first_folder)
         return self.dirs[key]
 
     def before_first_line(self) -> None:

@@ -17,6 +17,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from estimator_harness.compat.child_commands import ChildCommand
 from estimator_harness.compat.file_events import Access
 from estimator_harness.compat.open_files import OpenFiles
 from estimator_harness.storage import places, stock_names
@@ -25,6 +26,7 @@ from estimator_harness.storage.file_timeline import (
     EVERYTHING,
     OTHER,
     PUBLISH,
+    REMOVAL,
     WRITE,
     Change,
     Timeline,
@@ -40,7 +42,6 @@ _MAX_NEW_FILES = 5000
 _MIN_FREE_SHARE = 0.1
 # A script may copy its whole model_dir. Holding the journal's copy would double it each time.
 _IN_A_RUN_FOLDER = re.compile(rf"/{RUN_FOLDER}/(journal|checkpoints|staging|workers)(/|$)")
-_LOG_ENDINGS = (".log", ".out", ".err")
 
 
 class FileHistory:
@@ -113,11 +114,11 @@ class FileHistory:
         """A copy, a move or a removal. A file that is only copied need not be kept."""
         origins = []
         if source and access is Access.MOVE:
-            self._before_change(source, OTHER, is_tree=True)
+            self._before_change(source, REMOVAL, is_tree=True)
             origins = [each for versions in self._sources.values() for each in versions]
         elif source and not self.is_in_call:
             origins = self._hold_source(source)
-        self._before_change(path, OTHER, is_tree=True)
+        self._before_change(path, REMOVAL if access is Access.REMOVE else OTHER, is_tree=True)
         if access is Access.COPY:
             self.protect(path)
         self._written.discard(name)
@@ -136,19 +137,38 @@ class FileHistory:
         names = (name, *places.parents(name))
         return [version for each in names for version in self._sources.get(each, ())]
 
-    def note_child_process(self) -> None:
-        """It may read and change anything."""
-        if self.is_in_call:
-            return
-        for folder in sorted(self._model_dirs):
-            for entry in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
-                self._before_change(os.path.join(folder, entry), OTHER, is_tree=True)
-            self.timeline.note_touch(self.places.name_of(folder), Touch(OTHER, False, True))
-        self.timeline.note_touch(EVERYTHING, Touch(OTHER, False, True))
+    def note_child_process(self, command: ChildCommand) -> None:
+        """It may change any tracked file, and add files to the folders that it can know of."""
+        timeline = self.timeline
+        for path in self.places_of_a_child(command):
+            name = self.places.name_of(path)
+            below = (self.places.name_of(each) for each in self.paths_below(path))
+            others = [n for n in below if n not in timeline and not self._is_in_new_tree(n)]
+            new_names = [] if name in timeline or os.path.lexists(path) else [name]
+            for each in new_names:
+                timeline.track(each, None)
+            timeline.note_touch(name, Touch(OTHER, False, True, others), new_names)
+        timeline.note_touch(EVERYTHING, Touch(OTHER, False, True))
+        reads = command.reads and [os.path.realpath(each) for each in command.reads]
         for name, path in self.tracked():
-            self._note_read(path)
+            if reads is None or any(places.is_within(path, each) for each in reads):
+                self._note_read(path)
+            if version := self.current(name, path):
+                self.hold(path, version)
             if not self.is_made_by_a_call(name):
                 self.protect(path)
+
+    def places_of_a_child(self, command: ChildCommand) -> list[str]:
+        """The model_dirs, and the folders and new names among its arguments."""
+        named = (each for each in map(places.real_path, command.paths) if not os.path.isfile(each))
+        around = {
+            folder for each in (*self._model_dirs, os.getcwd()) for folder in places.parents(each)
+        }
+        outside = {each for each in named if not self.is_in_model_dir(each)}
+        outside -= {*around, os.getcwd(), os.sep}
+        return sorted(
+            {*self._model_dirs, *(p for p in outside if os.path.isdir(os.path.dirname(p)))}
+        )
 
     def _note_read(self, path: str) -> None:
         name = self.places.name_of(path)
@@ -218,7 +238,8 @@ class FileHistory:
 
     def _is_in_new_tree(self, name: str) -> bool:
         touches = (self.timeline.touched.get(each) for each in places.parents(name))
-        return any(touch and touch.is_tree for touch in touches)
+        trees = [touch for touch in touches if touch and touch.is_tree]
+        return bool(trees) and not any(name in touch.others for touch in trees)
 
     def paths_below(self, folder: str) -> list[str]:
         found = list(itertools.islice(self._walk(folder), _MAX_NEW_FILES + 1))
@@ -234,24 +255,31 @@ class FileHistory:
                     yield path
                     yield from self._walk(path)
 
-    def mark(self) -> int:
-        return self.timeline.add_mark(self.find_changes())
+    def mark(self, *, is_thorough: bool = False) -> int:
+        return self.timeline.add_mark(self.find_changes(is_thorough=is_thorough))
 
-    def find_changes(self) -> dict[str, Change]:
-        """Those since the last mark. It holds their contents."""
+    def find_changes(self, *, is_thorough: bool) -> dict[str, Change]:
+        """Those since the last mark, whose contents it holds.
+
+        Unless it `is_thorough`, a file that is gone is not looked for again until it is touched.
+        """
         timeline, changes = self.timeline, {}
+        others = {name for touch in timeline.touched.values() for name in touch.others}
         for name, touch in list(timeline.touched.items()):
-            folder = self.places.path_of(name) if touch.is_tree else None
-            for each in map(self.places.name_of, self.paths_below(folder) if folder else ()):
-                if each not in timeline:
+            folder = self.places.path_of(name) if touch.is_tree and touch.how != REMOVAL else None
+            for path in self.paths_below(folder) if folder else ():
+                each = self.places.name_of(path)
+                if each not in timeline and each not in others:
                     timeline.track(each, None)
         open_paths = self.flush_open_files() if self._has_opened_files else set()
-        for name, path in self.tracked():
+        for name, path in self.tracked(
+            None if is_thorough else timeline.recent_names(timeline.time)
+        ):
             if (version := self.current(name, path)) == timeline.last(name).version:
                 continue
             is_written = name in self._written and not self.is_in_call
             touch = timeline.touch_of(name) or Touch(OTHER, self.is_in_call)
-            how = WRITE if is_written else touch.how
+            how = WRITE if is_written else OTHER if touch.how == REMOVAL else touch.how
             changes[name] = Change(timeline.time + 1, version, how, touch.is_in_call)
             if not is_written:
                 self._written.discard(name)
@@ -277,13 +305,15 @@ class FileHistory:
         if is_full and self.versions.size_of(timeline.pinned) > disk.free:
             timeline.pinned, timeline.has_lost_pins = set(), True
         times = {*times, timeline.time}
-        kept = [timeline.at(name, time).version for name in timeline.names() for time in times]
+        names = timeline.recent_names(min(times))
+        kept = [timeline.at(name, time).version for name in names for time in times]
+        kept += timeline.taken_back.values()
         contents = {version.content for version in (*kept, *also_keep) if version}
         self.versions.release_all_but(contents | timeline.pinned)
 
-    def tracked(self) -> Iterator[tuple[str, str]]:
+    def tracked(self, names: list[str] | None = None) -> Iterator[tuple[str, str]]:
         """The name and the path of each tracked file that this process can reach."""
-        for name in self.timeline.names():
+        for name in self.timeline.names() if names is None else names:
             if (path := self.places.path_of(name)) and self.is_tracked_place(path):
                 yield name, path
 
@@ -316,10 +346,7 @@ class FileHistory:
 
     def is_tracked_place(self, path: str) -> bool:
         own = (os.path.join(folder, RUN_FOLDER) for folder in self._model_dirs)
-        # Another process, such as `tee`, may be writing a log beside the checkpoints.
-        is_beside = path.endswith(_LOG_ENDINGS) and os.path.dirname(path) in self._model_dirs
-        is_log = path in self._logs or is_beside
-        if is_log or _IN_A_RUN_FOLDER.search(path):
+        if path in self._logs or _IN_A_RUN_FOLDER.search(path):
             return False
         return not any(places.is_within(path, folder) for folder in own)
 

@@ -15,14 +15,16 @@ import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from estimator_harness.compat.child_commands import ChildCommand
 from estimator_harness.compat.file_events import Access
-from estimator_harness.storage import file_versions, places
+from estimator_harness.storage import file_versions, files, places
 from estimator_harness.storage.bucket import layout
 from estimator_harness.storage.file_history import FileHistory, files_read
 from estimator_harness.storage.file_timeline import (
     EVERYTHING,
     OTHER,
     PUBLISH,
+    REMOVAL,
     WRITE,
     Change,
     Timeline,
@@ -78,11 +80,12 @@ class Rewind:
         # The files and folders that this process has made, and the files that it has written.
         self._made: set[str] = set()
         self._written: set[str] = set()
+        # The folders that it has made since the last call.
+        self._new_folders: set[str] = set()
         self._markers: set[str] = set()
         self._stamps: dict[str, Stamp | None] = {}
-        # After catching up: what is to be reset if the script writes it, and to be put back if not.
+        # After catching up: what is to be reset if the script writes it.
         self._stale: dict[str, Version | None] = {}
-        self.taken_back: dict[str, Version] = {}
         changed = {history.places.name_of(path): access for path, access in earlier.items()}
         self._mark_as_found(changed)
         for name, access in changed.items():
@@ -100,7 +103,7 @@ class Rewind:
                 if name not in own and self._is_foreign(name, path, change):
                     timeline.forget(name)
             return
-        for name, change in history.find_changes().items():
+        for name, change in history.find_changes(is_thorough=True).items():
             if name in own:
                 continue
             if self._is_foreign(name, str(history.places.path_of(name)), change):
@@ -110,13 +113,14 @@ class Rewind:
         timeline.add_mark(changes, is_as_found=True)
 
     def _is_foreign(self, name: str, path: str, change: Change) -> bool:
-        if change.version is None or self._timeline.touch_of(name):
+        touch = self._timeline.touch_of(name)
+        if change.version is None or (touch and touch.how != REMOVAL):
             return False
         known = [each.version for each in self._timeline.changes_of(name) if each.version]
         found, last = change.version, self._timeline.last(name).version
         has_grown = last is not None and last.size < found.size and _starts_alike(last, path, found)
         is_known = any(_is_alike(found, each) for each in known)
-        return not (has_grown or is_known or file_versions.is_placeholder(path))
+        return not ((has_grown and not touch) or is_known or file_versions.is_placeholder(path))
 
     def leave_markers_alone(self, time: int, *, only_if_empty: bool) -> None:
         """A *marker* is a file outside the model_dirs that the script wrote only after this mark.
@@ -153,7 +157,7 @@ class Rewind:
         history, timeline = self._history, self._timeline
         self._remove_stray_placeholders()
         self._time, self.has_shown_the_past = time, False
-        self._settled, self._changed_lately = set(), set()
+        self._settled, self._changed_lately, self._new_folders = set(), set(), set()
         self._rewritten = {name for name in self._rewritten if self._is_the_scripts(name, time)}
         open_paths, tracked = history.flush_open_files(), list(history.tracked())
         self._stamps = {name: file_versions.stamp_of(path) for name, path in tracked}
@@ -216,6 +220,8 @@ class Rewind:
         self._changed_lately.update(names)
         if access is not Access.REMOVE:
             self._made.add(name)
+        if access is Access.MAKE_FOLDER and self._time > 0:
+            self._new_folders.add(name)
         if access is not Access.APPEND:
             self._changed.add(name)
         if access in _DIRECT_WRITES:
@@ -226,8 +232,9 @@ class Rewind:
         else:
             self._rewritten.difference_update(names)
 
-    def note_child_process(self) -> None:
+    def note_child_process(self, command: ChildCommand) -> None:
         history = self._history
+        self._changed.update(map(history.places.name_of, history.places_of_a_child(command)))
         self._rewind(self._timeline.names())
         self._timeline.note_touch(EVERYTHING, Touch(OTHER, False, is_tree=True))
         for name, path in history.tracked():
@@ -280,7 +287,7 @@ class Rewind:
             else:
                 wanted[name] = then
                 if then is None and last.version and not last.is_in_call:
-                    self.taken_back[name] = last.version
+                    self._timeline.taken_back[name] = last.version
             if self._reachable(name) is None:
                 self._stale[name] = wanted.pop(name)
         self._finish(wanted)
@@ -304,13 +311,13 @@ class Rewind:
                 self._set({name: self._timeline.last(name).version}, has_placeholders=False)
         # Only what now differs from the found files is a change, and no call has made it.
         self._timeline.touched = {}
-        self._history.mark()
+        self._history.mark(is_thorough=True)
 
     def note_live(self, path: str, access: Access, source: str | None = None) -> None:
         """Before each access after catching up, until the next call has ended."""
         if source and access is Access.MOVE:
             self.note_live(source, Access.REMOVE)
-        if not (self._stale or self.taken_back):
+        if not (self._stale or self._timeline.taken_back):
             return
         name, concerned = self._history.places.name_of(path), self._concerned(path, access)
         own = [each for each in concerned if places.is_within(each, name)]
@@ -320,15 +327,17 @@ class Rewind:
         if access is not Access.APPEND:
             self._changed.add(name)
         for each in own:
-            self.taken_back.pop(each, None)
+            self._timeline.taken_back.pop(each, None)
         self._set({n: v for n, v in stale.items() if self._reachable(n)}, has_placeholders=False)
 
     def put_back(self) -> None:
         """What the killed script had made, and this one has not made again, is not lost."""
-        paths = {name: self._reachable(name) for name in self.taken_back}
+        paths = {name: self._reachable(name) for name in self._timeline.taken_back}
         missing = [name for name, path in paths.items() if path and not os.path.lexists(path)]
-        self._set({name: self.taken_back[name] for name in missing}, has_placeholders=False)
-        self.taken_back, self._stale = {}, {}
+        self._set(
+            {name: self._timeline.taken_back[name] for name in missing}, has_placeholders=False
+        )
+        self._timeline.taken_back, self._stale = {}, {}
 
     def _set(self, wanted: Mapping[str, Version | None], *, has_placeholders: bool) -> None:
         history, due = self._history, []
@@ -377,9 +386,16 @@ class Rewind:
         for name in [each for each in self._timeline.touched if each not in self._timeline]:
             if (path := self._history.places.path_of(name)) and name != EVERYTHING:
                 below = [os.path.join(at, n) for at, _, names in os.walk(path) for n in names]
-                for file in filter(file_versions.is_placeholder, [path, *below]):
-                    if self._history.places.name_of(file) not in self._timeline:
-                        os.remove(file)
+                is_new = not self._timeline.below(name)
+                if is_new and any(map(file_versions.is_placeholder, [path, *below])):
+                    files.remove(Path(path))
+                    self._remove_copies_around(name)
+
+    def _remove_copies_around(self, name: str) -> None:
+        """What is left of a copied folder or checkpoint would pass for a whole one."""
+        for each in self._new_folders.intersection(places.parents(name)):
+            if each not in self._timeline and not self._timeline.below(each):
+                files.remove(Path(str(self._history.places.path_of(each))))
 
     def _reachable(self, name: str) -> str | None:
         """A tracked file's path, if the history may change it. Whoever wrote that runs no code."""

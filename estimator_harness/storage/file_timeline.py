@@ -10,8 +10,9 @@ import bisect
 import collections
 import contextlib
 import dataclasses
+import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from estimator_harness.storage import files, places
 from estimator_harness.storage.file_versions import Version
 
 # What has made a change. A script or a hook may `WRITE` a file itself, which is unlike a copy.
-WRITE, PUBLISH, OTHER = "write", "publish", "other"
+WRITE, PUBLISH, REMOVAL, OTHER = "write", "publish", "removal", "other"
 # The name that a child process touches, since it may change any file.
 EVERYTHING = "*"
 
@@ -39,6 +40,8 @@ class Touch:
     is_in_call: bool
     # Whether new files below it count as touched too.
     is_tree: bool = False
+    # The untracked names that were below it before, and that stay untracked.
+    others: Sequence[str] = ()
 
 
 class Timeline:
@@ -52,6 +55,10 @@ class Timeline:
         # The contents that the script has read, which it will read again in a replay.
         self.pinned: set[str] = set()
         self.has_lost_pins = False
+        # What a resume has removed because the script is about to make it again.
+        self.taken_back: dict[str, Version] = {}
+        self._order: dict[str, int] = {}
+        self._numbers = itertools.count()
         self._changes: dict[str, list[Change]] = {}
         self._children: dict[str, set[str]] = collections.defaultdict(set)
         self._new: dict[str, Any] = {"first": {}, "pinned": [], "forgotten": []}
@@ -65,6 +72,13 @@ class Timeline:
 
     def names(self) -> list[str]:
         return sorted(self._changes)
+
+    def recent_names(self, since: int) -> list[str]:
+        """Without those that were gone before that mark, and have not been touched since."""
+        last = ((name, changes[-1]) for name, changes in self._changes.items())
+        has_tree = any(touch.is_tree and touch.how != PUBLISH for touch in self.touched.values())
+        kept = (n for n, c in last if c.version or c.time > since or has_tree or n in self.touched)
+        return sorted(kept)
 
     def below(self, name: str, *, is_deep: bool = True) -> list[str]:
         """The names in a folder. Each comes before those below it."""
@@ -104,17 +118,25 @@ class Timeline:
             self._new["pinned"].append(content)
 
     def touch_of(self, name: str) -> Touch | None:
-        """What has touched a file since the last mark, itself or with a folder around it."""
-        trees = (self.touched.get(each) for each in (*places.parents(name), EVERYTHING))
-        return self.touched.get(name) or next((t for t in trees if t and t.is_tree), None)
+        """What has last touched a file since the last mark, itself or with a folder around it."""
+        around = (each for each in (*places.parents(name), EVERYTHING) if each in self.touched)
+        names = [each for each in around if self.touched[each].is_tree]
+        names += [name] if name in self.touched else []
+        return self.touched[max(names, key=self._order.__getitem__)] if names else None
+
+    def _set_touch(self, name: str, touch: Touch) -> None:
+        self.touched.pop(name, None)
+        self.touched[name], self._order[name] = touch, next(self._numbers)
 
     def note_touch(self, name: str, touch: Touch, new_names: Iterable[str] = ()) -> None:
         """`new_names` are those that have been tracked for this touch."""
         first = {each: self._new["first"][each] for each in new_names}
         if former := self.touched.get(name):
-            touch = dataclasses.replace(touch, is_tree=touch.is_tree or former.is_tree)
-        if first or touch != former:
-            self.touched[name] = touch
+            is_tree = touch.is_tree or former.is_tree
+            others = former.others if former.is_tree else touch.others
+            touch = dataclasses.replace(touch, is_tree=is_tree, others=others)
+        if first or touch != former or name != next(reversed(self.touched)):
+            self._set_touch(name, touch)
             line = {"after": self.time, "name": name, "touch": vars(touch), "first": first}
             with self._log.open("a") as log:
                 log.write(json.dumps(line) + "\n")
@@ -126,6 +148,7 @@ class Timeline:
             **self._new,
             "is_as_found": is_as_found,
             "has_lost_pins": self.has_lost_pins,
+            "taken_back": {name: vars(version) for name, version in self.taken_back.items()},
             "changes": {n: [_as_json(c.version), c.how, c.is_in_call] for n, c in changes.items()},
         }
         self._marks.mkdir(exist_ok=True)
@@ -145,6 +168,7 @@ class Timeline:
                 self.track(name, _from_json(first))
             for name, (version, how, is_in_call) in mark["changes"].items():
                 self._changes[name].append(Change(self.time, _from_json(version), how, is_in_call))
+            self.taken_back = {name: Version(**each) for name, each in mark["taken_back"].items()}
             self.pinned.update(mark["pinned"])
             self.is_as_found, self.has_lost_pins = mark["is_as_found"], mark["has_lost_pins"]
         self._new["first"] = {}
@@ -154,7 +178,7 @@ class Timeline:
 
     def _load_touch(self, line: dict[str, Any]) -> None:
         if line["after"] == self.time:
-            self.touched[line["name"]] = Touch(**line["touch"])
+            self._set_touch(line["name"], Touch(**line["touch"]))
             for name, first in line["first"].items():
                 self.track(name, _from_json(first))
 

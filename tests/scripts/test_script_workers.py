@@ -48,8 +48,8 @@ def test_the_scripts_own_effects_happen_once(job, flows):
     assert (out / "log.txt").read_text().split() == flows
     assert len(os.listdir(out / "epochs" / "export")) == 1
     assert len(os.listdir(out / "train_and_evaluate" / "export" / "final")) == 1
-    assert eh.load_run(out / "epochs").state == "completed"
-    assert not list(out.glob("*/harness/journal"))
+    assert eh.load_run(out / "epochs").error == "SystemExit: 3"
+    assert len(list(out.glob("*/harness/journal"))) == 1  # It has failed, and so can be resumed.
 
 
 @pytest.mark.slow_on_horovod
