@@ -113,6 +113,36 @@ def test_what_others_have_written_stays(job_of):
     ]
 
 
+@pytest.mark.parametrize(
+    "keep",
+    [
+        "shutil.copytree(path, tempfile.mktemp(dir='kept')); shutil.rmtree(path)",
+        "subprocess.check_call(['mv', path, 'kept/'])",
+    ],
+    ids=["new names", "shell"],
+)
+def test_every_export_that_the_script_keeps_is_whole(keep, job_of):
+    job = job_of(f"""
+        os.makedirs("kept", exist_ok=True)
+        for epoch in range(3):
+            model = estimator(ballast=5000).train(rows, hooks=[Die()])
+            path = model.export_saved_model("out/export", serving).decode()
+            {keep}
+        show(sorted(counts(f"{{each}}/variables/variables")[0] for each in glob.glob("kept/*")))
+    """)
+    job.kill("step 11")
+    assert job.run() == [[[4, 8, 12]]]
+
+
+def test_a_file_that_was_edited_after_a_child_process_has_failed_stays(job_of):
+    job = job_of("estimator('.').train(rows); subprocess.check_call(['sh', 'upload.sh'])")
+    (job.folder / "upload.sh").write_text("exit 1")
+    assert job.start().status == 1
+    (job.folder / "upload.sh").write_text("touch uploaded")
+    job.run()
+    assert (job.folder / "uploaded").exists() and eh.load_run(job.folder).step == 4
+
+
 def test_a_kill_in_an_export_leaves_nothing_for_good(job_of):
     job = job_of("""
         def dying():
@@ -134,6 +164,7 @@ def test_the_disk_does_not_grow_with_the_epochs(job_of):
             model.train(rows)
             rest = model.predict(rows)
             next(rest), model.get_variable_value("seen")
+            subprocess.run(["date"])
             shutil.rmtree("out/best", ignore_errors=True)
             os.mkdir("out/best")
             for file in glob.glob(model.latest_checkpoint() + ".*"):

@@ -8,6 +8,37 @@ LINES = "input_fn = lambda: tf.data.TextLineDataset({}).map(tf.strings.to_number
 GENERATED = "input_fn = lambda: tf.data.Dataset.from_generator(lambda: {}, tf.int32, [])"
 
 
+FED = """
+data = [day] * 4
+
+class Feed(v1.train.SessionRunHook):
+    def after_create_session(self, session, coord):
+        session.run(v1.get_collection("start"), {"numbers:0": data})
+
+def input_fn():
+    numbers = tf.data.Dataset.from_tensor_slices(v1.placeholder(tf.int32, [None], "numbers"))
+    iterator = v1.data.make_initializable_iterator(numbers)
+    v1.add_to_collection("start", iterator.initializer)
+    return iterator.get_next()
+
+estimator().train(input_fn, hooks=[Feed()]); die(); show(counts())
+"""
+# Each start writes other bytes: the time in gzip's header, or the features in another order.
+GZIPPED = """
+import gzip, time
+with gzip.GzipFile("rows.gz", "w", mtime=time.time_ns() % 2**31) as file:
+    file.write(b"%d\\n" % day * 4)
+input_fn = lambda: tf.data.TextLineDataset("rows.gz", "GZIP").map(tf.strings.to_number)"""
+RECORDS = """
+feature = tf.train.Feature(int64_list={"value": [day]})
+parts = [tf.train.Example(features={"feature": {n: feature}}).SerializeToString() for n in "xy"]
+with tf.io.TFRecordWriter("rows.tfrecord") as writer:
+    for _ in range(4):
+        writer.write(b"".join(parts[:: -1 if os.environ.get("KILL") else 1]))
+parse = lambda row: tf.io.parse_single_example(row, {"x": tf.io.FixedLenFeature([], tf.int64)})["x"]
+input_fn = lambda: tf.data.TFRecordDataset("rows.tfrecord").map(parse)"""
+
+
 def written(name):
     return f"name = {name}; open(name, 'w').write(f'{{day}}\\n' * 4); "
 
@@ -20,9 +51,14 @@ INPUTS = {
     "a pattern": written("'part-0'") + LINES.format("tf.data.Dataset.list_files('part*')"),
     "a generator's data": "data = [day] * 4; " + GENERATED.format("data"),
     "a generator's file": written("'rows.txt'") + GENERATED.format("map(int, open(name))"),
+    "a gzip file": GZIPPED,
+    "TFRecords": RECORDS,
+    "a list of files": written("'rows.txt'")
+    + "open('list.txt', 'w').write(name); "
+    + LINES.format("tf.data.TextLineDataset('list.txt')"),
     "a queue": "input_fn = v1.estimator.inputs.numpy_input_fn(np.full(4, day), None, 1, 1, False)",
 }
-QUICK = ("a rewritten file", "a generator's data", "a generator's file")
+QUICK = ("a gzip file", "TFRecords", "a generator's data", "a generator's file")
 TRAIN = "\nestimator().train(input_fn, hooks=[Die()]); die(); show(counts())"
 
 
@@ -37,6 +73,69 @@ def test_other_data_is_trained_on_and_the_same_is_not(name, where, first_day, jo
         job.kill(where)
         assert job.run(DAY=day) == [[expected]]
         assert len(job.last.warnings) == day - 1 or name == "a queue"
+
+
+def test_what_a_hook_feeds_counts(job_of):
+    job = job_of(FED)
+    job.kill(), job.kill()
+    assert job.run(DAY=2) == [[[0, 4, 4]]]
+
+
+def test_a_new_file_in_a_folder_that_a_generator_lists_counts(job_of):
+    job = job_of(GENERATED.format("map(int, open(max(glob.glob('days/*.txt'))))") + TRAIN)
+    (job.folder / "days").mkdir()
+    (job.folder / "days/1.txt").write_text("1\n" * 4)
+    job.kill()
+    (job.folder / "days/2.txt").write_text("2\n" * 4)
+    assert job.run() == [[[0, 4, 4]]]
+
+
+@pytest.mark.parametrize("failure", ["raise OSError", "sys.exit(1)"])
+def test_tuesdays_file_is_trained_on_where_mondays_was_moved_away(failure, job_of):
+    job = job_of(f"""
+        {LINES.format("'inbox.txt'")}
+        estimator().train(input_fn)
+        shutil.move("inbox.txt", f"done-{{day}}.txt")
+        if os.environ.get("FAIL"):
+            {failure}
+        show(counts())
+    """)
+    (job.folder / "inbox.txt").write_text("1\n" * 4)
+    assert [job.start(FAIL=1).status for _ in range(2)] == [1, 1]
+    (job.folder / "inbox.txt").write_text("2\n" * 4)
+    assert job.run(DAY=2) == [[[0, 4, 4]]]
+    assert [(job.folder / f"done-{day}.txt").read_text()[0] for day in (1, 2)] == ["1", "2"]
+
+
+def test_a_canned_estimators_vocabulary_counts(job_of):
+    job = job_of("""
+        column = tf.feature_column.categorical_column_with_vocabulary_file("word", "vocab.txt")
+        model = v1.estimator.LinearRegressor([column], out)
+        model.train(lambda: tf.data.Dataset.from_tensors(({"word": ["x"]}, [1.0])))
+        show(model.get_variable_value("global_step"))
+        die()
+    """)
+    (job.folder / "vocab.txt").write_text("x\ny\n")
+    assert job.kill() == job.kill() == [[1]]
+    (job.folder / "vocab.txt").write_text("y\nx\n")
+    assert job.run() == [[2]]
+
+
+def test_a_corrected_receiver_function_exports_again_without_training(job_of):
+    body = """
+        def receive():
+            inputs = {"wrong": v1.placeholder(tf.int32, [None])}
+            return tf.estimator.export.ServingInputReceiver(inputs, inputs)
+
+        path = estimator().train(rows).export_saved_model("exports", receive)
+        die()
+        signature = tf.saved_model.load(path).signatures["serving_default"]
+        show(list(signature.structured_input_signature[1]), counts())
+    """
+    job = job_of(body)
+    job.kill()
+    job.write(body.replace("wrong", "right"))
+    assert job.run() == [[["right"], [4, 0, 0]]]
 
 
 def test_other_params_are_new_work(job_of):
