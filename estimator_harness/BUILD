@@ -32,9 +32,11 @@ py_library(
     srcs = glob(["compat/**/*.py"]) + [
         "__init__.py",
         "errors.py",
+        "log_handlers.py",
         "logs.py",
         "scratch.py",
         "signals.py",
+        "streams.py",
     ],
     imports = [".."],
 )

@@ -11,23 +11,22 @@ The user's own handlers get the records too. One that writes to the screen does 
 """
 
 import contextlib
-import errno
 import faulthandler
 import functools
 import logging
 import os
 import re
 import shutil
-import stat
 import sys
 import tempfile
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-import wrapt
+from estimator_harness import log_handlers
+from estimator_harness.streams import Tolerant
 
 logger = logging.getLogger("estimator_harness")
 
@@ -37,7 +36,6 @@ _FORWARDED_FIELDS = (
     *("pathname", "filename", "module", "lineno", "funcName"),
 )
 _LIBRARY_FILE = re.compile(r"[/\\](tensorflow|tensorflow_estimator|tf_keras|keras|horovod)[/\\]")
-_BASIC_FORMAT = logging.Formatter(logging.BASIC_FORMAT)
 _FILE_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s")
 
 
@@ -85,56 +83,6 @@ def write_failure(error: BaseException | None) -> None:
 def write_to_file(text: str) -> None:
     with contextlib.suppress(OSError):  # A full disk is reported where it matters: on a save.
         os.write(2, f"{text}\n".encode(errors="backslashreplace"))
-
-
-class Tolerant(wrapt.ObjectProxy):
-    """A stream that drops its text once its terminal or pipe has closed, and so costs no work."""
-
-    def write(self, text: str) -> int:
-        with self._dropping():
-            self.__wrapped__.write(text)
-        return len(text)
-
-    def writelines(self, lines: Iterable[str]) -> None:
-        self.write("".join(lines))
-
-    def flush(self) -> None:
-        with self._dropping():
-            self.__wrapped__.flush()
-
-    @contextlib.contextmanager
-    def _dropping(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            is_terminal = stat.S_ISCHR(os.fstat(self.fileno()).st_mode)  # `isatty` fails by now.
-            if not (
-                isinstance(error, ConnectionError) or (error.errno == errno.EIO and is_terminal)
-            ):
-                raise
-            with open(os.devnull, "wb") as nowhere:  # Or Python's last flush would fail too.
-                os.dup2(nowhere.fileno(), self.fileno(), os.get_inheritable(self.fileno()))
-
-
-@contextlib.contextmanager
-def tolerant_stdout() -> Iterator[None]:
-    """Keeps a `print` from failing because no one reads it any more."""
-    if sys.stdout is None or sys.stdout is not sys.__stdout__:
-        yield
-        return
-    original, tolerant = sys.stdout, Tolerant(sys.stdout)
-    sys.stdout = tolerant
-    try:
-        yield
-    finally:
-        if sys.stdout is tolerant:
-            sys.stdout = original
-        with contextlib.suppress(OSError, ValueError):
-            tolerant.flush()
-
-
-def print_to_stderr(text: str) -> None:
-    print(text, file=Tolerant(sys.stderr), flush=True)
 
 
 class _FileHandler(logging.Handler):
@@ -254,8 +202,8 @@ def forward_records(send: Callable[[dict[str, Any]], None], level: int) -> None:
 def handle_forwarded(fields: dict[str, Any]) -> None:
     """The worker has seen to the screen."""
     record = logging.makeLogRecord(fields)
-    for handler in _users_handlers(record):
-        if not _writes_to_screen(handler):
+    for handler in log_handlers.handlers_of(record, _users_level):
+        if not log_handlers.writes_to_screen(handler):
             try:
                 handler.handle(record)
             except Exception:  # This thread also hears the worker's heartbeat.
@@ -360,8 +308,8 @@ def _diverted(source: logging.Logger, route: Callable[[logging.LogRecord], None]
 def _pass_to_user(record: logging.LogRecord, to_screen: bool) -> bool:
     """Returns whether one of the user's handlers has put the record on the screen."""
     is_shown = is_kept = False
-    for handler in _users_handlers(record):
-        if not _writes_to_screen(handler):
+    for handler in log_handlers.handlers_of(record, _users_level):
+        if not log_handlers.writes_to_screen(handler):
             is_kept = bool(handler.handle(record)) or is_kept
         elif to_screen:
             is_shown = bool(handler.handle(record)) or is_shown
@@ -371,51 +319,6 @@ def _pass_to_user(record: logging.LogRecord, to_screen: bool) -> bool:
             fields = {name: getattr(record, name) for name in _FORWARDED_FIELDS}
             _forward({**fields, "msg": logging.Formatter().format(record)})
     return is_shown
-
-
-def _users_handlers(record: logging.LogRecord) -> Iterator[logging.Handler]:
-    """Those that `logging` would give a record to, at the levels that the user has set."""
-    is_ours = record.name == logger.name
-    source: logging.Logger | None = logging.getLogger(record.name)
-    while source is not None:
-        inherited_level = source.level if source is logging.root else logging.NOTSET
-        if is_ours and record.levelno < (_users_level or inherited_level):
-            return
-        for handler in source.handlers:
-            if record.levelno >= handler.level and not _is_library_default(handler, source):
-                yield handler
-        source = source.parent if source.propagate else None
-
-
-def _writes_to_screen(handler: logging.Handler) -> bool:
-    console = getattr(handler, "console", None)  # Rich's handler has one in place of a stream.
-    stream = getattr(handler, "stream", None) or getattr(console, "file", None)
-    screens = (sys.stdout, sys.__stdout__, sys.stderr)
-    return stream is not None and any(stream is screen for screen in screens)
-
-
-def _is_library_default(handler: logging.Handler, owner: logging.Logger) -> bool:
-    """Whether TensorFlow or absl has added a handler for the screen, without being asked."""
-    if type(handler).__module__ == "absl.logging":
-        return _is_absl_on_screen()
-    if type(handler) is not logging.StreamHandler:
-        return False
-    sample = logging.makeLogRecord({})
-    if handler.format(sample) != _BASIC_FORMAT.format(sample):
-        return False
-    # TensorFlow adds one to its own logger, and absl calls `basicConfig` with no arguments.
-    is_on_stderr = handler.stream in (sys.stderr, sys.__stderr__)
-    return owner is _TENSORFLOW or (is_on_stderr and owner.level == logging.WARNING)
-
-
-def _is_absl_on_screen() -> bool:
-    """False if it writes to the user's log file alone, as with `--log_dir`."""
-    from absl import flags
-    from absl import logging as absl_logging
-
-    if not flags.FLAGS.is_parsed() or flags.FLAGS.logtostderr or flags.FLAGS.alsologtostderr:
-        return True
-    return absl_logging.get_absl_handler().python_handler.stream in (sys.stderr, sys.__stderr__)
 
 
 @contextlib.contextmanager

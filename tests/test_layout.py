@@ -10,7 +10,7 @@ from support import ROOT, first_cells, run_process
 import estimator_harness as eh
 
 PACKAGE = ROOT / "estimator_harness"
-BASE = {"compat", "errors", "logs", "scratch", "signals"}
+BASE = {"compat", "errors", "log_handlers", "logs", "scratch", "signals", "streams"}
 
 PUBLIC = {
     eh: """EstimatorTrial HarnessError InvalidHP KerasTrial MetricReducer Run RunError RunHook
@@ -82,6 +82,7 @@ FILE_CALL = re.compile(
 # These handle the user's files, or the process's own.
 OTHER_FILES = (
     *("cli/", "compat/", "config/", "loading/", "logs.py", "scratch.py", "signals.py"),
+    "streams.py",
     *(
         "cluster/channel.py",
         "cluster/mpi_seat.py",

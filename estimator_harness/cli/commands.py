@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from estimator_harness import logs
+from estimator_harness import streams
 from estimator_harness.cli import summaries
 from estimator_harness.cli.parsing import Command
 from estimator_harness.commands import check as check_job
@@ -78,10 +78,10 @@ def _run_and_show(job: Callable[[Request], None], request: Request) -> None:
     except Interrupted:
         if is_chief:
             with contextlib.suppress(UsageError):  # It had not written anything.
-                logs.print_to_stderr(summaries.interruption(status_of(request.directory.path)))
+                streams.print_to_stderr(summaries.interruption(status_of(request.directory.path)))
         raise
     if is_chief:
-        with logs.tolerant_stdout():
+        with streams.tolerant_stdout():
             status(str(request.directory.path))
 
 

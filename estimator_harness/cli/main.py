@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from absl import flags
 
-from estimator_harness import logs, signals
+from estimator_harness import signals, streams
 from estimator_harness.api.trial import EstimatorTrial
 from estimator_harness.cli import exec_arguments, parsing
 from estimator_harness.cli.commands import COMMANDS
@@ -36,7 +36,7 @@ def exit_after(job: Callable[[], int | None]) -> NoReturn:
     status = exit_status(job)
     if status - 128 in signals.STOP_SIGNALS:
         signals.ignore_notices()
-        logs.Tolerant(sys.stdout).flush()
+        streams.Tolerant(sys.stdout).flush()
     sys.exit(status)
 
 
@@ -47,7 +47,7 @@ def exit_status(job: Callable[[], int | None]) -> int:
         sys.stdout.flush()
         return status
     except HarnessError as error:
-        logs.print_to_stderr(f"Error: {error}")
+        streams.print_to_stderr(f"Error: {error}")
         return error.exit_status
     except Interrupted as interruption:
         return interruption.exit_status
@@ -56,7 +56,7 @@ def exit_status(job: Callable[[], int | None]) -> int:
     except Exception as error:
         if isinstance(error, BrokenPipeError) and _stdout_is_gone():
             return 128 + signal.SIGPIPE
-        logs.print_to_stderr(user_traceback(error))
+        streams.print_to_stderr(user_traceback(error))
         return 1
 
 

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from estimator_harness import logs
+from estimator_harness import logs, streams
 from estimator_harness.api.setup import TrialSetup
 from estimator_harness.cluster.collective import Collective
 from estimator_harness.cluster.pipe import AskSearch
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 
 @temporary_files.in_scratch()
-@logs.tolerant_stdout()
+@streams.tolerant_stdout()
 @missing_names.explained()
 @hints.suggesting(hints.FOR_A_TRIAL)
 def work(

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from estimator_harness import logs, signals
+from estimator_harness import logs, signals, streams
 from estimator_harness.cluster import engines, environment, jobs, restarts
 from estimator_harness.cluster.collective import OneWorker
 from estimator_harness.errors import HarnessError, Interrupted, RunError, user_traceback
@@ -167,7 +167,7 @@ def _forget_now(_: BaseException | None, finished: list[ScriptFolder]) -> None:
 
 def _exit(error: BaseException | None) -> NoReturn:
     if isinstance(error, HarnessError):
-        logs.print_to_stderr(f"Error: {error}")
+        streams.print_to_stderr(f"Error: {error}")
     elif error is not None and not isinstance(error, Interrupted):
-        logs.print_to_stderr(user_traceback(error))
+        streams.print_to_stderr(user_traceback(error))
     worker.exit_at_once(0 if error is None else getattr(error, "exit_status", 1))

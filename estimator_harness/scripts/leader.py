@@ -6,8 +6,7 @@ import functools
 import os
 import signal
 import threading
-import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,8 +16,9 @@ from estimator_harness.compat.script_seams import Call
 from estimator_harness.errors import Interrupted, NanLoss, RunError, StorageError
 from estimator_harness.logs import logger
 from estimator_harness.scripts import calls, file_watch
-from estimator_harness.scripts.calls import Event, Outcome, Result, TrainArguments, TrainStart
-from estimator_harness.scripts.journal import Entry, Journal
+from estimator_harness.scripts.calls import Event, Outcome, TrainArguments, TrainStart
+from estimator_harness.scripts.journal import Entry
+from estimator_harness.scripts.leader_readings import LeaderReadings
 from estimator_harness.scripts.managed_dir import ManagedDir
 from estimator_harness.scripts.portable_paths import as_location, in_working_copy
 from estimator_harness.scripts.process import Process, Restart, key_of
@@ -31,7 +31,6 @@ from estimator_harness.storage.model_dir import RUN_FOLDER
 if TYPE_CHECKING:
     from estimator_harness.scripts.identity import Identities
     from estimator_harness.scripts.leader_call import LeaderCall
-    from estimator_harness.scripts.results import ResultWriter
 
 _END = object()
 
@@ -47,12 +46,8 @@ class Leader:
         self._training: ManagedDir | None = None
         # What the other workers have yet to hear, and what goes with the next event.
         self._events: list[Event] = []
-        self._served: list[tuple[str, Result | None]] = []
         self._views: dict[str, str] = {}
-        # The results since the last call, and those whose rows the script may go on reading.
-        self._results: list[ResultWriter] = []
-        self._open_results: weakref.WeakSet[ResultWriter] = weakref.WeakSet()
-        self._result_count = 0
+        self._readings = LeaderReadings(self.watch, has_followers=process.collective.size > 1)
 
     def start(self) -> None:
         self._resumption.before_first_line()
@@ -130,7 +125,7 @@ class Leader:
         if own.kind == calls.EXPORT and self.watch.rewind:
             base = in_working_copy(os.fsdecode(call.arguments["export_dir_base"]))
             self.watch.rewind.allow(os.path.realpath(base))
-        self._result_count = 0
+        self._readings.pass_call()
         return journal.pass_call()
 
     def _let_followers_come(self, call: Call, outcome: Outcome | None) -> None:
@@ -177,7 +172,7 @@ class Leader:
 
         process = self._process
         try:
-            run = LeaderTrain(self._resumption, managed, own, arguments, self._seal_results)
+            run = LeaderTrain(self._resumption, managed, own, arguments, self._readings.seal)
             self._let_followers_come(own.call, None)
             start: TrainStart = run.start.with_paths(as_location)
             process.collective.exchange("start", (start, run.saved_step, run.ticket))
@@ -261,7 +256,7 @@ class Leader:
         entry = Entry(kind=own.kind, folder=key_of(own.folder), identity={})
 
         def note_start() -> None:
-            entry.results = self._seal_results()
+            entry.results = self._readings.seal()
             if journal:
                 entry.folder, entry.before = journal.name_of(own.folder), journal.mark_call_start()
 
@@ -318,48 +313,14 @@ class Leader:
     def _read_rows(self, kind: str, call: Call) -> Iterator[Any]:
         """What the model does on its way to a row, such as reading a checkpoint, is no call."""
         journal = None if self._is_inner() else self._resumption.journal
-        with contextlib.closing(self._rows(kind, call, journal)) as rows:
+        rows = self._readings.rows(lambda: self._begin(kind, call), journal)
+        with contextlib.closing(rows):
             while True:
                 with self._inside():
                     row = next(rows, _END)
                 if row is _END:
                     return
                 yield row
-
-    def _rows(self, kind: str, call: Call, journal: Journal | None) -> Generator[Any, None, None]:
-        from estimator_harness.scripts import results
-
-        own, result = self._begin(kind, call), None
-        if journal and (entry := journal.upcoming):
-            records = entry.results[self._result_count : self._result_count + 1]
-            self._result_count += 1
-            with file_events.unobserved():
-                result = results.read(journal, records[0]) if records else None
-            if result and not own.is_same_reading(records[0]):
-                own, result = self._begin(kind, call), None
-        if journal and self._process.collective.size > 1:
-            self._served.append((kind, result))
-        count = 0
-        if result:
-            for count, row in enumerate(results.rows_of(result, own.effects), 1):  # noqa: B007
-                yield row
-            if result.last:
-                return
-            own = self._begin(kind, call)  # The script reads more rows than it did before.
-        recording = None
-        if journal and not journal.upcoming and not count:
-            recording = results.ResultWriter(journal, self.watch, kind)
-            self._results.append(recording)
-            self._open_results.add(recording)
-            journal.provisional = lambda: [v for each in self._open_results for v in each.contents]
-        yield from own.rows(recording, skipped=count)
-
-    def _seal_results(self) -> list[dict[str, Any]]:
-        """Returns the records of the results since the last call."""
-        sealed, self._results, self._result_count = self._results, [], 0
-        for each in sealed:
-            each.seal()
-        return [each.record for each in sealed]
 
     def check_estimator(self, estimator: Any) -> None:
         from estimator_harness.scripts import refusals
@@ -410,7 +371,7 @@ class Leader:
         refusal = None
         if is_finished and resumption.is_unfinished():
             is_finished, error, refusal = False, Interrupted(0), _ended_early(locked[0])
-        self._seal_results()
+        self._readings.seal()
         if journal:
             journal.leave(will_restart=True)
             journal.put_back()
@@ -458,11 +419,11 @@ class Leader:
                 model_dir=as_location(call.estimator.model_dir),
                 outcome=outcome,
                 is_waiting=is_waiting,
-                results=self._served,
+                results=self._readings.take_served(),
                 views=self._views,
             )
             self._events.append(event)
-        self._served, self._views = [], {}
+        self._views = {}
 
 
 def _ended_early(managed: ManagedDir) -> RunError:

@@ -3,7 +3,7 @@
 import sys
 from typing import NoReturn
 
-from estimator_harness import logs, signals
+from estimator_harness import logs, signals, streams
 from estimator_harness.cluster import engines, supervisor
 from estimator_harness.cluster.channel import LauncherChannel
 from estimator_harness.compat import missing_names, versions
@@ -60,10 +60,10 @@ def _status(error: BaseException | None) -> int:
             print(error.code, file=sys.stderr)
         return (error.code or 0) if isinstance(error.code, int | None) else 1
     if isinstance(error, HarnessError):
-        logs.print_to_stderr(f"Error: {error}")
+        streams.print_to_stderr(f"Error: {error}")
         return error.exit_status
     if error is not None:
-        logs.print_to_stderr(user_traceback(error))
+        streams.print_to_stderr(user_traceback(error))
     return 0 if error is None else 1
 
 
