@@ -94,7 +94,7 @@ class FileHistory:
             return
         if access is not Access.WRITE and not self.is_in_call:
             self._note_read(path)
-        self._before_change(path, WRITE)
+        self._before_change(path, WRITE, is_append=access is Access.APPEND)
         self._has_opened_files |= not (is_event_file(path) or layout.is_unfinished_name(name))
         if access is Access.APPEND:
             self._appended.add(name)
@@ -213,7 +213,9 @@ class FileHistory:
         finally:
             self._publisher = None
 
-    def _before_change(self, path: str, how: str, *, is_tree: bool = False) -> None:
+    def _before_change(
+        self, path: str, how: str, *, is_tree: bool = False, is_append: bool = False
+    ) -> None:
         is_published = self._publisher is threading.current_thread()
         if not self.is_tracked_place(path) or (is_published and path.endswith(".partial")):
             return
@@ -233,7 +235,7 @@ class FileHistory:
                 self.hold(each, version)
             if version and is_needed:
                 self.timeline.pin(version.content)
-        touch = Touch(PUBLISH if is_published else how, self.is_in_call, is_tree)
+        touch = Touch(PUBLISH if is_published else how, self.is_in_call, is_tree, (), is_append)
         self.timeline.note_touch(self.places.name_of(path), touch, new_names)
 
     def _is_in_new_tree(self, name: str) -> bool:
@@ -280,7 +282,9 @@ class FileHistory:
             is_written = name in self._written and not self.is_in_call
             touch = timeline.touch_of(name) or Touch(OTHER, self.is_in_call)
             how = WRITE if is_written else OTHER if touch.how == REMOVAL else touch.how
-            changes[name] = Change(timeline.time + 1, version, how, touch.is_in_call)
+            changes[name] = Change(
+                timeline.time + 1, version, how, touch.is_in_call, touch.is_append
+            )
             if not is_written:
                 self._written.discard(name)
             if version and how != PUBLISH:

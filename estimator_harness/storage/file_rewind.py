@@ -277,7 +277,8 @@ class Rewind:
                 continue
             is_kept = last.how == PUBLISH or (kept_after is not None and last.time > kept_after)
             # A hook may look for such a file of its own, to learn that it has run before.
-            is_note = last.how == WRITE and last.is_in_call and then is None
+            is_log = last.is_append and last.version is not None and last.version.size > 0
+            is_note = last.how == WRITE and last.is_in_call and then is None and not is_log
             if last.time <= time or layout.is_unfinished_name(name):
                 wanted[name] = then
             elif is_kept or is_note:

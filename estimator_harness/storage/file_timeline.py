@@ -32,6 +32,7 @@ class Change:
     version: Version | None
     how: str = OTHER
     is_in_call: bool = False
+    is_append: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Touch:
     is_tree: bool = False
     # The untracked names that were below it before, and that stay untracked.
     others: Sequence[str] = ()
+    is_append: bool = False
 
 
 class Timeline:
@@ -149,7 +151,10 @@ class Timeline:
             "is_as_found": is_as_found,
             "has_lost_pins": self.has_lost_pins,
             "taken_back": {name: vars(version) for name, version in self.taken_back.items()},
-            "changes": {n: [_as_json(c.version), c.how, c.is_in_call] for n, c in changes.items()},
+            "changes": {
+                name: [_as_json(each.version), each.how, each.is_in_call, each.is_append]
+                for name, each in changes.items()
+            },
         }
         self._marks.mkdir(exist_ok=True)
         files.write_text(self._marks / f"{self.time}.json", json.dumps(mark))
@@ -166,8 +171,8 @@ class Timeline:
                 self._changes.pop(name, None)
             for name, first in mark["first"].items():
                 self.track(name, _from_json(first))
-            for name, (version, how, is_in_call) in mark["changes"].items():
-                self._changes[name].append(Change(self.time, _from_json(version), how, is_in_call))
+            for name, (version, *fields) in mark["changes"].items():
+                self._changes[name].append(Change(self.time, _from_json(version), *fields))
             self.taken_back = {name: Version(**each) for name, each in mark["taken_back"].items()}
             self.pinned.update(mark["pinned"])
             self.is_as_found, self.has_lost_pins = mark["is_as_found"], mark["has_lost_pins"]

@@ -89,6 +89,21 @@ def test_a_file_that_stays_open_gets_each_line_once(job_of):
     assert job.run() == job_of(body, "calm").run()
 
 
+def test_a_table_that_a_hook_began_after_the_last_checkpoint_starts_anew(job_of):
+    job = job_of("""
+        class Row(v1.train.SessionRunHook):
+            def after_run(self, context, values):
+                header = [] if os.path.exists("out/table.csv") else ["step"]
+                with open("out/table.csv", "a") as table:
+                    print(*header, context.session.run(v1.train.get_global_step()), file=table)
+
+        estimator().train(rows, hooks=[Row(), Die()])
+        show(open("out/table.csv").read().split())
+    """)
+    job.kill("step 1"), job.kill("step 1")
+    assert job.run() == [[["step", "1", "2", "3", "4"]]]
+
+
 def test_what_others_have_written_stays(job_of):
     job = job_of("""
         model = estimator()
