@@ -2,6 +2,7 @@
 
 import collections
 import hashlib
+import json
 import os
 import random
 import re
@@ -156,4 +157,4 @@ def test_a_script_on_the_flights_is_killed_ten_times(forks, tmp_path):
 
     assert "out/best/saved_model.pb" in files_in(calm)
     assert files_in(killed) == files_in(calm)
-    assert len(eh.load_run(killed / "out").restarts) >= 5
+    assert len(json.loads((killed / "out/harness/run.json").read_text())["restarts"]) >= 5
