@@ -24,7 +24,7 @@ from estimator_harness.estimator import iterator_state
 from estimator_harness.estimator.inputs import ModelInput
 from estimator_harness.estimator.iterator_state import TRUSTED_DATASETS, IteratorState
 from estimator_harness.graphs import ancestry
-from estimator_harness.graphs.pipelines import behind, fingerprint, inexact_causes
+from estimator_harness.graphs.pipelines import behind, inexact_causes
 from estimator_harness.keras.data import to_dataset
 
 # The op types of each pipeline that has been built, which takes a while.
@@ -89,6 +89,11 @@ class Input:
                     assert self.read(session, epoch + 1) == expected, position
 
 
+def types_and_constants(ops):
+    nodes = [node for op in ops for node in (op.node_def, *internals.nodes_in_functions(op))]
+    return sorted((n.op, n.op == "Const" and n.attr["value"].SerializeToString()) for n in nodes)
+
+
 @pytest.mark.parametrize("name", EXACT)
 def test_a_trusted_pipeline_restores_at_every_position(name):
     with internals.op_determinism(True):
@@ -96,7 +101,7 @@ def test_a_trusted_pipeline_restores_at_every_position(name):
         current.assert_restores_at_every_position()
         with v1_behavior():
             old = Input(EXACT[name])
-            if fingerprint(old.ops) != fingerprint(current.ops):
+            if types_and_constants(old.ops) != types_and_constants(current.ops):
                 old.assert_restores_at_every_position()
     COVERED[name] = ancestry.op_types(current.ops)
 
