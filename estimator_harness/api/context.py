@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from estimator_harness.api import keras_compile, reducers
+from estimator_harness.api import keras_compile, reducers, slot_size
 from estimator_harness.api.determined import DeterminedCalls, aggregation_frequency
 from estimator_harness.api.distributed import Distributed
 from estimator_harness.api.setup import TrialSetup, active_input_call
@@ -60,11 +60,16 @@ class TrialContext(DeterminedCalls):
         return self._config.global_batch_size() // aggregation_frequency(self._config)
 
     def get_per_slot_batch_size(self) -> int:
-        """The global batch size over `accumulate_steps` and, without `auto_wrap`, the workers."""
-        return self._config.per_slot_batch_size()
+        """The global batch size over `accumulate_steps` and, without `auto_wrap`, the workers.
+
+        The model_fn gets the global batch in training, and so there it is the global batch size.
+        """
+        size = self._config.per_slot_batch_size()
+        is_shared = size < self._config.global_batch_size()
+        return slot_size.current(size, is_shared=is_shared, may_be_kept=not active_input_call())
 
     def wrap_optimizer(self, optimizer: _Optimizer) -> _Optimizer:
-        """Has an optimizer, or a function that makes one, apply the global batch's gradients."""
+        """Has an optimizer, or a function that makes one, heed the loss scale and the tables."""
         self._setup.calls.has_wrapped_optimizer = True
         return optimizers.wrap(optimizer)
 
@@ -74,7 +79,7 @@ class TrialContext(DeterminedCalls):
         return model
 
     def gradients(self, loss: tf.Tensor, variables: Sequence[tf.Variable]) -> list[Any]:
-        """Like `tf.gradients`, but loss-scaled and averaged, for a model that clips them."""
+        """Like `tf.gradients`, but with the loss scale, for a model that clips them."""
         variables = tf.nest.flatten(variables)
         pairs = gradient_path.take(
             lambda scale: zip(

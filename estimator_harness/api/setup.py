@@ -61,6 +61,8 @@ class InputCall:
 
     # False where every worker is to read the whole input.
     is_sharded: bool = True
+    # Whether, if it calls `wrap_dataset`, the workers then take turns at the batches that it gives.
+    deals_batches: bool = False
     # Whether a Dataset that it returns will be repeated.
     is_repeated: bool = False
     # The `shard_dataset` of each `wrap_dataset` in it.

@@ -205,13 +205,27 @@ def copy_op(op: tf.Operation, inputs: list[tf.Tensor] | None = None) -> tf.Opera
 
 def alias_tensors(graph: tf.Graph, aliases: dict[str, tf.Tensor]) -> None:
     """Has a session that is asked to fetch or feed a tensor of these names use another."""
+    graph.as_graph_element = _finder(graph, aliases)
+
+
+@contextlib.contextmanager
+def aliased(graph: tf.Graph, aliases: dict[str, Any]) -> Iterator[None]:
+    """`alias_tensors` for one block, and for ops too."""
+    former, graph.as_graph_element = graph.as_graph_element, _finder(graph, aliases)
+    try:
+        yield
+    finally:
+        graph.as_graph_element = former
+
+
+def _finder(graph: tf.Graph, aliases: dict[str, Any]) -> Callable[..., Any]:
     find = graph.as_graph_element
 
     def as_graph_element(*args: Any, **kwargs: Any) -> Any:
         element = find(*args, **kwargs)
         return aliases.get(element.name, element)
 
-    graph.as_graph_element = as_graph_element
+    return as_graph_element
 
 
 def replace_uses(old: tf.Tensor, new: tf.Tensor) -> None:

@@ -1,5 +1,6 @@
 """The tables of one graph. What stands behind a lookup depends on what the graph is for."""
 
+import functools
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from estimator_harness.gradients import shards
 from estimator_harness.graphs import ancestry
 from estimator_harness.graphs.copying import copy_on
 from estimator_harness.logs import logger
+from estimator_harness.parallel import table_lookups
 from estimator_harness.storage import table_files
 
 _ATTRIBUTE = "harness_tables"
@@ -63,6 +65,9 @@ class Tables:
             keys = _checked(spec, keys)
         if self.collective.size == 1:
             return self._gather(spec, keys)
+        return self._from_owners(spec, keys)
+
+    def _from_owners(self, spec: TableSpec, keys: tf.Tensor) -> tf.Tensor:
         return self._exchange.lookup(spec.name, keys, lambda own: self._gather(spec, own))
 
     def _gather(self, spec: TableSpec, keys: tf.Tensor) -> tf.Tensor:
@@ -102,6 +107,10 @@ class TrainingTables(Tables):
     def _make_shard(self, spec: TableSpec) -> Shard:
         workers = self.collective.size
         return DynamicShard(spec, workers, self._seed) if spec.is_dynamic else Shard(spec, workers)
+
+    def _from_owners(self, spec: TableSpec, keys: tf.Tensor) -> tf.Tensor:
+        look_up = functools.partial(super()._from_owners, spec)
+        return table_lookups.marked(keys, look_up, self.collective.size)
 
     def finish(self, spec: Any) -> None:
         """Takes the shards out of the sight of Estimator's own initialising and saving."""

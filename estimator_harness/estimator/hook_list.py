@@ -31,7 +31,7 @@ def refuse_waits_for_a_cluster(hooks: Iterable[Any], graph: tf.Graph, first_step
         raise UsageError(
             "SyncReplicasOptimizer applies gradients on a thread of its own, through queues that "
             "no checkpoint holds. Use the optimizer inside it, with context.wrap_optimizer: "
-            "`workers` and `accumulate_steps` average its gradients."
+            "`workers` and `accumulate_steps` give it the global batch's gradients."
         )
     for hook in hooks:
         if stock_hooks.awaited_step(hook) > first_step:

@@ -1,4 +1,4 @@
-"""Runs a batch between the `before_run` and `after_run` of the user's hooks, as Estimator does."""
+"""Runs a step between the `before_run` and `after_run` of the user's hooks, as Estimator does."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +11,6 @@ from estimator_harness.loop.state import STOP_REQUESTED
 from estimator_harness.loop.sync import StopRequest
 
 _train = tf.compat.v1.train
-_OWN = "harness"
 
 
 def overrides(hook: Any, method: str) -> bool:
@@ -41,11 +40,10 @@ class HookRunner:
     def run(
         self,
         session: Any,
-        fetches: dict[str, Any],
         original_fetches: list[Any],
-        record: Callable[[dict[str, Any]], None],
+        run_step: Callable[..., Any],
     ) -> None:
-        """Hands the values of `fetches` to `record`, before any `after_run`."""
+        """`run_step` is like a session's `run`, and adds the step's own fetches."""
         context = _train.SessionRunContext(_train.SessionRunArgs(original_fetches), session)
         if not self._has_begun_step:
             self._has_begun_step, self._changes_at_last_step = True, self._watcher.changes
@@ -54,8 +52,8 @@ class HookRunner:
             requests, feeds, options = self._before_run(context)
         self.has_run_batch = True
         metadata = tf.compat.v1.RunMetadata()
-        results = session.run({**requests, _OWN: fetches}, feeds, options, metadata)
-        record(results[_OWN])
+        results = run_step(requests, feeds, options=options, run_metadata=metadata)
+        self.note_step_end()
         try:
             with self._watcher.watching(session):
                 self._after_run(context, results, options, metadata)

@@ -9,7 +9,7 @@ import collections
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -20,6 +20,7 @@ from estimator_harness.compat.patching import overriding
 from estimator_harness.estimator.train_graph import TrainGraph
 from estimator_harness.graphs import ancestry
 from estimator_harness.graphs.random_streams import derive_seed
+from estimator_harness.parallel.global_batch import GlobalBatch
 from estimator_harness.storage.checkpoint_folder import CheckpointFolder
 
 _STORING = ("Assign", "Var", "ReadVariable", "Identity", "NoOp", "Const", "Cast")
@@ -40,9 +41,15 @@ class _Effects:
 
 
 class HookSession:
-    def __init__(self, graph: TrainGraph, reads: collections.Counter[str], own_op: Any) -> None:
+    def __init__(
+        self,
+        graph: TrainGraph,
+        batch: GlobalBatch | None,
+        reads: collections.Counter[str],
+        own_op: Any,
+    ) -> None:
         """`reads` counts the batches that hooks take, by reader. `own_op` starts the input."""
-        self._own_op = own_op
+        self._own_op, self._batch = own_op, batch
         # How many runs have changed the model or its input, and the hooks that made them.
         self.changes = 0
         # Whether checkpoints hold the Python state of hooks that are no RunHook.
@@ -57,6 +64,8 @@ class HookSession:
         self._keys_run: set[tuple[str, ...]] = set()
         # The hook that is being called for a step. None before the first one.
         self.hook: Any = None
+        # Those that no other worker has.
+        self.chief_hooks: Sequence[Any] = ()
 
     @property
     def ops_run(self) -> set[tf.Operation]:
@@ -83,8 +92,13 @@ class HookSession:
             self._note_changes(effects)
             if feeds_values and self.hook is not None and effects.writes and effects.computes:
                 self.note_feed()
+            reads = 1
+            if self._batch and self._batch.needs_feeding and self._batch.is_read_by(effects.ops):
+                values = self._batch.read(stock_run, feed_dict or {}, is_alone=self._is_chiefs())
+                feed_dict = {**self._batch.feeds(values), **(feed_dict or {})}
+                reads = self._batch.reads_per_step
             result = stock_run(fetches, feed_dict, *args, **kwargs)
-            self._reads.update(effects.readers)
+            self._reads.update(effects.readers * reads)
             return result
 
         def make_callable(fetches: Any, feed_list: Any = None, accept_options: bool = False) -> Any:
@@ -94,6 +108,9 @@ class HookSession:
 
         with overriding(session, run=run, make_callable=make_callable):
             yield
+
+    def _is_chiefs(self) -> bool:
+        return any(self.hook is each for each in self.chief_hooks)
 
     def note_request(self, request: Any) -> None:
         """Takes the SessionRunArgs that the current hook adds to a step."""

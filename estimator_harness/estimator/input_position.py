@@ -86,6 +86,18 @@ class InputPosition:
             )
 
     @property
+    def step(self) -> int:
+        return self.batches // self._layout["accumulate_steps"]
+
+    @property
+    def is_at_origin(self) -> bool:
+        return self.batches == self.origin
+
+    def advance(self) -> None:
+        """Counts the batches of one step."""
+        self.batches += self._layout["accumulate_steps"]
+
+    @property
     def first_batch_fetches(self) -> list[tf.Tensor]:
         return [
             each for each in self._source.tensors if each.dtype not in (tf.variant, tf.resource)

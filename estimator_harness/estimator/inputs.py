@@ -34,10 +34,14 @@ class ModelInput(tf.compat.v1.train.SessionRunHook):
         with self.caches.active(), call.active():
             result = estimators.call_input_fn(estimator, input_fn, mode)
         self.wrap_calls = call.wrap_calls
+        self.is_dealt = False
         self.dataset = self.iterator = self.initializer = None
         if isinstance(result, tf.data.Dataset):
             if op := datasets.dataset_op(result):
                 random_streams.unshare_noisy_datasets(op)
+            self.is_dealt = call.deals_batches and set(call.wrap_calls) == {True}
+            if self.is_dealt:
+                result = result.shard(setup.collective.size, setup.collective.rank)
             self.dataset = result
             self.iterator = datasets.make_iterator(result)
             self.initializer = self.iterator.initializer

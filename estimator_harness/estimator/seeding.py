@@ -95,16 +95,18 @@ class TrainingPython:
     Before the shard it must draw alike on all workers, and after it otherwise on each.
     """
 
-    def __init__(self, ops: set[tf.Operation]) -> None:
-        shared = random_streams.before_shard(ops)
+    def __init__(self, ops: set[tf.Operation], *, model_ops: set[tf.Operation]) -> None:
+        shared, python = random_streams.before_shard(ops), {*ancestry.PYTHON_OPS, "Placeholder"}
         self.is_called = bool(ancestry.op_types(ops) & ancestry.PYTHON_OPS)
-        own_types = ancestry.op_types(ops - shared)
-        self._runs_on_own_data = bool(own_types & {*ancestry.PYTHON_OPS, "Placeholder"})
+        own_types = ancestry.op_types(ops - shared - model_ops)
+        self._runs_on_own_data = bool(own_types & python)
         if shared:
             self._runs_on_all_data = bool(ancestry.op_types(shared) & ancestry.PYTHON_OPS)
         else:  # The user divides the records, and may do so in a generator.
             hides_shard = "ShardDataset" in own_types or "GeneratorDataset" in own_types
             self._runs_on_all_data = self.is_called and hides_shard
+        # The model is that of the global batch, and so are its Python functions and feeds.
+        self._runs_on_all_data |= bool(ancestry.op_types(model_ops) & python)
         self._first_state = b""
 
     def seed(self, seed: int, rank: int) -> None:

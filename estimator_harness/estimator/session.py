@@ -4,8 +4,6 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import tensorflow as tf
-
 from estimator_harness.compat import autotuner, checkpoint_readers, estimators
 from estimator_harness.compat import hooks as stock_hooks
 from estimator_harness.embedding.graph_tables import TrainingTables
@@ -37,11 +35,12 @@ class TrainingSession:
         *,
         source: ModelInput,
         tables: TrainingTables,
+        chief_hooks: Sequence[Any],
         hooks: Sequence[Any],
-        worker_state: set[tf.Operation],
         cleanup: contextlib.ExitStack,
     ) -> None:
         config, collective, saved = job.config, job.collective, job.saved_folder
+        hooks = [*chief_hooks, *hooks]
         self._job, self._workflow, self._model, self._hooks = job, workflow, model, hooks
         self._cleanup = cleanup
         self._at_end: list[Callable[[], None]] = []
@@ -58,15 +57,16 @@ class TrainingSession:
         omitted = variables.OmittedVariables(model.spec.scaffold)
         self._graph = TrainGraph(
             model,
-            accumulate_steps=config.accumulate_steps,
-            rank=collective.rank,
+            input_rank=0 if config.auto_wrap else collective.rank,
             first_step=job.state.step,
-            has_hooks=self._has_own_hooks,
+            # So that the model's graph is the same on all workers.
+            has_hooks=any(collective.exchange("own hooks", self._has_own_hooks)),
         )
         self._saved_state = variables.saved_state(own_objects) | tables.state
         self._examined: tuple[int, list[str]] = 0, []
         self._python = seeding.TrainingPython(
-            ancestry.ancestors(filter(None, [self._graph.train_op, source.initializer]))
+            ancestry.ancestors(filter(None, [self._graph.train_op, source.initializer])),
+            model_ops=model.ops - model.input_ops,
         )
         self._position = InputPosition(
             source,
@@ -76,13 +76,14 @@ class TrainingSession:
             repeated=job.max_steps is not None,
             check_signal=self._check_signal,
         )
-        self._watcher = HookSession(self._graph, self._position.extra_reads, source.initializer)
+        self._watcher = HookSession(
+            self._graph, model.batch, self._position.extra_reads, source.initializer
+        )
+        self._watcher.chief_hooks = chief_hooks
         self._watching = cleanup.enter_context(contextlib.ExitStack())
         self._broadcast = replicas.broadcast_op(model.variables, collective)
         self._drift = replicas.DriftCheck(
-            [each for each in model.variables if each.op not in worker_state],
-            collective,
-            bit_exact=config.deterministic,
+            model.variables, collective, bit_exact=config.deterministic
         )
         cleanup.enter_context(omitted.restored_with_the_model(saved))
         self._workflow_session = workflow.begin(
@@ -106,6 +107,8 @@ class TrainingSession:
         ]
         if config.deterministic:
             determinism.make_runnable(model.spec.loss.graph)
+        self._graph.finish(collective, config, job.state.first_step)
+        self._parts += filter(None, [self._graph.parallel])
         collective.prepare_session(
             model.spec.loss.graph, estimators.session_config(workflow.estimator)
         )
@@ -129,7 +132,7 @@ class TrainingSession:
         job.recorder.start(job.state, session.graph)
         self._cleanup.enter_context(job.signal.deferred())
         self._at_end.append(checkpointer.point_at_latest)
-        is_watched = any(map(watches_steps, self._hooks))
+        is_watched = any(job.collective.exchange("hooks", any(map(watches_steps, self._hooks))))
         hooks = HookRunner(self._hooks, self._watcher, job.setup.stop_request)
         build_controller(
             job,
@@ -190,7 +193,7 @@ class TrainingSession:
         if saved is not None:
             for part in self._parts:
                 part.restore(session, saved)
-        self._graph.start(session, self._position.batches)
+        self._graph.start(session, self._position.step)
 
     def _inexact_causes(self) -> Iterator[str]:
         graph, watcher = self._graph, self._watcher
@@ -212,12 +215,6 @@ class TrainingSession:
         collective = self._job.collective
         if not self._job.config.auto_wrap:
             yield from self._python.warnings(collective.size)
-        elif len(set(collective.exchange("first batch", self._position.first_batch))) > 1:
-            yield (
-                "The workers have read different first batches, so the result will differ from "
-                "one worker's. The input draws random numbers that `seed` does not reach, or its "
-                "order depends on timing."
-            )
 
     def _check_signal(self) -> None:
         if self._job.signal.signal_number:

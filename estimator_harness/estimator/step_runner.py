@@ -1,5 +1,6 @@
-"""Runs batches and counts steps: with the user's hooks, or straight on the session."""
+"""Runs steps and counts them: with the user's hooks, or straight on the session."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -57,23 +58,21 @@ class StepRunner:
         self._on_summary = on_summary
         self._needs_steps = needs_steps
         self._inputs_end_together = inputs_end_together
-        self._batches_per_step = graph.accumulate_steps
-        self._loss_sum = 0.0
-        self._has_run_batch = False
-        self._callables: dict[tuple[str, ...], Callable[[], Any]] = {}
+        self._parallel = graph.parallel
+        self._has_run_step = False
+        self._callables: dict[tuple[Any, ...], Callable[[], Any]] = {}
         # The error that has ended a batch, if one has.
         self._batch_error: BaseException | None = None
         self._heed_coordinator()
 
     @property
     def step(self) -> int:
-        return self._position.batches // self._batches_per_step
+        return self._position.step
 
     def run_until(self, step: int, should_pause: Callable[[], bool]) -> None:
         try:
             while self.step < step:
-                for _ in range(self._batches_per_step):
-                    self._run_batch()
+                self._run_step()
                 self._heed_coordinator()
                 if should_pause():
                     return
@@ -86,41 +85,53 @@ class StepRunner:
             self._coordinator.raise_requested_exception()
             raise self._explained(error) from None
 
-    def _run_batch(self) -> None:
-        fetches, batches = self._fetches(), self._position.batches
+    def _run_step(self) -> None:
+        step, graph, parallel = self.step, self._graph, self._parallel
         try:
             if self._hooks:
-                update = fetches.get("accumulate", self._graph.model_train_op)
-                self._hooks.run(self._session, fetches, [update, self._graph.loss], self._record)
-            elif not self._has_run_batch:  # Its errors show the line that built the op.
-                self._has_run_batch = True
-                self._record(self._session.run(fetches))
+                self._hooks.run(self._session, [graph.model_train_op, graph.loss], self._run_slowly)
+            # The errors of a first run show the line that built the op.
+            elif not self._has_run_step or (parallel and not parallel.has_batch_in_graph(step)):
+                self._has_run_step = True
+                self._run_slowly()
             else:
-                key = tuple(fetches)
-                if key not in self._callables:
-                    self._callables[key] = internals.fast_callable(self._session, fetches)
-                self._record(self._callables[key]())
+                self._record(self._callable()())
         except BaseException as error:
-            self._batch_error = error if self._position.batches == batches else None
+            self._batch_error = error if self.step == step else None
             raise
 
-    def _fetches(self) -> dict[str, Any]:
-        """What the next batch runs.
+    def _run_slowly(self, hook_fetches: Any = None, feeds: Any = None, **arguments: Any) -> Any:
+        """Returns the values of the hooks' fetches."""
+        session, fetches = self._session, self._fetches()
+        if self._parallel:
+            run = functools.partial(self._parallel.run, session, self.step)
+            results, for_hooks = run(fetches, hook_fetches, feeds, **arguments)
+        else:
+            results, for_hooks = session.run([fetches, hook_fetches or {}], feeds, **arguments)
+        self._record(results)
+        return for_hooks
 
-        It follows from the batch's number alone: TensorFlow optimises the graph for each set of
+    def _callable(self) -> Callable[[], Any]:
+        fetches, parallel = self._fetches(), self._parallel
+        key = (parallel and parallel.is_split, *fetches)
+        if key not in self._callables:
+            twins = {name: parallel.twin(x) if parallel else x for name, x in fetches.items()}
+            self._callables[key] = internals.fast_callable(self._session, twins)
+        return self._callables[key]
+
+    def _fetches(self) -> dict[str, Any]:
+        """What the next step runs.
+
+        It follows from the step's number alone: TensorFlow optimises the graph for each set of
         fetches, which may change the last bit of a result.
         """
-        graph, batches = self._graph, self._position.batches
-        fetches: dict[str, Any] = {"loss": graph.loss}
-        if (batches + 1) % self._batches_per_step:
-            fetches["accumulate"] = graph.accumulate_op
-        else:
-            fetches["train"] = graph.train_op
-            if graph.overflows is not None:
-                fetches["overflows"] = graph.overflows
-            if graph.summary is not None and self._schedule.summarizes(self.step + 1):
-                fetches["summary"] = graph.summary
-        if batches == self._position.origin:
+        graph = self._graph
+        fetches: dict[str, Any] = {"loss": graph.loss, "train": graph.train_op}
+        if graph.overflows is not None:
+            fetches["overflows"] = graph.overflows
+        if graph.summary is not None and self._schedule.summarizes(self.step + 1):
+            fetches["summary"] = graph.summary
+        if self._position.is_at_origin:
             fetches["first_batch"] = self._position.first_batch_fetches
         return fetches
 
@@ -135,13 +146,8 @@ class StepRunner:
             )
         if "first_batch" in results:
             self._position.record_first_batch(results["first_batch"])
-        self._position.batches += 1
-        self._loss_sum += loss
-        if self._position.batches % self._batches_per_step == 0:
-            self.losses.append(self._loss_sum / self._batches_per_step)
-            self._loss_sum = 0.0
-            if self._hooks:
-                self._hooks.note_step_end()
+        self._position.advance()
+        self.losses.append(loss)
         if results.get("overflows"):
             self._check_overflows(int(results["overflows"]))
         if "summary" in results:
@@ -163,7 +169,7 @@ class StepRunner:
 
     def _end_of_input(self) -> None:
         was_stopped = self._coordinator.should_stop()
-        is_empty = self.step == self._position.origin // self._batches_per_step and not was_stopped
+        is_empty = self._position.is_at_origin and not was_stopped
         if is_empty and self._needs_steps:
             raise RunError(_EMPTY_INPUT) from None
         if self._collective.size > 1 and not self._inputs_end_together:
@@ -199,13 +205,11 @@ class StepRunner:
     def undo_failed_step(self, error: BaseException) -> bool:
         if self._hooks and not self._hooks.are_between_steps:
             return False
-        is_midway = self._position.batches % self._batches_per_step != 0
-        if is_midway and self._graph.accumulation_changes_state:
+        if self._batch_error is None:
+            return True
+        if not self._undo_batch(error):
             return False
-        if self._batch_error is not None and not self._undo_batch(error):
-            return False
-        if is_midway or self._batch_error is not None:
-            self._position.rewind_to(self.step)
+        self._position.rewind_to(self.step)
         return True
 
     def _undo_batch(self, error: BaseException) -> bool:
@@ -220,5 +224,5 @@ class StepRunner:
             return False  # A hook's own runs make copies too.
         if self._position.is_in_model_checkpoint:
             return False
-        rollback.restore(self._session, self._position.batches)
+        rollback.restore(self._session, self.step)
         return True

@@ -5,13 +5,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_harness.cluster.collective import Collective
 from estimator_harness.compat import estimators, internals
-from estimator_harness.config.schema import MAX_WORKERS
+from estimator_harness.config.schema import MAX_WORKERS, Config
 from estimator_harness.estimator.rollback import Rollback
-from estimator_harness.gradients.auto_wrap import AutoWrap
 from estimator_harness.gradients.gradient_path import GradientPath
 from estimator_harness.graphs import ancestry, ordering, random_ops, random_streams, sums
-from estimator_harness.graphs.row_draws import RowDraws
+from estimator_harness.parallel.global_batch import GlobalBatch
+from estimator_harness.parallel.step import ParallelStep
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,11 +28,14 @@ class ModelGraph:
     variables: list[tf.Variable]
     summary: tf.Tensor | None
     summary_tags: set[str]
-    auto_wrap: AutoWrap | None
+    # None if a step is one batch on one worker.
+    batch: GlobalBatch | None
+    # In the order of their making, which is the same on every worker.
+    all_ops: list[tf.Operation]
 
     @classmethod
     def of(
-        cls, spec: Any, path: GradientPath, input_ops: set[tf.Operation], auto_wrap: AutoWrap | None
+        cls, spec: Any, path: GradientPath, input_ops: set[tf.Operation], batch: GlobalBatch | None
     ) -> "ModelGraph":
         summaries = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.SUMMARIES)
         summary = spec.scaffold.summary_op
@@ -45,7 +49,8 @@ class ModelGraph:
             variables=tf.compat.v1.global_variables(),
             summary=summary,
             summary_tags={each.op.name for each in summaries},
-            auto_wrap=auto_wrap,
+            batch=batch,
+            all_ops=spec.loss.graph.get_operations(),
         )
 
 
@@ -54,13 +59,12 @@ class TrainGraph:
         self,
         model: ModelGraph,
         *,
-        accumulate_steps: int,
-        rank: int,
+        input_rank: int,
         first_step: int,
         has_hooks: bool,
     ) -> None:
         path, model_op = model.path, ancestry.op_of(model.spec.train_op)
-        self.accumulate_steps = accumulate_steps
+        self._model = model
         self.loss, self.summary, self.ops = model.spec.loss, model.summary, model.ops
         self.model_train_op = model.spec.train_op
         self.readers = set(filter(ancestry.reads_input, self.ops))
@@ -80,20 +84,15 @@ class TrainGraph:
         with tf.control_dependencies([batch]):
             count = self._batch.assign_add(1, read_value=False)
         with tf.control_dependencies([model_op]):
-            self.train_op = tf.group(count, path.accumulator.clear())
-        self.accumulate_op, self.accumulation_changes_state = None, False
-        if accumulate_steps > 1:
-            self.accumulate_op = tf.group(path.accumulate_op(self.ops), count)
-            early_ops = ancestry.ancestors([self.accumulate_op]) & self.ops
-            self.accumulation_changes_state = bool(ancestry.state_writers(early_ops))
-        self._reset = tf.compat.v1.variables_initializer(path.accumulator.variables)
+            self.train_op = tf.group(count, tf.no_op())
 
         # Fed in a hook's own runs, which so draw other numbers than the step does.
         self.salt = tf.compat.v1.placeholder_with_default(tf.constant(0, tf.int64), [])
         self.replaced_ops = _prepare_random_ops(
-            model, batch, self.salt if has_hooks else None, rank, first_step
+            model, batch, self.salt if has_hooks else None, input_rank, first_step
         )
-        self.rollback = Rollback(self.ops, batch)
+        self._step_number = batch
+        self.parallel: ParallelStep | None = None
         scaffold = model.spec.scaffold
         has_own_start = scaffold.init_op is not None or scaffold.init_feed_dict
         self._late_initializers = [] if has_own_start else ordering.initializers_after_warm_start()
@@ -104,13 +103,37 @@ class TrainGraph:
             session.run(self._late_initializers)
         self.start(session, 0)
 
-    def start(self, session: Any, batches: int) -> None:
-        session.run(self._reset)
-        session.run(self._batch.initializer, {self._batch.initializer.inputs[1]: batches})
+    def finish(self, collective: Collective, config: Config, first_step: int) -> None:
+        """Call it once nothing else will change the model's ops."""
+        step = [self.loss, self.train_op, *([] if self.overflows is None else [self.overflows])]
+        if self._model.batch:
+            self.parallel = ParallelStep(
+                self._model.batch,
+                collective,
+                model_ops=self._model.all_ops,
+                step=step,
+                summary=self.summary,
+                accumulate_steps=config.accumulate_steps,
+                compress=config.gradient_compression,
+                first_step=first_step,
+            )
+        self._rollbacks = [Rollback(self.ops, self._step_number)]
+        if self.parallel and self.parallel.is_split:
+            twins = [self.parallel.twin(each) for each in step]
+            own = {self._batch.op, *self._batch.handle.consumers()}
+            self._rollbacks.append(Rollback(ancestry.ancestors(twins) - own, self._step_number))
+
+    @property
+    def rollback(self) -> Rollback:
+        """That of the graph that the steps now run."""
+        return self._rollbacks[bool(self.parallel and self.parallel.is_split)]
+
+    def start(self, session: Any, step: int) -> None:
+        session.run(self._batch.initializer, {self._batch.initializer.inputs[1]: step})
 
 
 def _prepare_random_ops(
-    model: ModelGraph, batch: tf.Tensor, salt: tf.Tensor | None, rank: int, first_step: int
+    model: ModelGraph, batch: tf.Tensor, salt: tf.Tensor | None, input_rank: int, first_step: int
 ) -> set[tf.Operation]:
     """Makes random ops independent and, where it can, stateless. Returns those it has replaced."""
     graph = batch.graph
@@ -119,17 +142,13 @@ def _prepare_random_ops(
     apart = _apart_from_steps(model, ops)
     replaced = random_ops.replaceable(ops & model.ops if salt is None else ops - apart)
     random_streams.RandomStreams(graph).separate(replaced, rank=0)
-    # With auto_wrap all read the same batches, and can draw apart only if they slice them.
-    input_rank = 0 if model.auto_wrap else rank
-    rows = model.auto_wrap.rows if model.auto_wrap else None
-    rank = rank if model.auto_wrap is None or rows else 0
-    ranks = {op: input_rank if op in model.input_ops else rank for op in replaced}
-    row_draws = RowDraws(rows, ops, model.path.reduced) if rows else None
-    random_ops.key_on_batch(ranks, batch, salt, row_draws)
+    # The model is that of the global batch, and so draws alike on all workers.
+    ranks = {op: input_rank if op in model.input_ops else 0 for op in replaced}
+    random_ops.key_on_batch(ranks, batch, salt)
     others = random_streams.RandomStreams(graph)
     others.separate((ops & (model.input_ops | apart)) - replaced, input_rank)
     # These start anew in each process, and must not repeat the draws of the first steps.
-    others.separate(ops - model.input_ops - apart - replaced, rank + first_step * MAX_WORKERS)
+    others.separate(ops - model.input_ops - apart - replaced, first_step * MAX_WORKERS)
     return replaced
 
 

@@ -7,19 +7,25 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_harness.api import slot_size
 from estimator_harness.api.setup import InputCall
 from estimator_harness.compat import estimators, secret_seeds, seeds
 from estimator_harness.compat import hooks as stock_hooks
 from estimator_harness.embedding.graph_tables import TrainingTables
 from estimator_harness.errors import Interrupted, UsageError
-from estimator_harness.estimator import gradient_checks, hook_list, seeding, train_graph
+from estimator_harness.estimator import (
+    global_input,
+    gradient_checks,
+    hook_list,
+    seeding,
+    train_graph,
+)
 from estimator_harness.estimator.control import ControlHook
 from estimator_harness.estimator.inputs import ModelInput
 from estimator_harness.estimator.job import TrainingJob
 from estimator_harness.estimator.session import TrainingSession
 from estimator_harness.estimator.train_graph import ModelGraph
 from estimator_harness.estimator.workflow import Workflow
-from estimator_harness.gradients import auto_wrap
 from estimator_harness.gradients.gradient_path import GradientPath
 from estimator_harness.graphs import ancestry, lowering
 from estimator_harness.precision import policy
@@ -28,19 +34,8 @@ from estimator_harness.precision import policy
 def train(job: TrainingJob, workflow: Workflow) -> None:
     """Trains until the state has a stop reason, or raises Interrupted after a signal's save."""
     job.directory.check_is_shared(job.collective)
-    with contextlib.suppress(auto_wrap.NeedsFixedSize):
-        return _train(job, workflow, may_slice=True)
-    return _train(job, workflow, may_slice=False)
-
-
-def _train(job: TrainingJob, workflow: Workflow, *, may_slice: bool) -> None:
     config, estimator = job.config, workflow.estimator
-    path = GradientPath(
-        job.collective,
-        accumulate_steps=config.accumulate_steps,
-        compress=config.gradient_compression,
-        scale_setting=workflow.scale_setting,
-    )
+    path = GradientPath(job.collective, workflow.scale_setting)
     with contextlib.ExitStack() as cleanup, contextlib.ExitStack() as in_model_fn:
         cleanup.enter_context(seeding.for_unseeded_ops())
         cleanup.enter_context(secret_seeds.stream("training"))
@@ -51,10 +46,10 @@ def _train(job: TrainingJob, workflow: Workflow, *, may_slice: bool) -> None:
             input_ops = set(tf.compat.v1.get_default_graph().get_operations())
             in_model_fn.enter_context(path.active())
             in_model_fn.enter_context(lowering.active(config.fast_columns))
-            wrap = auto_wrap.AutoWrap(job.collective, may_slice) if config.auto_wrap else None
-            if wrap:
-                source.features, source.labels = wrap.slices((source.features, source.labels))
-                in_model_fn.enter_context(wrap.active())
+            batch = global_input.batch_of(job, source)
+            if batch:
+                source.features, source.labels = batch.value
+                in_model_fn.enter_context(slot_size.multiplied(batch.parts, estimator))
             table_seed = seeding.table_seed(config.seed, estimator.config)
             tables = TrainingTables(job.collective, table_seed)
 
@@ -63,8 +58,7 @@ def _train(job: TrainingJob, workflow: Workflow, *, may_slice: bool) -> None:
                 if job.max_steps is not None:
                     source.repeat()
                 tables.finish(spec)
-                spec = wrap.finish(spec, path) if wrap else spec
-                model = ModelGraph.of(spec, path, input_ops, wrap)
+                model = ModelGraph.of(spec, path, input_ops, batch)
                 return _with_control_hook(job, workflow, model, source, tables, cleanup)
 
             return source, complete_spec
@@ -111,7 +105,8 @@ def _with_control_hook(
     all_given = [*spec.training_chief_hooks, *given]
     hook_list.refuse_waits_for_a_cluster(all_given, spec.loss.graph, job.state.step)
     has_own_hooks = not all(map(stock_hooks.is_stock, all_given))
-    worker_state = gradient_checks.check(model, job.config, has_own_hooks=has_own_hooks)
+    gradient_checks.check(model, has_own_hooks=has_own_hooks)
+    global_input.check_readers(job, model)
     policy.warn_if_idle(ancestry.ancestors([spec.loss], control=False))
     workflow.check(model, all_given)
     chief_hooks, hooks = map(workflow.adapt_hooks, (spec.training_chief_hooks, given))
@@ -123,8 +118,8 @@ def _with_control_hook(
             model,
             source=source,
             tables=tables,
-            hooks=[*chief_hooks, *hooks],
-            worker_state=worker_state,
+            chief_hooks=chief_hooks,
+            hooks=hooks,
             cleanup=cleanup,
         )
     )

@@ -14,7 +14,7 @@ from estimator_harness.compat.patching import overriding
 from estimator_harness.embedding.graph_tables import TrainingTables
 from estimator_harness.errors import RunError, UsageError, suggest
 from estimator_harness.estimator import mistakes, seeding
-from estimator_harness.estimator.validation_graph import ValidationGraph
+from estimator_harness.estimator.validation_graph import Sharing, ValidationGraph
 from estimator_harness.graphs import lowering
 from estimator_harness.loading.definition import EVAL_SPEC_DEFAULT_STEPS, Definition
 from estimator_harness.logs import logger
@@ -60,7 +60,7 @@ class Validator:
         self._setup = setup
         self._is_aborted: Callable[[], bool] = lambda: False
         self._has_open_input = False
-        self._is_sharded = setup.collective.size > 1
+        self._sharing = Sharing.BATCHES if setup.collective.size > 1 else Sharing.NOT_AT_ALL
         with seeding.own_globals(setup.config.seed):
             untouched = seeding.globals_state()
             self._graph = self._build(self._spec.input_fn, self._spec.hooks)
@@ -96,7 +96,7 @@ class Validator:
 
     @property
     def loss_depends_on_workers(self) -> bool:
-        return self._is_sharded and not self._graph.is_weighted
+        return self._sharing is Sharing.OWN_SHARDS and not self._graph.is_weighted
 
     def _build(self, input_fn: Callable[..., Any], hooks: Sequence[Any]) -> ValidationGraph:
         with (
@@ -110,26 +110,30 @@ class Validator:
                 hooks,
                 self._setup,
                 self._tables,
-                is_sharded=self._is_sharded,
+                sharing=self._sharing,
             )
 
     def _plan_sharding(self) -> None:
-        self._was_wrapped = bool(self._graph.input.wrap_calls)
-        if not self._is_sharded:
+        if self._sharing is Sharing.NOT_AT_ALL:
             return
-        cause = self._graph.state.cause_not_to_add()
-        if cause and False in self._graph.input.wrap_calls:
-            raise UsageError(
-                f"The workers' validation metrics can't be merged, because {cause}, and the model "
-                "shards the input itself. Let wrap_dataset shard it, or use context.make_metric."
-            )
-        if not self._was_wrapped:
-            cause = "its input_fn does not call context.wrap_dataset"
-        if cause:
+        source, cause = self._graph.input, self._graph.state.cause_not_to_add()
+        if False in source.wrap_calls:
+            if cause:
+                raise UsageError(
+                    f"The workers' validation metrics can't be merged, because {cause}, and the "
+                    "model shards the input itself. Let wrap_dataset shard it, or use "
+                    "context.make_metric."
+                )
+            self._sharing = Sharing.OWN_SHARDS
+        elif source.is_dealt and not cause:
+            return
+        else:
+            if not source.is_dealt:
+                cause = "its input_fn returns no Dataset that has been through context.wrap_dataset"
             logger.info("Every worker validates on the whole set, because %s.", cause)
-            self._is_sharded = False
-            self._graph.close()
-            self._graph = self._build(self._spec.input_fn, self._spec.hooks)
+            self._sharing = Sharing.NOT_AT_ALL
+        self._graph.close()
+        self._graph = self._build(self._spec.input_fn, self._spec.hooks)
 
     def _steps(self) -> int | None:
         steps = self._setup.config.validation_steps or self._definition.validation_steps()
@@ -147,9 +151,10 @@ class Validator:
             steps = min(steps or most, most)
         if steps is None:
             return _Limit(MAX_BATCHES + 1, is_cap=True)
-        # A worker that reads all the shards takes all their batches.
-        reads_all = self._was_wrapped and not self._is_sharded
-        return _Limit(steps * (self._setup.collective.size if reads_all else 1), is_cap=False)
+        if self._sharing is Sharing.BATCHES:
+            workers = self._setup.collective
+            steps = len(range(workers.rank, steps, workers.size))
+        return _Limit(steps, is_cap=False)
 
     def validate(
         self, prefix: str, is_aborted: Callable[[], bool] = lambda: False
@@ -195,7 +200,7 @@ class Validator:
             if any(aborts):
                 raise Aborted
             _check_batches(counts, limit)
-            if self._is_sharded:
+            if self._sharing is not Sharing.NOT_AT_ALL:
                 self._graph.state.merge(session, collective)
 
         values = self._graph.run(prefix, limit.batches, self._is_aborted, merge)

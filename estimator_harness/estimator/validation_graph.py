@@ -1,6 +1,7 @@
 """The graph that `Estimator.evaluate` would build, and one pass over it."""
 
 import contextlib
+import enum
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.api import reducers
+from estimator_harness.api import reducers, slot_size
 from estimator_harness.api.setup import InputCall, TrialSetup
 from estimator_harness.compat import autotuner, estimators, internals
 from estimator_harness.compat.seeds import SEEDED_DATASETS
@@ -32,6 +33,16 @@ from estimator_harness.loading.definition import Definition
 BATCH_WEIGHT = "estimator_harness_batch_weight"
 
 
+class Sharing(enum.Enum):
+    """How the workers divide a validation."""
+
+    NOT_AT_ALL = enum.auto()
+    # They take turns at the batches that one worker would read.
+    BATCHES = enum.auto()
+    # The input_fn gives each its own records.
+    OWN_SHARDS = enum.auto()
+
+
 class ValidationGraph:
     def __init__(
         self,
@@ -41,19 +52,22 @@ class ValidationGraph:
         setup: TrialSetup,
         tables: TrainingTables | None,
         *,
-        is_sharded: bool,
+        sharing: Sharing,
     ) -> None:
         estimator = definition.estimator
         self._session_config = estimator.config.session_config
         self._resident: Any = None
         self.graph = tf.Graph()
-        with self.graph.as_default():
+        call = InputCall(
+            is_sharded=sharing is Sharing.OWN_SHARDS, deals_batches=sharing is Sharing.BATCHES
+        )
+        # Unless the model shards the input itself, the batches are those of one worker.
+        factor = 1 if call.is_sharded or setup.config.auto_wrap else setup.collective.size
+        with self.graph.as_default(), slot_size.multiplied(factor, estimator, input_fn):
             tf.compat.v1.set_random_seed(estimator.config.tf_random_seed)
             global_step = estimators.create_global_step(estimator)
             mode = tf.estimator.ModeKeys.EVAL
-            self.input = ModelInput(
-                estimator, input_fn, mode, setup, InputCall(is_sharded=is_sharded)
-            )
+            self.input = ModelInput(estimator, input_fn, mode, setup, call)
             self._tables = BorrowedTables(tables) if tables else None
             features, labels = self.input.features, self.input.labels
             with lowering.active(setup.config.fast_columns):
@@ -73,7 +87,7 @@ class ValidationGraph:
             if self._tables:
                 updates = self._tables.finish(updates, self.input.tensors)
             self._update = tf.group(updates, counted)
-            rank = setup.collective.rank if is_sharded and self.input.wrap_calls else 0
+            rank = setup.collective.rank if call.is_sharded or self.input.is_dealt else 0
             ops = set(self.graph.get_operations()) - ancestry.initializers()
             random_streams.RandomStreams(self.graph).separate(ops, rank)
             if setup.config.deterministic:

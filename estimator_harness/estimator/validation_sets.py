@@ -63,9 +63,9 @@ class ValidationSets:
             is_by_loss = config.metric == _full_name(name, "loss") and config.validate_every
             if is_by_loss and each.loss_depends_on_workers:
                 logger.warning(
-                    "`%s` picks the best step, and it is the mean of the batches' losses: short "
-                    "last batches, or a summed loss, make it depend on the number of workers. Set "
-                    "`metric` to a per-example metric for the same choice on any number.",
+                    "`%s` picks the best step, and it is the mean of the batches' losses, which "
+                    "the input_fn makes otherwise for each number of workers. Let wrap_dataset "
+                    "shard the validation input, or set `metric` to a per-example metric.",
                     config.metric,
                 )
 

@@ -46,11 +46,10 @@ def of_this_worker(model: ModelGraph, rank: int, *, has_hooks: bool) -> list[Any
 
     found = [v for v in tf.compat.v1.local_variables() if v.op in written or hooks_may_set(v)]
     if rank:
-        own = model.path.local_writers(ops)
         by_hooks = written.keys() - ancestry.writers(model.ops).keys()
-        found += [v for v in model.variables if v.op in own or v.op in by_hooks or hooks_may_set(v)]
+        found += [v for v in model.variables if v.op in by_hooks or hooks_may_set(v)]
         saveables = graph.get_collection(_Keys.SAVEABLE_OBJECTS)
-        found += [each for each in saveables if not state_of(each).isdisjoint(written)]
+        found += [each for each in saveables if not state_of(each).isdisjoint(by_hooks)]
     return list({id(each): each for each in found}.values())
 
 

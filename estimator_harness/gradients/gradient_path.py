@@ -1,4 +1,4 @@
-"""The one path that gradients take: accumulate, average, unscale, agree on overflow, apply.
+"""The one path that gradients take: unscale, agree on overflow, apply.
 
 with GradientPath(...).active() as path:
     ...                    # the model_fn, whose wrapped optimizers call `take` and `apply`
@@ -6,18 +6,16 @@ with GradientPath(...).active() as path:
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from estimator_harness.cluster.collective import Collective
-from estimator_harness.compat import internals
 from estimator_harness.compat.optimizers import ScaleSetting
 from estimator_harness.errors import UsageError
-from estimator_harness.gradients import averaging
 from estimator_harness.gradients.loss_scale import LossScale, all_finite, state_variable
-from estimator_harness.graphs import ancestry, random_ops
+from estimator_harness.graphs import ancestry
 
 # Gradients, each with its variable. A gradient is a tensor, IndexedSlices or None.
 Pairs = list[tuple[Any, Any]]
@@ -35,10 +33,10 @@ def active_path() -> "GradientPath | None":
 def take(
     compute: Callable[[tf.Tensor | None], Iterable[Any]], *, has_own_scale: bool = False
 ) -> Pairs:
-    """Returns the global batch's gradients.
+    """Returns the gradients of the loss without its scale.
 
     Args:
-        compute: Returns one batch's pairs, for the loss times its argument unless that is None.
+        compute: Returns the pairs, for the loss times its argument unless that is None.
         has_own_scale: Whether a stock loss-scale optimizer sees to the scaling.
     """
     path = active_path()
@@ -50,41 +48,18 @@ def is_shard(variable: Any) -> bool:
     return getattr(variable, "is_shard", False)
 
 
-def _is_local_source(op: tf.Operation) -> bool:
-    """Whether an op's value may differ between workers, or between the batches of a step."""
-    return ancestry.reads_input(op) or random_ops.is_random(op.type) or op.type == "Placeholder"
-
-
 class GradientPath:
     def __init__(
-        self,
-        collective: Collective,
-        *,
-        accumulate_steps: int,
-        compress: bool,
-        scale_setting: Callable[[], ScaleSetting | None],
+        self, collective: Collective, scale_setting: Callable[[], ScaleSetting | None]
     ) -> None:
         self.workers = collective.size
-        # Into how many batches a global batch is cut.
-        self.shares = collective.size * accumulate_steps
-        self.accumulator = averaging.Accumulator()
-        # The ops that give gradients of the global batch.
-        self.reduced: set[tf.Operation] = set()
-        # Whether the model has had gradients in its hands before they were.
-        self.reduced_late = False
-        # Whether any gradient has come through here.
-        self.has_updates = False
-        # The names of the variables that wrapped optimizers update in a branch or a function.
-        self.updated_in_functions: set[str] = set()
         self.scales_in_function = False
         # The loss scale in force, ours or a stock optimizer's.
         self.reported_scale: Any = None
         self._collective = collective
-        self._accumulates = accumulate_steps > 1
-        self._compress = compress
         self.scale_setting = scale_setting
         self._scale: LossScale | None = None
-        # For the reduced ops of a scaled loss: whether all that were reduced with it are finite.
+        # For the ops that give a scaled loss's gradients: whether all that came with it are finite.
         self._is_finite: dict[tf.Operation, tf.Tensor] = {}
 
     @contextlib.contextmanager
@@ -115,20 +90,14 @@ class GradientPath:
         self.scales_in_function |= bool(setting) and _is_in_function()
         with self._suspended():
             pairs = _converted(compute(scale))
-        if self.shares == 1 and not (setting or has_own_scale):
-            return pairs
-        return self._reduce(pairs, self._unreduced(pairs), scale, is_scaled=has_own_scale)
+        return self._watch(pairs, scale) if setting or has_own_scale else pairs
 
     def apply(
         self, update: Callable[[Pairs], Any], given: Iterable[Any], has_own_scale: bool
     ) -> Any:
-        """Calls `update` with the global batch's gradients, unless they have overflowed."""
+        """Calls `update` with the gradients, unless they have overflowed."""
         pairs = _converted(given)
-        if _is_in_function():
-            trained = (variable for gradient, variable in pairs if gradient is not None)
-            self.updated_in_functions.update(variable.op.name for variable in trained)
         is_scaled = not has_own_scale and self.scale_setting() is not None
-        pending = self._unreduced(pairs) if self.shares > 1 or has_own_scale else []
         if is_scaled and not all(
             self._finite_flags([pair]) for pair in pairs if pair[0] is not None
         ):
@@ -138,13 +107,8 @@ class GradientPath:
                 "wrapped optimizer's own minimize, after the precision has been set. To add up the "
                 "gradients of several batches, set accumulate_steps."
             )
-        if pending and has_own_scale and self.shares > 1 and internals.is_in_control_flow():
-            raise UsageError(
-                "Each worker's loss-scale optimizer would decide alone whether to skip a step. "
-                "Wrap the outer one: context.wrap_optimizer(LossScaleOptimizer(optimizer))"
-            )
-        self.reduced_late |= self.shares > 1 and any(not is_shard(pairs[i][1]) for i in pending)
-        pairs = self._reduce(pairs, pending, None, is_scaled=has_own_scale)
+        if has_own_scale and not self._finite_flags(pairs):
+            pairs = self._watch(pairs, None)
         with self._suspended():
             if not is_scaled:
                 return update(pairs)
@@ -152,64 +116,36 @@ class GradientPath:
                 tf.reduce_all(self._finite_flags(pairs)), lambda: update(pairs)
             )
 
-    def _reduce(
-        self, pairs: Pairs, pending: Sequence[int], scale: tf.Tensor | None, *, is_scaled: bool
-    ) -> Pairs:
-        self.has_updates |= bool(pending)
-        gradients = {index: pairs[index][0] for index in pending}
-        shared = [index for index in pending if not is_shard(pairs[index][1])]
+    @property
+    def watched(self) -> set[tf.Operation]:
+        """The ops that give the gradients whose overflows are counted."""
+        return set(self._is_finite)
+
+    def _watch(self, pairs: Pairs, scale: tf.Tensor | None) -> Pairs:
+        """Takes our own scale out of the gradients, and notes whether they are finite."""
         with tf.name_scope("harness_gradients"):
-            for index, gradient in gradients.items():
-                if self._accumulates:
-                    gradient = self.accumulator.total(gradient)
-                # Before the sum, which then stays within float16's range.
-                gradients[index] = averaging.divided(gradient, self.shares)
-            if self.workers > 1:
-                sums = averaging.sum_over_workers(
-                    [gradients[index] for index in shared],
-                    self._collective,
-                    compress=self._compress,
-                )
-                gradients.update(zip(shared, sums, strict=True))
-            if scale is not None:  # After it, since small gradients need the scale if compressed.
-                gradients = {i: averaging.divided(each, scale) for i, each in gradients.items()}
-            ops = [part.op for each in gradients.values() for part in averaging.parts_of(each)]
-            self.reduced.update(ops)
-            if gradients and (is_scaled or scale is not None):
-                is_finite = self._agree_on_finite(gradients.values(), len(shared) < len(pending))
-                self._is_finite.update(dict.fromkeys(ops, is_finite))
-        return [
-            (gradients.get(i, gradient), variable) for i, (gradient, variable) in enumerate(pairs)
-        ]
+            pairs = [(None if x is None else _divided(x, scale), variable) for x, variable in pairs]
+            present = [pair for pair in pairs if pair[0] is not None]
+            if present:
+                has_shards = any(is_shard(variable) for _, variable in present)
+                is_finite = self._agree_on_finite([x for x, _ in present], has_shards)
+                self._is_finite.update((ancestry.op_of(x), is_finite) for x, _ in present)
+        return pairs
 
     def _agree_on_finite(self, gradients: Iterable[Any], has_shards: bool) -> tf.Tensor:
-        # An overflow anywhere is in every worker's average, but in one worker's shard alone.
-        is_finite = all_finite([averaging.parts_of(gradient)[0] for gradient in gradients])
+        # A table's gradient may overflow in one worker's shard alone.
+        is_finite = all_finite([getattr(each, "values", each) for each in gradients])
         if has_shards and self.workers > 1:
             is_finite = tf.equal(self._collective.sum(tf.cast(is_finite, tf.int32)), self.workers)
         return is_finite
 
     def _behind(self, pairs: Pairs) -> set[tf.Operation]:
         ops = (ancestry.op_of(gradient) for gradient, _ in pairs if gradient is not None)
-        return ancestry.ancestors(ops, control=False, stop_at=self.reduced)
+        return ancestry.ancestors(ops, control=False, stop_at=self._is_finite)
 
     def _finite_flags(self, pairs: Pairs) -> list[tf.Tensor]:
         flags = {self._is_finite[op].op for op in self._behind(pairs) if op in self._is_finite}
         return [op.outputs[0] for op in ancestry.in_order(flags)]
-
-    def _unreduced(self, pairs: Pairs) -> list[int]:
-        behind = self._behind(pairs) if self.reduced else set()
-        done = ancestry.fed_by(self.reduced.__contains__, behind) - self.local_ops(behind)
-        present = ((i, gradient) for i, (gradient, _) in enumerate(pairs) if gradient is not None)
-        return [index for index, gradient in present if ancestry.op_of(gradient) not in done]
-
-    def local_ops(self, ops: set[tf.Operation]) -> set[tf.Operation]:
-        """Those of `ops` whose value may be of this one batch."""
-        return ancestry.fed_by(_is_local_source, ops, stop_at=self.reduced)
-
-    def local_writers(self, ops: set[tf.Operation]) -> dict[tf.Operation, list[tf.Operation]]:
-        """The variables that `ops` change by a value of this one batch, with the ops that do."""
-        return ancestry.writers(self.local_ops(ops))
 
     def count_overflows(self, train_op: tf.Operation, ops: set[tf.Operation]) -> tf.Tensor | None:
         """Adjusts the scale after `train_op`, and returns the number of overflows in a row."""
@@ -224,27 +160,16 @@ class GradientPath:
         with tf.control_dependencies([*updates, streak.assign(count, read_value=False)]):
             return tf.identity(count)
 
-    def accumulate_op(self, ops: set[tf.Operation]) -> tf.Operation:
-        """What to run in place of a train_op, given as all its ops, until a step's last batch."""
-        keep_ops = [op for op in self.accumulator.keep_ops if op.inputs[0].op in ops]
-        if ancestry.ancestors(keep_ops) & self.reduced:
-            raise UsageError(
-                "accumulate_steps can't be used when one gradient waits for another's update, "
-                "because the first is only applied at the end of a step. Group the optimizers' "
-                "ops with tf.group, or leave accumulate_steps at 1."
-            )
-        # Such as batch norm's statistics, which should see every batch.
-        side_effects = [
-            op
-            for writers in self.local_writers(ops).values()
-            for op in writers
-            if op.graph.is_fetchable(op) and not ancestry.ancestors([op]) & self.reduced
-        ]
-        return tf.group(*keep_ops, *ancestry.in_order(side_effects))
-
 
 def _is_in_function() -> bool:
     return tf.compat.v1.get_default_graph().building_function
+
+
+def _divided(gradient: Any, scale: tf.Tensor | None) -> Any:
+    if isinstance(gradient, tf.IndexedSlices):
+        values = _divided(gradient.values, scale)
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+    return tf.identity(gradient) if scale is None else gradient / tf.cast(scale, gradient.dtype)
 
 
 def _converted(pairs: Iterable[Any]) -> Pairs:

@@ -73,6 +73,13 @@ def fed_by(
     )
 
 
+def descendants(sources: Iterable[tf.Operation], ops: Iterable[tf.Operation]) -> set[tf.Operation]:
+    """The sources, and those of `ops` that have one among their inputs, however far back."""
+    return _descendants(
+        set(sources), ops, lambda op: (*(each.op for each in op.inputs), *op.control_inputs)
+    )
+
+
 def _descendants(
     found: set[tf.Operation],
     ops: Iterable[tf.Operation],
@@ -149,6 +156,11 @@ def calls_function(op: tf.Operation) -> bool:
 
 def calls_python(ops: Iterable[tf.Operation]) -> bool:
     return bool(op_types(ancestors(ops)) & PYTHON_OPS)
+
+
+def control_inputs(op: tf.Operation) -> list[tf.Operation]:
+    """In an order that is the same in every process, which TensorFlow's own is not."""
+    return in_order(op.control_inputs)
 
 
 def in_order(ops: Iterable[tf.Operation]) -> list[tf.Operation]:

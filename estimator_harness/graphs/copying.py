@@ -1,10 +1,77 @@
 """A second copy of part of a graph, on other inputs."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from estimator_harness.graphs import ancestry
+
+_copies = itertools.count()
+
+
+def needed_ops(
+    roots: Iterable[tf.Operation], is_boundary: Callable[[tf.Operation], bool]
+) -> list[tf.Operation]:
+    """The ops that run for `roots`, short of the boundary, in the same order in every process."""
+    found: dict[tf.Operation, None] = {}
+    pending = list(roots)
+    while pending:
+        op = pending.pop()
+        if op not in found and not is_boundary(op):
+            found[op] = None
+            pending += (*(each.op for each in op.inputs), *ancestry.control_inputs(op))
+    return list(found)
+
+
+def inputs_of(ops: Collection[tf.Operation]) -> tuple[list[tf.Tensor], list[tf.Operation]]:
+    """The tensors and the control inputs that `ops` take from other ops."""
+    inside = set(ops)
+    tensors = (each for op in ops for each in op.inputs if each.op not in inside)
+    controls = (each for op in ops for each in ancestry.control_inputs(op) if each not in inside)
+    return list({id(each): each for each in tensors}.values()), list(dict.fromkeys(controls))
+
+
+def copy_ops(
+    ops: Collection[tf.Operation],
+    results: Sequence[tf.Tensor | tf.Operation],
+    replace: Callable[[tf.Tensor], tf.Tensor],
+    *,
+    name: str,
+    edit: Callable[[tf.Operation, Any], None] = lambda op, node: None,
+) -> list[Any]:
+    """Copies `ops` into the current graph, and returns the copies of `results`.
+
+    Args:
+        replace: Gives the tensor to use for one that comes from another op. Control inputs from
+            other ops are left out.
+        edit: May change an op's NodeDef.
+    """
+    inside, number = set(ops), next(_copies)
+    outer = {id(x): x for x in inputs_of(ops)[0]}
+    outer.update((id(x), x) for x in results if isinstance(x, tf.Tensor) and x.op not in inside)
+    names = {key: f"harness_input_{index}" for index, key in enumerate(outer)}
+    graph = next(iter(results)).graph
+    definition = tf.compat.v1.GraphDef(versions=graph.graph_def_versions)
+    for key, tensor in outer.items():
+        node = definition.node.add(name=names[key], op="Placeholder")
+        node.attr["dtype"].type = tensor.dtype.base_dtype.as_datatype_enum
+    for op in ops:
+        definition.node.append(op.node_def)
+        node = definition.node[-1]
+        node.input[:] = [names.get(id(each), each.name) for each in op.inputs]
+        node.input.extend(f"^{each.name}" for each in op.control_inputs if each in inside)
+        node.attr.pop("_class", None)
+        if "frame_name" in node.attr:  # Or the two loops would be taken for one.
+            node.attr["frame_name"].s += f"/copy_{number}".encode()
+        edit(op, node)
+    return tf.graph_util.import_graph_def(
+        definition,
+        input_map={f"{names[key]}:0": replace(tensor) for key, tensor in outer.items()},
+        return_elements=[f"{names[id(x)]}:0" if id(x) in names else x.name for x in results],
+        name=name,
+    )
 
 
 def copy_on(
@@ -14,16 +81,5 @@ def copy_on(
 
     Feeding the values would not do: TensorFlow may still run what lies behind a fed tensor.
     """
-    ops = ancestry.ancestors((each.op for each in results), stop_at=inputs)
-    ops |= {tensor.op for op in ops - inputs.keys() for tensor in op.inputs}  # The bookkeeping.
-    definition = tf.compat.v1.GraphDef()
-    for op in ancestry.in_order(ops):
-        if op in inputs:
-            node = definition.node.add(name=op.name, op="Const")
-            node.attr["dtype"].type = inputs[op].dtype.as_datatype_enum
-            node.attr["value"].tensor.CopyFrom(inputs[op].op.get_attr("value"))
-        else:
-            definition.node.append(op.node_def)
-            definition.node[-1].attr.pop("_class", None)
-    names = [each.name for each in results]
-    return tf.graph_util.import_graph_def(definition, return_elements=names, name="copy")
+    ops = ancestry.in_order(needed_ops((each.op for each in results), inputs.__contains__))
+    return copy_ops(ops, results, lambda tensor: inputs[tensor.op], name="copy")

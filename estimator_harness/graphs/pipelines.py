@@ -43,7 +43,7 @@ def inexact_causes(pipeline: set[tf.Operation], *, deterministic: bool) -> list[
             f"the input reads {', '.join(changing)}, which training changes (read it in the "
             "model_fn instead, or count elements with Dataset.enumerate)"
         )
-    if not deterministic and _depends_on_timing(pipeline):
+    if not deterministic and depends_on_timing(pipeline):
         causes.append(
             "the input has a parallel stage whose result depends on timing (set the config's "
             "`deterministic` to true)"
@@ -87,7 +87,7 @@ def _changes(op: tf.Operation, resource: tf.Operation) -> bool:
     return True
 
 
-def _depends_on_timing(pipeline: set[tf.Operation]) -> bool:
+def depends_on_timing(pipeline: set[tf.Operation]) -> bool:
     stages = [node for node in _dataset_nodes(pipeline) if _PARALLEL.search(node.op)]
     is_sloppy = any(each.deterministic is False for each in options(pipeline))
     for node in stages:

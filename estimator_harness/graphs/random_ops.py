@@ -12,7 +12,6 @@ import tensorflow as tf
 from estimator_harness.compat import internals, secret_seeds
 from estimator_harness.graphs import ancestry
 from estimator_harness.graphs.random_streams import derive_seed
-from estimator_harness.graphs.row_draws import FILLING, RowDraws
 
 _RANDOM = re.compile(
     r"Random(?!.*(Queue|Dataset|SeedGenerator))|Multinomial|TruncatedNormal|CandidateSampler"
@@ -23,8 +22,8 @@ _Builder = Callable[..., tf.Tensor]
 
 
 def _stateless(name: str, *inputs: str, dtype: str | None = "dtype") -> _Builder:
-    def build(op: tf.Operation, key: tf.Tensor, **other_inputs: tf.Tensor) -> tf.Tensor:
-        arguments = dict(zip(inputs, op.inputs, strict=True), **other_inputs)
+    def build(op: tf.Operation, key: tf.Tensor) -> tf.Tensor:
+        arguments = dict(zip(inputs, op.inputs, strict=True))
         if dtype:
             arguments[dtype] = op.outputs[0].dtype
         return getattr(tf.raw_ops, name)(seed=key, **arguments)
@@ -87,16 +86,8 @@ def replaceable(ops: Iterable[tf.Operation]) -> set[tf.Operation]:
     return {op for op in ops if op.type in _EQUIVALENTS and not internals.is_in_v1_loop(op)}
 
 
-def key_on_batch(
-    ranks: dict[tf.Operation, int],
-    batch: tf.Tensor,
-    salt: tf.Tensor | None,
-    row_draws: RowDraws | None = None,
-) -> None:
-    """Replaces ops with the draws of a rank. Feeding `salt` gives others for the same batch.
-
-    With `row_draws`, the workers hold slices of a batch, and draw what one worker would.
-    """
+def key_on_batch(ranks: dict[tf.Operation, int], batch: tf.Tensor, salt: tf.Tensor | None) -> None:
+    """Replaces ops with the draws of a rank. Feeding `salt` gives others for the same batch."""
 
     def key(op: tf.Operation, rank: int) -> tf.Tensor:
         # From the op's seeds, not its name: ops that were given one seed still draw alike.
@@ -111,23 +102,10 @@ def key_on_batch(
             stream = tf.bitwise.bitwise_xor(stream, salt)
         return tf.stack([stream, position])
 
-    def replacement(op: tf.Operation) -> tf.Tensor:
-        build = _EQUIVALENTS[op.type]
-        if row_draws is None:
-            return build(op, key(op, ranks[op]))
-        if row_draws.is_for_whole_batch(op):
-            return build(op, key(op, 0))
-        own = key(op, ranks[op] + 1)
-        if op.type not in FILLING:
-            return build(op, own)
-        return row_draws.draw(
-            op, lambda shape, shared: build(op, tf.where(shared, key(op, 0), own), shape=shape)
-        )
-
     aliases = {}
     for op in ancestry.in_order(ranks):
         with internals.beside(op), tf.control_dependencies(op.control_inputs):
-            new = replacement(op)
+            new = _EQUIVALENTS[op.type](op, key(op, ranks[op]))
         (old,) = op.outputs
         aliases[old.name] = new
         internals.replace_uses(old, new)

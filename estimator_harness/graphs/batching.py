@@ -1,0 +1,51 @@
+"""What the last stages of a tf.data pipeline show about the batches that it gives."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from estimator_harness.compat import internals
+
+# These hand their input's elements on unchanged.
+_RELAYS = (
+    *("Prefetch", "Repeat", "Options", "Take", "Skip", "Cache", "Shuffle", "Filter", "Model"),
+    *("Shard", "AssertCardinality", "IgnoreErrors"),
+)
+_PADDED = "PaddedBatchDatasetV2"
+
+
+def _last_change(dataset: tf.Operation) -> tf.Operation:
+    while dataset.type.startswith(_RELAYS):
+        dataset = dataset.inputs[0].op
+    return dataset
+
+
+def ends_in_batching(dataset: tf.Operation) -> bool:
+    """If so, each tensor has its rows along the first axis."""
+    return "BatchDataset" in _last_change(dataset).type
+
+
+def padding_values(dataset: tf.Operation) -> list[Any] | None:
+    """For each tensor, if the last stage is `padded_batch` or `bucket_by_sequence_length`."""
+    last = _last_change(dataset)
+    if last.type == _PADDED:
+        values = last.inputs[-1 - last.get_attr("N") : -1]
+        return [tf.get_static_value(each) for each in values]
+    if last.type != "GroupByWindowDataset":
+        return None
+    function = internals.function_definition(last.graph, last.get_attr("reduce_func").name)
+    nodes = {node.name: node for node in function.node_def}
+
+    def source(name: str) -> Any:
+        node = nodes.get(name.partition(":")[0])
+        return source(node.input[0]) if node is not None and node.op == "Identity" else node
+
+    batch = source(next(iter(function.ret.values())))
+    if batch is None or batch.op != _PADDED:
+        return None
+    count = batch.attr["N"].i
+    values = map(source, batch.input[2 + count : 2 + 2 * count])
+    return [
+        tf.make_ndarray(each.attr["value"].tensor)[()] if each and each.op == "Const" else None
+        for each in values
+    ]

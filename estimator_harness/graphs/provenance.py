@@ -1,0 +1,18 @@
+"""Where in the user's code an op was built."""
+
+import re
+
+import tensorflow as tf
+
+_LIBRARIES = re.compile(
+    r"[/\\](tensorflow|tensorflow_estimator|tf_keras|keras|tf_slim|estimator_harness|absl)[/\\]|^<"
+)
+
+
+def user_line(op: tf.Operation) -> str:
+    """Such as `model.py:12`, or the op's name if only libraries had a part in it."""
+    frames = list(op.traceback or ())
+    # The frames before the model_fn's are those of the program that started the run.
+    starts = [index for index, each in enumerate(frames) if each.name == "_call_model_fn"]
+    own = [x for x in frames[max(starts, default=0) :] if not _LIBRARIES.search(x.filename)]
+    return f"{own[-1].filename}:{own[-1].lineno}" if own else f"'{op.name}'"

@@ -1,0 +1,200 @@
+"""Compares the split graph with the plain one on the same rows, and changes no state.
+
+It runs copies of both, in which each op with an effect does nothing.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from estimator_harness.cluster.collective import Collective
+from estimator_harness.compat import internals
+from estimator_harness.errors import WorkerLost
+from estimator_harness.graphs import ancestry, copying, provenance, random_ops
+from estimator_harness.graphs.names import is_collective_op
+from estimator_harness.parallel.fields import Arrays
+from estimator_harness.parallel.flat_graph import Value
+from estimator_harness.parallel.global_batch import BatchValues, Feeds, GlobalBatch
+from estimator_harness.parallel.layouts import Rows
+from estimator_harness.parallel.split_graph import Proposal, SplitGraph
+
+# Of the difference's norm, relative to the tensor's.
+_TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-3, 5e-2
+# A gradient that should be zero is rounding alone, so it is held against the largest tensor.
+_SHARE_OF_LARGEST = 1e-2
+# If the batch can't be made smaller and its activations take more, only the forward pass is run.
+_MAX_BYTES = 2**30
+_HARMLESS = (
+    *("VarHandleOp", "Variable", "ReadVariableOp", "ResourceGather", "Assert", "CheckNumerics"),
+    *("HashTable", "MutableHashTable", "LookupTableFind", "LookupTableSize", "TensorArray"),
+    *("Stack", "VarIsInitializedOp", "IsVariableInitialized"),
+    # What these do is in their functions.
+    *("If", "While", "Case", "StatefulPartitionedCall"),
+)
+
+
+class Unverifiable(Exception):
+    """The model's results depend on an op that can't run twice. Its text says where."""
+
+
+class Check:
+    def __init__(
+        self,
+        batch: GlobalBatch,
+        split: SplitGraph,
+        proposal: Proposal,
+        loss: tf.Tensor,
+        collective: Collective,
+        *,
+        step_ops: set[tf.Operation],
+        slices: int,
+        is_compressed: bool,
+    ) -> None:
+        self._batch, self._collective, self._slices = batch, collective, slices
+        inputs = [each for tensors in batch.tensors for each in tensors]
+        is_fixed = any(x[0].shape.rank and x[0].shape[0] for x in batch.tensors)
+        self._may_shrink = not is_fixed and proposal.axis == 0
+        compared = {loss: split.flat.value(loss), **_exchanged(split, proposal, step_ops)}
+        if not self._may_shrink and _activation_bytes(proposal) > _MAX_BYTES:
+            forward = ancestry.ancestors([loss], control=False)
+            compared = {x: value for x, value in compared.items() if x.op in forward}
+        self._compared = list(compared)
+        has_halves = any(
+            x.dtype in (tf.float16, tf.bfloat16) for op in step_ops for x in op.outputs
+        )
+        self._tolerance = _TOLERANCE_IN_16_BITS if has_halves or is_compressed else _TOLERANCE
+
+        own = [each.tensors[0] for each in batch.fields] if batch.runs_on_own_rows else []
+        self._whole_inputs = [tf.compat.v1.placeholder(x.dtype, x.shape) for x in inputs]
+        self._own_inputs = [tf.compat.v1.placeholder(x.dtype, x.shape) for x in own]
+        given = dict(zip([*inputs, *own], [*self._whole_inputs, *self._own_inputs], strict=True))
+        self._plain = _without_effects(self._compared, given, has_collectives=False)
+        twins = [split.twin(each) for each in compared.values()]
+        self._split = _without_effects(twins, given, has_collectives=True)
+
+    def mismatch(self, session: Any, values: BatchValues, feeds: Feeds) -> str | None:
+        """Returns what is wrong, in a clause. All workers call it, and get the same answer."""
+        count = self._batch.count_rows(values.whole)
+        candidates = [values.whole]
+        if self._may_shrink and count:
+            # One slice's number of rows, so that the plain graph needs no more memory than a step.
+            few = min(count, max(math.ceil(count / self._slices), 2 * self._slices))
+            candidates.insert(0, self._batch.first_rows(values.whole, few))
+        for rows in candidates:
+            own = values.own if rows is values.whole else None
+            given = {**feeds, **self._feeds(rows, own)}
+            try:
+                expected = session.run(self._plain, given)
+            except tf.errors.OpError:  # It may need more rows, or else the step will fail too.
+                expected = None
+            if all(self._collective.exchange("check's plain run", expected is not None)):
+                return self._compare(session, given, expected)
+        return None
+
+    def _feeds(self, whole: list[Arrays], own: list[Arrays] | None) -> dict[tf.Tensor, Any]:
+        feeds = dict(zip(self._whole_inputs, (x for each in whole for x in each), strict=True))
+        rank, size = self._collective.rank, self._collective.size
+        for index, tensor in enumerate(self._own_inputs):
+            feeds[tensor] = own[index][0] if own else whole[index][0][rank::size]
+        return feeds
+
+    def _compare(self, session: Any, feeds: Feeds, expected: Sequence[Any]) -> str | None:
+        try:
+            cause = self._difference(expected, session.run(self._split, feeds))
+            return next(filter(None, self._collective.exchange("check's verdict", cause)), None)
+        except (tf.errors.OpError, WorkerLost):
+            self._collective.reconnect()  # The others may be waiting for this worker's results.
+            return "a trial of the step on slices has failed"
+
+    def _difference(self, expected: Sequence[Any], found: Sequence[Any]) -> str | None:
+        pairs = [(np.ravel(x), np.ravel(y)) for x, y in zip(expected, found, strict=True)]
+        is_float = [each.dtype.is_floating for each in self._compared]
+        norms = [_norm(x) if kind else 0 for (x, _), kind in zip(pairs, is_float, strict=True)]
+        if not all(map(math.isfinite, norms)):  # A loss scale is still coming down.
+            return None
+        floor = _SHARE_OF_LARGEST * max(norms[1:], default=0)
+        for tensor, (plain, split), norm in zip(self._compared, pairs, norms, strict=True):
+            is_same = plain.shape == split.shape
+            if is_same and tensor.dtype.is_floating:
+                gap = _norm(plain.astype(np.float64) - split.astype(np.float64))
+                is_same = gap <= self._tolerance * max(norm, floor)
+            if not is_same:
+                return f"slices gave another result at {provenance.user_line(tensor.op)}"
+        return None
+
+
+def _norm(values: Any) -> float:
+    return float(np.linalg.norm(values.astype(np.float64)))
+
+
+def _exchanged(
+    split: SplitGraph, proposal: Proposal, step_ops: set[tf.Operation]
+) -> dict[tf.Tensor, Value]:
+    """The plain graph's tensors that the slices exchange, the gradients among them."""
+    plain = {
+        split.flat.value(tensor): tensor
+        for op in ancestry.in_order(step_ops)
+        if op in split.flat and op.graph.is_fetchable(op)
+        for tensor in op.outputs
+    }
+    found = {}
+    for task in proposal.exchanges:
+        value = task.value
+        while value not in plain and value.node.type in ("Identity", "Reshape") and value.node.inputs:
+            value = value.node.inputs[0]
+        if value in plain and not (value.node.is_nested or task.node.is_nested):
+            found[plain[value]] = task.value
+    return found
+
+
+def _activation_bytes(proposal: Proposal) -> int:
+    return sum(
+        (value.tensor.shape.num_elements() or 0) * value.tensor.dtype.size
+        for value, fact in proposal.plan.facts.items()
+        if isinstance(fact.layout, Rows) and value.tensor.dtype.is_floating
+    )
+
+
+def _without_effects(
+    results: Sequence[Any], inputs: dict[tf.Tensor, tf.Tensor], *, has_collectives: bool
+) -> list[tf.Tensor]:
+    sources = {each.op for each in inputs}
+    needed = copying.needed_ops((each.op for each in results), sources.__contains__)
+    used = {*results, *(each for op in needed for each in op.inputs)}
+    idle = {op for op in needed if _has_effects(op) and not is_collective_op(op.name)}
+    for op in needed:
+        is_foreign = is_collective_op(op.name) and not has_collectives
+        gives_values = any(x in used and x.dtype == x.dtype.base_dtype for x in op.outputs)
+        if is_foreign or (op in idle and gives_values):
+            raise Unverifiable(provenance.user_line(op))
+    # A copy of a random op has a generator of its own, which starts where the other copy's does.
+    fresh = (op for op in needed if random_ops.is_random(op.type) or "Enter" in op.type)
+    changed = ancestry.descendants([*sources, *idle, *fresh], needed)
+
+    def edit(op: tf.Operation, node: Any) -> None:
+        if op not in idle:
+            return
+        is_relay = any(each in used for each in op.outputs)
+        names = [each.lstrip("^").partition(":")[0] for each in node.input]
+        node.input[int(is_relay) :] = [f"^{each}" for each in dict.fromkeys(names)]
+        node.op = "RefIdentity" if is_relay else "NoOp"
+        node.ClearField("attr")
+        if is_relay:
+            node.attr["T"].type = op.outputs[0].dtype.base_dtype.as_datatype_enum
+
+    ops = [op for op in needed if op in changed]
+    return copying.copy_ops(
+        ops, results, lambda x: inputs.get(x, x), name="harness_trial", edit=edit
+    )
+
+
+def _has_effects(op: tf.Operation) -> bool:
+    if random_ops.is_random(op.type):
+        return internals.is_in_v1_loop(op)  # Its turns draw in no fixed order.
+    if any(each.dtype != each.dtype.base_dtype for each in internals.written_inputs(op)):
+        return not op.type.startswith("Ref")
+    stateful = (each for each in ancestry.op_types([op]) if internals.is_stateful(each))
+    return not all(each.startswith(_HARMLESS) for each in stateful)

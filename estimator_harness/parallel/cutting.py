@@ -1,0 +1,125 @@
+"""Chooses the axis along which an op with a rule is cut, and works out what it then gives."""
+
+from collections.abc import Hashable
+
+import tensorflow as tf
+
+from estimator_harness.parallel import shape_values
+from estimator_harness.parallel.facts import Decision, Fact, NoRule, OpView, static_dims
+from estimator_harness.parallel.layouts import Layout, Partial, Rows, ShapeOfSlice, Wanted
+from estimator_harness.parallel.rules.signature import UNIT, Signature
+from estimator_harness.parallel.sizes import ONE, Dims, Size, product
+
+# A slice's mean is weighted by its share of the rows.
+_COMBINED_BY = {"Mean": "Sum", **{each: each for each in ("Sum", "Max", "Min", "All", "Any")}}
+
+
+def by_signature(op: OpView, signature: Signature) -> Decision:
+    for index, labels in signature.inputs.items():
+        dims = op.inputs[index].dims
+        if (dims is None and signature.broadcasts) or (dims and len(dims) != len(labels)):
+            raise NoRule
+    label, rows = _cut(op, signature)
+    lengths = _lengths(op, signature, label, rows)
+    if rows is None and "keep_dims" in signature.attributes:  # The plain op has another rank.
+        raise NoRule
+    outputs = []
+    for value, labels in zip(op.node.outputs, signature.outputs, strict=True):
+        derived = None if labels is None else [lengths.get(each) for each in labels]
+        shape = tf.TensorShape(None) if "keep_dims" in signature.attributes else None
+        dims = static_dims(value, shape_values.result_dims(op) or derived, shape=shape)
+        layout: Layout = None
+        if rows and labels is not None and label in labels:
+            layout = rows.on_axis(labels.index(label))
+        elif rows and labels is not None:
+            layout = Partial(rows.partition, _COMBINED_BY[signature.reduction or ""])
+        outputs.append(Fact(dims, layout))
+    wanted: list[Wanted] = [None] * len(op.inputs)
+    if rows is None:
+        return Decision(tuple(wanted), tuple(outputs))
+    for index, labels in signature.inputs.items():
+        if label in labels:
+            axis, dims = labels.index(label), op.inputs[index].dims
+            is_broadcast = signature.broadcasts and dims is not None and dims[axis] == ONE
+            wanted[index] = None if is_broadcast else rows.on_axis(axis)
+    for index, labels in signature.shapes.items():
+        if label in labels:
+            wanted[index] = ShapeOfSlice(rows.on_axis(labels.index(label)), len(labels))
+    return Decision(tuple(wanted), tuple(outputs), is_sliced=True, attributes=signature.attributes)
+
+
+def _cut(op: OpView, signature: Signature) -> tuple[Hashable, Rows | None]:
+    """The label to cut along, and how. It spares the inputs that would be costly to gather."""
+    outputs = [each for each in signature.outputs if each is not None]
+    options = []
+    for index, labels in signature.inputs.items():
+        rows = op.rows(index)
+        if rows is None or (label := labels[rows.axis]) is None or label in signature.uncut:
+            continue
+        leaves_partial = any(label not in each for each in outputs)
+        if signature.reduction or not leaves_partial:
+            options.append((op.inputs[index].is_light, leaves_partial, index, label, rows))
+    if not options:
+        return None, None
+    *_, label, rows = min(options, key=lambda each: each[:3])
+    # Another partition may turn out to have one row, and to be broadcast against the batch's.
+    alike = (x for *_, other, x in options if other == label and x.matches(rows))
+    return label, next((each for each in alike if each.partition.source is None), rows)
+
+
+def _lengths(
+    op: OpView, signature: Signature, cut: Hashable, rows: Rows | None
+) -> dict[Hashable, Size]:
+    """The length of each label's axes, as far as the inputs tell."""
+    seen: dict[Hashable, list[Size]] = {}
+    for index, labels in signature.inputs.items():
+        for label, size in zip(labels, op.inputs[index].dims or (), strict=False):
+            seen.setdefault(label, []).append(size)
+    lengths: dict[Hashable, Size] = {UNIT: ONE}
+    for label, sizes in seen.items():
+        if signature.broadcasts:
+            sizes = [each for each in sizes if each != ONE] or [ONE]
+        if numbers := [each for each in sizes if not each.unknowns]:
+            lengths[label] = numbers[0]
+        elif rows and label == cut:
+            lengths[label] = next((x for x in sizes if x.divided_by(rows.partition.rows)), sizes[0])
+        elif len(set(sizes)) == 1 or not signature.broadcasts:
+            lengths[label] = sizes[0]
+    lengths.pop(None, None)
+    return lengths
+
+
+def reshape(op: OpView) -> Decision:
+    """Rows stay apart if what lies before them in memory, and what lies behind, stays there."""
+    rows, value = op.rows(0), op.node.outputs[0]
+    dims = static_dims(value, shape_values.result_dims(op))
+    if rows is None or dims is None:
+        raise NoRule
+    old = op.dims(0)
+    before = product(old[: rows.axis]) * rows.outer
+    behind = rows.inner * product(old[rows.axis + 1 :])
+    counts = [rows.partition.rows, old[rows.axis].divided_by(rows.outer * rows.inner)]
+    for axis, length in enumerate(dims):
+        outer = before.divided_by(product(dims[:axis]))
+        inner = behind.divided_by(product(dims[axis + 1 :]))
+        # The tensor's size stays the same, so two of the three factors settle the third.
+        for count in filter(None, counts):
+            if outer and not inner:
+                inner = length.divided_by(outer * count)
+            elif inner and not outer:
+                outer = length.divided_by(inner * count)
+        if outer and inner and outer.factor * inner.factor and _has_a_number(outer, inner):
+            result = Rows(axis, rows.partition, outer, inner)
+            if length.unknowns and not length.divided_by(rows.partition.rows):
+                dims = _with_length(dims, result)
+            wanted = rows, ShapeOfSlice(result, len(dims))
+            return Decision(wanted, (Fact(dims, result),), is_sliced=True)
+    raise NoRule
+
+
+def _has_a_number(*sizes: Size) -> bool:
+    return any(each.number for each in sizes)
+
+
+def _with_length(dims: Dims, rows: Rows) -> Dims:
+    return (*dims[: rows.axis], rows.length, *dims[rows.axis + 1 :])

@@ -1,0 +1,219 @@
+"""The batch that one worker would read for a step, which is what the model_fn is given."""
+
+import dataclasses
+import enum
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from estimator_harness.cluster.collective import Collective
+from estimator_harness.errors import UsageError
+from estimator_harness.graphs import ancestry, batching
+from estimator_harness.parallel import fields
+from estimator_harness.parallel.fields import Arrays, Dense, Field, Ragged, Sparse
+
+Feeds = Mapping[Any, Any]
+
+
+class Reading(enum.Enum):
+    # Every worker reads the whole batch.
+    SAME = enum.auto()
+    # Each reads a shard of its own.
+    SHARDS = enum.auto()
+    # What they read depends on timing, so all take what rank 0 has read.
+    RANK_0 = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class BatchValues:
+    """For each field."""
+
+    # What this worker has read first.
+    own: list[Arrays]
+    whole: list[Arrays]
+
+
+class GlobalBatch:
+    def __init__(
+        self,
+        batch: Any,
+        collective: Collective,
+        *,
+        reading: Reading,
+        reads_per_step: int,
+        dataset: tf.Operation | None,
+        per_slot_size: int | None,
+    ) -> None:
+        """`batch` has the features and the labels that one read of the input gives."""
+        self._collective, self._reading, self.reads_per_step = collective, reading, reads_per_step
+        # How many batches of the input make one step's.
+        self.parts = reads_per_step * (collective.size if reading is Reading.SHARDS else 1)
+        # Whether the plain graph has its batch only if a run feeds it.
+        self.needs_feeding = self.parts > 1 or reading is Reading.RANK_0
+        self.are_copies = reading is Reading.SAME and collective.size > 1
+        self._per_slot_size = per_slot_size
+        self._is_batched = dataset is not None and batching.ends_in_batching(dataset)
+        named = _named_leaves(batch)
+        paddings = (dataset and batching.padding_values(dataset)) or [None] * len(named)
+        found = {
+            id(leaf): self._field(name, leaf, padding)
+            for (name, leaf), padding in zip(named, paddings, strict=False)
+        }
+        self.fields = [each for each in found.values() if each]
+        # For each field, the tensors that a run may feed, and those that the model gets.
+        self._inlets: list[list[tf.Tensor]] = []
+        self.tensors: list[list[tf.Tensor]] = []
+        with tf.name_scope("harness_batch"):
+            given = {key: self._hand_over(each) for key, each in found.items() if each}
+        self.value = tf.nest.map_structure(lambda leaf: given.get(id(leaf), leaf), batch)
+
+    @property
+    def runs_on_own_rows(self) -> bool:
+        """Whether a step can use each worker's batch as its slice, and leave it where it is."""
+        is_joined = (
+            self._reading is Reading.SHARDS and self.reads_per_step == 1 and bool(self.fields)
+        )
+        return is_joined and all(
+            isinstance(each, Dense)
+            and each.axis == 0
+            and each.tensors[0].shape[1:].is_fully_defined()
+            for each in self.fields
+        )
+
+    def _field(self, name: str, leaf: Any, padding: Any) -> Field | None:
+        if isinstance(leaf, tf.SparseTensor):
+            tensors = [leaf.indices, leaf.values, leaf.dense_shape]
+            return Sparse(name, tensors, leaf.shape, self.parts)
+        if isinstance(leaf, tf.RaggedTensor):
+            return Ragged(name, [leaf.flat_values, *leaf.nested_row_splits])
+        is_data = isinstance(leaf, tf.Tensor) and leaf.dtype not in (tf.resource, tf.variant)
+        if is_data and leaf.shape.rank != 0:
+            return Dense(name, [leaf], self._axis_of_rows(leaf.shape), padding)
+        tensors = [x for x in tf.nest.flatten(leaf, True) if isinstance(x, tf.Tensor)]
+        if self.needs_feeding and any(map(ancestry.reads_input, ancestry.ancestors(tensors))):
+            raise self._refusal(f"{name} has no rows")
+        return None
+
+    def _axis_of_rows(self, shape: tf.TensorShape) -> int:
+        """A `map` after the batching may have made a tensor time-major."""
+        size = self._per_slot_size
+        if self.parts == 1 or self._is_batched or size is None or shape.rank is None:
+            return 0
+        return next((axis for axis, each in enumerate(shape) if each in (None, size)), 0)
+
+    def _hand_over(self, field: Field) -> Any:
+        inlets = field.tensors
+        if self.needs_feeding:
+            # The default, of the wrong size, only shows which ops the batch comes from.
+            shapes = field.joined_shapes(self.parts)
+            inlets = [
+                _with_default(_with_default(x, None), shape)
+                for x, shape in zip(inlets, shapes, strict=True)
+            ]
+        self._inlets.append(inlets)
+        # An op that waits for a fed tensor's op would run it, and so read another batch.
+        self.tensors.append([tf.identity(each) for each in inlets])
+        return field.assemble(self.tensors[-1])
+
+    def is_read_by(self, ops: set[tf.Operation]) -> bool:
+        return any(each.op in ops for tensors in self._inlets for each in tensors)
+
+    def read(self, run: Callable[..., Any], feeds: Feeds, *, is_alone: bool = False) -> BatchValues:
+        """Takes the next batch from the input, with a session's `run`.
+
+        All workers call it, unless one `is_alone`. Its own rows then stand in for the others'.
+        """
+        fetches = [each.tensors for each in self.fields]
+        own = [run(fetches, feeds) for _ in range(self.reads_per_step)]
+        own = [[list(map(np.asarray, arrays)) for arrays in read] for read in own]
+        everyone = [own]
+        if is_alone:
+            everyone *= self.parts // self.reads_per_step
+        elif self._reading is Reading.SHARDS:
+            everyone = self._collective.exchange("batch", own)
+        elif self._reading is Reading.RANK_0:
+            everyone = self._collective.exchange("batch", [] if self._collective.rank else own)[:1]
+        if self.parts == 1:
+            return BatchValues(own[0], everyone[0][0])
+        joined = [self._join(turn, in_turns=True) for turn in zip(*everyone, strict=True)]
+        return BatchValues(own[0], self._join(joined, in_turns=False))
+
+    def _join(self, parts: Sequence[list[Arrays]], *, in_turns: bool) -> list[Arrays]:
+        if len(parts) == 1:
+            return parts[0]
+        counts = [self.count_rows(part) for part in parts]
+        if None in counts:
+            raise self._refusal("its tensors differ in their numbers of rows")
+        order = fields.in_turns([each or 0 for each in counts]) if in_turns else None
+        joined = []
+        for field, arrays in zip(self.fields, zip(*parts, strict=True), strict=True):
+            try:
+                whole = field.concat(arrays)
+            except fields.CannotJoin as cause:
+                raise self._refusal(f"{field.name} {cause}") from None
+            joined.append(whole if order is None else field.take(whole, order))
+        return joined
+
+    def count_rows(self, values: list[Arrays]) -> int | None:
+        """None unless all fields have equally many."""
+        counts = {field.count(each) for field, each in zip(self.fields, values, strict=True)}
+        return counts.pop() if len(counts) == 1 else None
+
+    def first_rows(self, values: list[Arrays], count: int) -> list[Arrays]:
+        rows = np.arange(count)
+        return [field.take(each, rows) for field, each in zip(self.fields, values, strict=True)]
+
+    def feeds(self, values: BatchValues) -> dict[tf.Tensor, Any]:
+        """With these a run does not read the input."""
+        sources = zip((each.tensors for each in self.fields), values.own, strict=True)
+        inlets = zip(self._inlets, values.whole, strict=True)
+        return {
+            tensor: array
+            for tensors, arrays in (*sources, *inlets)
+            for tensor, array in zip(tensors, arrays, strict=True)
+            if tensor.graph.is_feedable(tensor)
+        }
+
+    def check_is_same(self, values: BatchValues) -> None:
+        if not self.are_copies:
+            return
+        digest = hashlib.sha256()
+        for array in (each for arrays in values.whole for each in arrays):
+            is_text = array.dtype == object
+            digest.update(repr(array.tolist()).encode() if is_text else array.tobytes())
+        if len(set(self._collective.exchange("batch's digest", digest.digest()))) > 1:
+            raise UsageError(DIFFERENT_BATCHES)
+
+    def _refusal(self, cause: str) -> UsageError:
+        fix = "Set auto_wrap" if self.reads_per_step == 1 else "Leave accumulate_steps at 1"
+        return UsageError(
+            f"A step joins {self.parts} batches of the training input into one, but {cause}. "
+            f"{fix}, or have the input_fn end in batch or padded_batch, and do the rest in the "
+            "model_fn."
+        )
+
+
+DIFFERENT_BATCHES = (
+    "The workers have read different batches, so slices of them would leave rows out. With "
+    "auto_wrap, each worker must read the whole input: don't shard it by task, seed what it draws "
+    "in other ways than from TensorFlow, `random` or `np.random`, and let no hook of the chief's "
+    "alone take batches from it."
+)
+
+
+def _with_default(tensor: tf.Tensor, shape: tf.TensorShape | None) -> tf.Tensor:
+    return tf.compat.v1.placeholder_with_default(tensor, shape)
+
+
+def _named_leaves(batch: Any) -> list[tuple[str, Any]]:
+    named = []
+    for kind, part in zip(("the feature", "the label"), batch, strict=True):
+        keys = sorted(part) if isinstance(part, Mapping) else [None]
+        for key in keys:
+            name = f"{kind}s' tensor" if key is None else f"{kind} '{key}'"
+            leaves = tf.nest.flatten(part if key is None else part[key])
+            named += [(name, each) for each in leaves if each is not None]
+    return named

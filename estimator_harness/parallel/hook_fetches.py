@@ -1,0 +1,93 @@
+"""Gives hooks the whole values of what they fetch beside a step that runs on slices.
+
+One worker's hook may ask for something that the others' don't, and all must compute their part.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from estimator_harness.cluster.collective import Collective
+from estimator_harness.compat import internals
+from estimator_harness.graphs import ancestry, copying
+from estimator_harness.parallel.flat_graph import Node, Value
+from estimator_harness.parallel.global_batch import Feeds
+from estimator_harness.parallel.split_graph import Element, SplitGraph
+
+# The number of a node, and of its output or -1, which are the same on all workers.
+_Key = tuple[int, int]
+
+
+class HookFetches:
+    def __init__(self, graph: tf.Graph, split: SplitGraph, collective: Collective) -> None:
+        self._graph, self._split, self._collective = graph, split, collective
+        self._built: set[_Key] = set()
+        # For each element, the model's parts that it needs and the hook's own ops in between.
+        self._needs: dict[Element, tuple[list[Value | Node], list[tf.Operation]]] = {}
+        self._twins: dict[Element, Element] = {}
+
+    def agree(self, fetches: Any, feeds: Feeds) -> tuple[list[Element], dict[str, Element]] | None:
+        """Returns what else this worker must fetch, and what stands for each of its fetches.
+
+        It returns None if a hook feeds a tensor from the batch, which takes the plain graph.
+        """
+        elements = list(self._elements(fetches))
+        parts = [part for each in elements for part in self._need(each)[0]]
+        is_plain = any(self._is_from_batch(each) for each in self._elements(list(feeds)))
+        is_plain |= any(_node(each).is_nested for each in parts)
+        everyone = self._collective.exchange("hooks' fetches", (is_plain, [*map(_key, parts)]))
+        if any(wants_plain for wants_plain, _ in everyone):
+            return None
+        keys = sorted({key for _, keys in everyone for key in keys})
+        new = [each for each in elements if each not in self._twins]
+        if new or not self._built.issuperset(keys):
+            with internals.adding_ops(self._graph):
+                self._split.add([self._part(key) for key in keys if key not in self._built])
+                self._built.update(keys)
+                self._twins.update((each, self._twin(each)) for each in new)
+        others = [self._split.twin(self._part(key)) for key in keys]
+        twins = {x.name: self._twins[x] for x in elements if self._twins[x] is not x}
+        return [ancestry.op_of(each) for each in others], twins
+
+    def _elements(self, structure: Any) -> Iterator[Element]:
+        for each in tf.nest.flatten(structure, expand_composites=True):
+            with contextlib.suppress(KeyError, TypeError, ValueError):  # The session will say why.
+                yield self._graph.as_graph_element(each)
+
+    def _is_from_batch(self, element: Element) -> bool:
+        is_known = ancestry.op_of(element) in self._split.flat
+        return is_known and _node(self._split.part(element)).is_from_batch
+
+    def _need(self, element: Element) -> tuple[list[Value | Node], list[tf.Operation]]:
+        if element not in self._needs:
+            own = copying.needed_ops([ancestry.op_of(element)], self._split.flat.__contains__)
+            tensors, controls = copying.inputs_of(own)
+            sources = [*filter(self._is_from_batch, [*tensors, *controls] if own else [element])]
+            changed = ancestry.descendants(map(ancestry.op_of, sources), own)
+            parts = [self._split.part(each) for each in sources]
+            self._needs[element] = parts, [op for op in own if op in changed]
+        return self._needs[element]
+
+    def _twin(self, element: Element) -> Element:
+        def twin(each: Any) -> Any:
+            return self._split.twin(self._split.part(each)) if self._is_from_batch(each) else each
+
+        own = self._need(element)[1]
+        if not own:
+            return twin(element)
+        with tf.control_dependencies([twin(each) for each in copying.inputs_of(own)[1]]):
+            return copying.copy_ops(own, [element], twin, name="harness_hook")[0]
+
+    def _part(self, key: _Key) -> Value | Node:
+        node = self._split.flat.nodes[key[0]]
+        return node if key[1] < 0 else node.outputs[key[1]]
+
+
+def _node(part: Value | Node) -> Node:
+    return part.node if isinstance(part, Value) else part
+
+
+def _key(part: Value | Node) -> _Key:
+    return _node(part).number, part.index if isinstance(part, Value) else -1
