@@ -2,9 +2,10 @@
 
 import tensorflow as tf
 
-from estimator_harness.compat import graph_building
+from estimator_harness.compat import graph_building, internals
 from estimator_harness.errors import UsageError
 from estimator_harness.graphs import ancestry, copying
+from estimator_harness.parallel.flat_graph import ENTERS
 
 
 class Accumulation:
@@ -17,6 +18,7 @@ class Accumulation:
         self.once: set[tf.Operation] = set()
         # Those that run in each turn, whether or not they depend on the slice.
         self.in_each_turn = {self.index.op}
+        self._loops: list[tf.Operation] = []
 
     def __call__(
         self, terms: list[tf.Tensor], pieces: list[tf.Tensor]
@@ -24,7 +26,8 @@ class Accumulation:
         """Adds up the terms of all turns, and joins their pieces."""
         results = [*terms, *pieces]
         needed = copying.needed_ops((each.op for each in results), self.once.__contains__)
-        varying = ancestry.descendants(self.in_each_turn.intersection(needed), needed)
+        sources = [op for op in needed if op in self.in_each_turn or op.type in ENTERS]
+        varying = ancestry.descendants(sources, needed)
         body = [op for op in needed if op in varying and op is not self.index.op]
         if any(ancestry.op_types([op]) & ancestry.PYTHON_OPS for op in body) or (
             ancestry.state_writers(body)
@@ -58,7 +61,26 @@ class Accumulation:
                 [tf.TensorShape([]), *[tf.TensorShape(None)] * len(results)],
             )
         self.once.update(each.op for each in totals)
+        self._loops.append(totals[0].op)
         return totals[: len(terms)], totals[len(terms) :]
+
+    def hold_back_updates(self, step: list[tf.Tensor | tf.Operation]) -> None:
+        """A later loop computes the model again, so it must find the weights as they were."""
+        if len(self._loops) < 2:
+            return
+        ops = ancestry.ancestors(step)
+        early = ancestry.ancestors(self._loops)
+        trainable = {each.op for each in tf.compat.v1.trainable_variables()}
+        updates = ancestry.writers(ancestry.descendants(self._loops, ops))
+        for update in (op for variable in trainable & updates.keys() for op in updates[variable]):
+            if update in early:
+                raise UsageError(
+                    "accumulate_steps can't be used when one gradient waits for another's update, "
+                    "because the batch's parts are then computed twice. Group the optimizers' ops "
+                    "with tf.group, or leave accumulate_steps at 1."
+                )
+            for loop in self._loops:
+                internals.add_control_input(update, loop)
 
 
 def _appended(total: tf.Tensor, piece: tf.Tensor) -> tf.Tensor:

@@ -24,14 +24,14 @@ def by_signature(op: OpView, signature: Signature) -> Decision:
     if rows is None and "keep_dims" in signature.attributes:  # The plain op has another rank.
         raise NoRule
     outputs = []
-    for value, labels in zip(op.node.outputs, signature.outputs, strict=True):
-        derived = None if labels is None else [lengths.get(each) for each in labels]
+    for value, own in zip(op.node.outputs, signature.outputs, strict=True):
+        derived = None if own is None else [lengths.get(each) for each in own]
         shape = tf.TensorShape(None) if "keep_dims" in signature.attributes else None
         dims = static_dims(value, shape_values.result_dims(op) or derived, shape=shape)
         layout: Layout = None
-        if rows and labels is not None and label in labels:
-            layout = rows.on_axis(labels.index(label))
-        elif rows and labels is not None:
+        if rows and own is not None and label in own:
+            layout = rows.on_axis(own.index(label))
+        elif rows and own is not None:
             layout = Partial(rows.partition, _COMBINED_BY[signature.reduction or ""])
         outputs.append(Fact(dims, layout))
     wanted: list[Wanted] = [None] * len(op.inputs)

@@ -22,7 +22,7 @@ from estimator_harness.parallel.flat_graph import (
 )
 from estimator_harness.parallel.layouts import Partial, Partition, Rows, ShapeOfSlice
 from estimator_harness.parallel.rules import RULES
-from estimator_harness.parallel.sizes import Dims, Size
+from estimator_harness.parallel.sizes import ONE, Dims, Size, product
 from estimator_harness.parallel.table_lookups import Lookup
 
 _COSTLY = ("MatMul", "Einsum", "Conv", "Depthwise", "BlockLSTM", "LSTMBlock", "GRUBlock", "Cudnn")
@@ -62,7 +62,9 @@ class Plan:
         self._containers = containers.Containers()
         self._row_lengths: dict[Size, Rows] = {}
         self._fixed_lengths: dict[Size, Rows] = {}
-        self._forward = _data_ancestors(loss.node)
+        self._forward = _data_ancestors([loss.node])
+        self._before_costly = _data_ancestors([x for x in graph.nodes if is_costly(x) or x.frame])
+        self._of_update: set[Node] = set()
         self._uses = collections.Counter(x for node in graph.nodes for x in node.inputs)
         self._entering: dict[Node, list[Fact]] = {}
         self._seen: dict[Node, list[Fact | None]] = {}
@@ -125,13 +127,14 @@ class Plan:
             return self._lookup_mark(op)
         if containers.is_container_op(node) and (decision := self._containers.decide(op)):
             return decision
-        if node.type in _RELAYS and node not in self._private:
+        stays_whole = node in self._private or self._is_of_update(op)
+        if node.type in _RELAYS and not (stays_whole and op.inputs[0].layout):
             return self._relay(op)
         for fact in op.inputs:
             if fact.container:
                 fact.container.keep_whole()
         whole = None
-        if node.is_from_batch and node not in self._private:
+        if node.is_from_batch and not stays_whole:
             try:
                 decision = self._by_rule(op)
             except NoRule:
@@ -141,6 +144,21 @@ class Plan:
                     return weighed
                 whole = [each.dims for each in decision.outputs]
         return self._on_whole_tensors(op, whole)
+
+    def _is_of_update(self, op: OpView) -> bool:
+        """Whether it comes after the gradients' norm, or some other total of theirs.
+
+        It then takes sparse gradients whole, which travel with the dense ones, and not later.
+        """
+        node = op.node
+        if node in self._forward or node in self._before_costly:
+            return False
+        for value, fact in zip(node.inputs, op.inputs, strict=True):
+            is_total = isinstance(fact.layout, Partial) and value.node not in self._forward
+            is_total = is_total and fact.dims is not None and product(fact.dims) == ONE
+            if is_total or value.node in self._of_update:
+                self._of_update.add(node)
+        return node in self._of_update
 
     def _by_rule(self, op: OpView) -> Decision:
         if decision := self._on_partials(op):
@@ -191,7 +209,9 @@ class Plan:
         """Where to cut a whole tensor, if at all."""
         node, dtype = op.node, value.tensor.dtype
         is_data = dtype not in (tf.variant, tf.resource) and dtype == dtype.base_dtype
-        if not (fact.dims and is_data and node.is_from_batch) or node in self._private:
+        if not (fact.dims and is_data and node.is_from_batch):
+            return None
+        if node in self._private or node in self._of_update:
             return None
         for axis, length in enumerate(fact.dims):
             if rows := self._row_lengths.get(length):
@@ -217,7 +237,7 @@ class Plan:
             (fact.layout,),
             self._on_whole_tensors(op).outputs,
             is_sliced=True,
-            gives_shape_of=rows and ShapeOfSlice(rows, op.rank(0)),
+            gives_shape_of=ShapeOfSlice(rows, op.rank(0)) if rows else None,
         )
 
     def _on_partials(self, op: OpView) -> Decision | None:
@@ -294,8 +314,8 @@ def _is_variable(value: Value) -> bool:
     return value.behind("Identity", "Enter", "Switch", "Cast").node.type in _VARIABLES
 
 
-def _data_ancestors(last: Node) -> set[Node]:
-    found, pending = {last}, [last]
+def _data_ancestors(nodes: list[Node]) -> set[Node]:
+    found, pending = set(nodes), list(nodes)
     while pending:
         fresh = {each.node for each in pending.pop().inputs} - found
         found |= fresh

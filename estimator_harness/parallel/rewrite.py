@@ -77,8 +77,8 @@ class Rewrite:
             guard: A term for the first round, and what checks its sum before the step goes on.
         """
         rounds = self.tasks.in_rounds(roots, self._outputs)
-        for task in (x for tasks in rounds for x in tasks if isinstance(x, Exchange)):
-            for loop in task.node.frame:  # The turns' collective ops must not overtake each other.
+        for exchange in (x for tasks in rounds for x in tasks if isinstance(x, Exchange)):
+            for loop in exchange.node.frame:  # The turns' collective ops must not overtake each other.
                 self._parallel_iterations.setdefault(loop, 1)
         with self._graph.name_scope("harness_split/"):
             for number, tasks in enumerate(rounds):
@@ -194,8 +194,9 @@ class Rewrite:
 
     def _shape(self, dims: Dims, dtype: tf.DType) -> tf.Tensor:
         if (dims, dtype) not in self._shapes:
+            size: Any = self._batch_size
             sizes = [
-                math.prod([self._batch_size] * len(each.unknowns), start=each.factor)
+                math.prod([size] * len(each.unknowns), start=each.factor)
                 for each in dims
             ]
             self._shapes[dims, dtype] = tf.cast(tf.convert_to_tensor(sizes, tf.int32), dtype)
@@ -207,7 +208,8 @@ class Rewrite:
         if accumulation is None:
             return
         has_rows = any(self._plan.facts[each].layout for each in node.outputs)
-        if isinstance(task, Exchange):
+        is_input = node.is_from_batch and not (node.inputs or node.controls)
+        if isinstance(task, Exchange) or is_input:
             accumulation.once.add(op)
         elif node.is_nested or containers.is_container_op(node):
             accumulation.in_each_turn.add(op)

@@ -114,7 +114,8 @@ def _slice(op: OpView) -> Any:
 
 
 def _stitch(op: OpView) -> Any:
-    count, found = len(op.inputs) // 2, {}
+    count = len(op.inputs) // 2
+    found: dict[int, Size] = {}
     for index in range(count):
         found.update(zip(op.ints(index), op.sizes(count + index), strict=True))
     return [found.get(place) for place in range(max(found, default=-1) + 1)]

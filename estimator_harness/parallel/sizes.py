@@ -42,4 +42,4 @@ Dims = tuple[Size, ...]
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return math.prod(sizes, start=ONE)  # type: ignore[type-var]
+    return math.prod(sizes, start=ONE)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
@@ -22,7 +22,7 @@ from estimator_harness.parallel.rewrite import Rewrite
 from estimator_harness.parallel.slices import Dealing
 from estimator_harness.parallel.tasks import BATCH, Compute, Exchange, Task, Tasks
 
-Element = tf.Tensor | tf.Operation
+Element: TypeAlias = tf.Tensor | tf.Operation
 # How many of a batch's tensors, and of their rows, show in each step that workers read alike.
 _SAMPLED_TENSORS, _SAMPLED_ROWS = 3, 4
 
@@ -149,6 +149,8 @@ class SplitGraph:
         compressed = [x for x in proposal.rounds[-1] if compress and self._is_gradient(x)]
         roots = [self._task(self._rewrite.tasks, each) for each in self._step]
         self._rewrite.build(roots, compressed=compressed, guard=guard)
+        if accumulation:
+            accumulation.hold_back_updates([self.twin(self.part(each)) for each in self._step])
         self._end_of_step = self._exchanges.branch_off()
 
     def _is_gradient(self, task: Task) -> bool:

@@ -137,7 +137,8 @@ class ParallelStep:
 
         If any worker has hooks, all must give `hook_fetches`.
         """
-        feeds, agreed = dict(feeds or {}), ([], {})
+        feeds = dict(feeds or {})
+        agreed: tuple[list[Element], dict[str, Element]] | None = [], {}
         if self.is_split and hook_fetches is not None:
             agreed = self._hook_fetches.agree(hook_fetches, feeds)
         if not self.has_batch_in_graph(step) or (agreed is None and self._batch.needs_feeding):
