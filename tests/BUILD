@@ -11,6 +11,7 @@ py_library(
     data = glob([
         "compat/tf1/checks/*",
         "find_minio",
+        "find_mpi",
         "released/**",
     ]) + [
         "//:docs",

@@ -33,7 +33,8 @@ def engines_of(item):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("slow_on_horovod") and item.get_closest_marker("horovod"):
+        is_local = engines_of(item)[:1] in ([], [engines.LOCAL])
+        if item.get_closest_marker("slow_on_horovod") and not is_local:
             item.add_marker(pytest.mark.slow)
         for name in engines_of(item)[:1]:  # One job at a time, and one start of each pool.
             item.add_marker(pytest.mark.xdist_group(name))

@@ -85,9 +85,8 @@ OTHER_FILES = (
     "streams.py",
     *(
         "cluster/channel.py",
-        "cluster/mpi_seat.py",
         "cluster/pipe.py",
-        "cluster/horovod_build.py",
+        "cluster/engines/horovod_build.py",
         "tuning/slot_main.py",
     ),
     *(

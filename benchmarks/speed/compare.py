@@ -122,12 +122,13 @@ def mlp_at_batch(data, batch, steps, **others):
 
 def workers(pairs, data):
     small = mlp_at_batch(data, 64, 1200, workers=2)
-    script, mpi, horovod = in_turn(
+    script, local, mpi, horovod = in_turn(
         pairs,
         ("horovod_script", "mlp", small),
-        *(("harness", "mlp", {**small, "engine": engine}) for engine in ("mpi", "horovod")),
+        *(("harness", "mlp", {**small, "engine": name}) for name in ("local", "mpi", "horovod")),
     )
-    check_metric("mlp", script, mpi)
+    check_metric("mlp", script, local)
+    show("mlp, a step at 32 a worker, Horovod script over ours on local", "step", script, local)
     show("mlp, a step at 32 a worker, Horovod script over ours on MPI", "step", script, mpi)
     show("mlp, a step at 32 a worker, Horovod script over ours on Horovod", "step", script, horovod)
 
@@ -136,10 +137,10 @@ def scaling(pairs, data):
     alone, both = in_turn(
         pairs,
         ("harness_on_one_core", "mlp", mlp_at_batch(data, 512, 600)),
-        ("harness", "mlp", mlp_at_batch(data, 1024, 600, workers=2, engine="mpi")),
+        ("harness", "mlp", mlp_at_batch(data, 1024, 600, workers=2)),
     )
     alone = [{"step": 2 * each["step"]} for each in alone]
-    show("mlp, 1,024 examples at 512 a worker, one core over two on MPI", "step", alone, both)
+    show("mlp, 1,024 examples at 512 a worker, one core over two", "step", alone, both)
 
 
 def growth(pairs, data):

@@ -13,6 +13,7 @@ import psutil
 from estimator_harness import logs
 from estimator_harness.cluster import engines, environment
 from estimator_harness.cluster.collective import Collective
+from estimator_harness.cluster.mpi_relay import STDOUT_VARIABLE
 from estimator_harness.cluster.pipe import Parent, Pipe
 from estimator_harness.signals import StopSignal
 
@@ -31,13 +32,13 @@ class LauncherChannel:
             os.dup2(nothing.fileno(), 0)
         os.dup2(2, 1)
         opening = self._pipe.receive() or _die_with_children()
-        if (stdout := opening.get("stdout")) is not None:
-            os.dup2(stdout, 1)
-            os.close(stdout)
+        if stdout := os.environ.pop(STDOUT_VARIABLE, None):
+            os.dup2(int(stdout), 1)
+            os.close(int(stdout))
         self.payload: Any = opening["payload"]
         os.environ.update(opening["environment"])
         self.rank: int = opening["rank"]
-        self._engine, self._timeout_secs = opening["engine"], opening["timeout_secs"]
+        self._invitation: engines.Invitation = opening["invitation"]
         environment.share_cores(opening["local_size"])
         self.ask_search = Parent(self._pipe, stop, _die_with_children).ask_search
         if self.rank == 0:
@@ -46,7 +47,7 @@ class LauncherChannel:
 
     def join(self) -> Collective:
         """Returns once all workers have joined."""
-        return engines.join_launched(self._engine, self._timeout_secs, self._note_arrival)
+        return engines.join_launched(self._invitation, self._note_arrival)
 
     def _note_arrival(self) -> None:
         """Counts a collective operation that this worker has come to, and may now wait in."""

@@ -19,7 +19,7 @@ _RANKED_TYPES = ("chief", "master", "worker")
 # Below the ports that Linux gives to outgoing connections.
 _PORTS = range(20_000, 30_000)
 # The keys of TF_CONFIG, and of its `task`, that give a process its place in a cluster.
-_CLUSTER_KEYS = ("cluster", "task", "session_master", "eval_session_master")
+_CLUSTER_KEYS = ("cluster", "sparseCluster", "task", "session_master", "eval_session_master")
 _PLACE_KEYS = ("type", "index")
 _FIXES = {
     "ps": "The workers keep the variables themselves, and need no parameter server",
@@ -32,7 +32,7 @@ class Job:
     launcher: str
     rank: int
     size: int
-    # Whether the tasks train together even without `workers: auto`.
+    # Whether the tasks train together whatever `workers` says.
     is_always_joined: bool = False
     # Whether the launcher has given the tasks what MPI needs to start.
     has_mpi: bool = False
@@ -43,8 +43,12 @@ class Job:
     name: str = ""
     # The types of the cluster's tasks that become no rank.
     unused_types: tuple[str, ...] = ()
+    # False for a `sparseCluster` that lists only some tasks. `size` is then the least it can be.
+    is_size_known: bool = True
 
     def describe(self) -> str:
+        if not self.is_size_known:
+            return "a task of a sparseCluster in TF_CONFIG, which does not list all the others"
         source = "the cluster in TF_CONFIG" if self.launcher == TF_CONFIG else self.launcher
         return f"one of the {self.size} tasks of {source}"
 
@@ -52,7 +56,9 @@ class Job:
 def find() -> Job | None:
     """The innermost launcher's job: mpirun, for one, may itself run in a Slurm step."""
     for read in (_horovodrun, _open_mpi, _other_mpi, _tf_config, _srun):
-        if (job := read(os.environ)) and (job.size > 1 or job.unused_types):
+        if (job := read(os.environ)) and (
+            job.size > 1 or job.unused_types or not job.is_size_known
+        ):
             return job
     return None
 
@@ -60,32 +66,57 @@ def find() -> Job | None:
 def resolve(values: Mapping[str, Any]) -> tuple[dict[str, Any], Job | None, list[str]]:
     """Takes a config's values. Returns them with a number of workers, a job to join, and notes."""
     values, job = dict(values), find()
-    notes: list[str] = []
     if is_auto := str(values.get("workers")).strip().lower() == "auto":
         del values["workers"]
-        notes += _about_auto(job)
-    if job is None or job.size == 1:
+    workers, notes = values.get("workers"), list(_notes(job, is_auto))
+    if job is None or (job.size == 1 and job.is_size_known):
         return values, None, notes
-    if not (is_auto or job.is_always_joined):
-        alone = f"This process is {job.describe()}, but it works apart from the others."
-        return values, None, [f"{alone} To train one model on all of them, set workers=auto."]
-    if values.get("workers", 1) not in (1, job.size):
+    if job.launcher == SRUN and not (job.is_always_joined or is_auto or "workers" in values):
         raise UsageError(
-            f"Config key 'workers' is {values['workers']}, but this job was started with "
-            f"{job.size}. Under horovodrun and mpirun, leave the key out or set it to auto."
+            f"This process is {job.describe()}, and the config does not say whether they train "
+            "together. Set workers=auto to train one model on all of them, or workers=1 to have "
+            "each train its own."
+        )
+    is_apart = workers == 1 if job.launcher == TF_CONFIG else not is_auto
+    if is_apart and not job.is_always_joined:
+        alone = f"This process is {job.describe()}, but it works apart from the others."
+        return values, None, [f"{alone} To train one model on all of them, {_how_to_join(job)}."]
+    if not job.is_size_known:
+        job = _with_size(job, workers)
+    if workers not in (None, 1, job.size):
+        raise UsageError(
+            f"Config key 'workers' is {workers}, but this process is {job.describe()}. Leave the "
+            "key out, or set it to auto."
         )
     values.pop("hosts", None)
+    # Tasks that count otherwise than rank 0 must not be taken in.
+    job = dataclasses.replace(job, name=f"{job.name} of {job.size}")
     return {**values, "workers": job.size}, job, notes
 
 
-def _about_auto(job: Job | None) -> Iterator[str]:
+def _with_size(job: Job, workers: Any) -> Job:
+    if not isinstance(workers, int) or workers < job.size:
+        raise UsageError(f"This process is {job.describe()}. To join them, {_how_to_join(job)}.")
+    if job.chief is None:
+        raise UsageError(
+            "The sparseCluster in TF_CONFIG does not tell the address of worker 0. List that "
+            "worker too, or turn the TFJob's enableDynamicWorker off."
+        )
+    return dataclasses.replace(job, size=workers, is_size_known=True)
+
+
+def _how_to_join(job: Job) -> str:
+    return "set workers=auto" if job.is_size_known else "set `workers` to the number of tasks"
+
+
+def _notes(job: Job | None, is_auto: bool) -> Iterator[str]:
     if job and job.unused_types:
         yield (
             f"TF_CONFIG lists tasks of type {' and '.join(job.unused_types)}, which take no part "
             "and exit with an error. Remove them from the job."
         )
     tasks = os.environ.get("SLURM_NTASKS", "1")
-    if job is None and tasks != "1" and "SLURM_STEP_NUM_TASKS" not in os.environ:
+    if is_auto and job is None and tasks != "1" and "SLURM_STEP_NUM_TASKS" not in os.environ:
         yield (
             f"This Slurm job has {tasks} tasks, but its batch script has started only this "
             "process. To train on all of them, put `srun` before the command."
@@ -96,7 +127,7 @@ def advice_for_a_taken_directory() -> str:
     job = find()
     if job is None or job.size == 1 or job.is_always_joined:
         return ""
-    return f" This process is {job.describe()}: to train one model on all, set workers=auto."
+    return f" This process is {job.describe()}: to train one model on all, {_how_to_join(job)}."
 
 
 def without_cluster() -> contextlib.AbstractContextManager[None]:
@@ -105,7 +136,7 @@ def without_cluster() -> contextlib.AbstractContextManager[None]:
     The rest stays, such as `task.trial`, by which the trials of a tuning service keep apart.
     """
     values = _parsed_tf_config(os.environ)
-    if not values.get("cluster"):
+    if not _cluster_in(values):
         return contextlib.nullcontext()
     kept = {key: value for key, value in values.items() if key not in _CLUSTER_KEYS}
     task = values["task"] if isinstance(values.get("task"), dict) else {}
@@ -189,9 +220,14 @@ def _parsed_tf_config(variables: Mapping[str, str]) -> dict[str, Any]:
     return values
 
 
+def _cluster_in(values: dict[str, Any]) -> Any:
+    """Kubeflow writes `sparseCluster` for a TFJob with `enableDynamicWorker`."""
+    return values.get("cluster") or values.get("sparseCluster")
+
+
 def _tf_config(variables: Mapping[str, str]) -> Job | None:
     values = _parsed_tf_config(variables)
-    if not (cluster := values.get("cluster")):
+    if not (cluster := _cluster_in(values)):
         return None
     task = values.get("task")
     if not isinstance(cluster, dict) or not isinstance(task, dict) or "type" not in task:
@@ -201,7 +237,7 @@ def _tf_config(variables: Mapping[str, str]) -> Job | None:
         fix = _FIXES.get(kind, f"The types that train are {', '.join(_RANKED_TYPES)}")
         raise UsageError(
             f"TF_CONFIG makes this process a task of type '{kind}', which has nothing to do "
-            f"here. {fix}, so remove such tasks from the job, and set workers=auto on the others."
+            f"here. {fix}, so remove such tasks from the job."
         )
     addresses = {
         (each, str(number)): address
@@ -210,20 +246,33 @@ def _tf_config(variables: Mapping[str, str]) -> Job | None:
     }
     if (kind, index) not in addresses:
         raise _bad_tf_config(f"makes this process {kind} {index}, which its cluster does not list")
-    host, _, port = str(next(iter(addresses.values()))).rpartition(":")
+    rank, size, first = list(addresses).index((kind, index)), len(addresses), next(iter(addresses))
+    address, numbers = str(addresses[first]), [n for role, n in addresses if role == "worker"]
+    has_gaps = numbers != [str(number) for number in range(len(numbers))]
+    is_partial = "sparseCluster" in values and not values.get("cluster") and (size == 1 or has_gaps)
+    if is_partial and kind == "worker" and index.isdecimal():
+        rank = size - len(numbers) + int(index)
+        size = rank + 1
+        if first[0] == "worker" and first[1] != "0":  # A TFJob's pods differ only in their numbers.
+            address, count = re.subn(
+                rf"-worker-{re.escape(first[1])}(?=[.:])", "-worker-0", address
+            )
+            address = address if count == 1 else ""
+    host, _, port = address.rpartition(":")
     return Job(
         launcher=TF_CONFIG,
-        rank=list(addresses).index((kind, index)),
-        size=len(addresses),
+        rank=rank,
+        size=size,
         chief=(host, int(port)) if host and port.isdecimal() and int(port) < 2**16 else None,
-        name=f"{zlib.crc32(repr(addresses).encode()):x}",
+        name=address,
         unused_types=tuple(each for each in cluster if cluster[each] and each not in _RANKED_TYPES),
+        is_size_known=not is_partial,
     )
 
 
 def _numbered(tasks: Any, kind: str) -> list[tuple[Any, Any]]:
-    if isinstance(tasks, dict):  # TensorFlow also takes addresses by their index.
-        return list(tasks.items())
+    if isinstance(tasks, dict):  # Addresses by their index, in any order: Go puts 10 before 2.
+        return sorted(tasks.items(), key=lambda task: (len(task[0]), task[0]))
     if not isinstance(tasks, list):
         raise _bad_tf_config(f"has no list of addresses for '{kind}'")
     return list(enumerate(tasks))

@@ -1,8 +1,7 @@
-"""Has mpirun set up an MPI job for workers that our own launcher starts.
+"""Has mpirun start the workers that our own launcher supervises.
 
-A worker that mpirun started would lose its terminal and its pipe to the launcher, and be killed a
-second after any other had died. So mpirun starts a placeholder for each rank, and the worker takes
-the placeholder's environment variables, by which MPI knows a rank.
+mpirun gives a rank no pipe of its own to the launcher. So the launcher first starts a relay for
+each (mpi_relay.py), whose streams the rank then takes over (mpi_rank.py).
 """
 
 import contextlib
@@ -12,18 +11,23 @@ import re
 import shutil
 import subprocess
 import sys
-import threading
-from collections.abc import Iterator, Sequence
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
 
-from estimator_harness.cluster import mpi_seat, remote
+from estimator_harness.cluster import mpi_rank, mpi_relay, remote
 from estimator_harness.cluster.placement import Place
+from estimator_harness.cluster.process import WorkerProcess
 from estimator_harness.errors import RunError
 
+_BARE_PYTHON = (sys.executable, "-I", "-S")
+_POLL_SECS = 0.02
 _EXIT_SECS = 5
 # By these, mpirun would take the job around the launcher for its own.
 _OUTER_JOB = ("SLURM_", "PMI_", "PMIX_RANK", "PMIX_NAMESPACE", "PMIX_SERVER_", "OMPI_COMM_")
-# Open MPI's settings, as defaults that the user's environment overrides.
+# Settings of Open MPI and Intel MPI, as defaults that the user's environment overrides.
 _SETTINGS = {
+    "I_MPI_PIN": "0",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_odls_base_sigkill_timeout": "0",
@@ -34,14 +38,17 @@ _ON_ONE_HOST = {
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "self,vader",
     "OMPI_MCA_oob_tcp_if_include": "127.0.0.0/8",
+    "I_MPI_FABRICS": "shm",
 }
 # The variables that name mpirun's login program, and that add to that program's arguments.
 _OPEN_MPI_4_LOGIN = "OMPI_MCA_plm_rsh_agent", "OMPI_MCA_plm_rsh_args"
 _OPEN_MPI_5_LOGIN = "PRTE_MCA_plm_ssh_agent", "PRTE_MCA_plm_ssh_args"
-_HYDRA_LOGIN = "HYDRA_LAUNCHER", "HYDRA_LAUNCHER_EXTRA_ARGS"
-# MPICH's mpirun sends its whole environment to every host, so it gets only what it and ssh need.
+_MPICH_LOGIN = "HYDRA_LAUNCHER", "HYDRA_LAUNCHER_EXTRA_ARGS"
+_INTEL_LOGIN = "I_MPI_HYDRA_BOOTSTRAP", "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS"
+# Hydra, the mpirun of MPICH and Intel MPI, sends its whole environment to every host. So it gets
+# only what it and ssh need.
 _HYDRA_NAMES = ("HOME", "LOGNAME", "TMPDIR", "USER", "SSH_AUTH_SOCK", *remote.EARLY_VARIABLES)
-_HYDRA_PREFIXES = ("KRB5", "MPICH_", "FI_", "UCX_", *mpi_seat.PREFIXES)
+_HYDRA_PREFIXES = ("KRB5", "FI_", "UCX_", "HYDRA_", "I_MPI_", "MPI_", "MPICH_", "MPIR_", "MPI4PY_")
 
 
 def program() -> str | None:
@@ -50,34 +57,74 @@ def program() -> str | None:
     return shutil.which("mpirun", path=os.pathsep.join(folders))
 
 
+def through_relay(command: Sequence[str]) -> list[str]:
+    """What the launcher runs in place of a worker's command."""
+    return [*_BARE_PYTHON, mpi_relay.__file__, *command]
+
+
 @contextlib.contextmanager
-def serving(
-    places: Sequence[Place], remote_hosts: set[str], timeout_secs: float
-) -> Iterator[list[dict[str, str]]]:
-    """Yields each worker's environment variables."""
-    is_hydra = _is_hydra()
-    process = subprocess.Popen(
-        _command(places, remote_hosts, is_hydra),
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        env=_environment(remote_hosts, is_hydra),
-        start_new_session=True,  # Ctrl-C reaches the launcher alone.
-    )
-    try:
-        yield _read_seats(process, len(places), timeout_secs)
-    finally:
+def running(
+    relays: Sequence[WorkerProcess],
+    places: Sequence[Place],
+    remote_hosts: set[str],
+    timeout_secs: float,
+) -> Iterator[None]:
+    """Yields once every relay has its rank. End the relays before leaving the block."""
+    deadline, is_hydra = time.monotonic() + timeout_secs, _is_hydra()
+
+    def has_relay_ended() -> bool:
+        return any(relay.exit_status() is not None for relay in relays)
+
+    if not _wait(lambda: all(relay.relay_folder for relay in relays), has_relay_ended, deadline):
+        rank = next(relay.rank for relay in relays if not relay.relay_folder)
+        raise RunError(
+            f"Worker {rank} could not be started on {places[rank].hostname}. Check that Python and "
+            "the harness have the same paths there, or raise worker_timeout_secs."
+        )
+    rank_command = [*_BARE_PYTHON, mpi_rank.__file__, *(str(r.relay_folder) for r in relays)]
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        process = subprocess.Popen(
+            _command(rank_command, places, remote_hosts, is_hydra),
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env=_environment(remote_hosts, is_hydra),
+            start_new_session=True,  # Ctrl-C reaches the launcher alone.
+        )
         try:
-            process.communicate(timeout=_EXIT_SECS)  # Which closes its input.
-        except subprocess.TimeoutExpired:
-            process.kill()
-            process.wait()
+            if not _wait(
+                lambda: all(relay.is_started for relay in relays),
+                lambda: process.poll() is not None,
+                deadline,
+            ):
+                output.seek(0)
+                raise RunError(
+                    "mpirun could not start the workers, or took over worker_timeout_secs:\n"
+                    + (output.read().strip() or "It said nothing.")
+                )
+            yield
+        finally:
+            _end(process)
+
+
+def _wait(is_done: Callable[[], bool], has_failed: Callable[[], bool], deadline: float) -> bool:
+    while not (is_done() or has_failed() or time.monotonic() > deadline):
+        time.sleep(_POLL_SECS)
+    return is_done()
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    """It ends by itself once its ranks have."""
+    for stop in (process.terminate, process.kill):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(_EXIT_SECS)
+        stop()
+    process.wait()
 
 
 def _is_hydra() -> bool:
-    """Whether mpirun is MPICH's."""
     version = subprocess.run([str(program()), "--version"], capture_output=True, text=True)
-    return "HYDRA" in version.stdout
+    return bool(re.search(r"HYDRA|Intel\(R\) MPI", version.stdout))
 
 
 def _environment(remote_hosts: set[str], is_hydra: bool) -> dict[str, str]:
@@ -90,7 +137,8 @@ def _environment(remote_hosts: set[str], is_hydra: bool) -> dict[str, str]:
             for name, value in inherited.items()
             if name in _HYDRA_NAMES or name.startswith(_HYDRA_PREFIXES)
         }
-        return _with_ssh_options({"HYDRA_LAUNCHER": "ssh"} | needed, [_HYDRA_LOGIN])
+        defaults = {_MPICH_LOGIN[0]: "ssh", _INTEL_LOGIN[0]: "ssh", "I_MPI_PIN": "0"}
+        return _with_ssh_options(defaults | needed, [_MPICH_LOGIN, _INTEL_LOGIN])
     return _with_ssh_options(_SETTINGS | inherited, [_OPEN_MPI_4_LOGIN, _OPEN_MPI_5_LOGIN])
 
 
@@ -102,42 +150,15 @@ def _with_ssh_options(variables: dict[str, str], logins: list[tuple[str, str]]) 
     return variables | {name: " ".join([*remote.SSH_OPTIONS, *users_own]) for _, name in logins}
 
 
-def _command(places: Sequence[Place], remote_hosts: set[str], is_hydra: bool) -> list[str]:
-    mpirun = str(program())
-    seat = [sys.executable, "-I", "-S", mpi_seat.__file__]
-    # MPICH's ranks would otherwise need a descriptor that only its own children have.
-    command = [mpirun, *(["-pmi-port"] if is_hydra else ["--oversubscribe", "--bind-to", "none"])]
+def _command(
+    rank_command: list[str], places: Sequence[Place], remote_hosts: set[str], is_hydra: bool
+) -> list[str]:
+    command = [str(program()), *([] if is_hydra else ["--oversubscribe", "--bind-to", "none"])]
     if not remote_hosts:
-        return [*command, "-n", str(len(places)), *seat]
-    hosts = [
-        (name, len(list(same))) for name, same in itertools.groupby(p.hostname for p in places)
-    ]
-    if is_hydra:
-        listed = ",".join(f"{name}:{count}" for name, count in hosts)
-        return [*command, "-hosts", listed, "-n", str(len(places)), *seat]
-    for name, count in hosts:  # One part for each host, which keeps the ranks in this order.
-        command += ["--host", f"{name}:{count}", "-n", str(count), *seat, ":"]
+        return [*command, "-n", str(len(places)), *rank_command]
+    # One part for each host, which keeps the ranks in this order.
+    for name, same in itertools.groupby(place.hostname for place in places):
+        count = len(list(same))
+        host = ["-host", name] if is_hydra else ["--host", f"{name}:{count}"]
+        command += [*host, "-n", str(count), *rank_command, ":"]
     return command[:-1]
-
-
-def _read_seats(
-    process: subprocess.Popen[bytes], count: int, timeout_secs: float
-) -> list[dict[str, str]]:
-    assert process.stdout is not None
-    seats, said = [], b""
-    timer = threading.Timer(timeout_secs, process.terminate)
-    timer.start()
-    try:
-        for line in process.stdout:
-            if mpi_seat.MARK in line:
-                seats.append(mpi_seat.decode(line))
-            else:
-                said += line
-            if len(seats) == count:
-                return sorted(seats, key=mpi_seat.rank_of)
-    finally:
-        timer.cancel()
-    cause = said.decode(errors="replace").strip() or "It said nothing."
-    raise RunError(
-        f"mpirun could not set up the workers, or took over worker_timeout_secs:\n{cause}"
-    )

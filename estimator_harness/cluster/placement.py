@@ -71,6 +71,10 @@ def remote_hosts(config: Config) -> set[str]:
     return remote
 
 
+def remote_hosts_in_use(config: Config) -> set[str]:
+    return remote_hosts(config) & {place.hostname for place in configured_places(config)}
+
+
 def is_loopback(address: str) -> bool:
     return address.startswith("127.")
 

@@ -22,6 +22,9 @@ class WorkerProcess:
         self.outcome: dict[str, Any] | None = None
         # What it waits for a search's verdict on.
         self.question: list[Any] | None = None
+        # Under mpirun: where its relay waits for its rank, and whether that rank has come.
+        self.relay_folder: str | None = None
+        self.is_started = False
         self._process = process
         assert process.stdin is not None and process.stdout is not None
         with process.stdin, process.stdout:
@@ -51,5 +54,7 @@ class WorkerProcess:
                 logs.handle_forwarded(fields)
             if "question" in message:
                 self.question = message["question"]
+            self.relay_folder = message.get("relay_folder", self.relay_folder)
+            self.is_started = message.get("is_started", self.is_started)
             self.outcome = message.get("outcome", self.outcome)
         self._pipe.close_incoming()

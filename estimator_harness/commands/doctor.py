@@ -7,6 +7,7 @@ import sys
 
 from estimator_harness.cluster import engines, environment
 from estimator_harness.compat import versions
+from estimator_harness.config.schema import Config
 from estimator_harness.errors import UsageError
 
 # In a process of its own, since a mismatched library may crash the one that loads it.
@@ -51,16 +52,12 @@ def diagnose() -> Diagnosis:
 
 
 def _add_engines(found: Diagnosis) -> None:
-    usable, missing = [], []
     for engine in engines.FASTEST_FIRST:
         try:
             found.facts[f"{engine} engine"] = engines.describe(engine, _ask)
-            usable.append(engine)
         except UsageError as problem:
-            missing.append(f"The {engine} engine can't run. {problem}")
-    if usable:
-        found.facts["default engine"] = usable[0]
-    found.limits += missing if usable else ["Only one worker can run.", *missing]
+            found.limits.append(f"The {engine} engine, which is for clusters, can't run. {problem}")
+    found.facts["default engine"] = engines.choose(Config(workers=2), None)
 
 
 def _ask(program: str, library: str, fix: str) -> str:

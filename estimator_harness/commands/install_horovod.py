@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from estimator_harness import logs
-from estimator_harness.cluster import horovod_build
+from estimator_harness.cluster.engines import horovod_build
 from estimator_harness.compat import versions
 
 

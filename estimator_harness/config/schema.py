@@ -142,7 +142,7 @@ class Config:
     continue_from: _Text | None = None
     # `auto` has become a number by the time that a config is made.
     workers: Annotated[int, _whole(1, MAX_WORKERS, "auto")] = 1
-    engine: Literal["auto", "horovod", "mpi"] = "auto"
+    engine: Literal["auto", "local", "mpi", "horovod"] = "auto"
     hosts: _Hosts | None = None
     auto_wrap: _Boolean = False
     max_restarts: Annotated[int, _whole(0)] = 3

@@ -168,11 +168,15 @@ def _has_work(directory: RunDirectory) -> bool:
 
 def note_changes(request: Request, record: RunRecord) -> None:
     """Of TensorFlow, and of the modules that have been imported so far."""
+    record.note_changes(versions.in_use(), imported_sources(request))
+
+
+def imported_sources(request: Request) -> dict[str, str]:
     file = request.model.file
     sources = importing.local_sources(file.parent if file else Path.cwd())
     if file:
         sources.pop(file.name, None)  # The ModelRecord has its checksum.
-    record.note_changes(versions.in_use(), sources)
+    return sources
 
 
 def _place(model: ModelRecord) -> str:

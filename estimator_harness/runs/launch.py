@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 
 from estimator_harness import logs, signals
-from estimator_harness.cluster import engines, environment, jobs, placement, restarts
+from estimator_harness.cluster import agreement, engines, environment, jobs, restarts
 from estimator_harness.cluster.collective import OneWorker
 from estimator_harness.cluster.pipe import AskSearch
 from estimator_harness.compat import missing_names
@@ -79,18 +79,15 @@ def _warn_if_threads_are_settled(threads: int | None) -> None:
 def check_can_launch(request: Request) -> None:
     if request.config.workers > 1 or request.config.hosts:
         request.check_can_be_imported("Workers")
-        placement.remote_hosts(request.config)
         _engine(request)
 
 
 def _engine(request: Request) -> str:
     file = request.model.file
-    return engines.choose(
-        request.config.engine,
-        request.job,
-        recorded=request.directory.recorded_engine(),
-        calls_horovod=bool(file and importing.imports(file, "horovod")),
-    )
+    packages = engines.PACKAGES.items()
+    called = [engine for engine, package in packages if file and importing.imports(file, package)]
+    recorded = request.directory.recorded_engine()
+    return engines.choose(request.config, request.job, recorded=recorded, called=called)
 
 
 def _launch(request: Request, stop: signals.StopSignal, ask_search: AskSearch | None) -> None:
@@ -117,12 +114,14 @@ def _launch(request: Request, stop: signals.StopSignal, ask_search: AskSearch | 
 
 def _join(request: Request, job: jobs.Job, stop: signals.StopSignal) -> None:
     is_chief, timeout_secs = request.is_chief, request.config.worker_timeout_secs
+    store = request.directory.secret_store()
     with (
         logs.capture(to_screen=is_chief) as log,
-        engines.joined(job, _engine(request), timeout_secs) as workers,
+        engines.joined(job, _engine(request), store, timeout_secs) as workers,
         stop.deferred(),
     ):
         try:
+            agreement.check_config(workers, request.config, request.unset)
             with worker.owning(request.directory) if is_chief else contextlib.nullcontext():
                 if is_chief:
                     request = admission.check_config(request)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from estimator_harness import logs, streams
 from estimator_harness.api.setup import TrialSetup
+from estimator_harness.cluster import agreement
 from estimator_harness.cluster.collective import Collective
 from estimator_harness.cluster.pipe import AskSearch
 from estimator_harness.compat import missing_names, temporary_files
@@ -48,6 +49,7 @@ def work(
     trial_class = request.model.load()
     request.parse_flags()
     model = admission.describe_model(request.model, trial_class)
+    _check_same_model(request, collective, model)
     if is_chief:
         admission.check_model(directory, model)
     saved_step = directory.step_to_resume() if is_chief else None
@@ -115,8 +117,18 @@ def continuing(
         yield prefix, step
 
 
+def _check_same_model(request: Request, collective: Collective, model: states.ModelRecord) -> None:
+    if collective.size > 1:
+        values = {"class": model.class_name, **{f"--{k}": v for k, v in model.flags.items()}}
+        agreement.check(collective, "another model", values, "Run the same command in every task.")
+        sources = {"the model's file": model.source_sha256, **admission.imported_sources(request)}
+        agreement.check_code(collective, sources)
+
+
 def _note_late_imports(request: Request, collective: Collective, record: states.RunRecord) -> None:
     """A model_fn or an input_fn may import modules of its own."""
+    if collective.size > 1:
+        agreement.check_code(collective, admission.imported_sources(request))
     if collective.rank == 0:
         admission.note_changes(request, record)
 

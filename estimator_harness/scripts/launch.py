@@ -2,18 +2,21 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import os
+import re
 import sys
 from pathlib import Path
 from typing import NoReturn
 
 from estimator_harness import logs, signals, streams
-from estimator_harness.cluster import engines, environment, jobs, restarts
+from estimator_harness.cluster import agreement, engines, environment, jobs, restarts
 from estimator_harness.cluster.collective import OneWorker
 from estimator_harness.errors import HarnessError, Interrupted, RunError, user_traceback
 from estimator_harness.scripts import worker
 from estimator_harness.scripts.request import ScriptRequest
+from estimator_harness.storage import job_secret
 from estimator_harness.storage import model_dir as model_dirs
 from estimator_harness.storage.bucket import mirror
 from estimator_harness.storage.journal import ScriptFolder
@@ -21,6 +24,8 @@ from estimator_harness.storage.model_dir import RUN_FOLDER, ModelDir
 
 # Carries the request through `exec`, since the config may have come from a pipe.
 _REQUEST_VARIABLE = "ESTIMATOR_HARNESS_REQUEST"
+# The flags by which scripts usually take their model_dir.
+_OUTPUT_FLAG = re.compile(r"--?(checkpoint|job|model|out|output|train)[-_]?(dir|path)")
 
 
 def restart_with_fixed_hashes() -> None:
@@ -63,13 +68,17 @@ def _run_once(request: ScriptRequest, ends_the_process: bool) -> int:
 
     with environment.using_threads(config.threads), jobs.without_cluster():
         if request.job:
-            engine = engines.choose(config.engine, request.job)
+            engine = engines.choose(config, request.job)
+            store = _secret_store(request)
             worker.prepare(request)
             with (
                 signals.handled() as stop,
-                engines.joined(request.job, engine, config.worker_timeout_secs) as workers,
+                engines.joined(request.job, engine, store, config.worker_timeout_secs) as workers,
                 stop.deferred(),
             ):
+                agreement.check_config(workers, config, request.unset)
+                fix = "Run the same command in every task."
+                agreement.check(workers, "another command", request.command, fix)
                 process = worker.process_of(request, workers, stop, _exit)
                 if workers.rank:
                     worker.follow(process)
@@ -81,6 +90,20 @@ def _run_once(request: ScriptRequest, ends_the_process: bool) -> int:
             process = worker.process_of(request, OneWorker(), None, _exit)
             worker.lead(process, forget, _forget_now, restart)
     return 0
+
+
+def _secret_store(request: ScriptRequest) -> job_secret.SecretFiles:
+    """The tasks meet before the script names its model_dir, so these are the likely folders."""
+    words = [word for argument in request.script.arguments for word in argument.split("=", 1)]
+    names = [value for flag, value in itertools.pairwise(words) if _OUTPUT_FLAG.fullmatch(flag)]
+    names.append(os.environ.get("AIP_CHECKPOINT_DIR", ""))  # Vertex AI's.
+    usable = [name for name in names if mirror.is_bucket_url(name) or not mirror.is_url(name)]
+    folders = [Path(os.path.abspath(mirror.local_path(name))) for name in usable if name]
+    fix = (
+        "Give the script its shared folder as --model_dir or --output_dir, or set "
+        f"{job_secret.VARIABLE} to the same random text in every task."
+    )
+    return job_secret.SecretFiles([*folders, *job_secret.own_folders()], fix)
 
 
 def _with_likely_seed(request: ScriptRequest) -> ScriptRequest:
@@ -138,7 +161,7 @@ def _replace_process(variables: dict[str, str]) -> NoReturn:
 
 
 def _launch(request: ScriptRequest) -> int:
-    engine = engines.choose(request.config.engine, None)
+    engine = engines.choose(request.config, None)
     with signals.handled() as stop, stop.deferred(), logs.beside_other_output():
         try:
             outcome = restarts.run_job(

@@ -1,15 +1,19 @@
 """Runs one of a script's calls of `train` on the loop. Every worker does."""
 
 import contextlib
+import sys
 import time
+from pathlib import Path
 
 from estimator_harness.api.setup import TrialSetup
-from estimator_harness.compat import estimators, internals
+from estimator_harness.cluster import agreement
+from estimator_harness.compat import estimators, file_events, internals
 from estimator_harness.compat.patching import overriding
 from estimator_harness.estimator import rebuild, seeding, trainer
 from estimator_harness.estimator.job import TrainingJob
 from estimator_harness.estimator.recorder import NullRecorder, Recorder
 from estimator_harness.gradients import optimizers
+from estimator_harness.loading import importing
 from estimator_harness.loop.state import INPUT_ENDED, RunState, TrainCall
 from estimator_harness.loop.stopwatch import Stopwatch
 from estimator_harness.runs.worker import explaining_determinism
@@ -32,6 +36,8 @@ def train(
 ) -> None:
     """Raises Interrupted if a signal has come before the call's end."""
     config, estimator = process.request.config, arguments.estimator
+    if process.request.job or process.collective.host_count > 1:
+        agreement.check_code(process.collective, _sources())
     job = _job(process, start, saved_step, stop, chief)
     workflow = ScriptWorkflow(process, job, arguments, start, chief)
     run_config = estimators.local_config(estimator.config)
@@ -53,6 +59,14 @@ def train(
     if has_drawn and job.state.stop_reason != INPUT_ENDED:
         # How far its threads have read ahead is a matter of timing.
         seeding.seed_globals(process.randomness.seed_for(start.identity, "globals"))
+
+
+def _sources() -> dict[str, str]:
+    """The checksums of the script and of the modules that it has imported."""
+    with file_events.unobserved():
+        script = importing.file_of(sys.modules["__main__"])
+        sources = importing.local_sources(script.parent if script else Path.cwd())
+        return sources | ({"the script": importing.checksum(script)} if script else {})
 
 
 def _job(

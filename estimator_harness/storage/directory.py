@@ -18,7 +18,7 @@ from estimator_harness.cluster.collective import Collective
 from estimator_harness.config import recorded, seeds, text
 from estimator_harness.config.schema import Config
 from estimator_harness.errors import HarnessError, RunError, UsageError
-from estimator_harness.storage import files, lock, private_files, saved_models
+from estimator_harness.storage import files, job_secret, lock, private_files, saved_models
 from estimator_harness.storage import record as records
 from estimator_harness.storage.bucket import claims, mirror, writer
 from estimator_harness.storage.bucket.checkpoints import BucketCheckpoints
@@ -30,8 +30,7 @@ from estimator_harness.storage.metrics import MetricsFile
 from estimator_harness.storage.record import ModelRecord, RunRecord
 
 _OPENED_CHECKPOINTS = "initial_checkpoints.json"
-# How long a network file system may take to show one host what another has written.
-_SHARING_SECS = 15
+_SHARE_IT = "Give all of them one folder on a shared disk, or a bucket's URL."
 
 
 class OwnedDirectory(abc.ABC):
@@ -129,7 +128,7 @@ class OwnedDirectory(abc.ABC):
         # What a run leaves if it is killed before its first write, and what a new disk holds.
         harmless = {self._lock.name, files.partial_path(self._record).name, "lost+found"}
         names = mirror.names_in(self.path)
-        harmless.add(claims.FOLDER)
+        harmless |= {claims.FOLDER, *fnmatch.filter(names, f"{job_secret.PREFIX}*")}
         logs = mirror.names_in(self.path / "logs") if "logs" in names else ()
         if names & {self._lock.name, claims.FOLDER} and fnmatch.filter(logs, "worker-*.log"):
             harmless.add("logs")  # Workers log from their start.
@@ -238,6 +237,9 @@ class RunDirectory(OwnedDirectory):
         """The Estimator's model_dir: one each, so that the workers' hooks don't collide."""
         return self.worker_folder(rank) if rank else self.path
 
+    def secret_store(self) -> job_secret.SecretFiles:
+        return job_secret.SecretFiles([self.path], _SHARE_IT)
+
     def check_is_shared(self, collective: Collective) -> None:
         """Every worker calls it. Without it, checkpoints would lack the other workers' files."""
         if self._mirror or collective.size == 1:
@@ -248,7 +250,7 @@ class RunDirectory(OwnedDirectory):
             token.parent.mkdir(exist_ok=True)
             token.touch()
         collective.exchange("token is written", None)
-        deadline = time.monotonic() + _SHARING_SECS
+        deadline = time.monotonic() + job_secret.SHARING_SECS
         while (
             not (is_seen := name in mirror.names_in(token.parent)) and time.monotonic() < deadline
         ):
@@ -259,7 +261,7 @@ class RunDirectory(OwnedDirectory):
         if not all(everyone):
             raise UsageError(
                 f"Worker {everyone.index(False)} does not see the files of worker 0 in "
-                f"{self.location}. Give all of them one folder on a shared disk, or a bucket's URL."
+                f"{self.location}. {_SHARE_IT}"
             )
 
     def prepare_model_dir(self, rank: int, step: int | None) -> None:

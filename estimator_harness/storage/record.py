@@ -81,8 +81,9 @@ class RunRecord:
             self.inexact_resume_causes.append(cause)
 
     def note_engine(self, engine: str | None, workers: int) -> None:
-        """With two workers, there is only one order to add their gradients in."""
-        if engine and self.engine not in (None, engine) and self.has_saved and workers > 2:
+        """Horovod alone adds in an order of its own, and with two workers there is only one."""
+        adds_otherwise = workers > 2 and [self.engine, engine].count("horovod") == 1
+        if engine and self.engine and self.has_saved and adds_otherwise:
             change = f"the engine has changed from {self.engine} to {engine}, which adds otherwise"
             self.note_inexact(change)
         self.engine = engine or self.engine

@@ -26,8 +26,10 @@ from support import (
 from worker_pool import LAUNCHERS
 
 import estimator_harness as eh
-from estimator_harness.cluster import engines, horovod_build, jobs, placement
+from estimator_harness.cluster import engines, jobs, placement
+from estimator_harness.cluster.engines import choice, horovod_build
 from estimator_harness.compat import versions
+from estimator_harness.config.schema import Config
 from estimator_harness.runs.request import Request
 from estimator_harness.storage.directory import RunDirectory
 
@@ -45,8 +47,13 @@ STEP = {
 }
 
 
-def tf_config(kind, index=0, **cluster):
-    return {"TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": kind, "index": index}})}
+def tf_config(kind, index=0, *, key="cluster", **cluster):
+    return {"TF_CONFIG": json.dumps({key: cluster, "task": {"type": kind, "index": index}})}
+
+
+def sparse_worker(index, **cluster):
+    own = {str(index): f"job-worker-{index}.team.svc:2222"}
+    return tf_config("worker", index, key="sparseCluster", **{"worker": own, "ps": None, **cluster})
 
 
 def resolved(variables, **values):
@@ -78,13 +85,55 @@ def test_auto_alone_is_one_worker_or_all_the_hosts():
     assert in_batch_script.job is None and "put `srun` before" in in_batch_script.notes[0]
 
 
+@pytest.mark.parametrize(
+    ("variables", "values", "rank", "size", "chief"),
+    [
+        (tf_config("worker", chief=["c:1"], worker=["a:1"]), {}, 1, 2, "c"),
+        (tf_config("worker", chief=["c:1"], worker=["a:1"]), {"workers": 2}, 1, 2, "c"),
+        (sparse_worker(0, chief=["c:1"]), {}, 1, 2, "c"),
+        (sparse_worker(2), {"workers": 4}, 2, 4, "job-worker-0.team.svc"),
+        (sparse_worker(0), {"workers": 4}, 0, 4, "job-worker-0.team.svc"),
+        (sparse_worker(2, chief=["c:1"]), {"workers": 4}, 3, 4, "c"),
+        (
+            sparse_worker(2, worker={n: f"w{n}:1" for n in sorted(map(str, range(12)))}),
+            {},
+            2,
+            12,
+            "w0",
+        ),
+    ],
+)
+def test_a_task_of_tf_config_joins_its_cluster(variables, values, rank, size, chief):
+    request = resolved(variables, **values)
+    assert (request.job.rank, request.job.size, request.config.workers) == (rank, size, size)
+    assert request.job.chief[0] == chief
+
+
+@pytest.mark.parametrize(
+    ("variables", "values", "message"),
+    [
+        (STEP, {}, "one of the 3 tasks of srun.*workers=auto.*workers=1"),
+        (STEP, {"hosts": "a:2"}, "workers=auto.*workers=1"),
+        (tf_config("chief", chief=["a:1"], worker=["b:1"]), {"workers": 3}, "one of the 2 tasks"),
+        (sparse_worker(0), {}, "set `workers` to the number of tasks"),
+        (sparse_worker(2), {"workers": "auto"}, "set `workers` to the number of tasks"),
+        (sparse_worker(2), {"workers": 2}, "set `workers` to the number of tasks"),
+        (sparse_worker(1, worker={"1": "b:1"}), {"workers": 2}, "not tell the address of worker 0"),
+    ],
+)
+def test_a_task_whose_part_is_unclear_is_refused(variables, values, message):
+    with pytest.raises(eh.UsageError, match=message):
+        resolved(variables, **values)
+
+
 @pytest.mark.parametrize("variables", [STEP, tf_config("chief", chief=["a:1"], worker=["b:1"])])
 def test_a_task_that_trains_alone_names_the_setting(variables, run_dir, capsys):
+    config = {**CONFIG, "workers": 1}
     with mock.patch.dict(os.environ, variables):
-        assert eh.train(FLEXIBLE, CONFIG, run_dir=run_dir).state == "completed"
+        assert eh.train(FLEXIBLE, config, run_dir=run_dir).state == "completed"
         assert "To train one model on all of them, set workers=auto" in capsys.readouterr().err
         with RunDirectory(run_dir).claim(), pytest.raises(eh.UsageError, match="workers=auto"):
-            eh.train(FLEXIBLE, CONFIG, run_dir=run_dir)
+            eh.train(FLEXIBLE, config, run_dir=run_dir)
 
 
 @pytest.mark.parametrize("more", [{}, {"trial": "7", "cloud": "a1"}])
@@ -135,17 +184,41 @@ def test_ranks_are_placed_as_horovodrun_places_them(slots):
 
 @pytest.mark.mpi
 @pytest.mark.horovod
-def test_the_choice_of_an_engine(tmp_path):
+def test_the_choice_of_an_engine(monkeypatch):
+    def choose(job=None, *, engine="auto", hosts=None, **known):
+        return engines.choose(Config().replace(workers=2, engine=engine, hosts=hosts), job, **known)
+
     with mock.patch.dict(os.environ, STEP):
         step = jobs.find()
-    assert engines.choose("auto", None) == engines.choose("mpi", None, recorded="horovod") == "mpi"
-    assert engines.choose("auto", None, recorded="horovod") == "horovod"
-    assert engines.choose("auto", None, calls_horovod=True) == "horovod"
-    assert engines.choose("auto", step) == "horovod"
+    monkeypatch.setattr(placement, "remote_hosts", lambda config: {"far"})
+    monkeypatch.setattr(choice, "_gpu_count", lambda: 0)
+    assert choose() == choose(hosts="localhost:2,far:1") == "local"
+    assert choose(hosts="far:2") == choose(hosts="far:2", recorded="local") == "mpi"
+    assert choose(engine="mpi", recorded="horovod") == choose(recorded="mpi") == "mpi"
+    assert choose(called=["mpi"]) == "mpi"
+    assert choose(recorded="horovod") == choose(called=["horovod"]) == choose(step) == "horovod"
     with pytest.raises(eh.UsageError, match=r"(?s)srun --mpi=pmix.*set engine=horovod"):
-        engines.choose("auto", step, recorded="mpi")
-    with mock.patch.dict(os.environ, PATH=""), pytest.raises(eh.UsageError, match="no mpirun"):
-        engines.choose("mpi", None)
+        choose(step, recorded="mpi")
+    with pytest.raises(eh.UsageError, match="It is for one machine"):
+        choose(engine="local", hosts="far:2")
+    with mock.patch.dict(os.environ, PATH=""):
+        assert choose(recorded="mpi") == "local"
+        with pytest.raises(eh.UsageError, match="no mpirun"):
+            choose(engine="mpi")
+
+
+@pytest.mark.horovod
+@pytest.mark.parametrize(
+    ("built", "visible", "expected"),
+    [("gloo, nccl", "0,1", "horovod"), ("gloo, nccl", "1", "local"), ("gloo", "0,1", "local")],
+)
+def test_auto_takes_nccl_if_each_worker_has_a_gpu(built, visible, expected, tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: A'; echo 'GPU 1: A'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setattr(choice, "_HOROVOD_FACTS", f"print({built!r})")
+    assert engines.choose(Config().replace(workers=2), None) == expected
 
 
 def test_a_released_run_of_several_workers_is_horovods(run_dir):
@@ -156,30 +229,27 @@ def test_a_released_run_of_several_workers_is_horovods(run_dir):
     assert RunDirectory(run_dir).recorded_engine() == eh.load_run(run_dir).engine == "horovod"
 
 
+@pytest.mark.local
 @pytest.mark.horovod
-def test_tf_config_on_horovod_gives_the_bits_of_mpirun_on_mpi(pool_of, tmp_path):
+def test_tf_config_on_horovod_gives_the_bits_of_the_local_engine(pool_of, tmp_path):
     cluster = {"chief": [f"localhost:{s3_server.free_port()}"], "worker": ["localhost:1"]}
     train = [*COMMAND, "train", FLEXIBLE, f"--run_dir={tmp_path}/run", *sets(CONFIG)]
     with contextlib.ExitStack() as stack:
         tasks = [
-            stack.enter_context(
-                background(
-                    *train, "--set=workers=auto", env=os.environ | tf_config(kind, **cluster)
-                )
-            )
+            stack.enter_context(background(*train, env=os.environ | tf_config(kind, **cluster)))
             for kind in ("worker", "chief")
         ]
         shown = [each.communicate(timeout=240) for each in tasks]
     assert [each.returncode for each in tasks] == [0, 0], shown
     assert ["completed at step 9" in out for out, _ in shown] == [False, True]
-    run, on_mpi = (
-        eh.load_run(tmp_path / "run"),
-        pool_of("mpi", 2).train(FLEXIBLE, CONFIG, tmp_path / "mpi").run,
-    )
-    assert (run.engine, on_mpi.engine, largest_difference(run, on_mpi)) == ("horovod", "mpi", 0)
+    run = eh.load_run(tmp_path / "run")
+    local = pool_of("local", 2).train(FLEXIBLE, CONFIG, tmp_path / "local").run
+    assert (run.engine, local.engine, largest_difference(run, local)) == ("horovod", "local", 0)
 
 
 @pytest.mark.slow
+@pytest.mark.mpi
+@pytest.mark.horovod
 def test_a_script_joins_mpirun(engine, tmp_path):
     script = ["exec", "--managed", f"--set=engine={engine}", TESTS / "scripts/flows.py", "epochs"]
     variables = os.environ | {"OUT": str(tmp_path)}
@@ -203,12 +273,46 @@ def test_a_frozen_task_ends_the_job_of_mpirun(run_dir, monkeypatch):
 def test_tasks_with_folders_of_their_own_cant_train_together(pool_of, tmp_path):
     errors = pool_of("mpi", 2).train(FLEXIBLE, CONFIG, tmp_path / "{rank}").errors
     assert all("Worker 1 does not see the files of worker 0" in each for each in errors), errors
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.local
+def test_tasks_with_another_config_are_refused(two_workers, run_dir):
+    for rank in range(2):
+        values = {**CONFIG, "seed": 41 + rank, "data": {"scale": rank}, "max_restarts": rank}
+        (run_dir.parent / f"{rank}.yaml").write_text(json.dumps(values))
+    for error in two_workers.train(FLEXIBLE, f"{run_dir.parent}/{{rank}}.yaml", run_dir).errors:
+        assert "another config than worker 0:\n  data.scale: 0 -> 1\n  seed: differs\nGive" in error
+    assert not run_dir.exists()
+
+
+@pytest.mark.local
+@pytest.mark.parametrize("stale", ["the model's file", "at_import.py", "in_model.py"])
+def test_tasks_with_other_code_are_refused(stale, two_workers, tmp_path):
+    model = """import at_import, models
+class Trial(models.Flexible):
+    def build_estimator(self):
+        import in_model
+        return super().build_estimator()
+"""
+    for rank in range(2):
+        (folder := tmp_path / str(rank)).mkdir()
+        for name, text in {
+            "the model's file": model,
+            "at_import.py": "",
+            "in_model.py": "",
+        }.items():
+            file = folder / (name if name.endswith(".py") else "model.py")
+            file.write_text(f"{text}VERSION = {rank if name == stale else 0}\n")
+    outcome = two_workers.train(tmp_path / "{rank}/model.py:Trial", CONFIG, tmp_path / "run")
+    assert all(f"other code than worker 0:\n  {stale}: " in error for error in outcome.errors)
+    assert not saved_steps(tmp_path / "run")
 
 
 @pytest.mark.horovod
 def test_a_task_that_never_comes_is_named(run_dir):
     variables = tf_config("worker", worker=[f"127.0.0.1:{s3_server.free_port()}", "127.0.0.1:1"])
-    config = {**CONFIG, "workers": "auto", "worker_timeout_secs": 0.5}
+    config = {**CONFIG, "worker_timeout_secs": 0.5}
     with (
         mock.patch.dict(os.environ, variables),
         pytest.raises(eh.RunError, match="Worker 1 has not"),

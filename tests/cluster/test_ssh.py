@@ -34,11 +34,14 @@ def test_only_the_jobs_own_variables_go_to_other_hosts(run_dir, more, variables)
     assert forwarding.variables_for({"run_dir": run_dir}).keys() == {*f"{SETTINGS} {more}".split()}
 
 
-def test_mpichs_mpirun_gets_no_secret_to_send(variables):
+def test_hydra_gets_no_secret_to_send(variables):
     assert mpirun._environment({"node2"}, is_hydra=True) == {
         "PATH": variables["PATH"],
         "HYDRA_LAUNCHER": "ssh",
         "HYDRA_LAUNCHER_EXTRA_ARGS": "-o BatchMode=yes",
+        "I_MPI_HYDRA_BOOTSTRAP": "ssh",
+        "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS": "-o BatchMode=yes",
+        "I_MPI_PIN": "0",
     }
 
 

@@ -1,4 +1,4 @@
-"""Many workers give the answer of one, on real MPI and Horovod."""
+"""Many workers give the answer of one, on the local engine and on real MPI and Horovod."""
 
 import re
 import signal
@@ -61,7 +61,7 @@ SAME_ANSWER = {
     ("size", "case"),
     cases(
         [*((2, case) for case in SAME_ANSWER), (3, "v1"), (3, "canned"), (3, "empty_shard")],
-        on_horovod=[(2, "v1"), (2, "empty_shard")],
+        on_horovod=[(2, "v1")],
         slow=[(2, "legacy"), (3, "canned"), (3, "empty_shard")],
     ),
 )
@@ -75,11 +75,11 @@ def test_the_same_answer_as_one_worker(size, case, engine, pool_of, tmp_path):
     assert many.said.count("Every worker validates on the whole set") == (case == "running_max")
 
 
-@pytest.mark.slow_on_horovod
-def test_the_collective_ops_against_numpy(engine, pool_of, run_dir):
+@pytest.mark.parametrize("size", cases([2, 3], on_horovod=[2]))
+def test_the_collective_ops_against_numpy(size, engine, pool_of, run_dir):
     model = f"{TESTS}/collective_checks.py:Checked"
-    outcome = pool_of(engine, 3).train(model, config_of(max_steps=1), run_dir)
-    assert outcome.run.step == 1 and outcome.said.count("hosts: 1") == 3
+    outcome = pool_of(engine, size).train(model, config_of(max_steps=1), run_dir)
+    assert outcome.run.step == 1 and outcome.said.count("hosts: 1") == size
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +87,7 @@ def one_worker(tmp_path_factory):
     return eh.train(FLEXIBLE, config_of(), run_dir=tmp_path_factory.mktemp("one"))
 
 
-@pytest.mark.parametrize("size", cases([2, 3], on_horovod=[2], slow=[3]))
+@pytest.mark.parametrize("size", cases([2, 3], slow=[3]))
 def test_accumulation_and_compression(size, one_worker, engine, pool_of, tmp_path):
     def train(name, **changes):
         return pool_of(engine, size).train(FLEXIBLE, config_of(**changes), tmp_path / name)
@@ -97,6 +97,7 @@ def test_accumulation_and_compression(size, one_worker, engine, pool_of, tmp_pat
     assert 1e-6 < largest_difference(compressed, one_worker) < 1e-2
 
 
+@pytest.mark.slow_on_horovod
 def test_dropout_and_batch_norm_resume_exactly(two_workers, tmp_path):
     noisy = {"dropout": 0.3, "batch_norm": True}
     straight = two_workers.train(FLEXIBLE, config_of(noisy), tmp_path / "straight").run
@@ -179,7 +180,10 @@ def test_digits_on_two_workers_exports_no_collective_op(engine, run_dir):
     assert done.stderr.count("validation") == 1
 
 
-def test_a_killed_worker_and_a_signal_leave_the_result_alone(engine, tmp_path, monkeypatch):
+@pytest.mark.slow_on_horovod
+def test_a_killed_worker_and_a_signal_leave_the_result_alone(
+    engine, two_workers, tmp_path, monkeypatch
+):
     config = config_of({"dropout": 0.3}, max_steps=10**6, checkpoint_every=10, engine=engine)
     with monkeypatch.context() as patch:
         patch.setenv("FAULT", "die_once:1:15")
@@ -205,13 +209,14 @@ def test_a_killed_worker_and_a_signal_leave_the_result_alone(engine, tmp_path, m
 
     stopped = eh.load_run(tmp_path / "run")
     assert stopped.state == "interrupted"
-    straight = eh.train(
-        FLEXIBLE, {**config, "workers": 2, "max_steps": stopped.step}, run_dir=tmp_path / "straight"
-    )
+    straight = two_workers.train(
+        FLEXIBLE, {**config, "max_steps": stopped.step}, tmp_path / "straight"
+    ).run
     assert largest_difference(straight, stopped) == 0
 
 
 @pytest.mark.any_stack
+@pytest.mark.slow_on_horovod
 def test_a_stop_on_one_worker_stops_all(two_workers, run_dir):
     run = two_workers.train(FLEXIBLE, config_of(), run_dir, FAULT="stop:1:7").run
     assert (run.state, run.checkpoints, weights(run)["global_step"]) == ("completed", [7], 7)
@@ -230,7 +235,7 @@ def test_a_stop_on_one_worker_stops_all(two_workers, run_dir):
             "die:0:7",
             {"max_restarts": 0},
             "Worker 0 was killed by SIGKILL.*max_restarts=0",
-            marks=pytest.mark.slow_on_horovod,
+            marks=pytest.mark.slow,
         ),
         pytest.param(
             "hang:0:7",
@@ -260,6 +265,7 @@ def test_a_fault_ends_the_job_with_its_cause(fault, changes, message, engine, ru
     assert (eh.load_run(run_dir).state, saved_steps(run_dir)) == ("failed", saved)
 
 
+@pytest.mark.slow_on_horovod
 def test_workers_that_drift_apart_save_no_more(two_workers, run_dir):
     config = config_of(checkpoint_every=5)
     errors = two_workers.train(FLEXIBLE, config, run_dir, FAULT="drift:1:7").errors
@@ -280,7 +286,7 @@ def test_workers_end_when_the_launcher_is_killed(engine, run_dir):
 
 
 @pytest.mark.any_stack
-@pytest.mark.mpi
+@pytest.mark.local
 def test_a_binarys_flags_reach_every_worker(tmp_path):
     done = run_process(
         sys.executable,

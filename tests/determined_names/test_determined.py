@@ -281,7 +281,7 @@ def test_what_cant_be_honoured_is_refused(changes, message, tmp_path, run_dir):
         eh.train(tmp_path, experiment(**changes), run_dir=run_dir)
 
 
-@pytest.mark.mpi
+@pytest.mark.local
 @pytest.mark.slow
 def test_two_slots_give_the_answer_of_one(tmp_path):
     (tmp_path / "trials.py").write_text(ESTIMATOR)

@@ -142,7 +142,7 @@ def test_check_raises_what_train_would():
         checked(trial_of(serving={"broken": lambda: 1 / 0}))
 
 
-@pytest.mark.mpi
+@pytest.mark.local
 @pytest.mark.any_stack
 @pytest.mark.slow
 def test_absls_logging_flags_reach_every_worker(tmp_path, run_dir):

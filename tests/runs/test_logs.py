@@ -89,14 +89,14 @@ def test_a_fatal_error_is_in_the_log_file_once(run_dir):
     assert log.count("KeyError: 'no such column'") == 1 and "in broken_input" in log
 
 
-@pytest.mark.mpi
+@pytest.mark.local
 def test_a_joined_workers_error_is_in_its_log_file(pool_of, run_dir):
-    assert any(pool_of("mpi", 2).train(FLEXIBLE, CONFIG, run_dir, FAULT="raise:1:1").errors)
+    assert any(pool_of("local", 2).train(FLEXIBLE, CONFIG, run_dir, FAULT="raise:1:1").errors)
     logged = [(run_dir / f"logs/worker-{rank}.log").read_text() for rank in range(2)]
     assert all("The job has failed.\nTraceback" in each for each in logged), logged
 
 
-@pytest.mark.mpi
+@pytest.mark.local
 @pytest.mark.any_stack
 def test_launched_workers_reach_the_users_handlers(run_dir, monkeypatch, capfd):
     monkeypatch.setenv("FAULT", "raise:0:2")

@@ -97,7 +97,7 @@ def test_the_callers_handlers_and_wakeup_descriptor_keep_working(tmp_path):
     ("name", "config", "closed"),
     [
         ("train", {}, "terminal"),
-        pytest.param("train", {"workers": 2}, "pipe", marks=pytest.mark.mpi),
+        pytest.param("train", {"workers": 2}, "pipe", marks=pytest.mark.local),
         ("search", {"hyperparameters.x": {"type": "int", "min": 0, "max": 9}}, "terminal"),
     ],
     ids=["one worker", "two workers", "search"],

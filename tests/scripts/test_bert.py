@@ -43,7 +43,7 @@ def test_it_learns_and_ends_with_the_same_bits_after_a_kill(tmp_path):
     assert eh.load_run(tmp_path / "killed").exact_resume
 
 
-@pytest.mark.mpi
+@pytest.mark.local
 @pytest.mark.any_stack
 def test_two_workers_match_one_even_with_dropout(tmp_path):
     one = finish(tmp_path, "one", "--managed", "--set=seed=0")

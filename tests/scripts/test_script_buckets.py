@@ -116,7 +116,7 @@ def script(tmp_path, monkeypatch):
     return tmp_path / "script.py"
 
 
-@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.mpi)])
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.local)])
 def test_a_scripts_own_use_of_the_bucket(workers, bucket, script, capfd):
     objects = {**{f"data/{n}.txt": b"0.5" for n in range(6)}, "data/other": b"", "out/old": b""}
     s3_server.upload(bucket, objects, bucket.url)
@@ -190,7 +190,7 @@ class Notes(tf.compat.v1.train.SessionRunHook):
         self.paths = []
 
 
-@pytest.mark.mpi
+@pytest.mark.local
 @pytest.mark.slow
 @pytest.mark.parametrize("flow", ["reads_the_model_dir", "train_and_evaluate", "epochs"])
 def test_workers_follow_a_script_through_the_bucket(flow, bucket, tmp_path):

@@ -31,7 +31,7 @@ def job(engine, flows, tmp_path_factory):
     return out, support.run_process(*EXEC, *script, env={**os.environ, "OUT": str(out)})
 
 
-@pytest.mark.parametrize("flow", support.cases(FLOWS, on_horovod=EXPORTING))
+@pytest.mark.parametrize("flow", support.cases(FLOWS))
 def test_two_workers_end_as_stock_does(flow, job, tmp_path):
     out, process = job
     assert (out / flow / "results.json").exists(), process.stderr
@@ -41,6 +41,7 @@ def test_two_workers_end_as_stock_does(flow, job, tmp_path):
     assert managed.checkpoints == stock.checkpoints
 
 
+@pytest.mark.slow_on_horovod
 def test_the_scripts_own_effects_happen_once(job, flows):
     out, process = job
     assert (process.returncode, process.stdout) == (3, "done\n"), process.stderr

@@ -171,7 +171,7 @@ def test_hooks_and_listeners_find_the_weights_when_they_are_called(tmp_path):
     assert found == [4, 8, 9] * 2
 
 
-@pytest.mark.mpi
+@pytest.mark.local
 @pytest.mark.parametrize("is_in_bucket", [False, True])
 def test_on_two_workers_each_checkpoint_is_that_of_a_run_that_waits(
     is_in_bucket, two_workers, tmp_path, request

@@ -258,12 +258,12 @@ def test_workers_with_disks_of_their_own_resume_their_shards(two_workers, bucket
     assert sorted(files_of(copy / "logs")) == ["worker-0.log", "worker-1.log"]
 
 
-@pytest.mark.mpi
+@pytest.mark.local
 @pytest.mark.any_stack
 def test_launched_workers_restart_from_the_bucket(
     bucket, pool_of, assert_same, tmp_path, monkeypatch
 ):
-    straight = pool_of("mpi", 2).train(FLEXIBLE, CONFIG, tmp_path / "disk").run
+    straight = pool_of("local", 2).train(FLEXIBLE, CONFIG, tmp_path / "disk").run
     monkeypatch.setenv("FAULT", "die_once:0:7")
     monkeypatch.setenv("FAULT_MARKER", str(tmp_path / "died"))
     eh.train(FLEXIBLE, {**CONFIG, "workers": 2}, run_dir=f"{bucket.url}/run")

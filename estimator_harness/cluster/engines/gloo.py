@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hmac
 import math
 import os
 import socket
@@ -9,7 +10,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from estimator_harness.cluster import environment, placement, roll_call
+from estimator_harness.cluster import environment, placement, rendezvous, signing
 from estimator_harness.cluster.jobs import Job
 from estimator_harness.cluster.placement import Place
 
@@ -29,8 +30,10 @@ def serving(
     """Yields each worker's environment variables."""
     from horovod.runner.http import http_server
 
-    handler = http_server.RendezvousHandler
+    token = signing.new_name()
+    handler = _guarded(http_server.RendezvousHandler, token)
     with http_server.RendezvousHTTPServer((address, 0), handler, 0) as server:
+        port = server.server_address[1]
         server.daemon_threads = True
         server.handle_error = lambda *_: None  # A worker that dies in mid-request.
         server.init(places)
@@ -38,14 +41,34 @@ def serving(
         shared = {
             "HOROVOD_CONTROLLER": "gloo",
             "HOROVOD_CPU_OPERATIONS": "gloo",
-            _ADDRESS: address,
-            "HOROVOD_GLOO_RENDEZVOUS_PORT": str(server.server_address[1]),
+            # Horovod sends no credentials, but it asks for `http://ADDRESS:PORT/SCOPE/KEY`.
+            _ADDRESS: f"{address}:{port}/{token}",
+            "HOROVOD_GLOO_RENDEZVOUS_PORT": str(port),
             _TIMEOUT: str(min(math.ceil(timeout_secs), 2**20)),
         }
         try:
             yield [shared | _own_variables(each) for each in places]
         finally:
             server.shutdown()
+
+
+def _guarded(handler: Any, token: str) -> type:
+    """Horovod's handler would let anyone give an address for a rank."""
+
+    class Guarded(handler):
+        path: str
+
+        def parse_request(self) -> bool:
+            if not super().parse_request():
+                return False
+            first, _, rest = self.path.removeprefix("/").partition("/")
+            if not hmac.compare_digest(first.partition(":")[0].encode(), token.encode()):
+                self.send_error(403)
+                return False
+            self.path = f"/{rest}"
+            return True
+
+    return Guarded
 
 
 def _own_variables(place: Place) -> dict[str, str]:
@@ -55,8 +78,8 @@ def _own_variables(place: Place) -> dict[str, str]:
 
 def interface_variable(variables: Mapping[str, str]) -> dict[str, str]:
     """Has Gloo listen on the interface that leads to the server, unless the user has chosen."""
-    name = "HOROVOD_GLOO_IFACE"
-    return {name: os.environ.get(name) or placement.interface_towards(variables[_ADDRESS])}
+    name, host = "HOROVOD_GLOO_IFACE", variables[_ADDRESS].partition(":")[0]
+    return {name: os.environ.get(name) or placement.interface_towards(host)}
 
 
 def for_reconnecting(variables: dict[str, str]) -> dict[str, str]:
@@ -66,7 +89,7 @@ def for_reconnecting(variables: dict[str, str]) -> dict[str, str]:
     return {**variables, _TIMEOUT: str(min(int(variables[_TIMEOUT]), _RECONNECT_SECS))}
 
 
-def variables_for(job: Job, timeout_secs: float) -> dict[str, str]:
+def variables_for(job: Job, store: signing.SecretStore, timeout_secs: float) -> dict[str, str]:
     """For a task of a launcher that knows nothing of Horovod. Rank 0 runs the server."""
 
     def reply(reports: list[Any], address: str) -> Any:
@@ -76,7 +99,8 @@ def variables_for(job: Job, timeout_secs: float) -> dict[str, str]:
 
     if not _of_joined_job:
         own_host = socket.gethostname()
-        answer = roll_call.meet(job, [own_host, environment.own_cores()], reply, timeout_secs)
+        report = [own_host, environment.own_cores()]
+        answer = rendezvous.meet(job, store, report, reply, timeout_secs)
         local_cores = (cores for host, cores in answer["reports"] if host == own_host)
         environment.share_cores(environment.rivals(local_cores))
         _of_joined_job.update(answer["variables"][job.rank])

@@ -1,27 +1,39 @@
 """The collective on Horovod. Of Horovod's TensorFlow side, only its ops are used."""
 
-import itertools
+import functools
 import os
-import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from estimator_harness.cluster import devices, environment, gloo
+from estimator_harness.cluster import devices, environment, signing
 from estimator_harness.cluster.collective import values_of
+from estimator_harness.cluster.engines import arrays, gloo, graph_ops
+from estimator_harness.cluster.engines.graph_ops import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    ALL_TO_ALL,
+    BROADCAST,
+)
 from estimator_harness.compat.errors import gist
 from estimator_harness.errors import RunError, WorkerLost
 from estimator_harness.graphs.ancestry import BOOKKEEPING
 
 _LENGTH_BYTES = 8
+_OWN_TYPES = (tf.float32, tf.float64, tf.int32, tf.int64)
 
 
 class HorovodWorkers:
     engine: str | None = "horovod"
 
-    def __init__(self, variables: Mapping[str, str], on_arrival: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        variables: Mapping[str, str],
+        secret: bytes | signing.SecretStore,
+        on_arrival: Callable[[], None],
+    ) -> None:
         """Returns once all workers have called. Horovod reads `variables` whenever it starts."""
         self._on_arrival = on_arrival
         # Horovod fuses whatever happens to be ready, and so adds floats in an order that depends
@@ -36,8 +48,8 @@ class HorovodWorkers:
         self.size: int = hvd.size()
         self.local_rank: int = hvd.local_rank()
         environment.share_cores(hvd.local_size())
-        devices.take_one_gpu(self.local_rank)
-        self._counts: dict[str, Any] = {}
+        devices.take_one_gpu(self.local_rank, hvd.local_size())
+        self._ops = graph_ops.GraphOps(self)
         with tf.Graph().as_default(), tf.device("/cpu:0"):
             self._outgoing = tf.compat.v1.placeholder(tf.uint8, [None])
             self._incoming = hvd.allgather(self._outgoing, name="harness_exchange")
@@ -45,6 +57,9 @@ class HorovodWorkers:
             self._session = tf.compat.v1.Session(
                 config=tf.compat.v1.ConfigProto(device_count={"GPU": 0})
             )
+        if not isinstance(secret, bytes):
+            secret = signing.agree_on_secret(secret, self.rank, self._all_gather_bytes)
+        self._objects = signing.SignedObjects(secret, self.rank, self._all_gather_bytes)
         # Horovod's own `cross_size` counts only the hosts that have a worker of this local rank.
         self.host_count = self.exchange("local rank", self.local_rank).count(0)
 
@@ -53,19 +68,21 @@ class HorovodWorkers:
             self._init()
 
     def exchange(self, tag: str, value: Any) -> list[Any]:
+        return values_of(self._objects.all_gather((tag, value)))
+
+    def _all_gather_bytes(self, data: bytes) -> list[bytes]:
         self._on_arrival()
-        data = pickle.dumps((tag, value))
         message = np.frombuffer(len(data).to_bytes(_LENGTH_BYTES, "little") + data, np.uint8)
         try:
             received = self._session.run(self._incoming, {self._outgoing: message}).data
         except tf.errors.OpError as error:
             raise WorkerLost(gist(error)) from None
         messages = []
-        while received:
+        for _ in range(self.size):
             end = _LENGTH_BYTES + int.from_bytes(received[:_LENGTH_BYTES], "little")
-            messages.append(pickle.loads(received[_LENGTH_BYTES:end]))
+            messages.append(bytes(received[_LENGTH_BYTES:end]))
             received = received[end:]
-        return values_of(messages)
+        return messages
 
     def reconnect(self) -> None:
         # With its cycle time fixed as well as its fusion threshold, a second start crashes.
@@ -75,32 +92,51 @@ class HorovodWorkers:
         self._hvd.shutdown()
         self._variables = gloo.for_reconnecting(self._variables)
         self._start()
+        self._objects.start_anew()
 
     def prepare_session(self, graph: tf.Graph, session_config: Any) -> None:
-        """Horovod's ops wait without holding a thread."""
+        """Horovod's ops wait without holding a thread, so the config stays as it is."""
+        self._ops.order_iterations(graph)
 
     def sum(self, tensor: tf.Tensor) -> tf.Tensor:
-        return self._op(self._hvd.allreduce, tensor, op=self._hvd.Sum)
+        dtype = tensor.dtype.base_dtype
+        if dtype.is_integer and dtype not in _OWN_TYPES:
+            return tf.cast(self.sum(tf.cast(tensor, tf.int64)), dtype)
+        add = functools.partial(self._hvd.allreduce, op=self._hvd.Sum)
+        return self._op(ALL_REDUCE, add, tensor)
 
     def concat(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        return [self._op(self._hvd.allgather, each) for each in tensors]
+        return [self._concat(tensor) for tensor in tensors]
+
+    def _concat(self, tensor: tf.Tensor) -> tf.Tensor:
+        dtype = tensor.dtype.base_dtype
+        if dtype == tf.bfloat16:
+            return tf.cast(self._concat(tf.cast(tensor, tf.float32)), dtype)
+        if dtype in (*_OWN_TYPES, tf.float16) and tensor.shape[1:].is_fully_defined():
+            return self._op(ALL_GATHER, self._hvd.allgather, tensor)
+        # Horovod lacks the type, or would refuse a worker with no rows of another width.
+        with self._ops.building(ALL_GATHER, "PyFunc") as (name, _):
+            own = tf.numpy_function(arrays.encode, [tensor], tf.uint8, name=name)
+        everyone = self._op(ALL_GATHER, self._hvd.allgather, tf.reshape(own, [-1]))
+        with self._ops.building(ALL_GATHER, "PyFunc") as (name, _):
+            joined = tf.numpy_function(_decode, [tensor, everyone], dtype, name=name)
+        joined.set_shape(tf.TensorShape([None]).concatenate(tensor.shape[1:]))
+        return joined
 
     def broadcast(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        return [self._op(self._hvd.broadcast, each, root_rank=0) for each in tensors]
+        first = functools.partial(self._hvd.broadcast, root_rank=0)
+        return [self._op(BROADCAST, first, tensor) for tensor in tensors]
 
     def all_to_all(self, values: tf.Tensor, counts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        received, received_counts = self._op(self._hvd.alltoall, values, splits=counts)
+        send = functools.partial(self._hvd.alltoall, splits=counts)
+        received, received_counts = self._op(ALL_TO_ALL, send, values)
         return tf.ensure_shape(received, [None]), tf.reshape(received_counts, [self.size])
 
-    def _op(self, function: Any, tensor: tf.Tensor, **arguments: Any) -> Any:
-        # Horovod pairs ops by name, which must not depend on what else a worker has built.
-        # A copy of the op in another scope pairs with it too.
-        count = self._counts.setdefault(function.__name__, itertools.count())
+    def _op(self, kind: str, function: Callable[..., Any], tensor: tf.Tensor) -> Any:
         # Horovod has no bfloat16, and float32 holds it exactly.
         sent = tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor
-        with tf.compat.v1.get_default_graph().name_scope(None):
-            name = f"harness_{function.__name__}_{next(count)}"
-            result = function(self._arriving(sent), name=name, ignore_name_scope=True, **arguments)
+        with self._ops.building(kind, f"Horovod{kind.capitalize()}") as (name, _):
+            result = function(self._arriving(sent), name=name, ignore_name_scope=True)
         return result if sent is tensor else tf.cast(result, tensor.dtype)
 
     def _arriving(self, tensor: tf.Tensor) -> tf.Tensor:
@@ -123,6 +159,11 @@ class HorovodWorkers:
     def close(self) -> None:
         self._session.close()
         self._hvd.shutdown()
+
+
+def _decode(own: arrays.Array, everyone: arrays.Array) -> arrays.Array:
+    """It takes the worker's own rows so that its op's gradient can go to them."""
+    return arrays.decode_concat([own.dtype], everyone)[0]
 
 
 def has_mpi() -> bool:

@@ -9,23 +9,28 @@ from collections.abc import Callable
 from typing import Any
 
 from estimator_harness import scratch
-from estimator_harness.cluster.mpi_transport import Transport
+from estimator_harness.cluster.engines.mpi_transport import MpiTransport
 from estimator_harness.errors import UsageError
 
 INSTALL = "pip install 'estimator-harness[mpi]'"
 INSTALL_LIBRARY = "apt install openmpi-bin"
 
-# That of the latest run under another launcher, which wants to see MPI ended.
-_to_end: Transport | None = None
+# That of the latest run. The launcher wants to see MPI ended.
+_to_end: MpiTransport | None = None
 _is_ours = False
 
 
-def connect(timeout_secs: float, on_arrival: Callable[[], None], *, must_end: bool) -> Transport:
+def connect(size: int, timeout_secs: float, on_arrival: Callable[[], None]) -> MpiTransport:
+    """`size` is the number of processes that the launcher has started."""
     global _to_end
-    transport = Transport(_started(), timeout_secs, on_arrival)
-    if must_end:
-        _to_end = transport
-    return transport
+    if (found := _started().COMM_WORLD.size) != size:
+        raise UsageError(
+            f"The job has {size} processes, but MPI finds {found}. Its launcher must be that of "
+            "the MPI which `doctor` shows. Put that MPI's mpirun first on PATH, or name the "
+            "launcher's library in MPI4PY_LIBMPI."
+        )
+    _to_end = MpiTransport(_started(), timeout_secs, on_arrival)
+    return _to_end
 
 
 @functools.cache
@@ -52,7 +57,6 @@ def end() -> None:
     _forget()
     if transport is None or _started().Is_finalized():
         return
-    transport.leave()
     if not transport.have_all_left():
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):

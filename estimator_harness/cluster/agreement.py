@@ -1,0 +1,49 @@
+"""Refuses workers that would train one model with different settings or code."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from estimator_harness.cluster.collective import Collective
+from estimator_harness.compat import versions
+from estimator_harness.config.schema import Config
+from estimator_harness.config.sources import differences
+from estimator_harness.errors import UsageError
+
+# These suit a host, and don't change what the workers compute together.
+_OWN_KEYS = ("threads", "worker_timeout_secs", "max_restarts")
+_PACKAGES = ("estimator-harness", "tensorflow")
+
+
+def check_config(collective: Collective, config: Config, unset: frozenset[str]) -> None:
+    """Each task has drawn its own seed if that is among the `unset` keys, and takes rank 0's."""
+    values = {key: value for key, value in config.to_mapping().items() if key not in _OWN_KEYS}
+    if "seed" in unset:
+        del values["seed"]
+    fix = "Give every task the same config files and flags."
+    check(collective, "another config", values, fix, hidden="seed")
+
+
+def check_code(collective: Collective, checksums: Mapping[str, str | None]) -> None:
+    """Takes files by name. One that only some workers have imported is not compared."""
+    if collective.size == 1:
+        return
+    everyone = collective.exchange("names of files", set(checksums))
+    shared = {name: (checksums[name] or "")[:12] for name in sorted(set.intersection(*everyone))}
+    packages = {name: version for name, version in versions.in_use().items() if name in _PACKAGES}
+    fix = "Give every host the same files and packages."
+    check(collective, "other code", shared | packages, fix)
+
+
+def check(
+    collective: Collective, what: str, values: dict[str, Any], fix: str, hidden: str = ""
+) -> None:
+    """Every worker calls it, and raises the same error. The `hidden` key's values are not shown."""
+    first, *others = collective.exchange(what, values)
+    for rank, theirs in enumerate(others, 1):
+        lines = [
+            f"{hidden}: differs" if line.startswith(f"{hidden}: ") else line
+            for line in differences(first, theirs)
+        ]
+        if lines:
+            listed = "\n  ".join(lines)
+            raise UsageError(f"Worker {rank} has {what} than worker 0:\n  {listed}\n{fix}")

@@ -1,0 +1,126 @@
+"""The collective of the `local` and `mpi` engines. Its ops call a transport from Python."""
+
+import functools
+import socket
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from estimator_harness.cluster import devices, environment, signing
+from estimator_harness.cluster.collective import values_of
+from estimator_harness.cluster.engines import arrays, graph_ops
+from estimator_harness.cluster.engines.graph_ops import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    ALL_TO_ALL,
+    BROADCAST,
+    KINDS,
+)
+from estimator_harness.cluster.engines.transport import Transport
+
+_OBJECTS_KEY, _FIRST_OP_KEY = 1, 2
+
+
+class PythonWorkers:
+    def __init__(
+        self, engine: str, transport: Transport, secret: bytes | signing.SecretStore
+    ) -> None:
+        """Returns once all workers have called."""
+        self.engine: str | None = engine
+        self.rank, self.size, self._transport = transport.rank, transport.size, transport
+        all_gather = functools.partial(_all_gather_bytes, transport)
+        if not isinstance(secret, bytes):
+            secret = signing.agree_on_secret(secret, self.rank, all_gather)
+        self._objects = signing.SignedObjects(secret, self.rank, all_gather)
+        everyone = self.exchange("hosts", (socket.gethostname(), environment.own_cores()))
+        hosts = [host for host, _ in everyone]
+        self.local_rank = hosts[: self.rank].count(hosts[self.rank])
+        self.host_count = len(set(hosts))
+        local_cores = [cores for host, cores in everyone if host == hosts[self.rank]]
+        environment.share_cores(environment.rivals(local_cores))
+        devices.take_one_gpu(self.local_rank, len(local_cores))
+        self._ops = graph_ops.GraphOps(self)
+        # How many of each graph's ops may be waiting for other workers at the same time.
+        self._waiting: weakref.WeakKeyDictionary[tf.Graph, int] = weakref.WeakKeyDictionary()
+
+    def exchange(self, tag: str, value: Any) -> list[Any]:
+        return values_of(self._objects.all_gather((tag, value)))
+
+    def reconnect(self) -> None:
+        self._transport.reconnect()
+        self._objects.start_anew()
+
+    def close(self) -> None:
+        self._transport.leave()
+
+    def prepare_session(self, graph: tf.Graph, session_config: Any) -> None:
+        """A waiting op holds a thread. With too few, two workers could wait in different ops."""
+        self._ops.order_iterations(graph)
+        if (needed := self._waiting.get(graph, 0)) < 2:
+            return
+        usual = environment.inter_op_threads()
+        for pool in session_config.session_inter_op_thread_pool:
+            pool.num_threads = max(pool.num_threads or usual, needed)
+            pool.ClearField("global_name")
+        threads = session_config.inter_op_parallelism_threads or usual
+        session_config.inter_op_parallelism_threads = max(threads, needed)
+        session_config.use_per_session_threads = True
+
+    def sum(self, tensor: tf.Tensor) -> tf.Tensor:
+        (total,) = self._op(ALL_REDUCE, arrays.all_reduce, [tensor])
+        total.set_shape(tensor.shape)
+        return total
+
+    def concat(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        if not tensors:
+            return []
+        joined = self._op(ALL_GATHER, arrays.concat, tensors)
+        for result, tensor in zip(joined, tensors, strict=True):
+            result.set_shape(tf.TensorShape([None]).concatenate(tensor.shape[1:]))
+        return joined
+
+    def broadcast(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        results: list[tf.Tensor] = []
+        for tensor in tensors:  # One after another, which needs one thread and little memory.
+            with tf.control_dependencies(results[-1:]):
+                results += self._op(BROADCAST, arrays.broadcast, [tensor])
+            results[-1].set_shape(tensor.shape)
+        return results
+
+    def all_to_all(self, values: tf.Tensor, counts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        counts = tf.cast(counts, tf.int32)
+        received, received_counts = self._op(ALL_TO_ALL, arrays.all_to_all, [values, counts])
+        received.set_shape([None])
+        received_counts.set_shape([self.size])
+        return received, received_counts
+
+    def _op(
+        self, kind: str, function: Callable[..., Any], tensors: Sequence[tf.Tensor]
+    ) -> list[tf.Tensor]:
+        """Returns tensors of the same types as `tensors`."""
+        if kind != BROADCAST:
+            graph = graph_ops.outermost_graph()
+            self._waiting[graph] = self._waiting.get(graph, 0) + 1
+        # NumPy has no bfloat16 of its own, and float32 holds it exactly.
+        sent = [tf.cast(t, tf.float32) if t.dtype == tf.bfloat16 else t for t in tensors]
+        types = [tensor.dtype.base_dtype for tensor in sent]
+        with self._ops.building(kind, "PyFunc") as (name, number):
+            key = _FIRST_OP_KEY + number * len(KINDS) + KINDS.index(kind)
+            call = functools.partial(_call, function, self._transport, key)
+            results = tf.nest.flatten(tf.numpy_function(call, sent, types, name=name))
+        pairs = zip(results, tensors, strict=True)
+        return [tf.cast(result, tensor.dtype.base_dtype) for result, tensor in pairs]
+
+
+def _call(function: Callable[..., Any], transport: Transport, key: int, *values: Any) -> Any:
+    # TensorFlow passes a scalar as a NumPy scalar, or as bytes.
+    given = (np.asarray(v, object if isinstance(v, bytes) else None) for v in values)
+    return function(transport, key, *given)
+
+
+def _all_gather_bytes(transport: Transport, data: bytes) -> list[bytes]:
+    parts = transport.all_gather(_OBJECTS_KEY, np.frombuffer(data, np.uint8))
+    return [part.tobytes() for part in parts]

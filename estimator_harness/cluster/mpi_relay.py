@@ -1,0 +1,62 @@
+"""The launcher's child for a worker that mpirun starts: `python mpi_relay.py COMMAND...`.
+
+It hands its command, its environment and its standard streams to mpi_rank.py on the same host, and
+then ends as the worker does. So the launcher supervises that worker like any other, and nothing
+but ssh carries their messages. It is run as a file, and imports nothing of the package.
+"""
+
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import tempfile
+
+STDOUT_VARIABLE = "ESTIMATOR_HARNESS_STDOUT"
+
+
+def _tell_launcher(**message: object) -> None:
+    os.write(1, json.dumps(message).encode() + b"\n")
+
+
+def _wait_for(readable: socket.socket) -> None:
+    """Exits if the launcher closes the worker's input first."""
+    events = select.poll()
+    events.register(readable, select.POLLIN)
+    events.register(0, getattr(select, "POLLRDHUP", select.POLLHUP))
+    if readable.fileno() not in dict(events.poll()):
+        sys.exit(1)
+
+
+def _accept() -> socket.socket:
+    """Only this user can enter the socket's folder."""
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as server:
+        os.chdir(folder)  # A socket's whole path may have only 107 bytes.
+        server.bind("relay")
+        server.listen()
+        _tell_launcher(relay_folder=folder)
+        _wait_for(server)
+        return server.accept()[0]
+
+
+def main() -> None:
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):  # Those are the workers'.
+        signal.signal(number, signal.SIG_IGN)
+    order = {"command": sys.argv[1:], "folder": os.getcwd(), "variables": dict(os.environ)}
+    stdout = os.environ.get(STDOUT_VARIABLE)
+    with _accept() as connection:
+        _tell_launcher(is_started=True)
+        socket.send_fds(connection, [b"\n"], [0, 1, 2, *([int(stdout)] if stdout else [])])
+        connection.sendall(json.dumps(order).encode() + b"\n")
+        _wait_for(connection)
+        status = int(connection.recv(16) or 1)
+    if status < 0:
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    sys.exit(status)
+
+
+if __name__ == "__main__":
+    main()
