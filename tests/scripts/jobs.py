@@ -4,7 +4,7 @@ import json
 import textwrap
 
 HEAD = '''
-import glob, json, os, shutil, subprocess, sys, tempfile
+import glob, json, os, shutil, subprocess, sys, tempfile, time
 import numpy as np
 import tensorflow as tf
 

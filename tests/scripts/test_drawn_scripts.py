@@ -7,6 +7,7 @@ import os
 import random
 import re
 import shutil
+import time
 import uuid
 from pathlib import Path
 
@@ -66,11 +67,16 @@ class Job:
         self.folder = folder / uuid.uuid4().hex[:8]
         self.folder.mkdir()
         self.out = f"{bucket.url}/{self.folder.name}" if bucket else "out"
+        self._ended_at = 0
 
     def run(self, kill_at=None):
+        # Stock names an event file after its second, and would overwrite the last start's.
+        time.sleep(max(0, int(self._ended_at) + 1 - time.time()))
         arguments = "--managed", "--set=seed=5", SCRIPT, self.out, *self._statements
         variables = self._bucket.variables if self._bucket else {}
-        return self._forks.run("exec", *arguments, cwd=self.folder, kill_at=kill_at, **variables)
+        done = self._forks.run("exec", *arguments, cwd=self.folder, kill_at=kill_at, **variables)
+        self._ended_at = time.time()
+        return done
 
     def has_finished(self):
         """A kill may come after the script's end, and a finished script would train on."""

@@ -143,6 +143,8 @@ def test_every_export_that_the_script_keeps_is_whole(keep, job_of):
             model = estimator(ballast=5000).train(rows, hooks=[Die()])
             path = model.export_saved_model("out/export", serving).decode()
             {keep}
+            # An export is named after its second, and a name that was moved away is free again.
+            time.sleep(max(0, int(os.path.basename(path)) + 1 - time.time()))
         show(sorted(counts(f"{{each}}/variables/variables")[0] for each in glob.glob("kept/*")))
     """)
     job.kill("step 11")
