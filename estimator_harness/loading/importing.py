@@ -19,6 +19,7 @@ _folders: set[str] = set()
 _checksums: dict[Path, str] = {}
 # The harness and the standard library.
 _NOT_THE_USERS = (Path(__file__).resolve().parents[1], Path(sysconfig.get_path("stdlib")).resolve())
+_NOT_THE_USERS_PREFIXES = tuple(f"{folder}{os.sep}" for folder in _NOT_THE_USERS)
 # Installed packages, and the code that AutoGraph writes.
 _INSTALLED = re.compile(r"[/\\]((site|dist)-packages[/\\]|__autograph_generated_file)")
 
@@ -52,6 +53,8 @@ def local_sources(root: Path, *, skipped: Container[str] = ()) -> dict[str, str]
             continue
         given = vars(module).get("__file__") if isinstance(module, ModuleType) else None
         if name in ("__main__", "__mp_main__") or _INSTALLED.search(str(given)):
+            continue
+        if str(given).startswith(_NOT_THE_USERS_PREFIXES):  # Resolving hundreds of paths is slow.
             continue
         file = file_of(module)
         if file and not any(map(file.resolve().is_relative_to, _NOT_THE_USERS)):
