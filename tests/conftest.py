@@ -6,6 +6,7 @@ import uuid
 
 import hypothesis
 import pytest
+from quickening import fork_server, fresh_processes  # noqa: F401
 from repeatable import drawn_seeds, seed_zero  # noqa: F401
 from worker_pool import WorkerPool
 

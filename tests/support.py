@@ -112,6 +112,7 @@ def command(*arguments):
 
 
 def run_process(*arguments, **options):
+    """Like any `Popen` in a test, it gets a fork for the harness's commands. See forking.py."""
     options = {"capture_output": True, "text": True, "timeout": 240, **options}
     return subprocess.run([str(each) for each in arguments], **options)
 
@@ -146,6 +147,13 @@ def wait_until(condition, process=None, seconds=180):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.01)
     return found
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def launched_workers(process):

@@ -1,6 +1,7 @@
 import json
 import sys
 
+import forking
 import pytest
 from models import FLEXIBLE
 from support import COMMAND, TESTS, command, on_a_terminal, run_process
@@ -161,7 +162,8 @@ def test_wrong_usage(arguments, message, capsys):
 @pytest.mark.any_stack
 def test_a_binary_records_its_own_flags(run_dir):
     binary = [sys.executable, TESTS / "flagged_binary.py"]
-    done = run_process(*binary, "--shift=2", "--verbosity=0", f"--run_dir={run_dir}")
+    with forking.fresh():
+        done = run_process(*binary, "--shift=2", "--verbosity=0", f"--run_dir={run_dir}")
     assert (done.returncode, "completed at step 3" in done.stdout) == (0, True), done.stderr
     done = run_process(*COMMAND, "evaluate", run_dir, "--json")
     assert json.loads(done.stdout)["metrics"]["shifts"] == [2]
@@ -170,6 +172,7 @@ def test_a_binary_records_its_own_flags(run_dir):
     assert "--shift: A number" in run_process(*binary, "--help").stdout
 
 
+@pytest.mark.usefixtures("fresh_processes")
 def test_digits_on_a_terminal_shows_a_bar_and_no_noise(run_dir):
     status, shown = on_a_terminal(*COMMAND, "train", "digits", f"--run_dir={run_dir}")
     assert status == 0

@@ -54,6 +54,7 @@ def test_every_way_in_works_in_either_order(before, tmp_path):
     assert done.stdout.startswith("3." if IS_RESTORED else "2.15")
 
 
+@pytest.mark.usefixtures("fresh_processes")
 def test_exec_runs_a_script_with_its_arguments_and_status(tmp_path):
     (tmp_path / "sibling.py").write_text("STATUS = 7")
     (tmp_path / "script.py").write_text(

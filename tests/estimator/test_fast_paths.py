@@ -37,6 +37,7 @@ def test_threads_keep_their_cores_and_their_scheduling(run_dir):
 
 
 @pytest.mark.any_stack
+@pytest.mark.usefixtures("fresh_processes")
 def test_threads_holds_in_a_new_process_and_warns_in_a_used_one(tmp_path, capsys):
     config = {"max_steps": 1, "threads": 3, "hyperparameters": {"x": 1}}
     done = run_process(*COMMAND, "train", BOWL, f"--run_dir={tmp_path / 'new'}", *sets(config))

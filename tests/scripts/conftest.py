@@ -3,8 +3,8 @@ import sys
 
 import numpy as np
 import pytest
-from forking import Forks
 from jobs import Job
+from ticking import Forks
 
 
 @pytest.fixture(autouse=True)
@@ -20,8 +20,7 @@ def own_process_state(monkeypatch):
 
 @pytest.fixture(scope="session")
 def forks():
-    with Forks() as server:
-        yield server
+    return Forks()
 
 
 @pytest.fixture

@@ -15,7 +15,8 @@ def die(where="here"):
         os.kill(os.getpid(), 9)
 
 def show(*values):
-    print("shown:", json.dumps(values, default=lambda each: each.tolist()), flush=True)
+    text = json.dumps(values, default=lambda each: each.tolist())
+    print(f"shown: {text}\\n", end="", flush=True)  # In one write, which no log line can split.
 
 def model_fn(features, mode, params):
     """It counts how often it has seen each of the numbers 0, 1 and 2."""

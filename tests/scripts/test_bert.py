@@ -3,6 +3,7 @@
 import subprocess
 
 import bert_files
+import forking
 import numpy as np
 import pytest
 import support
@@ -35,7 +36,8 @@ def test_it_learns_and_ends_with_the_same_bits_after_a_kill(tmp_path):
     assert stopped.state == "interrupted" and 0 < stopped.step < 96
 
     weights, evaluation, predictions = finish(tmp_path, "killed", *flags, **settings)
-    undisturbed = finish(tmp_path, "undisturbed", *flags, **settings)
+    with forking.fresh():  # As a user starts it, with the mode turned on before the import.
+        undisturbed = finish(tmp_path, "undisturbed", *flags, **settings)
     assert support.largest_difference(weights, undisturbed[0]) == 0
     assert (evaluation, predictions.tolist()) == (undisturbed[1], undisturbed[2].tolist())
     assert weights["global_step"] == 96 and "eval_accuracy = 1.0" in evaluation

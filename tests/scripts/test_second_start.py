@@ -136,6 +136,7 @@ def test_a_nan_loss_raises_what_stock_raises(job):
     assert eh.load_run(job.out).state == "failed"
 
 
+@pytest.mark.usefixtures("fresh_processes")
 def test_sigterm_saves_and_runs_no_more_of_the_script(job):
     job.script.write_text(SCRIPT + "print('went on')")
     variables = {"OUT": str(job.out), "PYTHONPATH": str(script_runs.FLOWS.parent)}

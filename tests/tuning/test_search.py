@@ -12,6 +12,7 @@ from support import (
     TESTS,
     background,
     command,
+    has_ended,
     history,
     largest_difference,
     on_a_terminal,
@@ -139,13 +140,6 @@ def test_a_search_ends_alike_however_it_was_stopped(tmp_path):
     assert eh.search(BOWL, ASHA, run_dir=run_dir) == resumed
     with pytest.raises(eh.UsageError, match="max_steps: 12 -> 13"):
         eh.search(BOWL, {**ASHA, "max_steps": 13}, run_dir=run_dir)
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.any_stack

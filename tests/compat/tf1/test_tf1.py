@@ -12,6 +12,8 @@ from support import COMMAND, command, run_process, weights
 import estimator_harness as eh
 from estimator_harness.compat.tf1 import mode
 
+pytestmark = pytest.mark.usefixtures("fresh_processes")
+
 CHECKS = Path(__file__).with_name("checks")
 
 ROWS = np.random.default_rng(0).normal(size=(24, 3)).astype("float32")
