@@ -93,7 +93,7 @@ class OwnState(Flexible):
 
 
 class Noisy(Flexible):
-    """Writes each worker's draws of the first step to a file."""
+    """Has each worker write the first step's draws to a file. Their rows take turns."""
 
     def build_train_spec(self):
         def draw():
@@ -138,7 +138,10 @@ class Noisy(Flexible):
             }
             draws["model"] = tf.random.uniform([6])
             draws["function"] = tf.function(lambda: tf.random.uniform([6]))()
-            lines = [tf.strings.format(name + " {}", each) for name, each in draws.items()]
+            lines = [
+                tf.strings.reduce_join(tf.concat([[name], tf.as_string(each)], 0), separator=" ")
+                for name, each in draws.items()
+            ]
             path = f"{os.environ['DRAWS']}/{self.context.distributed.rank}"
             with tf.control_dependencies([tf.io.write_file(path, tf.strings.join(lines, "\n"))]):
                 labels = tf.identity(labels)

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 _LIBRARIES = re.compile(
     r"[/\\](tensorflow|tensorflow_estimator|tf_keras|keras|tf_slim|estimator_harness|absl)[/\\]|^<"
+    r"|[/\\]python3[.\d]*[/\\]\w+\.py$"
 )
 
 

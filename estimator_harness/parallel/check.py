@@ -30,7 +30,7 @@ _MAX_BYTES = 2**30
 _HARMLESS = (
     *("VarHandleOp", "Variable", "ReadVariableOp", "ResourceGather", "Assert", "CheckNumerics"),
     *("HashTable", "MutableHashTable", "LookupTableFind", "LookupTableSize", "TensorArray"),
-    *("Stack", "VarIsInitializedOp", "IsVariableInitialized"),
+    *("Stack", "VarIsInitializedOp", "IsVariableInitialized", "DeepCopy"),
     # What these do is in their functions.
     *("If", "While", "Case", "StatefulPartitionedCall"),
 )

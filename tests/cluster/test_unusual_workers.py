@@ -21,23 +21,28 @@ def config_of(options=None, **changes):
     return {"max_steps": 9, "hyperparameters": hyperparameters, **changes}
 
 
-@pytest.mark.parametrize("trial", [Alternating, TrainedByAHook, AccumulatingByHand])
+@pytest.mark.parametrize(
+    ("trial", "options", "changes"),
+    [
+        *((each, {}, {}) for each in (Alternating, TrainedByAHook, AccumulatingByHand)),
+        (Alternating, {"by_loss": True}, {}),
+        (TrainedByAHook, {}, {"accumulate_steps": 2}),
+        (StatefulRnn, {}, {"accumulate_steps": 2}),
+    ],
+)
 @pytest.mark.slow_on_horovod
-def test_wrapped_optimizers_give_one_workers_weights(trial, two_workers, tmp_path):
-    many = two_workers.train(named(trial), config_of(), tmp_path / "many").run
-    one = eh.train(trial, config_of(), run_dir=tmp_path / "one")
+def test_two_workers_give_one_workers_weights(trial, options, changes, two_workers, tmp_path):
+    many = two_workers.train(named(trial), config_of(options, **changes), tmp_path / "many").run
+    one = eh.train(trial, config_of(options), run_dir=tmp_path / "one")
     assert largest_difference(many, one) < 1e-5
 
 
 @pytest.mark.parametrize(
     ("trial", "options", "changes", "cause"),
     [
-        (Alternating, {"by_loss": True}, {}, "all must take the same branch"),
-        (Alternating, {}, {"accumulate_steps": 2}, "gradients inside a tf.cond"),
+        (Alternating, {}, {"accumulate_steps": 2}, "takes gradients, inside a tf.cond"),
         (Alternating, {}, {"precision": "float16"}, "taken inside a tf.cond"),
-        (TrainedByAHook, {}, {"accumulate_steps": 2}, "an optimizer that a hook runs"),
         (TrainedByAHook, {}, {"precision": "float16"}, "only hooks run optimizers"),
-        (StatefulRnn, {}, {"accumulate_steps": 2}, "as a stateful RNN's is"),
     ],
 )
 @pytest.mark.slow_on_horovod
@@ -61,13 +66,16 @@ def test_each_worker_gets_its_own_state_back(trial, two_workers, tmp_path):
 
 
 @pytest.mark.slow_on_horovod
-def test_workers_draw_alike_before_the_shard_and_nowhere_else(two_workers, tmp_path):
+def test_the_workers_inputs_draw_alike_before_the_shard_alone(two_workers, tmp_path):
     outcome = two_workers.train(
         named(Noisy), config_of(max_steps=1), tmp_path / "run", DRAWS=str(tmp_path)
     )
     assert outcome.run.step == 1
-    first, second = (set((tmp_path / rank).read_text().splitlines()) for rank in "01")
-    assert len(first) == 7 and [line.split()[0] for line in first & second] == ["before"]
+    seen = (tmp_path / "0").read_text()
+    assert seen == (tmp_path / "1").read_text()  # The model is that of the global batch.
+    draws = {name: values for name, *values in map(str.split, seen.splitlines())}
+    alike = [name for name, values in draws.items() if values[::2] == values[1::2]]
+    assert len(draws) == 7 and alike == ["before"]
 
 
 FAULTS = [

@@ -37,11 +37,7 @@ def config_of(hyperparameters=None, **changes):
 
 def assert_same_answer(many, one):
     assert largest_difference(many, one) < 1e-5
-    # Estimator's loss is a mean of batch means, and so depends on the batches.
-    per_example = {name: value for name, value in one.metrics.items() if name != "loss"}
-    assert {name: many.metrics[name] for name in per_example} == pytest.approx(
-        per_example, abs=1e-5
-    )
+    assert many.metrics == pytest.approx(one.metrics, abs=1e-5)
     losses = [[row["metrics"]["loss"] for row in history(run, "train")] for run in (many, one)]
     assert losses[0] == pytest.approx(losses[1], abs=1e-5)
 
@@ -52,6 +48,8 @@ SAME_ANSWER = {
         for name in ("v1", "legacy", "current", "two", "own_gradients", "clipped")
     },
     "canned": {"canned": True},
+    "unwrapped": {"unwrapped": True},
+    "noisy": {"dropout": 0.3, "batch_norm": True, "optimizer": "two"},
     "empty_shard": {"validation_records": 1},
     "running_max": {"running_max": True},
 }
@@ -70,8 +68,7 @@ def test_the_same_answer_as_one_worker(size, case, engine, pool_of, tmp_path):
     many = pool_of(engine, size).train(FLEXIBLE, config, tmp_path / "many")
     assert_same_answer(many.run, eh.train(FLEXIBLE, config, run_dir=tmp_path / "one"))
     assert case != "v1" or many.run.metrics["count"] == 203
-    assert ("`loss` picks the best step" in many.said) == (case != "running_max")
-    assert many.said.count("with context.gradients") == (case in ("own_gradients", "current"))
+    assert "Warning" not in many.said and "whole batch" not in many.said, many.said
     assert many.said.count("Every worker validates on the whole set") == (case == "running_max")
 
 
@@ -104,7 +101,6 @@ def test_dropout_and_batch_norm_resume_exactly(two_workers, tmp_path):
     two_workers.train(FLEXIBLE, config_of(noisy, max_steps=13), tmp_path / "run")
     resumed = two_workers.train(FLEXIBLE, config_of(noisy), tmp_path / "run").run
     assert largest_difference(straight, resumed) == 0
-    # Validation scores the statistics that are saved, which are rank 0's.
     score = straight.estimator().evaluate(batches)["auc"]
     assert score == pytest.approx(straight.metrics["auc"], abs=1e-6)
 
@@ -126,7 +122,6 @@ def test_a_run_resumes_on_fewer_workers(two_workers, one_worker, run_dir):
 @pytest.mark.parametrize(
     ("config", "fix"),
     [
-        (config_of({"unwrapped": True}), "wrap_optimizer"),
         (config_of({"unsharded": True}), "wrap_dataset"),
         (config_of(max_steps=None), "Set max_steps"),
     ],

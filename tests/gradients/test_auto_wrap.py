@@ -7,7 +7,6 @@ import unwrapped_models
 
 import estimator_harness as eh
 
-WHOLE_BATCHES = "Every worker computes each whole batch"
 KINDS = [*unwrapped_models.LOSSES, "canned", "canned_v1", "keras"]
 
 
@@ -27,5 +26,5 @@ def test_two_workers_end_as_one_does(kind, is_fixed, two_workers, tmp_path):
     for name, value in support.weights(two.run).items():  # Ftrl's sums are too large for 1e-5.
         np.testing.assert_allclose(value, expected[name], rtol=5e-7, atol=1e-5, err_msg=name)
     assert two.run.metrics == pytest.approx(one.metrics, abs=1e-4)
-    assert (WHOLE_BATCHES in two.said) == (kind in ("across_rows", "keras")), two.said
+    assert "whole batch" not in two.said, two.said
     assert "training never runs" not in two.said

@@ -2,12 +2,12 @@
 
 import pytest
 import tensorflow as tf
-from models import FLEXIBLE, AtStep, Flexible, logits_of, records, spec_of, trial_of, v1
+from models import FLEXIBLE, AtStep, Flexible, logits_of, spec_of, trial_of, v1
 from support import history, largest_difference, weights
 
 import estimator_harness as eh
 from estimator_harness.gradients import optimizers
-from estimator_harness.graphs import ancestry, losses
+from estimator_harness.graphs import ancestry
 
 
 def config_of(options=None, **changes):
@@ -78,7 +78,7 @@ def test_accumulation_resumes_exactly(tmp_path):
     assert largest_difference(straight, eh.train(FLEXIBLE, config, run_dir=tmp_path / "run")) == 0
 
 
-def test_hooks_and_statistics_see_each_batch_and_a_stop_waits_for_the_step(run_dir):
+def test_hooks_and_statistics_see_each_global_batch_once(run_dir):
     seen = []
 
     class Counting(Flexible):
@@ -95,11 +95,11 @@ def test_hooks_and_statistics_see_each_batch_and_a_stop_waits_for_the_step(run_d
             return (
                 super()
                 .build_train_spec()
-                ._replace(hooks=[AtStep(0, seen.append), AtStep(0, on_batch)])
+                ._replace(hooks=[AtStep(1, on_batch)])
             )
 
     run = eh.train(Counting, config_of({"optimizer": "two"}, accumulate_steps=3), run_dir=run_dir)
-    assert (run.step, seen.count(1), weights(run)["seen"]) == (1, 2, 12)
+    assert (run.step, seen.count(1), weights(run)["seen"]) == (1, 1, 12)
 
 
 def accumulating(minimize, run_dir):
@@ -117,21 +117,11 @@ def sgd():
     return v1.train.GradientDescentOptimizer(0.1)
 
 
-def test_one_unwrapped_optimizer_among_several_is_refused(run_dir):
-    def minimize(context, loss):
-        first, *rest = v1.trainable_variables()
-        wrapped = context.wrap_optimizer(sgd()).minimize(loss, v1.train.get_global_step(), rest)
-        return tf.group(wrapped, sgd().minimize(loss, var_list=[first]))
-
-    with pytest.raises(eh.UsageError, match=r"accumulate_steps=2.*'table'.*wrap_optimizer"):
-        accumulating(minimize, run_dir)
-
-
 def test_updates_that_wait_for_each_other_are_refused(run_dir):
     def minimize(context, loss):
         optimizer = context.wrap_optimizer(sgd())
         with tf.control_dependencies([optimizer.minimize(loss, v1.train.get_global_step())]):
-            return optimizer.minimize(loss)
+            return optimizer.minimize(tf.square(loss))
 
     with pytest.raises(eh.UsageError, match="waits for another's update"):
         accumulating(minimize, run_dir)
@@ -153,17 +143,6 @@ def test_a_hook_that_looks_at_gradients_changes_nothing(tmp_path):
     assert largest_difference(*runs) < 1e-6
 
 
-def test_a_loss_that_waits_for_the_update_is_refused(run_dir):
-    class Waiting(Flexible):
-        def model_fn(self, features, labels, mode):
-            spec = super().model_fn(features, labels, mode)
-            with tf.control_dependencies([spec.train_op]):
-                return spec._replace(loss=tf.identity(spec.loss))
-
-    with pytest.raises(eh.UsageError, match="loss waits for the update"):
-        eh.train(Waiting, config_of(accumulate_steps=2), run_dir=run_dir)
-
-
 def test_sparse_gradients_stay_sparse_in_a_subclass(run_dir):
     kinds = {}
 
@@ -179,33 +158,15 @@ def test_sparse_gradients_stay_sparse_in_a_subclass(run_dir):
     assert kinds == {"table": True, "hidden": False, "out": False}
 
 
-def test_a_summed_loss_gets_a_warning(run_dir, capsys):
+def test_a_summed_loss_is_that_of_the_whole_batch(tmp_path):
     class Summed(Flexible):
         def build_estimator(self):
-            optimizer = self.context.wrap_optimizer(sgd())
-            return v1.estimator.LinearClassifier(
-                [tf.feature_column.numeric_column("x", 4)], optimizer=optimizer
-            )
+            return v1.estimator.LinearClassifier([tf.feature_column.numeric_column("x", 4)])
 
-    eh.train(Summed, config_of(accumulate_steps=2), run_dir=run_dir)
-    assert "sum over the batch" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("reduce", "is_summed"),
-    [
-        (tf.reduce_sum, True),
-        (lambda each: 2 * tf.reduce_sum(each) + 1, True),
-        (tf.reduce_mean, False),
-        (lambda each: v1.losses.compute_weighted_loss(each), False),
-        (lambda each: tf.keras.losses.MeanSquaredError()(each, 0 * each), False),
-        (lambda each: tf.reduce_mean(each) + tf.nn.l2_loss(tf.Variable([1.0])), False),
-    ],
-)
-def test_sums_are_told_from_means(reduce, is_summed):
-    with tf.Graph().as_default():
-        _, labels = v1.data.make_one_shot_iterator(records().batch(4)).get_next()
-        assert losses.is_summed(reduce(labels)) == is_summed
+    whole = eh.train(Summed, config_of(), run_dir=tmp_path / "whole")
+    pieces = eh.train(Summed, config_of(accumulate_steps=2), run_dir=tmp_path / "pieces")
+    for name, value in weights(whole).items():
+        assert weights(pieces)[name] == pytest.approx(value, rel=1e-5, abs=1e-6)
 
 
 def test_a_global_batch_that_does_not_divide_is_refused(run_dir):
