@@ -4,6 +4,7 @@ py_library(
     srcs = glob(
         [
             "*.py",
+            "parallel/*.py",
             "scripts/*.py",
         ],
         exclude = ["**/test_*.py"],

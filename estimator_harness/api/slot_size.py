@@ -6,6 +6,7 @@ A trial may ask for it once and keep it. So while its model_fn runs, the kept co
 import contextlib
 import contextvars
 import functools
+import itertools
 import operator
 import types
 from collections.abc import Callable, Iterator
@@ -82,18 +83,21 @@ def _kept_sizes(holders: Any) -> Iterator[tuple[SlotSize, Callable[[int], None]]
 
 
 def _members(holder: Any, seen: set[int]) -> Iterator[tuple[Any, Any]]:
-    if id(holder) in seen or isinstance(holder, type | types.ModuleType | int):
+    kind = type(holder)  # `isinstance` would wake lazy proxies, and believe wrappers.
+    if id(holder) in seen or issubclass(kind, type | types.ModuleType | int):
         return
     seen.add(id(holder))
-    if isinstance(holder, types.MethodType | functools.partial):
+    if issubclass(kind, types.MethodType | functools.partial):
         names = ("__self__", "__func__", "func", "keywords")
         yield from ((getattr(holder, name, None), None) for name in names)
-    elif isinstance(holder, types.FunctionType):
+    elif kind is types.FunctionType:
         for cell in holder.__closure__ or ():
             with contextlib.suppress(ValueError):  # It is still empty.
                 yield cell.cell_contents, functools.partial(setattr, cell, "cell_contents")
-    elif isinstance(holder, dict | list) and len(holder) <= _MAX_ITEMS:
-        items = dict.items(holder) if isinstance(holder, dict) else enumerate(holder)
-        yield from ((each, functools.partial(holder.__setitem__, key)) for key, each in items)
-    elif isinstance(fields := getattr(holder, "__dict__", None), dict):
-        yield from _members(fields, seen)
+    elif issubclass(kind, dict | list):
+        items = dict.items(holder) if issubclass(kind, dict) else enumerate(holder)
+        for key, each in itertools.islice(items, _MAX_ITEMS):
+            yield each, functools.partial(holder.__setitem__, key)
+    else:
+        with contextlib.suppress(AttributeError, TypeError):
+            yield from _members(object.__getattribute__(holder, "__dict__"), seen)

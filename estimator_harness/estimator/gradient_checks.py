@@ -32,7 +32,8 @@ def check(model: ModelGraph, *, has_own_hooks: bool) -> None:
 def _check_updates_are_scaled(model: ModelGraph) -> None:
     watched, ops = model.path.watched, model.ops
     gradients = {op for op in ops if _GRADIENT_SCOPE.search(op.name)}
-    writers = ancestry.writers(ancestry.fed_by(gradients.__contains__, ops, stop_at=watched))
+    unwatched = gradients & ancestry.fed_by(ancestry.reads_input, ops, stop_at=watched)
+    writers = ancestry.writers(ancestry.fed_by(unwatched.__contains__, ops, stop_at=watched))
     weights = ancestry.ancestors([model.spec.loss, *gradients], control=False)
     missed = [x.op for x in tf.compat.v1.trainable_variables() if x.op in writers.keys() & weights]
     if missed or not watched:

@@ -129,12 +129,13 @@ class GradientPath:
             if present:
                 has_shards = any(is_shard(variable) for _, variable in present)
                 is_finite = self._agree_on_finite([x for x, _ in present], has_shards)
-                self._is_finite.update((ancestry.op_of(x), is_finite) for x, _ in present)
+                parts = (part for gradient, _ in present for part in _parts_of(gradient))
+                self._is_finite.update((part.op, is_finite) for part in parts)
         return pairs
 
     def _agree_on_finite(self, gradients: Iterable[Any], has_shards: bool) -> tf.Tensor:
         # A table's gradient may overflow in one worker's shard alone.
-        is_finite = all_finite([getattr(each, "values", each) for each in gradients])
+        is_finite = all_finite([_parts_of(each)[0] for each in gradients])
         if has_shards and self.workers > 1:
             is_finite = tf.equal(self._collective.sum(tf.cast(is_finite, tf.int32)), self.workers)
         return is_finite
@@ -165,10 +166,15 @@ def _is_in_function() -> bool:
     return tf.compat.v1.get_default_graph().building_function
 
 
+def _parts_of(gradient: Any) -> list[tf.Tensor]:
+    is_sparse = isinstance(gradient, tf.IndexedSlices)
+    return [gradient.values, gradient.indices] if is_sparse else [gradient]
+
+
 def _divided(gradient: Any, scale: tf.Tensor | None) -> Any:
     if isinstance(gradient, tf.IndexedSlices):
         values = _divided(gradient.values, scale)
-        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+        return tf.IndexedSlices(values, tf.identity(gradient.indices), gradient.dense_shape)
     return tf.identity(gradient) if scale is None else gradient / tf.cast(scale, gradient.dtype)
 
 

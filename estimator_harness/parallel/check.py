@@ -143,7 +143,9 @@ def _exchanged(
     found = {}
     for task in proposal.exchanges:
         value = task.value
-        while value not in plain and value.node.type in ("Identity", "Reshape") and value.node.inputs:
+        while (
+            value not in plain and value.node.type in ("Identity", "Reshape") and value.node.inputs
+        ):
             value = value.node.inputs[0]
         if value in plain and not (value.node.is_nested or task.node.is_nested):
             found[plain[value]] = task.value

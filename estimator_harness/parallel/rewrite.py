@@ -78,7 +78,9 @@ class Rewrite:
         """
         rounds = self.tasks.in_rounds(roots, self._outputs)
         for exchange in (x for tasks in rounds for x in tasks if isinstance(x, Exchange)):
-            for loop in exchange.node.frame:  # The turns' collective ops must not overtake each other.
+            for (
+                loop
+            ) in exchange.node.frame:  # The turns' collective ops must not overtake each other.
                 self._parallel_iterations.setdefault(loop, 1)
         with self._graph.name_scope("harness_split/"):
             for number, tasks in enumerate(rounds):
@@ -195,10 +197,7 @@ class Rewrite:
     def _shape(self, dims: Dims, dtype: tf.DType) -> tf.Tensor:
         if (dims, dtype) not in self._shapes:
             size: Any = self._batch_size
-            sizes = [
-                math.prod([size] * len(each.unknowns), start=each.factor)
-                for each in dims
-            ]
+            sizes = [math.prod([size] * len(each.unknowns), start=each.factor) for each in dims]
             self._shapes[dims, dtype] = tf.cast(tf.convert_to_tensor(sizes, tf.int32), dtype)
         return self._shapes[dims, dtype]
 

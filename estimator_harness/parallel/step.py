@@ -82,7 +82,9 @@ class ParallelStep:
     def _agree(self, cause: str | None) -> None:
         """Workers whose model_fns have built different graphs could not exchange anything."""
         outline = (
-            None if cause else [(x.node.origin.name, x.value.name) for x in self._proposal.exchanges]
+            None
+            if cause
+            else [(x.node.origin.name, x.value.name) for x in self._proposal.exchanges]
         )
         everyone = self._collective.exchange("plan", (cause, outline))
         cause = next((each for each, _ in everyone if each), None)
@@ -109,6 +111,11 @@ class ParallelStep:
     @property
     def is_split(self) -> bool:
         return self._cause is None
+
+    @property
+    def split_share(self) -> float:
+        """Of the step's products and convolutions."""
+        return self._proposal.split_share if self.is_split else 0.0
 
     def twin(self, element: Any) -> Any:
         """What a step runs for a part of the plain step."""

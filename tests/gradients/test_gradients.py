@@ -92,11 +92,7 @@ def test_hooks_and_statistics_see_each_global_batch_once(run_dir):
                 seen.append(1)
                 run_context.request_stop()
 
-            return (
-                super()
-                .build_train_spec()
-                ._replace(hooks=[AtStep(1, on_batch)])
-            )
+            return super().build_train_spec()._replace(hooks=[AtStep(1, on_batch)])
 
     run = eh.train(Counting, config_of({"optimizer": "two"}, accumulate_steps=3), run_dir=run_dir)
     assert (run.step, seen.count(1), weights(run)["seen"]) == (1, 1, 12)

@@ -1,7 +1,5 @@
 """Small models of the usual kinds. Each takes a batch of `records`, and returns its loss."""
 
-import contextlib
-
 import numpy as np
 import tensorflow as tf
 
@@ -183,15 +181,3 @@ def training(loss_of):
             return loss, optimizer.apply_gradients(zip(gradients, variables, strict=True))
 
     return model
-
-
-@contextlib.contextmanager
-def as_in_tensorflow_1():
-    """With its control flow and its reference variables."""
-    v1.disable_control_flow_v2()
-    v1.disable_resource_variables()
-    try:
-        yield
-    finally:
-        v1.enable_control_flow_v2()
-        v1.enable_resource_variables()

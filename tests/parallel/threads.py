@@ -6,7 +6,9 @@ of processes. The engines that carry a real job's tensors have their own tests.
 
 import collections
 import concurrent.futures
+import contextlib
 import itertools
+import random
 import threading
 
 import numpy as np
@@ -18,6 +20,7 @@ from estimator_harness.parallel.global_batch import GlobalBatch, Reading
 from estimator_harness.parallel.step import ParallelStep
 
 v1 = tf.compat.v1
+WAYS = ["slices", "shards", "accumulated"]
 # TensorFlow's Python side is not made for building two graphs at once.
 _building = threading.Lock()
 
@@ -94,6 +97,7 @@ class Trained:
     def __init__(self, model, dataset, steps, worker=None, *, own_shards=False, accumulate=1):
         with _building, tf.Graph().as_default() as graph:
             v1.set_random_seed(1)
+            random.seed(1)  # Keras takes its initializers' seeds from there.
             source = dataset(worker) if own_shards else dataset()
             iterator = v1.data.make_initializable_iterator(source)
             features, batch, self.step = iterator.get_next(), None, None
@@ -164,3 +168,38 @@ def assert_alike(many, one, tolerance=1e-5):
             allowed = tolerance * max(1.0, np.abs(expected).max())
             np.testing.assert_allclose(worker.weights[name], expected, 0, allowed, err_msg=name)
             np.testing.assert_array_equal(worker.weights[name], many[0].weights[name])
+
+
+@contextlib.contextmanager
+def as_in_tensorflow_1():
+    """With its control flow and its reference variables."""
+    v1.disable_control_flow_v2()
+    v1.disable_resource_variables()
+    try:
+        yield
+    finally:
+        v1.enable_control_flow_v2()
+        v1.enable_resource_variables()
+
+
+def compare(model, records, way, *, size=2, is_fixed=False, is_v1=False):
+    """Trains alone and in one of the WAYS, and returns rank 0's ParallelStep."""
+
+    def batches(rows, worker=None):
+        endless = records().repeat()
+        if worker:
+            endless = endless.shard(worker.size, worker.rank)
+        if way == "slices" and not is_fixed:  # One batch has fewer rows than there are workers.
+            return records().take(13).batch(12).repeat()
+        return endless.batch(rows, drop_remainder=is_fixed)
+
+    with as_in_tensorflow_1() if is_v1 else contextlib.nullcontext():
+        one = Trained(model, lambda: batches(12), 3)
+        if way == "shards":
+            many = on_workers(size, model, lambda x: batches(12 // size, x), 3, own_shards=True)
+        elif way == "accumulated":
+            many = on_workers(size - 1, model, lambda: batches(4), 3, accumulate=3)
+        else:
+            many = on_workers(size, model, lambda: batches(12), 3)
+    assert_alike(many, one)
+    return many[0].step
