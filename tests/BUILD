@@ -38,6 +38,7 @@ py_library(
     for file in glob(
         ["**/test_*.py"],
         exclude = [
+            "cluster/test_eight_hosts.py",
             "cluster/test_real_clusters.py",
             "outside/**",
         ],

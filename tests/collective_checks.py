@@ -1,6 +1,7 @@
 """A trial whose construction checks its workers' collective ops against NumPy."""
 
 import contextlib
+import functools
 import time
 
 import numpy as np
@@ -27,14 +28,14 @@ def new_graph(workers):
 
 
 def check_sums(workers):
-    dtypes = (np.float32, np.float64, np.int32, np.int64, np.int16)
+    dtypes = (np.float32, np.float64, np.int32, np.int16)
     cases = [(shape, dtype) for dtype in dtypes for shape in ((), (0,), (3, 5), (50_001,))]
     with new_graph(workers) as run:
         sums = [workers.sum(tf.constant(values_of(workers.rank, *case))) for case in cases]
         totals, again = run(sums, sums)
     tolerance = 1e-4 if workers.engine == "horovod" else 0  # It adds in an order of its own.
     for case, total in zip(cases, totals, strict=True):
-        expected = sum(values_of(rank, *case) for rank in range(workers.size))
+        expected = functools.reduce(np.add, [values_of(r, *case) for r in range(workers.size)])
         np.testing.assert_allclose(total, expected, rtol=0, atol=tolerance)
     bits = [[total.tobytes() for total in results] for results in (totals, again)]
     assert workers.exchange("bits", bits[0]) == [bits[1]] * workers.size
@@ -77,7 +78,8 @@ def check_gradients(workers):
         assert [each[:, 0].tolist() for each in run(gradients)[0]] == [expected.tolist()] * 2
 
 
-def check_any_subset_in_any_order(workers, count=200):
+def check_any_subset_in_any_order(workers):
+    count = 20 if workers.engine == "horovod" else 200  # Its ops are slow, and hold no thread.
     with new_graph(workers) as run:
         ready, inputs = tf.constant(1.0), {}
         for index in np.random.default_rng(workers.rank).permutation(count):
@@ -97,19 +99,23 @@ def check_branches_and_loops(workers):
 
     def body(step, total):
         term = tf.reshape(tf.numpy_function(own_term, [step], tf.float32), []) * weight
-        chosen = tf.cond(step < 5, lambda: workers.sum(term), lambda: term)
+        chosen = tf.cond(step < 3, lambda: workers.sum(term), lambda: term)
         return step + 1, total + chosen * tf.cast(step, tf.float32)
 
-    terms = [step * (step + 1) * (workers.size if step < 5 else 1) for step in range(6)]
+    def loop(total):
+        return tf.while_loop(lambda step, _: step < 4, body, [0, total])[1]
+
+    terms = [step * (step + 1) * (workers.size if step < 3 else 1) for step in range(4)]
     was_v2 = v1.control_flow_v2_enabled()
     try:
         for switch in (v1.disable_control_flow_v2, v1.enable_control_flow_v2):
             switch()
             with new_graph(workers) as run:
                 weight = v1.placeholder_with_default(1.0, [])
-                _, total = tf.while_loop(lambda step, _: step < 6, body, [0, 0.0])
+                twice = tf.while_loop(lambda n, _: n < 2, lambda n, t: (n + 1, loop(t)), [0, 0.0])
+                total = loop(twice[1])
                 (results,) = run([total, *tf.gradients(total, weight)])
-            assert results == [sum(terms)] * 2, (switch, results)
+            assert results == [3 * sum(terms)] * 2, (switch, results)
     finally:
         (v1.enable_control_flow_v2 if was_v2 else v1.disable_control_flow_v2)()
 

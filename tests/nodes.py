@@ -1,6 +1,6 @@
-"""Two hosts on one machine: network namespaces joined by a virtual cable. Needs root.
+"""Hosts on one machine: network namespaces with virtual cables to one switch. Needs root.
 
-Each has its own name, /run, /dev/shm and TMPDIR, and can reach nothing but the other.
+Each has its own name, /run, /dev/shm and TMPDIR, and can reach nothing but the others.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 from support import run_process, wait_until
 
-ADDRESSES = {"node1": "10.77.0.1", "node2": "10.77.0.2"}
+ADDRESSES = {f"node{number}": f"10.77.0.{number}" for number in range(1, 9)}
 
 
 class Node:
@@ -65,6 +65,10 @@ class Node:
         self._stack.callback(_end, process)
         return process
 
+    def bytes_sent(self):
+        lines = Path(f"/proc/{self.pid}/net/dev").read_text().splitlines()
+        return next(int(line.split()[9]) for line in lines if line.split()[0] == "cable:")
+
     def processes(self, part):
         """Those of this node whose command line has that part."""
         own, found = os.readlink(f"/proc/{self.pid}/ns/net"), []
@@ -84,13 +88,17 @@ def _end(process):
 
 
 @contextlib.contextmanager
-def two_nodes(folder):
+def connected(folder, count):
     names = "".join(f"{address} {name}\n" for name, address in ADDRESSES.items())
     (folder / "hosts").write_text(f"127.0.0.1 localhost\n{names}")
     with contextlib.ExitStack() as stack:
-        nodes = first, second = [Node(name, folder, stack) for name in ADDRESSES]
-        first.sh(f"ip link add cable type veth peer name cable netns {second.pid}")
+        switch, *nodes = [Node(name, folder, stack) for name in ["switch", *ADDRESSES][: count + 1]]
+        switch.sh("ip link add switch up type bridge")
         for node in nodes:
+            switch.sh(
+                f"ip link add {node.name} type veth peer name cable netns {node.pid}; "
+                f"ip link set {node.name} master switch up"
+            )
             node.sh(f"ip address add {ADDRESSES[node.name]}/24 dev cable; ip link set cable up")
         yield nodes
 
@@ -108,8 +116,9 @@ def start_sshd(nodes):
     for node in nodes:
         node.sh("mount --bind ssh_config /etc/ssh/ssh_config")
         node.start("/usr/sbin/sshd", "-D", "-e", "-f", folder / "sshd_config")
-    wait_until(lambda: not nodes[0].run("ssh-keyscan", "node2").returncode, seconds=20)
-    (folder / "known").write_text(f"node1,node2 {(folder / 'host-key.pub').read_text()}")
+    for node in nodes:
+        wait_until(lambda node=node: not nodes[0].run("ssh-keyscan", node.name).returncode)
+    (folder / "known").write_text(f"node* {(folder / 'host-key.pub').read_text()}")
 
 
 SLURM = """

@@ -1,6 +1,7 @@
 """A worker without TensorFlow, which runs the checks of a transport that its launcher names."""
 
 import concurrent.futures
+import functools
 import os
 import signal
 import sys
@@ -28,7 +29,7 @@ def sums(transport):
         for shape in ((), (0,), (3, 5), (50_001,)):
             terms = [values_of(rank, shape, dtype) for rank in range(transport.size)]
             total = arrays.all_reduce(transport, 1, terms[transport.rank])
-            np.testing.assert_array_equal(total, sum(terms), strict=True)
+            np.testing.assert_array_equal(total, functools.reduce(np.add, terms), strict=True)
 
 
 def joins(transport):

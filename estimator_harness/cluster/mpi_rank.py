@@ -1,7 +1,8 @@
 """What mpirun runs for each rank: `python mpi_rank.py RELAY_FOLDER...`.
 
 It starts the worker as its child, on the streams that the rank's mpi_relay.py hands over, and tells
-the relay how the worker has ended. It is run as a file, and imports nothing of the package.
+the relay how the worker has ended. It exits only when the launcher ends the relay, since mpirun
+kills all ranks when one fails. It is run as a file, and imports nothing of the package.
 """
 
 import contextlib
@@ -12,14 +13,11 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from typing import Any
 
 _STDOUT_VARIABLE = "ESTIMATOR_HARNESS_STDOUT"
 # For these, the relay's values count: mpirun may have brought those of another host.
 _OF_THE_RELAY = ("HOME", "TMPDIR", "PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "PYTHONHASHSEED")
-# mpirun kills all ranks when one fails. The launcher must first hear which one that was.
-_GRACE_SECS = 2
 
 
 def _start(order: dict[str, Any], streams: list[int]) -> subprocess.Popen[bytes]:
@@ -41,13 +39,9 @@ def _start(order: dict[str, Any], streams: list[int]) -> subprocess.Popen[bytes]
     )
 
 
-def _end_with_relay(connection: socket.socket, worker: subprocess.Popen[bytes]) -> None:
+def _report_end(worker: subprocess.Popen[bytes], connection: socket.socket) -> None:
     with contextlib.suppress(OSError):
-        connection.recv(1)
-    if worker.returncode is None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(worker.pid, signal.SIGKILL)
-        os._exit(1)
+        connection.sendall(str(worker.wait()).encode())
 
 
 def main() -> None:
@@ -63,15 +57,12 @@ def main() -> None:
         worker = _start(json.loads(lines.readline()), streams)
     for stream in streams:
         os.close(stream)
-    threading.Thread(target=_end_with_relay, args=[connection, worker], daemon=True).start()
-    status = worker.wait()
+    threading.Thread(target=_report_end, args=[worker, connection], daemon=True).start()
     with contextlib.suppress(OSError):
-        os.killpg(worker.pid, signal.SIGKILL)  # What the worker has left running.
+        connection.recv(1)
     with contextlib.suppress(OSError):
-        connection.sendall(str(status).encode())
-    if status:
-        time.sleep(_GRACE_SECS)
-        sys.exit(1)
+        os.killpg(worker.pid, signal.SIGKILL)
+    sys.exit(worker.wait() != 0)
 
 
 if __name__ == "__main__":

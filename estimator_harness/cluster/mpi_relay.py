@@ -1,8 +1,8 @@
 """The launcher's child for a worker that mpirun starts: `python mpi_relay.py COMMAND...`.
 
 It hands its command, its environment and its standard streams to mpi_rank.py on the same host, and
-then ends as the worker does. So the launcher supervises that worker like any other, and nothing
-but ssh carries their messages. It is run as a file, and imports nothing of the package.
+tells the launcher how the worker ends. So the launcher supervises that worker like any other, and
+nothing but ssh carries their messages. It is run as a file, and imports nothing of the package.
 """
 
 import json
@@ -17,16 +17,17 @@ STDOUT_VARIABLE = "ESTIMATOR_HARNESS_STDOUT"
 
 
 def _tell_launcher(**message: object) -> None:
-    os.write(1, json.dumps(message).encode() + b"\n")
+    os.write(1, f"\n{json.dumps(message)}\n".encode())  # A killed worker may leave half a line.
 
 
-def _wait_for(readable: socket.socket) -> None:
+def _wait_for(readable: socket.socket | None) -> None:
     """Exits if the launcher closes the worker's input first."""
     events = select.poll()
-    events.register(readable, select.POLLIN)
     events.register(0, getattr(select, "POLLRDHUP", select.POLLHUP))
-    if readable.fileno() not in dict(events.poll()):
-        sys.exit(1)
+    if readable:
+        events.register(readable, select.POLLIN)
+    if 0 in dict(events.poll()):
+        sys.exit()
 
 
 def _accept() -> socket.socket:
@@ -50,12 +51,8 @@ def main() -> None:
         socket.send_fds(connection, [b"\n"], [0, 1, 2, *([int(stdout)] if stdout else [])])
         connection.sendall(json.dumps(order).encode() + b"\n")
         _wait_for(connection)
-        status = int(connection.recv(16) or 1)
-    if status < 0:
-        if -status != signal.SIGKILL:
-            signal.signal(-status, signal.SIG_DFL)
-        os.kill(os.getpid(), -status)
-    sys.exit(status)
+        _tell_launcher(exit_status=int(connection.recv(16) or 1))
+        _wait_for(None)
 
 
 if __name__ == "__main__":

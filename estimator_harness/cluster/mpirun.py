@@ -82,9 +82,12 @@ def running(
             "the harness have the same paths there, or raise worker_timeout_secs."
         )
     rank_command = [*_BARE_PYTHON, mpi_rank.__file__, *(str(r.relay_folder) for r in relays)]
-    with tempfile.TemporaryFile("w+", errors="replace") as output:
+    with (
+        _command(rank_command, places, remote_hosts, is_hydra) as command,
+        tempfile.TemporaryFile("w+", errors="replace") as output,
+    ):
         process = subprocess.Popen(
-            _command(rank_command, places, remote_hosts, is_hydra),
+            command,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -150,15 +153,21 @@ def _with_ssh_options(variables: dict[str, str], logins: list[tuple[str, str]]) 
     return variables | {name: " ".join([*remote.SSH_OPTIONS, *users_own]) for _, name in logins}
 
 
+@contextlib.contextmanager
 def _command(
     rank_command: list[str], places: Sequence[Place], remote_hosts: set[str], is_hydra: bool
-) -> list[str]:
+) -> Iterator[list[str]]:
     command = [str(program()), *([] if is_hydra else ["--oversubscribe", "--bind-to", "none"])]
+    all_ranks = ["-n", str(len(places)), *rank_command]
+    hostnames = itertools.groupby(place.hostname for place in places)
+    hosts = [(name, len(list(same))) for name, same in hostnames]
     if not remote_hosts:
-        return [*command, "-n", str(len(places)), *rank_command]
-    # One part for each host, which keeps the ranks in this order.
-    for name, same in itertools.groupby(place.hostname for place in places):
-        count = len(list(same))
-        host = ["-host", name] if is_hydra else ["--host", f"{name}:{count}"]
-        command += [*host, "-n", str(count), *rank_command, ":"]
-    return command[:-1]
+        yield [*command, *all_ranks]
+    elif is_hydra:  # MPICH and Intel MPI read this file alike, but not their `-hosts`.
+        with tempfile.NamedTemporaryFile("w") as file:
+            print(*(f"{name}:{count}" for name, count in hosts), sep="\n", file=file, flush=True)
+            yield [*command, "-machinefile", file.name, *all_ranks]
+    else:
+        for name, count in hosts:  # One part for each host, which keeps the ranks in this order.
+            command += ["--host", f"{name}:{count}", "-n", str(count), *rank_command, ":"]
+        yield command[:-1]

@@ -22,9 +22,10 @@ class WorkerProcess:
         self.outcome: dict[str, Any] | None = None
         # What it waits for a search's verdict on.
         self.question: list[Any] | None = None
-        # Under mpirun: where its relay waits for its rank, and whether that rank has come.
+        # From its relay, under mpirun: where that waits, whether the rank has come, and its end.
         self.relay_folder: str | None = None
         self.is_started = False
+        self._relayed_status: int | None = None
         self._process = process
         assert process.stdin is not None and process.stdout is not None
         with process.stdin, process.stdout:
@@ -34,6 +35,8 @@ class WorkerProcess:
         self._reader.start()
 
     def exit_status(self) -> int | None:
+        if self._relayed_status is not None:
+            return self._relayed_status
         status = self._process.poll()
         if status is not None:
             self._reader.join(0.5)  # For its last word. A child of its own may hold the pipe.
@@ -56,5 +59,6 @@ class WorkerProcess:
                 self.question = message["question"]
             self.relay_folder = message.get("relay_folder", self.relay_folder)
             self.is_started = message.get("is_started", self.is_started)
+            self._relayed_status = message.get("exit_status", self._relayed_status)
             self.outcome = message.get("outcome", self.outcome)
         self._pipe.close_incoming()

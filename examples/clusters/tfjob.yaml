@@ -24,7 +24,6 @@ spec:
                 - train
                 - wide_deep
                 - --run_dir=s3://YOUR_BUCKET/flights
-                - --set=workers=auto
                 - --set=hyperparameters.global_batch_size=384
               envFrom:
                 - secretRef:

@@ -2,8 +2,10 @@
 
 import json
 import re
+import sys
 import time
 
+import mpi_builds
 import nodes as hosts
 import pytest
 import s3_server
@@ -27,7 +29,7 @@ SMALL = {
 def nodes(tmp_path_factory):
     if run_process("sh", "-c", "PATH=$PATH:/usr/sbin; which slurmd && which sshd ip").returncode:
         missing_tool("It needs: apt install iproute2 libpmix-dev munge openssh-server slurm-wlm")
-    with hosts.two_nodes(tmp_path_factory.mktemp("nodes")) as both:
+    with hosts.connected(tmp_path_factory.mktemp("nodes"), 2) as both:
         for node in both:
             node.variables |= S3
         server = [s3_server.program(), "server", "--address=:9000", both[0].folder / "s3"]
@@ -54,10 +56,12 @@ def copy_of(node, url, folder):
 
 
 def assert_same_as_on_one_host(run, model, config, folder):
-    config = {**config, "workers": 2, "max_steps": run.step, "engine": run.engine}
+    config = {**config, "workers": 2, "max_steps": run.step, "engine": "local"}
     assert largest_difference(run, eh.train(model, config, run_dir=folder)) == 0
 
 
+@pytest.mark.mpi
+@pytest.mark.horovod
 def test_srun_trains_the_flights_into_a_bucket_and_resumes_after_a_kill(engine, nodes, tmp_path):
     url, config = (
         f"s3://runs/flights-{engine}",
@@ -105,30 +109,36 @@ def test_a_requeued_job_saves_and_resumes(nodes, tmp_path):
     assert_same_as_on_one_host(run, FLEXIBLE, config, tmp_path / "local")
 
 
-def test_tasks_that_are_not_told_to_join_say_so(nodes):
+def test_tasks_train_apart_only_when_told_to(nodes):
     train = ["estimator-harness", "train", FLEXIBLE, *sets({**SMALL, "max_steps": 2})]
     done = nodes[0].run("srun", "--nodes=2", *train, "--run_dir=/run/own")
+    assert done.returncode == 2 and done.stderr.count("Set workers=auto") == 2, done.stderr
+    done = nodes[0].run("srun", "--nodes=2", *train, "--run_dir=/run/own", "--set=workers=1")
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("one of the 2 tasks of srun") == done.stdout.count("completed") == 2
 
 
+@pytest.mark.mpi
+@pytest.mark.horovod
 def test_hosts_through_sshd(engine, nodes, tmp_path):
     url, config = f"s3://runs/ssh-{engine}", {**SMALL, "max_steps": 10**7, "engine": engine}
     train = ["estimator-harness", "train", FLEXIBLE, f"--run_dir={url}", *sets(config)]
     launcher = nodes[0].start(*train, "--set=hosts=node2:1,node1:1")
     wait_until(lambda: status(nodes[0], url)["checkpoints"], launcher)
-    (remote,) = nodes[1].processes("worker_main")
+    (remote,) = [p for p in nodes[1].processes("worker_main") if p.cmdline()[1] == "-m"]
     remote.kill()
     step = status(nodes[0], url)["checkpoints"][-1]
     wait_until(lambda: status(nodes[0], url)["checkpoints"][-1] > step + 100, launcher)
     launcher.kill()
-    parts = ("worker_main", "mpi_seat", "orted")
+    parts = ("worker_main", "mpi_rank", "orted")
     wait_until(lambda: not any(n.processes(part) for n in nodes for part in parts), seconds=30)
     assert_same_as_on_one_host(
         copy_of(nodes[0], url, tmp_path / "copy"), FLEXIBLE, config, tmp_path / "local"
     )
 
 
+@pytest.mark.mpi
+@pytest.mark.horovod
 def test_an_unknown_or_changed_host_key_is_refused(engine, nodes):
     known = nodes[0].folder / "known"
     trusted, other_key = known.read_text(), (nodes[0].folder / "user-key.pub").read_text()
@@ -151,7 +161,7 @@ def test_tf_config_across_hosts(nodes, tmp_path):
     tasks = [
         node.start(
             *("estimator-harness", "train", FLEXIBLE, f"--run_dir={url}"),
-            *sets({**config, "workers": "auto"}),
+            *sets(config),
             TF_CONFIG=json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}}),
         )
         for index, node in enumerate(nodes)
@@ -159,6 +169,25 @@ def test_tf_config_across_hosts(nodes, tmp_path):
     assert [each.wait(240) for each in tasks] == [0, 0]
     run = copy_of(nodes[0], url, tmp_path / "copy")
     assert_same_as_on_one_host(run, FLEXIBLE, config, tmp_path / "local")
+
+
+CHECKS_TRANSPORT = """
+import sys
+from estimator_harness.cluster import restarts
+from estimator_harness.config.schema import Config
+from estimator_harness.signals import StopSignal
+
+config = Config().replace(workers=3, hosts="node2:2,node1:1", worker_timeout_secs=60)
+restarts.run_job("transport_checks", sys.argv[1:], config, "mpi", StopSignal(), logs="logs")
+"""
+
+
+@pytest.mark.parametrize("package", ["openmpi", "mpich", "impi_rt"])
+def test_other_mpis_through_sshd(package, nodes):
+    variables = mpi_builds.variables_for(package) | {"PYTHONPATH": f"{ROOT}/tests:{ROOT}"}
+    checks = "sums", "joins", "any_order", "a_worker_that_breaks_off"
+    done = nodes[0].run(sys.executable, "-c", CHECKS_TRANSPORT, *checks, **variables)
+    assert done.returncode == 0 and done.stderr.count("is done") == 3, done.stderr
 
 
 COUNTS_HOSTS = """
@@ -172,6 +201,8 @@ class Trial(models.Flexible):
 """
 
 
+@pytest.mark.mpi
+@pytest.mark.horovod
 def test_hosts_with_uneven_slots_are_counted(engine, nodes):
     (nodes[0].folder / "counts.py").write_text(COUNTS_HOSTS)
     config = {**SMALL, "max_steps": 1, "engine": engine, "hosts": "node1:2,node2:1"}

@@ -21,9 +21,10 @@ def all_reduce(transport: Transport, key: int, array: Array) -> Array:
     It adds in the order of the ranks, so the bits don't depend on the hosts or on timing.
     """
     if transport.size == 2 or array.nbytes < SCATTER_BYTES:
-        return _add(transport.all_gather(key, _bytes(array)), array.dtype).reshape(array.shape)
+        terms = transport.all_gather(key, _bytes(array))
+        return _add(terms, array.dtype, transport.rank).reshape(array.shape)
     parts = [_bytes(part) for part in np.array_split(array.reshape(-1), transport.size)]
-    own_sum = _add(transport.all_to_all(key, parts), array.dtype)
+    own_sum = _add(transport.all_to_all(key, parts), array.dtype, transport.rank)
     sums = np.concatenate(transport.all_gather(key, _bytes(own_sum)))
     return sums.view(array.dtype).reshape(array.shape)
 
@@ -96,12 +97,16 @@ def _bytes(array: Array) -> Bytes:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-def _add(parts: list[Bytes], dtype: np.dtype[Any]) -> Array:
+def _add(parts: list[Bytes], dtype: np.dtype[Any], own_rank: int) -> Array:
     if len({len(part) for part in parts}) > 1:
         raise UnsoundState("The workers' tensors differ in size. All must build the same model.")
     first, second, *others = (part.view(dtype) for part in parts)
+    received = first if own_rank else second
     with np.errstate(all="ignore"):  # Loss scaling expects overflows.
-        result = np.add(first, second, dtype=np.float32 if dtype == np.float16 else dtype)
+        if dtype == np.float16:
+            result = np.add(first, second, dtype=np.float32)
+        else:  # In place, since new pages cost more than the addition.
+            result = np.add(first, second, out=received if received.flags.writeable else None)
         for term in others:
             result += term
         return result.astype(dtype, copy=False)

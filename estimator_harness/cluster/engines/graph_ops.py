@@ -45,6 +45,7 @@ class GraphOps:
         graph, number = tf.compat.v1.get_default_graph(), next(self._numbers[kind])
         if loops.may_be_in_loop(graph):
             self._with_loops.add(outermost_graph())
+            loops.order_loops_in_functions(graph)
         overrides = {op_type: self._gradients[kind]} if kind in self._gradients else {}
         with graph.name_scope(None), graph.gradient_override_map(overrides):
             yield f"harness_{kind}_{number}", number

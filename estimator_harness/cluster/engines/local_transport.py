@@ -14,12 +14,10 @@ import os
 import select
 import socket
 import struct
-import time
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from estimator_harness.cluster import environment
 from estimator_harness.cluster.engines import shared_memory
 from estimator_harness.cluster.engines.transport import Bytes, Round, Transport
 
@@ -27,8 +25,6 @@ from estimator_harness.cluster.engines.transport import Bytes, Round, Transport
 _BODY = struct.Struct("<qqq")
 _INLINE = -1
 _INLINE_BYTES, _MESSAGE_BYTES = 1024, 2048
-# Waking a sleeping core takes longer than most waits between workers that are in step.
-_SPIN_SECS = 0.001
 _SLEEP_MILLISECONDS = 50
 
 
@@ -75,7 +71,6 @@ class LocalTransport(Transport):
         self._blocks = shared_memory.Allocator(self._memories[self.rank])
         self._readable = select.poll()
         self._readable.register(self._inbox, select.POLLIN)
-        self._spin_secs = _SPIN_SECS if self.size <= environment.core_count() else 0
         # Messages that wait for room in a peer's inbox.
         self._unsent: dict[int, collections.deque[bytes]] = {}
         # Counts of messages: sent to every peer, read from each, and read by each.
@@ -141,10 +136,6 @@ class LocalTransport(Transport):
     def _has_unsent(self) -> bool:
         return bool(self._unsent)
 
-    def _idle(self, waited_secs: float) -> None:
-        spin_until = time.monotonic() + self._spin_secs - waited_secs
-        while time.monotonic() < spin_until:
-            if self._readable.poll(0):
-                return
-            os.sched_yield()
+    def _idle(self) -> None:
+        """It does not spin, since the input's threads can use the core meanwhile."""
         self._readable.poll(1 if self._unsent else _SLEEP_MILLISECONDS)

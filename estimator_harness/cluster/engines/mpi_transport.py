@@ -40,9 +40,9 @@ class MpiTransport(Transport):
         on_arrival()
         self._communicator, request = mpi.COMM_WORLD.Idup()  # Apart from the user's own messages.
         while not request.Test():
-            if (waited := time.monotonic() - started) > timeout_secs:
+            if time.monotonic() - started > timeout_secs:
                 raise self._timeout_error(self.peers)
-            self._idle(waited)
+            self._idle()
 
     def _send(self, round: Round, header: bytes) -> None:
         for peer in self.peers:
@@ -102,7 +102,7 @@ class MpiTransport(Transport):
     def _has_unsent(self) -> bool:
         return bool(self._sends)
 
-    def _idle(self, waited_secs: float) -> None:
+    def _idle(self) -> None:
         quiet_secs = time.monotonic() - self._moved_at
         if quiet_secs < (_TRANSFER_SPIN_SECS if self._transfers else _SPIN_SECS):
             os.sched_yield()

@@ -141,7 +141,7 @@ class Transport(abc.ABC):
     def _has_unsent(self) -> bool: ...
 
     @abc.abstractmethod
-    def _idle(self, waited_secs: float) -> None:
+    def _idle(self) -> None:
         """Returns when it is worth polling again."""
 
     def _transfer(self, key: int, parts: Sequence[Bytes], *, is_gather: bool) -> list[Bytes]:
@@ -230,11 +230,11 @@ class Transport(abc.ABC):
         """One thread polls for all, and wakes each of the others only when its round is over."""
         started = time.monotonic()
         try:
-            while self._is_pending(round, waited := time.monotonic() - started):
+            while self._is_pending(round, time.monotonic() - started):
                 if round.wake:
                     round.wake.wait()
                 else:
-                    self._idle(waited)
+                    self._idle()
         finally:
             with self._lock:
                 self._awaited.discard(round)
