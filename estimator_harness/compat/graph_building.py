@@ -49,12 +49,18 @@ def functional_while(
 ) -> list[tf.Tensor]:
     """A loop whose body is a function, even in a graph with TensorFlow 1's control flow.
 
-    One turn runs at a time. The body may hold loops and branches of either kind.
+    One turn runs at a time. The body may hold loops and branches of either kind, and must change
+    no variable.
     """
     results = while_v2.while_loop(
         condition, body, list(values), list(shapes), parallel_iterations=1, back_prop=False
     )
-    # TensorFlow would otherwise write the function out, and mistake the frames inside it.
-    loop = results[0].op.inputs[0].op
-    loop._set_attr("_lower_using_switch_merge", tf.compat.v1.AttrValue(b=False))
+    loop = results[0].op
+    while not loop.type.endswith("While"):
+        loop = loop.inputs[0].op
+    # Written out, the next turn could start before this one has freed its tensors.
+    value = tf.compat.v1.AttrValue
+    loop._set_attr("_lower_using_switch_merge", value(b=False))
+    handles = [index for index, each in enumerate(loop.inputs) if each.dtype == tf.resource]
+    loop._set_attr("_read_only_resource_inputs", value(list=value.ListValue(i=handles)))
     return list(results)

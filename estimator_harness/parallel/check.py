@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from estimator_harness.cluster.collective import Collective
+from estimator_harness.compat import errors as tf_errors
 from estimator_harness.compat import internals
 from estimator_harness.errors import WorkerLost
 from estimator_harness.graphs import ancestry, copying, provenance, random_ops
@@ -105,9 +106,12 @@ class Check:
         try:
             cause = self._difference(expected, session.run(self._split, feeds))
             return next(filter(None, self._collective.exchange("check's verdict", cause)), None)
-        except (tf.errors.OpError, WorkerLost):
+        except (tf.errors.OpError, WorkerLost) as error:
             self._collective.reconnect()  # The others may be waiting for this worker's results.
-            return "a trial of the step on slices has failed"
+            op = tf_errors.failed_op(error, session.graph)
+            is_cause = isinstance(error, tf.errors.OpError) and not (op and is_collective_op(op.name))
+            causes = self._collective.exchange("check's error", is_cause and tf_errors.gist(error))
+            return f"a trial on slices has failed ({next(filter(None, causes), 'no cause given')})"
 
     def _difference(self, expected: Sequence[Any], found: Sequence[Any]) -> str | None:
         pairs = [(np.ravel(x), np.ravel(y)) for x, y in zip(expected, found, strict=True)]
@@ -180,8 +184,8 @@ def _without_effects(
         if op not in idle:
             return
         is_relay = any(each in used for each in op.outputs)
-        names = [each.lstrip("^").partition(":")[0] for each in node.input]
-        node.input[int(is_relay) :] = [f"^{each}" for each in dict.fromkeys(names)]
+        parents = {*(each.op for each in op.inputs), *op.control_inputs} - sources
+        node.input[int(is_relay) :] = [f"^{x.name}" for x in ancestry.in_order(parents & changed)]
         node.op = "RefIdentity" if is_relay else "NoOp"
         node.ClearField("attr")
         if is_relay:

@@ -1,5 +1,6 @@
 """Runs each step on slices where that gives one worker's result, and otherwise on whole batches."""
 
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -57,7 +58,6 @@ class ParallelStep:
         except UsageError:
             raise
         except Exception as error:  # The plain graph is right whatever has gone wrong here.
-            logger.debug("The graph for slices could not be built.", exc_info=True)
             cause = f"its graph could not be built for slices ({error!r:.200})"
         self._agree(cause)
 
@@ -169,10 +169,13 @@ class ParallelStep:
         if self._differ_in_length(values):
             self._keep_whole("the tensors of a batch differ in their numbers of rows")
             return
-        if self._check is None and self._is_checkable:
+        start, is_first = time.monotonic(), self._check is None
+        if is_first and self._is_checkable:
             self._make_check()
         if self._check and (cause := self._check.mismatch(session, values, feeds)):
             self._keep_whole(cause)
+        elif self._check and is_first:
+            logger.info("Slices have passed their first check, in %.2f s.", time.monotonic() - start)
 
     def _differ_in_length(self, values: BatchValues) -> bool:
         lengths = set()

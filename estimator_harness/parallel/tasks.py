@@ -6,10 +6,11 @@ Exchanges that don't wait for each other are of one round, and travel together.
 import dataclasses
 from collections.abc import Container, Iterable, Iterator
 
+from estimator_harness.graphs import provenance
 from estimator_harness.parallel.facts import Decision
 from estimator_harness.parallel.flat_graph import BACK_EDGES, EXITS, Frame, Node, Value
 from estimator_harness.parallel.layouts import Partial, Partition, Rows, ShapeOfSlice, Wanted
-from estimator_harness.parallel.plan import Plan
+from estimator_harness.parallel.plan import CannotSplit, Plan
 from estimator_harness.parallel.sizes import MINUS_ONE, Dims, Size
 
 BATCH = Size.unknown("batch")
@@ -110,7 +111,7 @@ class Tasks:
         rounds = dict.fromkeys(needs, 0)
         # No turn of a loop ends before all its inputs have come, so it is of one round.
         of_loops: dict[Frame, int] = {}
-        has_changed = True
+        most, has_changed = sum(map(starts_round, needs)), True
         while has_changed:
             has_changed = False
             for task, needed in needs.items():
@@ -123,6 +124,9 @@ class Tasks:
                     number = of_loops[loop] = max(number, of_loops.get(loop, 0))
                 has_changed |= number > rounds[task] and bool(of_loops)
                 rounds[task] = number
+                if number > most:
+                    place = provenance.user_line(node.origin)
+                    raise CannotSplit(f"a loop waits for {place}, which waits for that loop")
         ordered: list[list[Task]] = [[] for _ in range(max(rounds.values(), default=0) + 1)]
         for task in sorted(needs, key=lambda each: not starts_round(each)):
             ordered[rounds[task]].append(task)

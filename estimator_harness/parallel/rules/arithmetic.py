@@ -48,8 +48,8 @@ def _broadcasting(op: OpView) -> Signature:
 
 
 def _with_shape_attribute(op: OpView) -> Signature:
-    unknown = tf.TensorShape(None).as_proto()
     labels = axes(op.rank(0))
+    unknown = tf.TensorShape([None] * len(labels)).as_proto()
     attributes = {"shape": tf.compat.v1.AttrValue(shape=unknown)}
     return Signature({0: labels}, [labels], attributes=attributes)
 
