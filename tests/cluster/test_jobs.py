@@ -7,6 +7,7 @@ import shutil
 import zipfile
 from unittest import mock
 
+import mpi_builds
 import pytest
 import s3_server
 import tensorflow as tf
@@ -256,6 +257,19 @@ def test_a_script_joins_mpirun(engine, tmp_path):
     done = run_process(*LAUNCHERS["mpi"], "-np", 2, *COMMAND, *script, env=variables)
     assert done.returncode == 0 and "mpirun" not in done.stderr, done.stderr
     assert (eh.load_run(tmp_path).state, eh.load_run(tmp_path).engine) == ("completed", engine)
+
+
+@pytest.mark.mpi
+@pytest.mark.slow
+@pytest.mark.parametrize("package", ["mpich", "impi_rt", "openmpi"])
+def test_the_mpirun_of_each_mpi_gives_the_bits_of_the_local_engine(package, pool_of, tmp_path):
+    options = ["--allow-run-as-root", "--oversubscribe"] if package == "openmpi" else []
+    train = ["train", FLEXIBLE, f"--run_dir={tmp_path}/run", *sets({**CONFIG, "threads": 1})]
+    variables = os.environ | mpi_builds.variables_for(package)
+    done = run_process("mpirun", *options, "-n", 2, *COMMAND, *train, env=variables)
+    assert done.returncode == 0, done.stderr
+    local = pool_of("local", 2).train(FLEXIBLE, CONFIG, tmp_path / "local").run
+    assert largest_difference(eh.load_run(tmp_path / "run"), local) == 0
 
 
 @pytest.mark.mpi
