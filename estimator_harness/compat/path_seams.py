@@ -116,10 +116,10 @@ def flush_open_files(is_wanted: Callable[[str], bool]) -> None:
     from tensorflow.python.summary.writer import event_file_writer
 
     kinds = file_io.FileIO, tf_record.TFRecordWriter, event_file_writer.EventFileWriter
-    for each in gc.get_objects():
+    all_kinds = (*kinds, io.TextIOWrapper, io.BufferedWriter)
+    for each in [each for each in gc.get_objects() if issubclass(type(each), all_kinds)]:
         with contextlib.suppress(Exception):  # It is closed, or only for reading.
-            is_pythons = issubclass(type(each), io.TextIOWrapper | io.BufferedWriter)
-            if issubclass(type(each), kinds) or (is_pythons and is_wanted(each.name)):
+            if issubclass(type(each), kinds) or is_wanted(each.name):
                 each.flush()
 
 

@@ -1,6 +1,7 @@
 """Imports a model's file, so that it finds its siblings and no other model's."""
 
 import contextlib
+import functools
 import gc
 import hashlib
 import importlib
@@ -19,7 +20,6 @@ _folders: set[str] = set()
 _checksums: dict[Path, str] = {}
 # The harness and the standard library.
 _NOT_THE_USERS = (Path(__file__).resolve().parents[1], Path(sysconfig.get_path("stdlib")).resolve())
-_NOT_THE_USERS_PREFIXES = tuple(f"{folder}{os.sep}" for folder in _NOT_THE_USERS)
 # Installed packages, and the code that AutoGraph writes.
 _INSTALLED = re.compile(r"[/\\]((site|dist)-packages[/\\]|__autograph_generated_file)")
 
@@ -52,14 +52,18 @@ def local_sources(root: Path, *, skipped: Container[str] = ()) -> dict[str, str]
         if name in skipped:
             continue
         given = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-        if name in ("__main__", "__mp_main__") or _INSTALLED.search(str(given)):
+        if name in ("__main__", "__mp_main__") or not isinstance(given, str):
             continue
-        if str(given).startswith(_NOT_THE_USERS_PREFIXES):  # Resolving hundreds of paths is slow.
-            continue
-        file = file_of(module)
-        if file and not any(map(file.resolve().is_relative_to, _NOT_THE_USERS)):
+        if _is_the_users(given) and (file := file_of(module)):
             sources[os.path.relpath(file, real_path(root))] = checksum(file)
     return dict(sorted(sources.items()))
+
+
+@functools.cache  # TensorFlow brings thousands of modules, and a run asks about each several times.
+def _is_the_users(file: str) -> bool:
+    if _INSTALLED.search(file):
+        return False
+    return not any(map(Path(file).resolve().is_relative_to, _NOT_THE_USERS))
 
 
 @contextlib.contextmanager
