@@ -3,6 +3,7 @@
 A request is a socket with the program's description, and the descriptors that the program gets.
 """
 
+import contextlib
 import ctypes
 import fcntl
 import gc
@@ -22,11 +23,12 @@ _MODULES = ("cli.main", "estimator.trainer", "scripts.training")
 _MAX_DESCRIPTORS = 64
 
 
-def preload():
+def preload(kind):
     from estimator_harness.compat import script_seams
 
     gc.disable()
-    with script_seams.intercepted_by(None):  # As in a real run, before TensorFlow names them.
+    # A script on one worker has the seams put in before TensorFlow's modules name their targets.
+    with script_seams.intercepted_by(None) if kind == "scripts" else contextlib.nullcontext():
         import tensorflow as tf
 
         tf.estimator.Estimator, tf.keras.layers, tf.get_logger()
@@ -105,11 +107,11 @@ def take_limits_and_signals(request):
 
 
 def show_command_line(arguments):
-    """Overwrites the one that `ps` and psutil read. Slashes before the path fill the spare room."""
+    """Overwrites the one that `ps` and psutil read, in the manner of `setproctitle`."""
     fields = Path("/proc/self/stat").read_text().rpartition(")")[2].split()
     start, end = map(int, fields[45:47])
-    text = b"".join(os.fsencode(each) + b"\0" for each in arguments)
-    ctypes.memmove(start, text.rjust(end - start, b"/")[start - end :], end - start)
+    text = os.fsencode(" ".join(arguments))[: end - start - 2] + b"\0"
+    ctypes.memmove(start, text.ljust(end - start), end - start)
 
 
 def run(arguments):
@@ -134,7 +136,7 @@ def main():
     del sys.modules["forking"]  # Or each run would record it as a source of its model.
     installed_path = [each for each in sys.path if each not in (here, *python_path())]
     given = dict(os.environ)
-    preload()
+    preload(sys.argv[2])
     added_by_imports = {name: value for name, value in os.environ.items() if name not in given}
 
     connection = socket.socket(fileno=int(sys.argv[1]))

@@ -1,6 +1,6 @@
 """Starts the harness's processes as forks of one that has imported TensorFlow.
 
-    with forking.serving():
+    with forking.Server() as server, forking.using(server):
         subprocess.run([sys.executable, "-m", "estimator_harness", "train", "digits"])
 
 Within the block, `subprocess.Popen` asks fork_server.py for each `python -m estimator_harness...`,
@@ -25,6 +25,8 @@ import sys
 import threading
 from pathlib import Path
 
+ARE_ON = sys.platform == "linux" and os.environ.get("FORKS") != "0"
+
 _SERVER = Path(__file__).with_name("fork_server.py")
 _MODULES = re.compile(r"estimator_harness(\..+)?")
 # The tests' own programs that are forks too.
@@ -43,12 +45,16 @@ _stock_execute_child = subprocess.Popen._execute_child
 _server = None
 
 
-class Server:
+class Server(contextlib.AbstractContextManager):
     """A fork server that descends from this process, and so can hand it children."""
 
-    def __init__(self, connection=None):
-        """Without a connection, it starts a server at the first request."""
+    def __init__(self, connection=None, *, for_scripts=False):
+        """Without a connection, it starts a server at the first request.
+
+        `for_scripts` has that load TensorFlow as a managed script on one worker does.
+        """
         self._connection, self._process = connection, None
+        self._kind = "scripts" if for_scripts else "plain"
         self._variables = dict(os.environ)
         self._owner, self._lock = os.getpid(), threading.Lock()
 
@@ -71,7 +77,7 @@ class Server:
             return int(ours.recv(32) or 0) or None
         return None
 
-    def close(self):
+    def __exit__(self, *exception):
         if self._connection:
             self._connection.close()
         if self._process:
@@ -84,7 +90,7 @@ class Server:
             with theirs:
                 self._process = subprocess.Popen(
                     # The last argument is the room for a fork's own command line.
-                    [sys.executable, _SERVER, str(theirs.fileno()), " " * 4096],
+                    [sys.executable, _SERVER, str(theirs.fileno()), self._kind, " " * 4096],
                     **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL),
                     pass_fds=[theirs.fileno()],
                     cwd=_SERVER.parents[1],
@@ -97,29 +103,23 @@ def use(server):
     """Has `Popen` ask this server from now on, or none. Returns the former one."""
     global _server
     former, _server = _server, server
-    subprocess.Popen._execute_child = _execute_child
+    if ARE_ON:
+        subprocess.Popen._execute_child = _execute_child
     return former
 
 
 @contextlib.contextmanager
-def serving():
-    is_wanted = sys.platform == "linux" and os.environ.get("FORKS") != "0"
-    with contextlib.closing(Server()) as server, _using(server if is_wanted else None):
-        yield
-
-
-def fresh():
-    """Within the block, each process is a new interpreter."""
-    return _using(None)
-
-
-@contextlib.contextmanager
-def _using(server):
+def using(server):
     former = use(server)
     try:
         yield
     finally:
         use(former)
+
+
+def fresh():
+    """Within the block, each process is a new interpreter."""
+    return using(None)
 
 
 def _execute_child(popen, *values):

@@ -6,7 +6,7 @@ import pytest
 
 @pytest.fixture(scope="session", autouse=True)
 def fork_server():
-    with forking.serving():
+    with forking.Server() as server, forking.using(server):
         yield
 
 

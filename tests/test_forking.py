@@ -4,16 +4,13 @@ import json
 import os
 import signal
 import subprocess
-import sys
 
 import forking
 import psutil
 import pytest
 from support import COMMAND, TESTS, background, has_ended, run_process, wait_until
 
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or os.environ.get("FORKS") == "0", reason="there are no forks"
-)
+pytestmark = pytest.mark.skipif(not forking.ARE_ON, reason="forks are off")
 
 DESCRIBE = """
 import json, os, psutil, signal, sys, tempfile

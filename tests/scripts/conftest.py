@@ -1,6 +1,7 @@
 import random
 import sys
 
+import forking
 import numpy as np
 import pytest
 from jobs import Job
@@ -20,7 +21,8 @@ def own_process_state(monkeypatch):
 
 @pytest.fixture(scope="session")
 def forks():
-    return Forks()
+    with forking.Server(for_scripts=True) as server:
+        yield Forks(server)
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """Runs a command in a process that counts its ticks, and kills itself at a given one.
 
-    done = Forks().run("exec", "--managed", "script.py", cwd=folder, kill_at=17)
+    done = Forks(server).run("exec", "--managed", "script.py", cwd=folder, kill_at=17)
 
 A *tick* is a change to a file, a change in a bucket, or a script's own call of `sys.tick`.
 Run as a program, it is that process.
@@ -43,11 +43,16 @@ class Done:
 
 
 class Forks:
+    def __init__(self, server):
+        self._server = server
+
     def run(self, *arguments, cwd, kill_at=None, **variables):
+        import forking  # Not as a program, which may have no path to it.
+
         variables = {name: str(value) for name, value in variables.items()}
         with tempfile.TemporaryDirectory() as folder:
             ticks, output = Path(folder, "ticks"), Path(folder, "output")
-            with output.open("w") as file:
+            with output.open("w") as file, forking.using(self._server):
                 status = subprocess.call(
                     [sys.executable, __file__, *map(str, (ticks, kill_at or 0, *arguments))],
                     cwd=cwd,
