@@ -29,10 +29,16 @@ def test_each_way_of_installing_trains_digits(tmp_path):
     sources = [*sorted((tmp_path / "dist").iterdir()), f"git+{checkout.as_uri()}"]
     assert [each.suffix for each in sources[:2]] == [".whl", ".gz"]
 
+    pins = f"--constraint={ROOT / 'constraints/current.txt'}"
+    # uv unpacks the dependencies far sooner than pip, which installs whatever it has left out.
+    uv = [sys.executable, "-m", "uv", "--no-config", "pip"]
+    there = f"--python={bin_folder / 'python'}"
+    run_process(*uv, "install", there, pins, f"{sources[0]}[models]", timeout=900)
+    run_process(*uv, "uninstall", there, "estimator-harness")
+
     for number, source in enumerate(sources):
         # The extra's packages stay for the later ones.
         wanted = f"{source}[models]" if number == 0 else source
-        pins = f"--constraint={ROOT / 'constraints/current.txt'}"
         succeed(*pip, "install", "--no-compile", pins, wanted)
         elsewhere = tmp_path / f"elsewhere-{number}"
         (elsewhere / "model_defs").mkdir(parents=True)
