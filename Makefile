@@ -5,7 +5,7 @@ PYTHON ?= python3
 VENV := $(if $(filter legacy,$(STACK)),.venv-legacy,.venv)
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-PYTEST := $(BIN)/pytest -q -n 2 --dist loadgroup
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadgroup --durations=25
 
 .PHONY: quickstart test test-fast test-core test-slow test-clusters lint horovod soak two-hosts bazel-test test-matrix bench bench-predict bench-search bench-tables baselines
 
