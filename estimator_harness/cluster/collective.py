@@ -4,17 +4,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from estimator_harness.errors import UnsoundState
-from estimator_harness.graphs.names import is_collective_op
 
 if TYPE_CHECKING:
     import tensorflow as tf
 
 _Value = TypeVar("_Value")
-
-
-def is_collective_node(name: str) -> bool:
-    """`is_collective_op`, also for a node that a function has renamed to differ from its output."""
-    return is_collective_op(name) or is_collective_op(name.removesuffix("_0"))
 
 
 def values_of(messages: list[tuple[str, _Value]]) -> list[_Value]:

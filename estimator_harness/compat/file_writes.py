@@ -23,6 +23,8 @@ class Guard(Protocol):
 
     def may_create(self, path: Any) -> bool: ...
 
+    def may_make_folder(self, path: Any) -> bool: ...
+
     def may_remove(self, path: Any) -> bool: ...
 
 
@@ -40,7 +42,7 @@ def install(guard: Guard) -> None:
     _replace_everywhere(open, wrapt.FunctionWrapper(open, functools.partial(_open, guard)))
     patch(_pywrap_file_io, "BufferedInputStream", _read)
     patch(os, "open", _open_descriptor)
-    patch(os, "mkdir", _creating(0))
+    patch(os, "mkdir", _make_folder)
     patch(os, "link symlink", _creating(1))
     patch(os, "remove unlink rmdir", _remove)
     patch(os, "rename replace", _rename)
@@ -127,6 +129,11 @@ def _creating(index: int) -> Callable[..., None]:
             stock(*args, **kwargs)
 
     return create
+
+
+def _make_folder(guard: Guard, stock: Any, _: Any, args: Any, kwargs: Any) -> None:
+    if _has_own_meaning(args, kwargs, 1) or guard.may_make_folder(args[0]):
+        stock(*args, **kwargs)
 
 
 def _remove(guard: Guard, stock: Any, _: Any, args: Any, kwargs: Any) -> None:

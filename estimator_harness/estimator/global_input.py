@@ -8,6 +8,7 @@ from estimator_harness.estimator.inputs import ModelInput
 from estimator_harness.estimator.job import TrainingJob
 from estimator_harness.estimator.train_graph import ModelGraph
 from estimator_harness.graphs import ancestry, pipelines, provenance
+from estimator_harness.logs import logger
 from estimator_harness.parallel.global_batch import GlobalBatch, Reading
 
 
@@ -37,7 +38,10 @@ def _reading(job: TrainingJob, source: ModelInput) -> Reading:
         not job.config.deterministic and pipelines.depends_on_timing(pipelines.behind(ops))
     )
     # A task of a cluster may have chosen a shard of its own, which must not go unnoticed.
-    return Reading.RANK_0 if is_timed and "TF_CONFIG" not in os.environ else Reading.SAME
+    if not is_timed or "TF_CONFIG" in os.environ:
+        return Reading.SAME
+    logger.info("The input's order may depend on timing, so all workers take rank 0's batches.")
+    return Reading.RANK_0
 
 
 def check_readers(job: TrainingJob, model: ModelGraph) -> None:

@@ -2,7 +2,8 @@
 
 import re
 
-_COLLECTIVE = re.compile(r"(^|/)harness_(allreduce|allgather|broadcast|alltoall)_\d+$")
+# A function renames a node that has the name of one of its outputs.
+_COLLECTIVE = re.compile(r"(^|/)harness_(allreduce|allgather|broadcast|alltoall)_\d+(_0)?$")
 
 
 def is_collective_op(name: str) -> bool:

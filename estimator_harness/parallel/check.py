@@ -109,7 +109,9 @@ class Check:
         except (tf.errors.OpError, WorkerLost) as error:
             self._collective.reconnect()  # The others may be waiting for this worker's results.
             op = tf_errors.failed_op(error, session.graph)
-            is_cause = isinstance(error, tf.errors.OpError) and not (op and is_collective_op(op.name))
+            is_cause = isinstance(error, tf.errors.OpError) and not (
+                op and is_collective_op(op.name)
+            )
             causes = self._collective.exchange("check's error", is_cause and tf_errors.gist(error))
             return f"a trial on slices has failed ({next(filter(None, causes), 'no cause given')})"
 
@@ -198,6 +200,8 @@ def _without_effects(
 
 
 def _has_effects(op: tf.Operation) -> bool:
+    if op.type in ancestry.PYTHON_OPS and op.name.startswith(ancestry.BOOKKEEPING):
+        return False
     if random_ops.is_random(op.type):
         return internals.is_in_v1_loop(op)  # Its turns draw in no fixed order.
     if any(each.dtype != each.dtype.base_dtype for each in internals.written_inputs(op)):

@@ -175,7 +175,9 @@ class ParallelStep:
         if self._check and (cause := self._check.mismatch(session, values, feeds)):
             self._keep_whole(cause)
         elif self._check and is_first:
-            logger.info("Slices have passed their first check, in %.2f s.", time.monotonic() - start)
+            logger.info(
+                "Slices have passed their first check, in %.2f s.", time.monotonic() - start
+            )
 
     def _differ_in_length(self, values: BatchValues) -> bool:
         lengths = set()

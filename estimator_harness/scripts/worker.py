@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from estimator_harness import logs, scratch, signals
-from estimator_harness.cluster import engines
+from estimator_harness.cluster import engines, jobs
 from estimator_harness.cluster.collective import Collective
 from estimator_harness.compat import file_events, keras2, script_seams
 from estimator_harness.compat.patching import overriding
@@ -116,7 +116,9 @@ def follow(process: Process) -> NoReturn:
 
     with logs.capture(to_screen=False) as log:
         logs.silence_screen()
-        guard, error = WriteGuard(process.collective.rank), None
+        job = process.request.job
+        is_cluster_task = job is not None and job.launcher == jobs.TF_CONFIG
+        guard, error = WriteGuard(process.collective.rank, is_cluster_task=is_cluster_task), None
         follower = Follower(process, guard, log)
         try:
             follower.wait_for_turn()

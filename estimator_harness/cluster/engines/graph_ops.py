@@ -9,8 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.cluster.collective import Collective, is_collective_node
+from estimator_harness.cluster.collective import Collective
 from estimator_harness.compat import loops
+from estimator_harness.graphs.names import is_collective_op
 
 ALL_REDUCE, ALL_GATHER, BROADCAST, ALL_TO_ALL = KINDS = (
     *("allreduce", "allgather"),
@@ -53,7 +54,7 @@ class GraphOps:
     def order_iterations(self, graph: tf.Graph) -> None:
         """An op's runs pair up by their order, which parallel iterations of a loop would mix."""
         if graph in self._with_loops:
-            loops.run_iterations_in_order(graph, around=is_collective_node)
+            loops.run_iterations_in_order(graph, around=is_collective_op)
 
 
 def outermost_graph() -> tf.Graph:

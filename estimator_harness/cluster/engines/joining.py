@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 import wrapt
 
 from estimator_harness.cluster import jobs
-from estimator_harness.cluster.collective import Collective, is_collective_node
+from estimator_harness.cluster.collective import Collective
 from estimator_harness.cluster.engines import gloo, local_transport, mpi_process
 from estimator_harness.cluster.engines.choice import HOROVOD, MPI
 from estimator_harness.cluster.engines.transport import Transport
@@ -16,6 +16,7 @@ from estimator_harness.cluster.jobs import Job
 from estimator_harness.cluster.signing import SecretStore
 from estimator_harness.compat.errors import failed_nodes
 from estimator_harness.errors import UsageError, WorkerLost
+from estimator_harness.graphs.names import is_collective_op
 
 
 class Invitation(TypedDict):
@@ -111,4 +112,4 @@ def on_own_use(call: Callable[[], None]) -> None:
 
 def is_peer_failure(error: BaseException) -> bool:
     """Whether an error only says that some other worker has gone."""
-    return isinstance(error, WorkerLost) or any(map(is_collective_node, failed_nodes(error)))
+    return isinstance(error, WorkerLost) or any(map(is_collective_op, failed_nodes(error)))
