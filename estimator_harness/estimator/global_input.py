@@ -49,13 +49,12 @@ def check_readers(job: TrainingJob, model: ModelGraph) -> None:
     if model.batch is None or model.batch.parts == 1:
         return
     inputs = {each.op for tensors in model.batch.tensors for each in tensors}
-    for op in ancestry.in_order(
-        filter(ancestry.reads_input, model.ops - ancestry.ancestors(inputs))
-    ):
+    reached = ancestry.ancestors([model.spec.loss, model.spec.train_op], stop_at=inputs)
+    for op in ancestry.in_order(filter(ancestry.reads_input, reached)):
         is_sharded = "ShardDataset" in ancestry.op_types(pipelines.behind(ancestry.ancestors([op])))
-        if job.config.accumulate_steps > 1 or is_sharded or not inputs:
+        if job.config.accumulate_steps > 1 or is_sharded or op in model.input_ops:
             raise UsageError(
                 f"A step joins {model.batch.parts} batches of the training input into one, but the "
-                f"model also reads batches by itself, at {provenance.user_line(op)}. Have the "
-                "input_fn return those too, with Dataset.zip."
+                f"model also takes values from the input at {provenance.user_line(op)}. Have the "
+                "input_fn return all of them as features, if need be with Dataset.zip."
             )

@@ -72,6 +72,8 @@ class Check:
         self._whole_inputs = [tf.compat.v1.placeholder(x.dtype, x.shape) for x in inputs]
         self._own_inputs = [tf.compat.v1.placeholder(x.dtype, x.shape) for x in own]
         given = dict(zip([*inputs, *own], [*self._whole_inputs, *self._own_inputs], strict=True))
+        self._other_inputs = [tf.compat.v1.placeholder(x.dtype, x.shape) for x in batch.others]
+        given.update(zip(batch.others, self._other_inputs, strict=True))
         self._plain = _without_effects(self._compared, given, has_collectives=False)
         twins = [split.twin(each) for each in compared.values()]
         self._split = _without_effects(twins, given, has_collectives=True)
@@ -87,6 +89,7 @@ class Check:
         for rows in candidates:
             own = values.own if rows is values.whole else None
             given = {**feeds, **self._feeds(rows, own)}
+            given.update(zip(self._other_inputs, values.others, strict=True))
             try:
                 expected = session.run(self._plain, given)
             except tf.errors.OpError:  # It may need more rows, or else the step will fail too.
@@ -108,10 +111,8 @@ class Check:
             return next(filter(None, self._collective.exchange("check's verdict", cause)), None)
         except (tf.errors.OpError, WorkerLost) as error:
             self._collective.reconnect()  # The others may be waiting for this worker's results.
-            op = tf_errors.failed_op(error, session.graph)
-            is_cause = isinstance(error, tf.errors.OpError) and not (
-                op and is_collective_op(op.name)
-            )
+            has_waited = any(map(is_collective_op, tf_errors.failed_nodes(error)))
+            is_cause = isinstance(error, tf.errors.OpError) and not has_waited
             causes = self._collective.exchange("check's error", is_cause and tf_errors.gist(error))
             return f"a trial on slices has failed ({next(filter(None, causes), 'no cause given')})"
 

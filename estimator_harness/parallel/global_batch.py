@@ -34,6 +34,8 @@ class BatchValues:
     # What this worker has read first.
     own: list[Arrays]
     whole: list[Arrays]
+    # The values of `GlobalBatch.others`.
+    others: list[Any]
 
 
 class GlobalBatch:
@@ -53,6 +55,8 @@ class GlobalBatch:
         self.parts = reads_per_step * (collective.size if reading is Reading.SHARDS else 1)
         # Whether the plain graph has its batch only if a run feeds it.
         self.needs_feeding = self.parts > 1 or reading is Reading.RANK_0
+        # Whether `read` gives all that a step takes from the input.
+        self.is_readable = True
         self.are_copies = reading is Reading.SAME and collective.size > 1
         self._per_slot_size = per_slot_size
         self._is_batched = dataset is not None and batching.ends_in_batching(dataset)
@@ -63,6 +67,7 @@ class GlobalBatch:
             for (name, leaf), padding in zip(named, paddings, strict=False)
         }
         self.fields = [each for each in found.values() if each]
+        self.others = _other_tensors(batch, self.fields)
         # For each field, the tensors that a run may feed, and those that the model gets.
         self._inlets: list[list[tf.Tensor]] = []
         self.tensors: list[list[tf.Tensor]] = []
@@ -95,6 +100,7 @@ class GlobalBatch:
         tensors = [x for x in tf.nest.flatten(leaf, True) if isinstance(x, tf.Tensor)]
         if self.needs_feeding and any(map(ancestry.reads_input, ancestry.ancestors(tensors))):
             raise self._refusal(f"{name} has no rows")
+        self.is_readable &= all(each.dtype not in (tf.resource, tf.variant) for each in tensors)
         return None
 
     def _axis_of_rows(self, shape: tf.TensorShape) -> int:
@@ -126,9 +132,9 @@ class GlobalBatch:
 
         All workers call it, unless one `is_alone`. Its own rows then stand in for the others'.
         """
-        fetches = [each.tensors for each in self.fields]
-        own = [run(fetches, feeds) for _ in range(self.reads_per_step)]
-        own = [[list(map(np.asarray, arrays)) for arrays in read] for read in own]
+        fetches = [each.tensors for each in self.fields], self.others
+        reads = [run(fetches, feeds) for _ in range(self.reads_per_step)]
+        own = [[list(map(np.asarray, arrays)) for arrays in read] for read, _ in reads]
         everyone = [own]
         if is_alone:
             everyone *= self.parts // self.reads_per_step
@@ -137,9 +143,9 @@ class GlobalBatch:
         elif self._reading is Reading.RANK_0:
             everyone = self._collective.exchange("batch", [] if self._collective.rank else own)[:1]
         if self.parts == 1:
-            return BatchValues(own[0], everyone[0][0])
+            return BatchValues(own[0], everyone[0][0], reads[0][1])
         joined = [self._join(turn, in_turns=True) for turn in zip(*everyone, strict=True)]
-        return BatchValues(own[0], self._join(joined, in_turns=False))
+        return BatchValues(own[0], self._join(joined, in_turns=False), reads[0][1])
 
     def _join(self, parts: Sequence[list[Arrays]], *, in_turns: bool) -> list[Arrays]:
         if len(parts) == 1:
@@ -172,7 +178,7 @@ class GlobalBatch:
         inlets = zip(self._inlets, values.whole, strict=True)
         return {
             tensor: array
-            for tensors, arrays in (*sources, *inlets)
+            for tensors, arrays in ((self.others, values.others), *sources, *inlets)
             for tensor, array in zip(tensors, arrays, strict=True)
             if tensor.graph.is_feedable(tensor)
         }
@@ -202,6 +208,16 @@ DIFFERENT_BATCHES = (
     "in other ways than from TensorFlow, `random` or `np.random`, and let no hook of the chief's "
     "alone take batches from it."
 )
+
+
+def _other_tensors(batch: Any, known: list[Field]) -> list[tf.Tensor]:
+    """What else a read gives. Unless a run is fed these too, it may read a second batch."""
+    given = [x for x in tf.nest.flatten(batch, True) if isinstance(x, tf.Tensor)]
+    readers = ancestry.in_order(filter(ancestry.reads_input, ancestry.ancestors(given)))
+    tensors = {id(x): x for x in (*given, *(x for op in readers for x in op.outputs))}
+    for tensor in (x for field in known for x in field.tensors):
+        tensors.pop(id(tensor), None)
+    return [x for x in tensors.values() if x.dtype not in (tf.resource, tf.variant)]
 
 
 def _with_default(tensor: tf.Tensor, shape: tf.TensorShape | None) -> tf.Tensor:

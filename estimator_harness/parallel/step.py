@@ -129,7 +129,8 @@ class ParallelStep:
 
     def _is_due(self, step: int) -> bool:
         # By the step's number, since a step that is fed may differ in its last bit.
-        return self._needs_check or (step - self._first_step) % CHECK_EVERY == 0
+        is_turn = self._needs_check or (step - self._first_step) % CHECK_EVERY == 0
+        return is_turn and (self._batch.is_readable or self._batch.needs_feeding)
 
     def run(
         self,
@@ -175,9 +176,8 @@ class ParallelStep:
         if self._check and (cause := self._check.mismatch(session, values, feeds)):
             self._keep_whole(cause)
         elif self._check and is_first:
-            logger.info(
-                "Slices have passed their first check, in %.2f s.", time.monotonic() - start
-            )
+            seconds = time.monotonic() - start
+            logger.info("Slices have passed their first check, in %.2f s.", seconds)
 
     def _differ_in_length(self, values: BatchValues) -> bool:
         lengths = set()

@@ -27,6 +27,8 @@ from estimator_harness.storage.file_rewind import ContentIsLost, Rewind
 from estimator_harness.storage.model_dir import RUN_FOLDER
 
 _SYSTEM_FOLDERS = ("/dev/", "/proc/", "/sys/")
+# Scripts keep ordinary files there.
+_IN_MEMORY = "/dev/shm/"
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MAX_REMEMBERED = 100_000
 _MAX_OPENED = 2000
@@ -124,7 +126,8 @@ class FileWatch:
         )
 
     def on_access(self, path: str, access: Access, source: str | None) -> None:
-        if path.startswith(self._skipped) or "/__pycache__" in path or "/__autograph_" in path:
+        is_skipped = path.startswith(self._skipped) and not path.startswith(_IN_MEMORY)
+        if is_skipped or "/__pycache__" in path or "/__autograph_" in path:
             return
         if path.startswith(self._run_folders):  # Most accesses in a call are the harness's own.
             return

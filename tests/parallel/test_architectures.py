@@ -80,6 +80,18 @@ def test_tensors_of_other_lengths_take_the_plain_graph(caplog):
     assert "differ in their numbers of rows" in caplog.text
 
 
+def test_a_scalar_in_the_batch_costs_no_batch_in_the_check():
+    def model(batch):
+        return architectures.mlp(batch) * batch["largest"]
+
+    def batches():
+        return records().batch(6).map(lambda x: {**x, "largest": tf.reduce_max(x["x"])})
+
+    many = threads.on_workers(2, training(model), batches, 3)
+    threads.assert_alike(many, threads.Trained(training(model), batches, 3))
+    assert many[0].step.is_split
+
+
 def many_batch_norms(batch):
     hidden = batch["x"]
     for _ in range(3):

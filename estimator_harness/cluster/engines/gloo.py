@@ -1,5 +1,6 @@
 """The server through which Horovod's workers find each other, and the variables that name it."""
 
+import atexit
 import contextlib
 import dataclasses
 import hmac
@@ -21,6 +22,8 @@ _RECONNECT_SECS = 60
 # Horovod stays started for the life of the process, and reconnects through the same server.
 _of_joined_job: dict[str, str] = {}
 _server = contextlib.ExitStack()
+# Later than that, its thread would be gone, and its shutdown would wait for ever.
+atexit.register(_server.close)
 
 
 @contextlib.contextmanager
