@@ -100,3 +100,8 @@ class DryRunCollective(OneWorker):
 
     def exchange(self, tag: str, value: _Value) -> list[_Value]:
         return [value] * self.size
+
+    def concat(self, tensors: Sequence["tf.Tensor"]) -> list["tf.Tensor"]:
+        import tensorflow as tf
+
+        return [tf.concat([each] * self.size, 0) for each in tensors]

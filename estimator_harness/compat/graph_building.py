@@ -58,9 +58,7 @@ def functional_while(
     loop = results[0].op
     while not loop.type.endswith("While"):
         loop = loop.inputs[0].op
-    # Written out, the next turn could start before this one has freed its tensors.
     value = tf.compat.v1.AttrValue
-    loop._set_attr("_lower_using_switch_merge", value(b=False))
     handles = [index for index, each in enumerate(loop.inputs) if each.dtype == tf.resource]
     loop._set_attr("_read_only_resource_inputs", value(list=value.ListValue(i=handles)))
     return list(results)

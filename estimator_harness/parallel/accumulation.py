@@ -19,6 +19,8 @@ class Accumulation:
         # Those that run in each turn, whether or not they depend on the slice.
         self.in_each_turn = {self.index.op}
         self._loops: list[tf.Operation] = []
+        # What all the loops give.
+        self.totals: list[tf.Tensor] = []
 
     def __call__(
         self, terms: list[tf.Tensor], pieces: list[tf.Tensor]
@@ -62,6 +64,7 @@ class Accumulation:
             )
         self.once.update(each.op for each in totals)
         self._loops.append(totals[0].op)
+        self.totals += totals
         return totals[: len(terms)], totals[len(terms) :]
 
     def hold_back_updates(self, step: list[tf.Tensor | tf.Operation]) -> None:

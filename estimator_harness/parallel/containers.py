@@ -13,47 +13,47 @@ from estimator_harness.parallel.flat_graph import Node
 from estimator_harness.parallel.layouts import Rows, ShapeOfSlice, Wanted
 
 
+@dataclasses.dataclass
+class _Contents:
+    name: str
+    members: list["Container"]
+    written: dict[Node, Fact] = dataclasses.field(default_factory=dict)
+    is_whole: bool = False
+
+
 class Container:
-    """The containers that may be one and the same in a step are united."""
+    """The containers that may be one and the same in a step share their contents."""
 
     def __init__(self, name: str) -> None:
-        self._name = name
-        self._parent = self
-        self._is_whole = False
-        self._written: dict[Node, Fact] = {}
-
-    @property
-    def _root(self) -> "Container":
-        while self._parent is not self:
-            self = self._parent
-        return self
+        self.contents = _Contents(name, [self])
 
     def unite(self, other: "Container | None") -> None:
         """None stands for one from an op without a rule, whose elements are whole."""
         if other is None:
             self.keep_whole()
-            return
-        first, second = self._root, other._root
-        if first is not second:
-            second._parent = first
-            first._written.update(second._written)
-            first._is_whole |= second._is_whole
+        elif other.contents is not self.contents:
+            own, theirs = self.contents, other.contents
+            own.members += theirs.members
+            own.written.update(theirs.written)
+            own.is_whole |= theirs.is_whole
+            for member in theirs.members:
+                member.contents = own
 
     def keep_whole(self) -> None:
-        self._root._is_whole = True
+        self.contents.is_whole = True
 
     def write(self, node: Node, fact: Fact) -> None:
-        self._root._written[node] = fact
+        self.contents.written[node] = fact
 
     @property
     def element(self) -> Fact:
-        root = self._root
-        if not root._written:
+        contents = self.contents
+        if not contents.written:
             return Fact(None)
-        element = joining_facts.join(list(root._written.values()), root._name)
-        if root._is_whole and element.container:
+        element = joining_facts.join(list(contents.written.values()), contents.name)
+        if contents.is_whole and element.container:
             element.container.keep_whole()
-        if root._is_whole or not isinstance(element.layout, Rows):
+        if contents.is_whole or not isinstance(element.layout, Rows):
             return dataclasses.replace(element, layout=None, is_light=True)
         return element
 

@@ -152,6 +152,8 @@ class SplitGraph:
         if accumulation:
             accumulation.hold_back_updates([self.twin(self.part(each)) for each in self._step])
         self._end_of_step = self._exchanges.branch_off()
+        self._totals = accumulation.totals if accumulation else []
+        self._totals_of_step = len(self._totals)
 
     def _is_gradient(self, task: Task) -> bool:
         if not isinstance(task, Exchange):
@@ -213,6 +215,14 @@ class SplitGraph:
         self._rewrite.build(
             tasks.for_node(x) if isinstance(x, Node) else tasks.for_value(x) for x in parts
         )
+
+    def to_compute_first(self, twins: Sequence[Element]) -> list[tf.Tensor]:
+        """The loops that only these need. Beside the step, they might see its new weights."""
+        if len(self._totals) == self._totals_of_step:
+            return []
+        needed = ancestry.ancestors(twins)
+        extra = (each for each in self._totals[self._totals_of_step :] if each.op in needed)
+        return [each for each in extra if not ancestry.state_writers(ancestry.ancestors([each]))]
 
     def part(self, element: Element) -> Value | Node:
         flat = self.flat

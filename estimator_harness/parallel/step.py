@@ -46,6 +46,7 @@ class ParallelStep:
         # Why every worker computes each whole batch, if it does.
         self._cause: str | None = None
         self._twins: dict[Element, Element] = {}
+        self._firsts: dict[tuple[Element, ...], list[tf.Tensor]] = {}
         self._check: Check | None = None
         self._is_checkable = self._needs_check = True
         try:
@@ -155,11 +156,19 @@ class ParallelStep:
                 self._run_check(session, values, feeds if agreed else None)
             feeds = {**self._batch.feeds(values), **feeds}
         others, aliases = agreed if agreed and self.is_split else ([], {})
-        if agreed:
+        if agreed and self.is_split:
             fetches = {name: self.twin(each) for name, each in fetches.items()}
+            feeds.update(self._computed_first(session, [*others, *fetches.values()], feeds))
         with internals.aliased(session.graph, aliases):
             results = session.run([fetches, hook_fetches or {}, others], feeds, **arguments)
         return results[0], results[1]
+
+    def _computed_first(self, session: Any, fetches: list[Any], feeds: Feeds) -> Feeds:
+        key = tuple(each for each in fetches if isinstance(each, tf.Tensor | tf.Operation))
+        if key not in self._firsts:
+            self._firsts[key] = self._split.to_compute_first(key)
+        firsts = self._firsts[key]
+        return dict(zip(firsts, session.run(firsts, feeds), strict=True)) if firsts else {}
 
     def _run_check(self, session: Any, values: BatchValues, feeds: Feeds | None) -> None:
         """`feeds` is None in a step that takes the plain graph anyway."""

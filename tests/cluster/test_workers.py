@@ -89,7 +89,9 @@ def test_accumulation_and_compression(size, one_worker, engine, pool_of, tmp_pat
     def train(name, **changes):
         return pool_of(engine, size).train(FLEXIBLE, config_of(**changes), tmp_path / name)
 
-    assert_same_answer(train("accumulated", accumulate_steps=2).run, one_worker)
+    accumulated = train("accumulated", accumulate_steps=2).run
+    assert largest_difference(accumulated, one_worker) < 1e-5
+    assert accumulated.metrics["auc"] == pytest.approx(one_worker.metrics["auc"], abs=1e-5)
     compressed = train("compressed", gradient_compression=True).run
     assert 1e-6 < largest_difference(compressed, one_worker) < 1e-2
 

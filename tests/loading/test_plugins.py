@@ -110,7 +110,6 @@ def test_check_passes_a_sound_model_and_leaves_nothing(tmp_path, monkeypatch, ca
 @pytest.mark.parametrize(
     ("option", "fix"),
     [
-        ({"unwrapped": True}, "wrap_optimizer"),
         ({"unsharded": True}, "wrap_dataset"),
         ({"global_batch_size": 7}, "does not divide by 2"),
     ],

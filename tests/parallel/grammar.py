@@ -10,8 +10,8 @@ from architectures import WORDS, cross_entropy, records, training, v1
 import estimator_harness as eh
 
 
-def weights(*shape):
-    return v1.get_variable("weights", shape, initializer=v1.truncated_normal_initializer(0, 0.5))
+def weights(*shape, name="weights"):
+    return v1.get_variable(name, shape, initializer=v1.truncated_normal_initializer(0, 0.5))
 
 
 def rows_of(x):
@@ -134,11 +134,11 @@ LOSSES = {
 
 def loss_of(blocks, loss):
     def model(batch):
-        x = tf.reshape(v1.layers.dense(batch["x"], 12, tf.tanh), [-1, 3, 4])
+        x = tf.reshape(tf.tanh(batch["x"] @ weights(4, 12, name="first")), [-1, 3, 4])
         for number, name in enumerate(blocks):
             with v1.variable_scope(f"block_{number}"):
                 x = tf.ensure_shape(BLOCKS[name](x, batch), x.shape)
-        logits = v1.layers.dense(tf.reshape(x, [-1, 12]), 3)
+        logits = tf.reshape(x, [-1, 12]) @ weights(12, 3, name="last")
         return LOSSES[loss](cross_entropy(logits, batch["label"]), batch)
 
     return model

@@ -45,7 +45,7 @@ def regression(make_optimizer, *, factor=1.0, overflow_at=(), train=minimizing):
     def data():
         def boosted(index):
             overflows = tf.reduce_any(tf.equal(index, tf.constant(overflow_at, tf.int64)))
-            return {"x": X, "boost": [tf.where(overflows, 1e30, 1.0)]}, Y
+            return {"x": X, "boost": tf.fill([len(X)], tf.where(overflows, 1e30, 1.0))}, Y
 
         return tf.data.Dataset.range(1000).map(boosted)
 
