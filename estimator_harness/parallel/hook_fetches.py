@@ -36,7 +36,8 @@ class HookFetches:
         elements = list(self._elements(fetches))
         parts = [part for each in elements for part in self._need(each)[0]]
         is_plain = any(self._is_from_batch(each) for each in self._elements(list(feeds)))
-        is_plain |= any(_node(each).is_nested for each in parts)
+        unbuilt = [each for each in parts if _key(each) not in self._built]
+        is_plain |= any(_node(x).is_nested for x in unbuilt) or not self._split.can_add(unbuilt)
         everyone = self._collective.exchange("hooks' fetches", (is_plain, [*map(_key, parts)]))
         if any(wants_plain for wants_plain, _ in everyone):
             return None

@@ -23,6 +23,8 @@ class Partition:
     rows: Size
     # The tensor whose first axis has these rows, or None for the batch's own.
     source: "Value | None" = None
+    # Whether the source instead has the number of a row for each of its entries.
+    is_of_segments: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

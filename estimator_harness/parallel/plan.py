@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 import tensorflow as tf
 
-from estimator_harness.parallel import containers, cutting, joining_facts, shape_values
+from estimator_harness.parallel import containers, cutting, joining_facts, segments, shape_values
 from estimator_harness.parallel.facts import Decision, Fact, NoRule, OpView, static_dims
 from estimator_harness.parallel.flat_graph import (
     BACK_EDGES,
@@ -167,6 +167,8 @@ class Plan:
             return self._shape(op)
         if op.type == "Reshape":
             return cutting.reshape(op)
+        if op.type in segments.OPS:
+            return segments.decide(op)
         if op.type not in RULES:
             raise NoRule
         return cutting.by_signature(op, RULES[op.type](op))
@@ -180,7 +182,7 @@ class Plan:
         )
         # A second copy of an op that reads a variable could run after the update.
         is_light = not (is_costly(op.node) or any(map(_is_variable, op.node.inputs)))
-        is_light = is_light and all(each.is_light for each in cut)
+        is_light = is_light and all(each.is_light for each in (*cut, *decision.outputs))
         if is_light and any(isinstance(each.layout, Partial) for each in decision.outputs):
             return None
         outputs = (
@@ -243,7 +245,10 @@ class Plan:
     def _on_partials(self, op: OpView) -> Decision | None:
         """Puts an exchange off for as long as that makes it no larger, so that fewer are needed."""
         node = op.node
-        if node.type not in (*_LINEAR, *_SUMS) or not node.outputs[0].tensor.dtype.is_floating:
+        if node.type not in (*_LINEAR, *_SUMS):
+            return None
+        given, dtype = node.inputs[0].tensor.dtype, node.outputs[0].tensor.dtype
+        if not (dtype.is_floating or (given.is_integer and dtype == tf.int64)):  # It may round.
             return None
         terms = node.inputs if node.type in _SUMS else node.inputs[:1]
         layouts = {self.facts[each].layout for each in terms}

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from estimator_harness.compat import graph_building, internals
 from estimator_harness.graphs import random_ops
-from estimator_harness.parallel import containers, exchanges
+from estimator_harness.parallel import containers, exchanges, segments
 from estimator_harness.parallel.accumulation import Accumulation
 from estimator_harness.parallel.exchanges import Exchanges, Term
 from estimator_harness.parallel.flat_graph import BACK_EDGES, ENTERS, Node, Value
@@ -19,7 +19,7 @@ from estimator_harness.parallel.frames import Frames
 from estimator_harness.parallel.layouts import Partial, Partition, Rows, ShapeOfSlice, Wanted
 from estimator_harness.parallel.plan import Plan
 from estimator_harness.parallel.sizes import ONE, Dims
-from estimator_harness.parallel.slices import Dealing, Slices
+from estimator_harness.parallel.slices import Dealing, Slices, kept_if
 from estimator_harness.parallel.tasks import BATCH, Compute, Exchange, Task, Tasks, starts_round
 
 _REDUCTIONS = {
@@ -115,8 +115,7 @@ class Rewrite:
         self, value: Value, whole: tf.Tensor, wanted: Rows | Partial | ShapeOfSlice
     ) -> tf.Tensor:
         if isinstance(wanted, Partial):
-            is_first = tf.cast(tf.equal(self._index, 0), whole.dtype)
-            return tf.raw_ops.MulNoNan(x=whole, y=is_first)
+            return kept_if(tf.equal(self._index, 0), whole)
         if isinstance(wanted, ShapeOfSlice):
             return self._slices_of(wanted.rows.partition).shape_of_slice(whole, wanted)
         dims, partition = self._plan.facts[value].dims, wanted.partition
@@ -128,7 +127,8 @@ class Rewrite:
         key = partition if partition.source else partition.rows
         if key not in self._slices:
             if partition.source:
-                total = tf.shape(self.tensor(partition.source))[0]
+                source = self.tensor(partition.source)
+                total = segments.count(source) if partition.is_of_segments else tf.shape(source)[0]
             else:
                 is_fixed = partition.rows != BATCH
                 total = tf.constant(partition.rows.factor) if is_fixed else self._batch_size
@@ -153,6 +153,11 @@ class Rewrite:
 
         if self._is_unchanged(task, inputs, controls):
             op = node.op
+        elif task.is_sliced and node.type in segments.OPS:
+            assert decision.outputs[0].layout is not None
+            dealing = self._slices_of(decision.outputs[0].layout.partition).dealing
+            with tf.control_dependencies(controls):
+                op = segments.on_slice(node, inputs, dealing).op
         elif task.is_sliced and node in self._plan.lookup_marks and len(inputs) == 2:
             # The plain graph divides a table's gradient among the workers; this one is its own.
             rows = decision.wanted[0]

@@ -117,11 +117,7 @@ class Slices:
 
     def counted(self, partial: tf.Tensor) -> tf.Tensor:
         """Zeros, for a slice whose results don't count."""
-        if self.dealing.counts is None:
-            return partial
-        weight = tf.cast(self.dealing.counts, partial.dtype)
-        is_float = partial.dtype.is_floating
-        return tf.raw_ops.MulNoNan(x=partial, y=weight) if is_float else partial * weight
+        return partial if self.dealing.counts is None else kept_if(self.dealing.counts, partial)
 
     def to_send(self, own: tf.Tensor, rows: Rows, rank: int) -> tf.Tensor:
         """A slice with its rows along the first axis, where an all-gather joins them."""
@@ -150,6 +146,12 @@ class Slices:
     def _is_in_sending_order(self, rows: Rows) -> bool:
         is_consecutive = self.dealing.stride is None or rows.inner == ONE
         return rows.axis == 0 and rows.outer == ONE and is_consecutive
+
+
+def kept_if(condition: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    """Otherwise zeros, even for values that are not finite."""
+    weight = tf.cast(condition, values.dtype)
+    return tf.raw_ops.MulNoNan(x=values, y=weight) if values.dtype.is_floating else values * weight
 
 
 def _or_one(value: tf.Tensor | None) -> tf.Tensor | int:

@@ -208,13 +208,21 @@ class SplitGraph:
 
         return own, check
 
+    def can_add(self, parts: Iterable[Value | Node]) -> bool:
+        """A loop over a worker's slices can't end in the middle of a branch."""
+        if self._slices == self._collective.size:
+            return True
+        rounds = self._rewrite.tasks.in_rounds(self._tasks_for(parts))
+        return not any(isinstance(x, Exchange) and x.node.is_nested for r in rounds for x in r)
+
+    def _tasks_for(self, parts: Iterable[Value | Node]) -> list[Task]:
+        tasks = self._rewrite.tasks
+        return [tasks.for_node(x) if isinstance(x, Node) else tasks.for_value(x) for x in parts]
+
     def add(self, parts: Iterable[Value | Node]) -> None:
         """Builds more than a step needs. All workers must ask for the same, in the same order."""
-        tasks = self._rewrite.tasks
         self._exchanges.branch_off(self._end_of_step)
-        self._rewrite.build(
-            tasks.for_node(x) if isinstance(x, Node) else tasks.for_value(x) for x in parts
-        )
+        self._rewrite.build(self._tasks_for(parts))
 
     def to_compute_first(self, twins: Sequence[Element]) -> list[tf.Tensor]:
         """The loops that only these need. Beside the step, they might see its new weights."""

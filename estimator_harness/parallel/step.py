@@ -76,9 +76,13 @@ class ParallelStep:
         )
         self._twins = {each: split.twin(split.part(each)) for each in step}
         self._hook_fetches = HookFetches(self._loss.graph, split, self._collective)
-        if summary is not None and summary.op in split.flat:
+        if summary is None or summary.op not in split.flat:
+            return
+        if split.can_add([split.part(summary)]):
             split.add([split.part(summary)])
             self._twins[summary] = split.twin(split.part(summary))
+        elif ancestry.state_writers(ancestry.ancestors([summary])):  # They would run twice.
+            raise CannotSplit("a summary needs all rows inside a tf.cond or a loop")
 
     def _agree(self, cause: str | None) -> None:
         """Workers whose model_fns have built different graphs could not exchange anything."""
