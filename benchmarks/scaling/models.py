@@ -57,6 +57,7 @@ def input_fn():
 
 def model_fn(features, labels, mode):
     loss = globals()[name](features, labels)
+    tf.summary.scalar("loss_by_step", loss)  # Whose times the benchmark reads.
     update = tf.train.AdamOptimizer(1e-4).minimize(loss, tf.train.get_global_step())
     train_op = tf.group(update, tf.get_collection(tf.GraphKeys.UPDATE_OPS))
     return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)

@@ -5,6 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.compat import internals
+from estimator_harness.graphs import ancestry
 
 # These hand their input's elements on unchanged.
 _RELAYS = (
@@ -23,6 +24,15 @@ def _last_change(dataset: tf.Operation) -> tf.Operation:
 def ends_in_batching(dataset: tf.Operation) -> bool:
     """If so, each tensor has its rows along the first axis."""
     return "BatchDataset" in _last_change(dataset).type
+
+
+def may_transpose_batches(dataset: tf.Operation) -> bool:
+    """Whether a `map` after the batching could move the rows to another axis."""
+    while (last := _last_change(dataset)).type.startswith(("MapDataset", "ParallelMapDataset")):
+        if "Transpose" in ancestry.op_types([last]):
+            return True
+        dataset = last.inputs[0].op
+    return False
 
 
 def padding_values(dataset: tf.Operation) -> list[Any] | None:

@@ -18,7 +18,8 @@ class Accumulation:
         self.once: set[tf.Operation] = set()
         # Those that run in each turn, whether or not they depend on the slice.
         self.in_each_turn = {self.index.op}
-        self._loops: list[tf.Operation] = []
+        # The end of each loop, and the ops whose values it reads as they are at that time.
+        self._loops: dict[tf.Operation, set[tf.Operation]] = {}
         # What all the loops give.
         self.totals: list[tf.Tensor] = []
 
@@ -39,7 +40,7 @@ class Accumulation:
                 "a batch, but this one changes a variable or calls Python. Do that outside it, or "
                 "leave accumulate_steps at 1."
             )
-        _, controls = copying.inputs_of(body)
+        inputs, controls = copying.inputs_of(body)
 
         def turn(index: tf.Tensor, *totals: tf.Tensor) -> list[tf.Tensor]:
             def replace(tensor: tf.Tensor) -> tf.Tensor:
@@ -63,27 +64,34 @@ class Accumulation:
                 [tf.TensorShape([]), *[tf.TensorShape(None)] * len(results)],
             )
         self.once.update(each.op for each in totals)
-        self._loops.append(totals[0].op)
+        self._loops[totals[0].op] = set(map(_aliased, inputs))
         self.totals += totals
         return totals[: len(terms)], totals[len(terms) :]
 
     def hold_back_updates(self, step: list[tf.Tensor | tf.Operation]) -> None:
-        """A later loop computes the model again, so it must find the weights as they were."""
+        """A later loop computes the model again, so it must find the variables as they were."""
         if len(self._loops) < 2:
             return
-        ops = ancestry.ancestors(step)
-        early = ancestry.ancestors(self._loops)
-        trainable = {each.op for each in tf.compat.v1.trainable_variables()}
-        updates = ancestry.writers(ancestry.descendants(self._loops, ops))
-        for update in (op for variable in trainable & updates.keys() for op in updates[variable]):
-            if update in early:
-                raise UsageError(
-                    "accumulate_steps can't be used when one gradient waits for another's update, "
-                    "because the batch's parts are then computed twice. Group the optimizers' ops "
-                    "with tf.group, or leave accumulate_steps at 1."
-                )
-            for loop in self._loops:
-                internals.add_control_input(update, loop)
+        later = ancestry.descendants((each.op for each in self.totals), ancestry.ancestors(step))
+        updates = ancestry.state_writers(later)
+        for loop, variables in self._loops.items():
+            early = ancestry.ancestors([loop])
+            for variable in ancestry.in_order(variables & updates.keys()):
+                if not early.isdisjoint(updates[variable]):
+                    raise UsageError(
+                        "accumulate_steps can't be used when a gradient waits for an update of "
+                        f"'{variable.name}', because the batch's parts are then computed twice. "
+                        "Group the updates with tf.group, or leave accumulate_steps at 1."
+                    )
+                for update in updates[variable]:
+                    internals.add_control_input(update, loop)
+
+
+def _aliased(tensor: tf.Tensor) -> tf.Operation:
+    """An Identity of a variable hands on its memory, and not its value."""
+    while tensor.op.type in ("Identity", "RefIdentity"):
+        tensor = tensor.op.inputs[0]
+    return tensor.op
 
 
 def _appended(total: tf.Tensor, piece: tf.Tensor) -> tf.Tensor:

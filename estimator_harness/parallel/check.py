@@ -19,12 +19,12 @@ from estimator_harness.graphs.names import is_collective_op
 from estimator_harness.parallel.fields import Arrays
 from estimator_harness.parallel.flat_graph import Value
 from estimator_harness.parallel.global_batch import BatchValues, Feeds, GlobalBatch
-from estimator_harness.parallel.layouts import Rows
+from estimator_harness.parallel.layouts import Partial, Rows
 from estimator_harness.parallel.split_graph import Proposal, SplitGraph
 
 # Of the difference's norm, relative to the tensor's.
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-3, 5e-2
-# A gradient that should be zero is rounding alone, so it is held against the largest tensor.
+# A gradient that should be zero is rounding alone, so it is held against the largest one.
 _SHARE_OF_LARGEST = 1e-2
 # If the batch can't be made smaller and its activations take more, only the forward pass is run.
 _MAX_BYTES = 2**30
@@ -59,10 +59,14 @@ class Check:
         is_fixed = any(x[0].shape.rank and x[0].shape[0] for x in batch.tensors)
         self._may_shrink = not is_fixed and proposal.axis == 0
         compared = {loss: split.flat.value(loss), **_exchanged(split, proposal, step_ops)}
+        forward, facts = ancestry.ancestors([loss], control=False), proposal.plan.facts
         if not self._may_shrink and _activation_bytes(proposal) > _MAX_BYTES:
-            forward = ancestry.ancestors([loss], control=False)
             compared = {x: value for x, value in compared.items() if x.op in forward}
-        self._compared = list(compared)
+        self._compared, self.has_passed = list(compared), False
+        self._are_gradients = [
+            x.dtype.is_floating and x.op not in forward and isinstance(facts[value].layout, Partial)
+            for x, value in compared.items()
+        ]
         has_halves = any(
             x.dtype in (tf.float16, tf.bfloat16) for op in step_ops for x in op.outputs
         )
@@ -117,24 +121,35 @@ class Check:
             return f"a trial on slices has failed ({next(filter(None, causes), 'no cause given')})"
 
     def _difference(self, expected: Sequence[Any], found: Sequence[Any]) -> str | None:
-        pairs = [(np.ravel(x), np.ravel(y)) for x, y in zip(expected, found, strict=True)]
-        is_float = [each.dtype.is_floating for each in self._compared]
-        norms = [_norm(x) if kind else 0 for (x, _), kind in zip(pairs, is_float, strict=True)]
-        if not all(map(math.isfinite, norms)):  # A loss scale is still coming down.
-            return None
-        floor = _SHARE_OF_LARGEST * max(norms[1:], default=0)
-        for tensor, (plain, split), norm in zip(self._compared, pairs, norms, strict=True):
-            is_same = plain.shape == split.shape
-            if is_same and tensor.dtype.is_floating:
-                gap = _norm(plain.astype(np.float64) - split.astype(np.float64))
-                is_same = gap <= self._tolerance * max(norm, floor)
-            if not is_same:
-                return f"slices gave another result at {provenance.user_line(tensor.op)}"
+        sums = (_norm(x) for x, is_sum in zip(expected, self._are_gradients, strict=True) if is_sum)
+        floor = _SHARE_OF_LARGEST * max(sums, default=0)
+        for index, (plain, split) in enumerate(zip(expected, found, strict=True)):
+            least = floor if index else 0  # The first is the loss.
+            if not self._agree(np.ravel(plain), np.ravel(split), least):
+                place = provenance.user_line(self._compared[index].op)
+                return f"slices gave another result at {place}"
+        self.has_passed = True
         return None
+
+    def _agree(self, plain: Any, split: Any, least_norm: float) -> bool:
+        if plain.shape != split.shape:
+            return False
+        if plain.dtype.kind in "OSb":
+            return bool(np.sum(plain != split) <= self._tolerance * plain.size)
+        kind = plain.dtype if plain.dtype in (np.float64, np.complex64, np.complex128) else "f"
+        plain, split = plain.astype(kind, copy=False), split.astype(kind, copy=False)
+        # 16-bit floats overflow at other places, while a loss scale is still coming down.
+        if self._tolerance == _TOLERANCE and (np.isfinite(plain) & ~np.isfinite(split)).any():
+            return False
+        both = np.isfinite(plain) & np.isfinite(split)
+        gap = _norm(plain[both] - split[both])
+        return gap <= self._tolerance * max(_norm(plain), least_norm)
 
 
 def _norm(values: Any) -> float:
-    return float(np.linalg.norm(values.astype(np.float64)))
+    """Of those that are finite."""
+    sizes = np.abs(np.ravel(values)).astype(np.float64)
+    return float(np.linalg.norm(sizes[np.isfinite(sizes)]))
 
 
 def _exchanged(

@@ -60,6 +60,7 @@ class GlobalBatch:
         self.are_copies = reading is Reading.SAME and collective.size > 1
         self._per_slot_size = per_slot_size
         self._is_batched = dataset is not None and batching.ends_in_batching(dataset)
+        self._may_be_transposed = dataset is not None and batching.may_transpose_batches(dataset)
         named = _named_leaves(batch)
         paddings = (dataset and batching.padding_values(dataset)) or [None] * len(named)
         found = {
@@ -96,19 +97,24 @@ class GlobalBatch:
             return Ragged(name, [leaf.flat_values, *leaf.nested_row_splits])
         is_data = isinstance(leaf, tf.Tensor) and leaf.dtype not in (tf.resource, tf.variant)
         if is_data and leaf.shape.rank != 0:
-            return Dense(name, [leaf], self._axis_of_rows(leaf.shape), padding)
+            return Dense(name, [leaf], self._axis_of_rows(name, leaf.shape), padding)
         tensors = [x for x in tf.nest.flatten(leaf, True) if isinstance(x, tf.Tensor)]
         if self.needs_feeding and any(map(ancestry.reads_input, ancestry.ancestors(tensors))):
             raise self._refusal(f"{name} has no rows")
         self.is_readable &= all(each.dtype not in (tf.resource, tf.variant) for each in tensors)
         return None
 
-    def _axis_of_rows(self, shape: tf.TensorShape) -> int:
+    def _axis_of_rows(self, name: str, shape: tf.TensorShape) -> int:
         """A `map` after the batching may have made a tensor time-major."""
-        size = self._per_slot_size
-        if self.parts == 1 or self._is_batched or size is None or shape.rank is None:
+        if self.parts == 1 or self._is_batched:
             return 0
-        return next((axis for axis, each in enumerate(shape) if each in (None, size)), 0)
+        dims, size = [None, None] if shape.rank is None else shape.as_list(), self._per_slot_size
+        fitting = [axis for axis, each in enumerate(dims) if each in (None, size)]
+        if not self._may_be_transposed:
+            return fitting[0] if fitting and size else 0
+        if len(dims) > 1 and len(fitting) != 1:
+            raise self._refusal(f"it is not known along which axis {name} has its rows")
+        return fitting[0] if fitting else 0
 
     def _hand_over(self, field: Field) -> Any:
         inlets = field.tensors
@@ -153,6 +159,7 @@ class GlobalBatch:
         counts = [self.count_rows(part) for part in parts]
         if None in counts:
             raise self._refusal("its tensors differ in their numbers of rows")
+        self._check_rows_come_first(parts[0])
         order = fields.in_turns([each or 0 for each in counts]) if in_turns else None
         joined = []
         for field, arrays in zip(self.fields, zip(*parts, strict=True), strict=True):
@@ -162,6 +169,15 @@ class GlobalBatch:
                 raise self._refusal(f"{field.name} {cause}") from None
             joined.append(whole if order is None else field.take(whole, order))
         return joined
+
+    def _check_rows_come_first(self, values: list[Arrays]) -> None:
+        """A generator's time-major batches show only in their sizes."""
+        size = self._per_slot_size
+        for field, (array, *_) in zip(self.fields, values, strict=True):
+            if size and isinstance(field, Dense) and not (self._is_batched or field.axis):
+                is_fixed = field.tensors[0].shape[1:2].is_fully_defined()
+                if not is_fixed and array.ndim > 1 and array.shape[0] > size == array.shape[1]:
+                    raise self._refusal(f"{field.name} has its rows along its second axis")
 
     def count_rows(self, values: list[Arrays]) -> int | None:
         """None unless all fields have equally many."""

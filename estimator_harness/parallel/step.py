@@ -188,7 +188,7 @@ class ParallelStep:
             self._make_check()
         if self._check and (cause := self._check.mismatch(session, values, feeds)):
             self._keep_whole(cause)
-        elif self._check and is_first:
+        elif self._check and self._check.has_passed and is_first:
             seconds = time.monotonic() - start
             logger.info("Slices have passed their first check, in %.2f s.", seconds)
 

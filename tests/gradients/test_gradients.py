@@ -119,7 +119,7 @@ def test_updates_that_wait_for_each_other_are_refused(run_dir):
         with tf.control_dependencies([optimizer.minimize(loss, v1.train.get_global_step())]):
             return optimizer.minimize(tf.square(loss))
 
-    with pytest.raises(eh.UsageError, match="waits for another's update"):
+    with pytest.raises(eh.UsageError, match="waits for an update of 'table'"):
         accumulating(minimize, run_dir)
 
 

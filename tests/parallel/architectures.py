@@ -53,6 +53,12 @@ def class_weights(batch):
     return v1.losses.sparse_softmax_cross_entropy(batch["label"], logits, weights)
 
 
+def fraction_of_zeros(batch):
+    """Canned models report it. It counts in a branch."""
+    hidden = v1.layers.dense(batch["x"], 8, tf.nn.relu)
+    return classify(hidden, batch) + tf.nn.zero_fraction(hidden)
+
+
 def root_of_a_sum(batch):
     return tf.sqrt(tf.reduce_sum(tf.square(v1.layers.dense(batch["x"], 2) - 1)))
 
@@ -167,6 +173,7 @@ MODELS = [
     *(mlp, class_weights, root_of_a_sum, batch_norm, convolutions, in_batch_negatives),
     *(hard_examples, padded_text, ragged_text, sparse_lookup, attention, keras_attention),
     *(time_major, dynamic_rnn, keras_lstm, function, branch, loop_across_rows, gradient_penalty),
+    fraction_of_zeros,
 ]
 
 

@@ -47,14 +47,16 @@ def test_a_time_major_input_is_cut_along_its_second_axis():
 
 
 def running_total(batch):
-    return classify(tf.cumsum(v1.layers.dense(batch["x"], 4)), batch)
+    hidden = tf.cumsum(v1.layers.dense(batch["x"], 4))
+    masked = tf.sort(tf.concat([hidden, hidden[:, :1] - float("inf")], 1), axis=0)
+    return classify(hidden, batch) + tf.reduce_mean(masked[:, :4])
 
 
 @pytest.mark.parametrize("way", threads.WAYS)
 def test_a_wrong_rule_is_found_before_it_does_harm(way, monkeypatch, caplog):
     monkeypatch.setitem(rules.RULES, "Cumsum", lambda op: rules.RULES["Softmax"](op))
     assert not threads.compare(training(running_total), records, way).is_split
-    assert f"slices gave another result at {architectures.__file__}:" in caplog.text
+    assert f"slices gave another result at {__file__}:" in caplog.text
 
 
 def test_a_model_that_cannot_be_split_is_told_the_line(caplog):
@@ -99,12 +101,23 @@ def many_batch_norms(batch):
     return classify(hidden, batch)
 
 
+def center_loss(batch):
+    centers, hidden = v1.get_variable("centers", [3, 4], trainable=False), batch["x"]
+    distance = v1.layers.dense(hidden, 4) - tf.gather(centers, batch["label"])
+    with tf.control_dependencies([v1.scatter_add(centers, batch["label"], 0.1 * distance)]):
+        return tf.reduce_mean(tf.square(distance))
+
+
 @pytest.mark.parametrize(
     ("model", "cause"),
-    [(architectures.loop_across_rows, "inside a tf.cond or a loop"), (many_batch_norms, "passes")],
+    [
+        (architectures.loop_across_rows, r"architectures\.py:\d+ .*inside a tf.cond or a loop"),
+        (many_batch_norms, r"architectures\.py:\d+ .*passes"),
+        (center_loss, "waits for an update of 'centers'"),
+    ],
 )
 def test_what_accumulation_cannot_do_is_refused(model, cause):
-    with pytest.raises(UsageError, match=rf"architectures\.py:\d+ .*{cause}"):
+    with pytest.raises(UsageError, match=cause):
         threads.on_workers(1, training(model), lambda: records().batch(4), 1, accumulate=2)
 
 

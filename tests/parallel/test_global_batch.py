@@ -62,6 +62,7 @@ def test_shards_are_joined(kind, workers, reads):
     [
         (lambda batch: {"words": tf.strings.upper(batch)}, "'words' has rows of the shapes"),
         (lambda batch: {"words": batch, "width": tf.shape(batch)[1]}, "'width' has no rows"),
+        (lambda batch: {"words": tf.transpose(batch)}, "along which axis the feature 'words'"),
     ],
 )
 def test_what_cannot_be_joined_is_refused(after, cause):
