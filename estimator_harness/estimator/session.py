@@ -108,7 +108,11 @@ class TrainingSession:
         if config.deterministic:
             determinism.make_runnable(model.spec.loss.graph)
         self._graph.finish(collective, config, job.state.first_step)
-        self._parts += filter(None, [self._graph.parallel])
+        self._is_watched = any(collective.exchange("hooks", any(map(watches_steps, hooks))))
+        if parallel := self._graph.parallel:
+            self._parts.append(parallel)
+            if self._is_watched:
+                parallel.expect_hooks()
         collective.prepare_session(
             model.spec.loss.graph, estimators.session_config(workflow.estimator)
         )
@@ -132,7 +136,6 @@ class TrainingSession:
         job.recorder.start(job.state, session.graph)
         self._cleanup.enter_context(job.signal.deferred())
         self._at_end.append(checkpointer.point_at_latest)
-        is_watched = any(job.collective.exchange("hooks", any(map(watches_steps, self._hooks))))
         hooks = HookRunner(self._hooks, self._watcher, job.setup.stop_request)
         build_controller(
             job,
@@ -143,7 +146,7 @@ class TrainingSession:
             model=self._model,
             graph=self._graph,
             position=self._position,
-            hooks=hooks if is_watched else None,
+            hooks=hooks if self._is_watched else None,
             checkpointer=checkpointer,
             find_warnings=self._warnings,
             cleanup=self._cleanup,

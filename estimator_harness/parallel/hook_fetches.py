@@ -18,15 +18,23 @@ from estimator_harness.parallel.split_graph import Element, SplitGraph
 
 # The number of a node, and of its output or -1, which are the same on all workers.
 _Key = tuple[int, int]
+# What is first asked for in one step is one chain of exchanges. A step can run this many.
+_MAX_CHAINS = 4
 
 
 class HookFetches:
     def __init__(self, graph: tf.Graph, split: SplitGraph, collective: Collective) -> None:
         self._graph, self._split, self._collective = graph, split, collective
-        self._built: set[_Key] = set()
+        # For each part that has been built, the number of its chain.
+        self._built: dict[_Key, int] = {}
         # For each element, the model's parts that it needs and the hook's own ops in between.
         self._needs: dict[Element, tuple[list[Value | Node], list[tf.Operation]]] = {}
         self._twins: dict[Element, Element] = {}
+
+    def reserve(self) -> None:
+        """An engine readies a session for the collective ops that it has seen. These never run."""
+        for _ in range(_MAX_CHAINS if self._collective.size > 1 else 0):
+            self._collective.sum(tf.zeros([]))
 
     def agree(self, fetches: Any, feeds: Feeds) -> tuple[list[Element], dict[str, Element]] | None:
         """Returns what else this worker must fetch, and what stands for each of its fetches.
@@ -42,11 +50,14 @@ class HookFetches:
         if any(wants_plain for wants_plain, _ in everyone):
             return None
         keys = sorted({key for _, keys in everyone for key in keys})
+        chain = len(self._built)
+        if len({self._built.get(key, chain) for key in keys}) > _MAX_CHAINS:
+            return None
         new = [each for each in elements if each not in self._twins]
-        if new or not self._built.issuperset(keys):
+        if new or not self._built.keys() >= set(keys):
             with internals.adding_ops(self._graph):
                 self._split.add([self._part(key) for key in keys if key not in self._built])
-                self._built.update(keys)
+                self._built = dict.fromkeys(keys, chain) | self._built
                 self._twins.update((each, self._twin(each)) for each in new)
         others = [self._split.twin(self._part(key)) for key in keys]
         twins = {x.name: self._twins[x] for x in elements if self._twins[x] is not x}

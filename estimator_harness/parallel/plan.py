@@ -153,6 +153,8 @@ class Plan:
         node = op.node
         if node in self._forward or node in self._before_costly:
             return False
+        if node.type in (*_LINEAR, "Identity") and isinstance(op.inputs[0].layout, Partial):
+            return False  # It needs no exchange yet, and nothing may ever need its value.
         for value, fact in zip(node.inputs, op.inputs, strict=True):
             is_total = isinstance(fact.layout, Partial) and value.node not in self._forward
             is_total = is_total and fact.dims is not None and product(fact.dims) == ONE

@@ -122,6 +122,16 @@ class ParallelStep:
         """Of the step's products and convolutions."""
         return self._proposal.split_share if self.is_split else 0.0
 
+    @property
+    def rounds(self) -> int:
+        """How many exchanges of a step wait for each other."""
+        return len(self._proposal.rounds) - 1 if self.is_split else 0
+
+    def expect_hooks(self) -> None:
+        """Call it before the session is made, if any worker's hooks look at steps."""
+        if self.is_split:
+            self._hook_fetches.reserve()
+
     def twin(self, element: Any) -> Any:
         """What a step runs for a part of the plain step."""
         is_element = isinstance(element, tf.Tensor | tf.Operation)

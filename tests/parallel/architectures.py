@@ -183,7 +183,9 @@ def training(loss_of):
     def model(batch):
         loss, variables = loss_of(batch), v1.trainable_variables()
         with tf.control_dependencies(v1.get_collection(v1.GraphKeys.UPDATE_OPS)):
-            gradients, _ = tf.clip_by_global_norm(tf.gradients(loss, variables), 0.5)
+            gradients, _ = tf.clip_by_global_norm(
+                tf.gradients(loss, variables, gate_gradients=True), 0.5
+            )
         with tf.control_dependencies([loss]):  # Or it might read a weight after its update.
             optimizer = v1.train.MomentumOptimizer(0.2, 0.5)
             return loss, optimizer.apply_gradients(zip(gradients, variables, strict=True))

@@ -13,6 +13,9 @@ from estimator_harness.parallel import rules
 
 SETTINGS = list(itertools.product(threads.WAYS, [False, True], [True, False]))
 
+# These need all rows more than once before their gradients' exchange.
+MANY_ROUNDS = ("batch_norm", "convolutions", "hard_examples", "function")
+
 
 def cases():
     """CI has each model in one setting, and all settings among them."""
@@ -28,6 +31,7 @@ def cases():
 def test_the_result_is_one_workers(model, way, is_fixed, is_v1):
     step = threads.compare(training(model), records, way, is_fixed=is_fixed, is_v1=is_v1)
     assert step.is_split and step.split_share == 1
+    assert step.rounds <= (5 if model.__name__ in MANY_ROUNDS else 2) + (way == "shards")
 
 
 def test_a_time_major_input_is_cut_along_its_second_axis():

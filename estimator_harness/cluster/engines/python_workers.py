@@ -43,8 +43,10 @@ class PythonWorkers:
         environment.share_cores(environment.rivals(local_cores))
         devices.take_one_gpu(self.local_rank, len(local_cores))
         self._ops = graph_ops.GraphOps(self)
-        # How many of each graph's ops may be waiting for other workers at the same time.
-        self._waiting: weakref.WeakKeyDictionary[tf.Graph, int] = weakref.WeakKeyDictionary()
+        # For each graph, the last op of each chain of ops, which may all be waiting at once.
+        self._chain_ends: weakref.WeakKeyDictionary[tf.Graph, list[str]] = (
+            weakref.WeakKeyDictionary()
+        )
 
     def exchange(self, tag: str, value: Any) -> list[Any]:
         return values_of(self._objects.all_gather((tag, value)))
@@ -59,7 +61,7 @@ class PythonWorkers:
     def prepare_session(self, graph: tf.Graph, session_config: Any) -> None:
         """A waiting op holds a thread. With too few, two workers could wait in different ops."""
         self._ops.order_iterations(graph)
-        if (needed := self._waiting.get(graph, 0)) < 2:
+        if (needed := len(self._chain_ends.get(graph, ()))) < 2:
             return
         usual = environment.inter_op_threads()
         for pool in session_config.session_inter_op_thread_pool:
@@ -101,9 +103,6 @@ class PythonWorkers:
         self, kind: str, function: Callable[..., Any], tensors: Sequence[tf.Tensor]
     ) -> list[tf.Tensor]:
         """Returns tensors of the same types as `tensors`."""
-        if kind != BROADCAST:
-            graph = graph_ops.outermost_graph()
-            self._waiting[graph] = self._waiting.get(graph, 0) + 1
         # NumPy has no bfloat16 of its own, and float32 holds it exactly.
         sent = [tf.cast(t, tf.float32) if t.dtype == tf.bfloat16 else t for t in tensors]
         types = [tensor.dtype.base_dtype for tensor in sent]
@@ -111,8 +110,18 @@ class PythonWorkers:
             key = _FIRST_OP_KEY + number * len(KINDS) + KINDS.index(kind)
             call = functools.partial(_call, function, self._transport, key)
             results = tf.nest.flatten(tf.numpy_function(call, sent, types, name=name))
+        if kind != BROADCAST:
+            self._count(results[0].op)
         pairs = zip(results, tensors, strict=True)
         return [tf.cast(result, tensor.dtype.base_dtype) for result, tensor in pairs]
+
+    def _count(self, op: tf.Operation) -> None:
+        """Ops that follow each other in a chain never wait at the same time."""
+        ends = self._chain_ends.setdefault(graph_ops.outermost_graph(), [])
+        before = [each.name for each in op.control_inputs if each.name in ends]
+        if before and not op.graph.building_function:
+            ends.remove(before[0])
+        ends.append(op.name)
 
 
 def _call(function: Callable[..., Any], transport: Transport, key: int, *values: Any) -> Any:
