@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PYTEST := $(BIN)/pytest -q -n 2 --dist loadgroup --durations=25
 
-.PHONY: quickstart test test-fast test-core test-slow test-clusters lint horovod soak two-hosts bazel-test test-matrix bench bench-predict bench-search bench-tables baselines
+.PHONY: quickstart test test-fast test-core test-slow test-clusters lint horovod soak two-hosts bazel-test test-matrix bench bench-scaling bench-predict bench-search bench-tables baselines
 
 quickstart: $(READY)
 	$(BIN)/estimator-harness train digits
@@ -21,7 +21,7 @@ test-fast: $(READY)
 	$(PYTEST) tests/loop tests/config tests/test_layout.py
 
 # What leans most on TensorFlow's version. CI has time for no more than this on the legacy stack.
-CORE := compat graphs gradients/test_gradients.py keras/test_keras_fit.py storage/test_format.py \
+CORE := compat graphs parallel/test_architectures.py gradients/test_gradients.py keras/test_keras_fit.py storage/test_format.py \
 	end_to_end/test_stock_equality.py embedding/test_sharding.py \
 	$(addprefix estimator/test_,hooks.py iterator_state.py validation.py exporters.py) \
 	cluster/test_workers.py::test_the_collective_ops_against_numpy \
@@ -61,7 +61,10 @@ bench-search: $(READY)
 
 bench: horovod
 	$(BIN)/python benchmarks/speed/compare.py $(BENCH)
-	$(if $(BENCH),,@$(MAKE) --no-print-directory bench-predict)
+	$(if $(BENCH),,@$(MAKE) --no-print-directory bench-scaling bench-predict)
+
+bench-scaling: $(READY)
+	$(BIN)/python benchmarks/scaling/compare.py
 
 bench-predict: $(READY)
 	$(BIN)/python benchmarks/predict.py

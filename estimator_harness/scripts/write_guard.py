@@ -18,7 +18,7 @@ from estimator_harness.storage.bucket.mirror import copies_root
 
 class WriteGuard:
     def __init__(self, rank: int, *, is_cluster_task: bool = False) -> None:
-        self._is_cluster_task = is_cluster_task
+        self.is_cluster_task = is_cluster_task
         self._discarded = scratch.folder().resolve() / "discarded"
         self._discarded.mkdir()
         self._own = {scratch.folder().resolve()}
@@ -83,7 +83,7 @@ class WriteGuard:
 
     def may_make_folder(self, path: Any) -> bool:
         """A script for a cluster may tell its tasks apart by who gets the FileExistsError."""
-        return self.may_create(path) or (self._is_cluster_task and os.path.lexists(path))
+        return self.may_create(path) or (self.is_cluster_task and os.path.lexists(path))
 
     def may_remove(self, path: Any) -> bool:
         return self._is_own(_real(path))

@@ -8,6 +8,7 @@ PROGRAM = """
 import bz2, os, pathlib, shutil, tempfile
 import estimator_harness
 import numpy as np
+import pytest
 import tensorflow as tf
 from estimator_harness.compat import file_writes
 from estimator_harness.scripts.write_guard import WriteGuard
@@ -32,6 +33,7 @@ with tf.io.TFRecordWriter("data/records") as writer:
     writer.write(b"again")
 np.save("data/array.npy", [1])
 os.makedirs("data", exist_ok=True)
+os.mkdir("data")
 shutil.rmtree("data")
 tf.io.gfile.rmtree("data")
 os.remove("log.txt")
@@ -43,6 +45,9 @@ with tempfile.TemporaryDirectory() as folder:
     assert pathlib.Path(folder, "own").read_text() == "own"
 with guard.creating_nothing():
     pathlib.Path("progress.txt").write_text("rank 0 is about to write this")
+guard.is_cluster_task = True
+with pytest.raises(FileExistsError):
+    os.mkdir("data")
 """
 
 
