@@ -14,6 +14,7 @@ import threading
 import numpy as np
 import tensorflow as tf
 
+from estimator_harness.compat import internals
 from estimator_harness.errors import WorkerLost
 from estimator_harness.graphs import ancestry, random_ops
 from estimator_harness.parallel.global_batch import GlobalBatch, Reading
@@ -95,9 +96,12 @@ class Trained:
     """One worker's run of `model(features)`, which returns a loss and a train_op."""
 
     def __init__(self, model, dataset, steps, worker=None, *, own_shards=False, accumulate=1):
-        with _building, tf.Graph().as_default() as graph:
+        with (
+            _building,
+            internals.keras_seeds_from(random.Random(1)),
+            tf.Graph().as_default() as graph,
+        ):
             v1.set_random_seed(1)
-            random.seed(1)  # Keras takes its initializers' seeds from there.
             source = dataset(worker) if own_shards else dataset()
             iterator = v1.data.make_initializable_iterator(source)
             features, batch, self.step = iterator.get_next(), None, None
