@@ -40,12 +40,14 @@ class Bowl(eh.EstimatorTrial):
             }
             metrics = {name: v1.metrics.mean(float(count)) for name, count in counts.items()}
             return tf.estimator.EstimatorSpec(mode, loss=loss, eval_metric_ops=metrics)
-        loss = (weight - features) ** 2 + (float("nan") if self.fate == "diverges" else 0)
+        loss = tf.reduce_mean((weight - features) ** 2) + (
+            float("nan") if self.fate == "diverges" else 0
+        )
         optimizer = self.context.wrap_optimizer(v1.train.GradientDescentOptimizer(0.1))
         return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=optimizer.minimize(loss, step))
 
     def input_fn(self):
-        return self.context.wrap_dataset(tf.data.Dataset.from_tensor_slices([1.0, 2.0]))
+        return self.context.wrap_dataset(tf.data.Dataset.from_tensor_slices([1.0, 2.0])).batch(1)
 
     def build_estimator(self):
         return tf.estimator.Estimator(self.model_fn)

@@ -80,7 +80,7 @@ def test_every_command_takes_a_url(bucket, on_disk, assert_same, tmp_path, capsy
     assert not any(s3_server.SECRET.encode() in each for each in files_of(copy.run_dir).values())
 
 
-@pytest.mark.parametrize("every", [13, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("every", [11, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_kill_at_any_request_changes_nothing(every, bucket, on_disk, assert_same):
     with s3_server.kill_points(bucket, f"{bucket.url}/run", every) as states:
         eh.train(FLEXIBLE, CONFIG, run_dir=f"{bucket.url}/run")
