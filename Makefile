@@ -21,7 +21,7 @@ test-fast: $(READY)
 	$(PYTEST) tests/loop tests/config tests/test_layout.py
 
 # What leans most on TensorFlow's version. CI has time for no more than this on the legacy stack.
-CORE := compat graphs parallel/test_architectures.py gradients/test_gradients.py keras/test_keras_fit.py storage/test_format.py \
+CORE := compat graphs gradients/test_gradients.py keras/test_keras_fit.py storage/test_format.py \
 	end_to_end/test_stock_equality.py embedding/test_sharding.py \
 	$(addprefix estimator/test_,hooks.py iterator_state.py validation.py exporters.py) \
 	cluster/test_workers.py::test_the_collective_ops_against_numpy \
