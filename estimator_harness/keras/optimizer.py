@@ -69,7 +69,7 @@ class CompiledOptimizer:
         if [version for _, version in calls] != [graph.version]:
             raise UsageError(
                 f"{kind.__name__}.minimize must end with its one call of apply_gradients, since "
-                "gradients are averaged before that call. Move the rest into apply_gradients."
+                "gradients are taken before that call. Move the rest into apply_gradients."
             )
         return [calls[0][0].get(each.ref()) for each in sources]
 
