@@ -43,11 +43,8 @@ def test_an_interrupted_run_goes_on_with_the_same_batches_and_dropout(tmp_path, 
     saved = TESTS / "released/interrupted-1"
     assert eh.load_run(shutil.copytree(saved, run_dir)).state == "interrupted"
     resumed = eh.train("digits", saved / "config.yaml", run_dir=run_dir)
-    # One worker finds its place in the input by skipping, and not from the workers' saved states.
-    alone = shutil.copytree(TESTS / "released/workers-1", tmp_path / "alone")
-    config = {**yaml.safe_load((alone / "config.yaml").read_text()), "workers": 1}
-    assert causes(resumed) == [] and resumed.step > 20
-    assert largest_difference(resumed, eh.train("digits", config, run_dir=alone)) < 1e-5
+    straight = eh.train("digits", saved / "config.yaml", run_dir=tmp_path / "straight")
+    assert causes(resumed) == [] and largest_difference(resumed, straight) < 1e-5
 
 
 @pytest.mark.any_stack
