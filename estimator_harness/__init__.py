@@ -7,7 +7,7 @@ The public interface is `__all__`, here and in the subpackages that it names.
 import importlib as _importlib
 import typing as _typing
 
-from estimator_harness.compat import activation as _activation
+from estimator_harness.compat.restore import activation as _activation
 from estimator_harness.errors import HarnessError, InvalidHP, RunError, UsageError
 
 if _typing.TYPE_CHECKING:

@@ -31,11 +31,11 @@ class RunError(HarnessError, RuntimeError):
     """The run could not continue."""
 
 
-class UnsoundState(RunError):
+class InconsistentState(RunError):
     """The model's state is not worth saving, as after a NaN loss."""
 
 
-class NanLoss(UnsoundState):
+class NanLoss(InconsistentState):
     """A managed script gets Estimator's own error in its place."""
 
 

@@ -31,14 +31,14 @@ def check_sums(workers):
     dtypes = (np.float32, np.float64, np.int32, np.int16)
     cases = [(shape, dtype) for dtype in dtypes for shape in ((), (0,), (3, 5), (50_001,))]
     with new_graph(workers) as run:
-        sums = [workers.sum(tf.constant(values_of(workers.rank, *case))) for case in cases]
+        sums = [workers.all_reduce(tf.constant(values_of(workers.rank, *case))) for case in cases]
         totals, again = run(sums, sums)
     tolerance = 1e-4 if workers.engine == "horovod" else 0  # It adds in an order of its own.
     for case, total in zip(cases, totals, strict=True):
         expected = functools.reduce(np.add, [values_of(r, *case) for r in range(workers.size)])
         np.testing.assert_allclose(total, expected, rtol=0, atol=tolerance)
     bits = [[total.tobytes() for total in results] for results in (totals, again)]
-    assert workers.exchange("bits", bits[0]) == [bits[1]] * workers.size
+    assert workers.all_gather_object("bits", bits[0]) == [bits[1]] * workers.size
 
 
 def check_concat(workers):
@@ -56,7 +56,9 @@ def check_concat(workers):
         first = workers.broadcast(
             [tf.constant(workers.rank == 0), tf.constant([workers.rank + 1], tf.bfloat16)]
         )
-        joined, (ones,), first = run(workers.concat(tensors), workers.concat([ragged]), first)
+        joined, (ones,), first = run(
+            workers.all_gather(tensors), workers.all_gather([ragged]), first
+        )
     for index, array in enumerate(joined):
         expected = np.concatenate([own(rank)[index] for rank in range(workers.size)])
         np.testing.assert_array_equal(array, expected, strict=True)
@@ -71,9 +73,9 @@ def check_gradients(workers):
         gradients = []
         for shape in ([None, 1], [None, None]):
             own = v1.placeholder_with_default(tf.ones([workers.rank + 1, 1]), shape)
-            (joined,) = workers.concat([own])
+            (joined,) = workers.all_gather([own])
             weights = tf.range(tf.size(joined), dtype=tf.float32)[:, None]
-            loss = tf.reduce_sum(joined * weights) + workers.sum(tf.reduce_sum(own))
+            loss = tf.reduce_sum(joined * weights) + workers.all_reduce(tf.reduce_sum(own))
             gradients += tf.gradients(loss, own)
         assert [each[:, 0].tolist() for each in run(gradients)[0]] == [expected.tolist()] * 2
 
@@ -85,7 +87,7 @@ def check_any_subset_in_any_order(workers):
         for index in np.random.default_rng(workers.rank).permutation(count):
             ready = tf.numpy_function(lambda x: x, [ready], tf.float32)
             inputs[index] = tf.reshape(ready, []) * index
-        sums = [workers.sum(inputs[index]) for index in range(count)]
+        sums = [workers.all_reduce(inputs[index]) for index in range(count)]
         expected = [workers.size * index for index in range(count)]
         assert run(sums, sums[::7], sums[3]) == [expected, expected[::7], expected[3]]
 
@@ -99,7 +101,7 @@ def check_branches_and_loops(workers):
 
     def body(step, total):
         term = tf.reshape(tf.numpy_function(own_term, [step], tf.float32), []) * weight
-        chosen = tf.cond(step < 3, lambda: workers.sum(term), lambda: term)
+        chosen = tf.cond(step < 3, lambda: workers.all_reduce(term), lambda: term)
         return step + 1, total + chosen * tf.cast(step, tf.float32)
 
     def loop(total):

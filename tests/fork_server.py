@@ -24,11 +24,11 @@ _MAX_DESCRIPTORS = 64
 
 
 def preload(kind):
-    from estimator_harness.compat import script_seams
+    from estimator_harness.compat.patches import script_calls
 
     gc.disable()
     # A script on one worker has the seams put in before TensorFlow's modules name their targets.
-    with script_seams.intercepted_by(None) if kind == "scripts" else contextlib.nullcontext():
+    with script_calls.intercepted_by(None) if kind == "scripts" else contextlib.nullcontext():
         import tensorflow as tf
 
         tf.estimator.Estimator, tf.keras.layers, tf.get_logger()

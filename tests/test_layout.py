@@ -84,8 +84,8 @@ OTHER_FILES = (
     *("cli/", "compat/", "config/", "loading/", "logs.py", "scratch.py", "signals.py"),
     "streams.py",
     *(
-        "cluster/channel.py",
-        "cluster/pipe.py",
+        "cluster/launch/channel.py",
+        "cluster/launch/pipe.py",
         "cluster/engines/horovod_build.py",
         "tuning/slot_main.py",
     ),

@@ -12,11 +12,11 @@ import numpy as np
 import psutil
 import pytest
 
-from estimator_harness.cluster import supervisor
-from estimator_harness.cluster.channel import LauncherChannel
 from estimator_harness.cluster.engines import arrays, joining
 from estimator_harness.cluster.engines import transport as transports
-from estimator_harness.errors import UnsoundState, WorkerLost
+from estimator_harness.cluster.launch import supervisor
+from estimator_harness.cluster.launch.channel import LauncherChannel
+from estimator_harness.errors import InconsistentState, WorkerLost
 from estimator_harness.signals import StopSignal
 
 
@@ -37,7 +37,7 @@ def joins(transport):
         words = np.array([b"", b"a\0", b"\xff" * rank * 999][:rank], object)
         return [words, values_of(rank, (rank, 2 if rank else 0)), np.arange(rank + 1) % 2 == 0]
 
-    joined = arrays.concat(transport, 1, *own(transport.rank))
+    joined = arrays.all_gather(transport, 1, *own(transport.rank))
     for index, array in enumerate(joined):
         assert array.tolist() == [v for r in range(transport.size) for v in own(r)[index].tolist()]
     first = arrays.broadcast(transport, 1, values_of(transport.rank, (40, 30)))
@@ -72,7 +72,7 @@ def any_order(transport):
 
 def different_sizes(transport):
     for lengths in ((3, 4), (3, 9999)):
-        with pytest.raises(UnsoundState, match="differ in size"):
+        with pytest.raises(InconsistentState, match="differ in size"):
             arrays.all_reduce(transport, 1, np.ones(lengths[transport.rank == 1]))
         transport.reconnect()
 

@@ -35,7 +35,7 @@ def harness(workload, folder, config):
     timings = []
     wrapt.register_post_import_hook(
         lambda module: timings.append(_timing(module.Validator, "validate")),
-        "estimator_harness.estimator.validation",
+        "estimator_harness.estimator.validation.validator",
     )
     model = f"workloads:{workload.title().replace('_', '')}"
     run = eh.train("fashion_mnist" if workload == "cnn" else model, config, run_dir=folder)
@@ -129,7 +129,7 @@ def taking_turns(workload, folder, config):
 
     Both then meet the same spells of a machine whose speed drifts.
     """
-    from estimator_harness.estimator.recorder import Recorder
+    from estimator_harness.estimator.reporting.recorder import Recorder
 
     window, report = _bare_steps(workload, f"{folder}-bare", config), Recorder.training
     bare, ours, resumed_at = [], [], [time.perf_counter()]

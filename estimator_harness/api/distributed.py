@@ -25,7 +25,7 @@ class Distributed:
 
     def allgather(self, stuff: _Value) -> list[_Value]:
         """Every worker's value, by rank. It must pickle."""
-        return vars(self)["_collective"].exchange("context.distributed", stuff)
+        return vars(self)["_collective"].all_gather_object("context.distributed", stuff)
 
     def gather(self, stuff: _Value) -> list[_Value] | None:
         """The same, but None on every worker except rank 0."""

@@ -57,7 +57,7 @@ class ReducedMetric:
         self._states = [self._reducer.accumulate(value)]
 
     def merge(self, collective: Collective) -> None:
-        everyone = collective.exchange("metric reducer", self._states)
+        everyone = collective.all_gather_object("metric reducer", self._states)
         self._states = [state for states in everyone for state in states]
 
     def result(self) -> Any:

@@ -27,7 +27,7 @@ def check_code(collective: Collective, checksums: Mapping[str, str | None]) -> N
     """Takes files by name. One that only some workers have imported is not compared."""
     if collective.size == 1:
         return
-    everyone = collective.exchange("names of files", set(checksums))
+    everyone = collective.all_gather_object("names of files", set(checksums))
     shared = {name: (checksums[name] or "")[:12] for name in sorted(set.intersection(*everyone))}
     packages = {name: version for name, version in versions.in_use().items() if name in _PACKAGES}
     fix = "Give every host the same files and packages."
@@ -38,7 +38,7 @@ def check(
     collective: Collective, what: str, values: dict[str, Any], fix: str, hidden: str = ""
 ) -> None:
     """Every worker calls it, and raises the same error. The `hidden` key's values are not shown."""
-    first, *others = collective.exchange(what, values)
+    first, *others = collective.all_gather_object(what, values)
     for rank, theirs in enumerate(others, 1):
         lines = [
             f"{hidden}: differs" if line.startswith(f"{hidden}: ") else line

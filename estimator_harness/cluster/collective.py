@@ -1,9 +1,9 @@
 """What the loop needs from its workers. One worker is the simple case of many."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
-from estimator_harness.errors import UnsoundState
+from estimator_harness.errors import InconsistentState
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -16,7 +16,7 @@ def values_of(messages: list[tuple[str, _Value]]) -> list[_Value]:
     tags = [tag for tag, _ in messages]
     for rank, tag in enumerate(tags):
         if tag != tags[0]:
-            raise UnsoundState(
+            raise InconsistentState(
                 f"The workers are out of step: worker 0 is at '{tags[0]}', and worker {rank} at "
                 f"'{tag}'. All of them must make the same calls of context.distributed."
             )
@@ -33,11 +33,19 @@ class Collective(Protocol):
     # The config's name for what carries the messages, or None if there are none.
     engine: str | None
 
-    def exchange(self, tag: str, value: _Value) -> list[_Value]:
+    def all_gather_object(self, tag: str, value: _Value) -> list[_Value]:
         """Returns every worker's Python value, by rank, once all of them have called.
 
         `tag` says what the message is, so that workers that are out of step get an error.
         """
+
+    def broadcast_object(self, tag: str, value: _Value) -> _Value:
+        """Returns rank 0's value. The other workers' values are not sent."""
+        return self.all_gather_object(tag, value if self.rank == 0 else cast(_Value, None))[0]
+
+    def barrier(self, tag: str) -> None:
+        """Returns once every worker has called."""
+        self.all_gather_object(tag, None)
 
     def reconnect(self) -> None:
         """Ends the others' collective calls with WorkerLost, and waits until they call it too."""
@@ -47,9 +55,9 @@ class Collective(Protocol):
     def prepare_session(self, graph: "tf.Graph", session_config: Any) -> None:
         """Changes a ConfigProto as the graph's collective ops need, once all of them are built."""
 
-    def sum(self, tensor: "tf.Tensor") -> "tf.Tensor": ...
+    def all_reduce(self, tensor: "tf.Tensor") -> "tf.Tensor": ...
 
-    def concat(self, tensors: Sequence["tf.Tensor"]) -> list["tf.Tensor"]:
+    def all_gather(self, tensors: Sequence["tf.Tensor"]) -> list["tf.Tensor"]:
         """Joins the workers' values of each tensor, by rank, along their first dimension."""
 
     def broadcast(self, tensors: Sequence["tf.Tensor"]) -> list["tf.Tensor"]:
@@ -61,13 +69,13 @@ class Collective(Protocol):
         """Sends each worker its count of `values`, in turn. Returns what came, and its counts."""
 
 
-class OneWorker:
+class OneWorker(Collective):
     rank = local_rank = 0
     size: int = 1
     host_count = 1
     engine: str | None = None
 
-    def exchange(self, tag: str, value: _Value) -> list[_Value]:
+    def all_gather_object(self, tag: str, value: _Value) -> list[_Value]:
         return [value]
 
     def reconnect(self) -> None:
@@ -78,13 +86,13 @@ class OneWorker:
     def prepare_session(self, graph: "tf.Graph", session_config: Any) -> None:
         pass
 
-    def sum(self, tensor: "tf.Tensor") -> "tf.Tensor":
+    def all_reduce(self, tensor: "tf.Tensor") -> "tf.Tensor":
         return tensor
 
-    def concat(self, tensors: Sequence["tf.Tensor"]) -> list["tf.Tensor"]:
+    def all_gather(self, tensors: Sequence["tf.Tensor"]) -> list["tf.Tensor"]:
         return list(tensors)
 
-    broadcast = concat
+    broadcast = all_gather
 
     def all_to_all(
         self, values: "tf.Tensor", counts: "tf.Tensor"
@@ -98,10 +106,10 @@ class DryRunCollective(OneWorker):
     def __init__(self, size: int) -> None:
         self.size = size
 
-    def exchange(self, tag: str, value: _Value) -> list[_Value]:
+    def all_gather_object(self, tag: str, value: _Value) -> list[_Value]:
         return [value] * self.size
 
-    def concat(self, tensors: Sequence["tf.Tensor"]) -> list["tf.Tensor"]:
+    def all_gather(self, tensors: Sequence["tf.Tensor"]) -> list["tf.Tensor"]:
         import tensorflow as tf
 
         return [tf.concat([each] * self.size, 0) for each in tensors]

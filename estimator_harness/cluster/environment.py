@@ -44,7 +44,7 @@ def share_cores(workers: int) -> None:
         os.environ.setdefault(name, str(max(1, core_count() // workers)))
 
 
-def rivals(local_cores: Iterable[Iterable[int]]) -> int:
+def ranks_sharing_cores(local_cores: Iterable[Iterable[int]]) -> int:
     """How many of this host's workers run on this one's cores. A scheduler may have split them."""
     own = set(own_cores())
     return sum(not own.isdisjoint(cores) for cores in local_cores)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from estimator_harness.cluster import environment
-from estimator_harness.cluster.placement import LOOPBACK
+from estimator_harness.cluster.launch.placement import LOOPBACK
 from estimator_harness.errors import UsageError
 
 HOROVODRUN, MPIRUN, SRUN, TF_CONFIG = "horovodrun", "mpirun", "srun", "TF_CONFIG"

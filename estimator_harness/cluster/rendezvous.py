@@ -13,7 +13,7 @@ from typing import Any
 
 from estimator_harness.cluster import signing
 from estimator_harness.cluster.jobs import Job
-from estimator_harness.cluster.placement import LOOPBACK, is_loopback
+from estimator_harness.cluster.launch.placement import LOOPBACK, is_loopback
 from estimator_harness.errors import RunError
 
 _RETRY_SECS = 0.2

@@ -64,8 +64,8 @@ def _validate(
 ) -> tuple[dict[str, Any], _Uses]:
     """Returns the metrics, and how the model has used the keys of a changed config's `data`."""
     with reopened(directory, model, checkpoint, changed) as (definition, setup):
-        from estimator_harness.estimator.validation import recorded_metrics
-        from estimator_harness.estimator.validation_sets import ValidationSets
+        from estimator_harness.estimator.validation.sets import ValidationSets
+        from estimator_harness.estimator.validation.validator import recorded_metrics
 
         with contextlib.closing(ValidationSets(definition, setup)) as sets:
             values = sets.validate(checkpoint.prefix)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from estimator_harness import logs
 from estimator_harness.errors import UsageError, suggest
-from estimator_harness.loading.importing import sparing_the_collector
+from estimator_harness.loading.importing import gc_frozen
 from estimator_harness.serving.readers.files import Input
 from estimator_harness.serving.writers import Output
 from estimator_harness.storage import saved_models
@@ -36,7 +36,7 @@ def predict(
         output = Output(output_path, source.format, stack)
         stack.enter_context(logs.capture())
 
-        with sparing_the_collector():
+        with gc_frozen():
             from estimator_harness.serving.predict import predictions
             from estimator_harness.serving.signature import Signature
 

@@ -1,6 +1,6 @@
 """Embedding tables whose rows are split across the workers."""
 
-from estimator_harness.compat.lazy_adam import LazyAdam, LazyAdamOptimizer
+from estimator_harness.compat.private.lazy_adam import LazyAdam, LazyAdamOptimizer
 from estimator_harness.embedding.column import embedding_column
 from estimator_harness.embedding.layers import DynamicEmbedding, ShardedEmbedding
 from estimator_harness.embedding.reading import read_table

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from estimator_harness.compat.errors import gist
+from estimator_harness.compat.private.errors import gist
 from estimator_harness.embedding import initial
 from estimator_harness.embedding.table import DynamicShard, Shard, owners_of, scatter
 from estimator_harness.errors import UsageError

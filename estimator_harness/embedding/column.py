@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat import columns
+from estimator_harness.compat.private import columns
 from estimator_harness.embedding import graph_tables, layers
 from estimator_harness.embedding.spec import TableSpec
 

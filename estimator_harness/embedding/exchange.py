@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from estimator_harness.cluster.collective import Collective
-from estimator_harness.compat import internals
+from estimator_harness.compat.private import internals
 from estimator_harness.embedding.table import owners_of
 from estimator_harness.graphs import ancestry
 

@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from estimator_harness.cluster.collective import Collective, OneWorker
-from estimator_harness.compat import internals
-from estimator_harness.compat.errors import OWN_CHECK
+from estimator_harness.compat.private import internals
+from estimator_harness.compat.private.errors import OWN_CHECK
 from estimator_harness.embedding import initial
 from estimator_harness.embedding.access import ShardAccess
 from estimator_harness.embedding.exchange import Exchange
@@ -227,7 +227,7 @@ class BorrowedTables(Tables):
         for waiting in (has_batch, *self._keys):
             for tensor in batch:
                 internals.add_control_input(waiting.op, tensor.op)
-        readers = self.collective.sum(has_batch)
+        readers = self.collective.all_reduce(has_batch)
         nothing = {keys.op: tf.constant([], keys.dtype) for keys in self._keys}
         self._idle_fetches = copy_on(
             [readers, *arrivals], {**nothing, has_batch.op: tf.constant([0])}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from estimator_harness.compat import internals
+from estimator_harness.compat.private import internals
 from estimator_harness.embedding.spec import TableSpec
 from estimator_harness.graphs import ancestry, random_ops
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat import internals
-from estimator_harness.compat.errors import OWN_CHECK
+from estimator_harness.compat.private import internals
+from estimator_harness.compat.private.errors import OWN_CHECK
 from estimator_harness.embedding import initial
 from estimator_harness.embedding.spec import TableSpec
 

@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from estimator_harness.estimator.checkpointer import Checkpointer
-from estimator_harness.estimator.first_steps import FirstSteps
-from estimator_harness.estimator.hook_runner import HookRunner
-from estimator_harness.estimator.input_position import InputPosition
+from estimator_harness.estimator.checkpointing.checkpointer import Checkpointer
+from estimator_harness.estimator.checks.first_steps import FirstSteps
+from estimator_harness.estimator.hooks.hook_runner import HookRunner
+from estimator_harness.estimator.input.position import InputPosition
 from estimator_harness.estimator.job import TrainingJob
-from estimator_harness.estimator.profiling import Profiler
+from estimator_harness.estimator.reporting.profiling import Profiler
 from estimator_harness.estimator.step_runner import StepRunner
 from estimator_harness.estimator.train_graph import ModelGraph, TrainGraph
 from estimator_harness.estimator.workflow import LoopParts, Workflow, WorkflowSession

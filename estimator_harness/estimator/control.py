@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
-from estimator_harness.compat import estimators
+from estimator_harness.compat.private import estimators
 from estimator_harness.errors import RunError
 
 _Hook = tf.compat.v1.train.SessionRunHook

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat import estimators, internals
+from estimator_harness.compat.private import estimators, internals
 from estimator_harness.estimator import seeding
 from estimator_harness.loading.definition import Definition
 from estimator_harness.logs import logger
@@ -42,7 +42,7 @@ class Exports:
     def export(self, name: str, validation: Validation, prefix: str, *, is_final: bool) -> None:
         """`prefix` is that of the validated step's checkpoint."""
         estimator, folder = self._definition.estimator, str(self._root / name)
-        with seeding.apart_from_training(self._seed):
+        with seeding.isolated_rng(self._seed):
             if name in self._definition.serving_fns:
                 serving_fn = self._definition.serving_fns[name]
                 estimator.export_saved_model(folder, serving_fn, checkpoint_path=prefix)

@@ -5,7 +5,7 @@ import dataclasses
 from estimator_harness.api.setup import TrialSetup
 from estimator_harness.cluster.collective import Collective
 from estimator_harness.config.schema import Config
-from estimator_harness.estimator.recorder import NullRecorder
+from estimator_harness.estimator.reporting.recorder import NullRecorder
 from estimator_harness.loop.state import RunState
 from estimator_harness.loop.stopwatch import Stopwatch
 from estimator_harness.signals import StopSignal

@@ -17,8 +17,9 @@ import tensorflow as tf
 from estimator_harness.api.context import TrialContext
 from estimator_harness.api.setup import TrialSetup
 from estimator_harness.api.trial import EstimatorTrial
-from estimator_harness.compat import checkpoint_readers, estimators, internals
-from estimator_harness.compat.patching import overriding
+from estimator_harness.compat.patches import checkpoint_readers
+from estimator_harness.compat.patches.patching import overriding
+from estimator_harness.compat.private import estimators, internals
 from estimator_harness.embedding import graph_tables
 from estimator_harness.estimator import seeding
 from estimator_harness.gradients import optimizers

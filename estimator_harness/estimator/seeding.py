@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from estimator_harness.compat import determinism, internals, secret_seeds, seeds
+from estimator_harness.compat.patches import determinism, secret_seeds
+from estimator_harness.compat.private import internals, seeds
 from estimator_harness.config import seeds as run_seeds
 from estimator_harness.graphs import ancestry, random_streams
 
@@ -53,7 +54,7 @@ def own_globals(seed: int) -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def apart_from_training(seed: int) -> contextlib.AbstractContextManager[None]:
+def isolated_rng(seed: int) -> contextlib.AbstractContextManager[None]:
     """Builds another graph without drawing from `random`, which the training input may use."""
     return internals.keras_seeds_from(random.Random(_for_purpose(seed, "keras")))
 

@@ -4,20 +4,24 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from estimator_harness.compat import autotuner, checkpoint_readers, estimators
-from estimator_harness.compat import hooks as stock_hooks
+from estimator_harness.compat.patches import checkpoint_readers
+from estimator_harness.compat.private import autotuner, estimators
+from estimator_harness.compat.private import hooks as stock_hooks
 from estimator_harness.embedding.graph_tables import TrainingTables
 from estimator_harness.errors import Interrupted
-from estimator_harness.estimator import exactness, hook_list, mistakes, replicas, seeding, variables
+from estimator_harness.estimator import seeding
 from estimator_harness.estimator.assembly import build_controller
-from estimator_harness.estimator.checkpointer import Checkpointer
-from estimator_harness.estimator.hook_runner import HookRunner, watches_steps
-from estimator_harness.estimator.hook_session import HookSession
-from estimator_harness.estimator.hook_state import RunHookState, StockHookState
-from estimator_harness.estimator.input_position import InputPosition
-from estimator_harness.estimator.inputs import ModelInput
+from estimator_harness.estimator.checkpointing import variables
+from estimator_harness.estimator.checkpointing.checkpointer import Checkpointer
+from estimator_harness.estimator.checkpointing.snapshot import Snapshot
+from estimator_harness.estimator.checks import exactness, mistakes, replicas
+from estimator_harness.estimator.hooks import hook_list
+from estimator_harness.estimator.hooks.hook_runner import HookRunner, watches_steps
+from estimator_harness.estimator.hooks.hook_session import HookSession
+from estimator_harness.estimator.hooks.hook_state import RunHookState, StockHookState
+from estimator_harness.estimator.input.input_fns import ModelInput
+from estimator_harness.estimator.input.position import InputPosition
 from estimator_harness.estimator.job import TrainingJob
-from estimator_harness.estimator.snapshot import Snapshot
 from estimator_harness.estimator.train_graph import ModelGraph, TrainGraph
 from estimator_harness.estimator.workflow import GraphParts, Workflow
 from estimator_harness.graphs import ancestry, determinism
@@ -60,7 +64,7 @@ class TrainingSession:
             input_rank=0 if config.auto_wrap else collective.rank,
             first_step=job.state.step,
             # So that the model's graph is the same on all workers.
-            has_hooks=any(collective.exchange("own hooks", self._has_own_hooks)),
+            has_hooks=any(collective.all_gather_object("own hooks", self._has_own_hooks)),
         )
         self._saved_state = variables.saved_state(own_objects) | tables.state
         self._examined: tuple[int, list[str]] = 0, []
@@ -108,7 +112,9 @@ class TrainingSession:
         if config.deterministic:
             determinism.make_runnable(model.spec.loss.graph)
         self._graph.finish(collective, config, job.state.first_step)
-        self._is_watched = any(collective.exchange("hooks", any(map(watches_steps, hooks))))
+        self._is_watched = any(
+            collective.all_gather_object("hooks", any(map(watches_steps, hooks)))
+        )
         if parallel := self._graph.parallel:
             self._parts.append(parallel)
             if self._is_watched:

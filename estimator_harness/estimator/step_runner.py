@@ -8,11 +8,11 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.cluster.collective import Collective
-from estimator_harness.compat import errors as tf_errors
-from estimator_harness.compat import internals
-from estimator_harness.errors import NanLoss, RunError, UnsoundState, WorkerLost
-from estimator_harness.estimator.hook_runner import HookRunner
-from estimator_harness.estimator.input_position import InputPosition
+from estimator_harness.compat.private import errors as tf_errors
+from estimator_harness.compat.private import internals
+from estimator_harness.errors import InconsistentState, NanLoss, RunError, WorkerLost
+from estimator_harness.estimator.hooks.hook_runner import HookRunner
+from estimator_harness.estimator.input.position import InputPosition
 from estimator_harness.estimator.train_graph import TrainGraph
 from estimator_harness.graphs import ancestry
 from estimator_harness.graphs.names import is_collective_op
@@ -156,7 +156,7 @@ class StepRunner:
     def _check_overflows(self, in_a_row: int) -> None:
         is_whole_run = in_a_row >= self.step and self._schedule.is_last(self.step)
         if in_a_row >= MAX_OVERFLOWS_IN_A_ROW or is_whole_run:
-            raise UnsoundState(
+            raise InconsistentState(
                 f"The gradients have overflowed at each of the last {in_a_row} steps, up to step "
                 f"{self.step}, so nothing is learnt. Lower a fixed loss_scale or the learning "
                 "rate, check the input for NaNs, or use bfloat16."

@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat import hooks as stock_hooks
-from estimator_harness.compat import internals
+from estimator_harness.compat.private import hooks as stock_hooks
+from estimator_harness.compat.private import internals
 from estimator_harness.config.schema import Config
 from estimator_harness.errors import UsageError
 from estimator_harness.loading.definition import Definition

@@ -6,9 +6,9 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.cluster.collective import Collective
-from estimator_harness.compat import estimators, internals
+from estimator_harness.compat.private import estimators, internals
 from estimator_harness.config.schema import MAX_WORKERS, Config
-from estimator_harness.estimator.rollback import Rollback
+from estimator_harness.estimator.checkpointing.rollback import Rollback
 from estimator_harness.gradients.gradient_path import GradientPath
 from estimator_harness.graphs import ancestry, ordering, random_ops, random_streams, sums
 from estimator_harness.parallel.global_batch import GlobalBatch

@@ -9,25 +9,23 @@ import tensorflow as tf
 
 from estimator_harness.api import slot_size
 from estimator_harness.api.setup import InputCall
-from estimator_harness.compat import estimators, secret_seeds, seeds
-from estimator_harness.compat import hooks as stock_hooks
+from estimator_harness.compat.patches import secret_seeds
+from estimator_harness.compat.private import estimators, seeds
+from estimator_harness.compat.private import hooks as stock_hooks
 from estimator_harness.embedding.graph_tables import TrainingTables
 from estimator_harness.errors import Interrupted, UsageError
-from estimator_harness.estimator import (
-    global_input,
-    gradient_checks,
-    hook_list,
-    seeding,
-    train_graph,
-)
+from estimator_harness.estimator import seeding, train_graph
+from estimator_harness.estimator.checks import gradient_checks
 from estimator_harness.estimator.control import ControlHook
-from estimator_harness.estimator.inputs import ModelInput
+from estimator_harness.estimator.hooks import hook_list
+from estimator_harness.estimator.input import global_input
+from estimator_harness.estimator.input.input_fns import ModelInput
 from estimator_harness.estimator.job import TrainingJob
 from estimator_harness.estimator.session import TrainingSession
 from estimator_harness.estimator.train_graph import ModelGraph
 from estimator_harness.estimator.workflow import Workflow
 from estimator_harness.gradients.gradient_path import GradientPath
-from estimator_harness.graphs import ancestry, lowering
+from estimator_harness.graphs import ancestry, fast_columns
 from estimator_harness.precision import policy
 
 
@@ -45,7 +43,7 @@ def train(job: TrainingJob, workflow: Workflow) -> None:
             source = workflow.build_input(functools.partial(_input, job, estimator, cleanup))
             input_ops = set(tf.compat.v1.get_default_graph().get_operations())
             in_model_fn.enter_context(path.active())
-            in_model_fn.enter_context(lowering.active(config.fast_columns))
+            in_model_fn.enter_context(fast_columns.active(config.fast_columns))
             batch = global_input.batch_of(job, source)
             if batch:
                 source.features, source.labels = batch.value

@@ -10,19 +10,22 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.api.hooks import RunHook
-from estimator_harness.compat import estimators
-from estimator_harness.compat import hooks as stock_hooks
-from estimator_harness.compat.optimizers import ScaleSetting
+from estimator_harness.compat.private import estimators
+from estimator_harness.compat.private import hooks as stock_hooks
+from estimator_harness.compat.private.optimizers import ScaleSetting
 from estimator_harness.errors import RunError, UsageError
-from estimator_harness.estimator import continuation, hook_list, seeding, stock_defaults, validation
+from estimator_harness.estimator import seeding, stock_defaults
+from estimator_harness.estimator.checkpointing import continuation
+from estimator_harness.estimator.checkpointing.warm_start import WarmStart, find_checkpoint
+from estimator_harness.estimator.checks.first_steps import NEVER_ADVANCES, GlobalStepCheck
 from estimator_harness.estimator.exports import Exports
-from estimator_harness.estimator.first_steps import NEVER_ADVANCES, GlobalStepCheck
-from estimator_harness.estimator.hook_state import RunHookState
-from estimator_harness.estimator.inputs import ModelInput
+from estimator_harness.estimator.hooks import hook_list
+from estimator_harness.estimator.hooks.hook_state import RunHookState
+from estimator_harness.estimator.input.input_fns import ModelInput
 from estimator_harness.estimator.job import TrainingJob
 from estimator_harness.estimator.train_graph import ModelGraph
-from estimator_harness.estimator.validation_sets import ValidationSets
-from estimator_harness.estimator.warm_start import WarmStart, find_checkpoint
+from estimator_harness.estimator.validation import validator
+from estimator_harness.estimator.validation.sets import ValidationSets
 from estimator_harness.estimator.workflow import GraphParts, LoopParts
 from estimator_harness.graphs import ancestry
 from estimator_harness.loading.definition import Definition
@@ -191,7 +194,7 @@ class TrialSession:
         plan, global_step = workflow.exports.plan, tf.compat.v1.train.get_global_step()
         check = GlobalStepCheck(job.state.step, schedule, lambda: loop.session.run(global_step))
         # A chief's hook is on rank 0 alone.
-        is_tracked = any(job.collective.exchange("trackers", bool(self._trackers)))
+        is_tracked = any(job.collective.all_gather_object("trackers", bool(self._trackers)))
         saves_each_validation = self.has_readers or is_tracked
         return [
             actions.Notify(check.run),
@@ -205,7 +208,7 @@ class TrialSession:
         ]
 
     def _hours(self) -> float:
-        return self._job.collective.exchange("hours", self._job.stopwatch.hours)[0]
+        return self._job.collective.broadcast_object("hours", self._job.stopwatch.hours)
 
     def _validate(self, loop: LoopParts, step: int) -> dict[str, Any] | None:
         job = self._job
@@ -219,9 +222,9 @@ class TrialSession:
             prefix = loop.checkpointer.stage_weights(step)
         try:
             values = self._validator.validate(prefix, lambda: job.signal.signal_number is not None)
-        except validation.Aborted:
+        except validator.Aborted:
             return None
-        metrics = validation.recorded_metrics(values, job.config.metric)
+        metrics = validator.recorded_metrics(values, job.config.metric)
         job.recorder.validation(step, values, metrics)
         # Before the checkpoint, so that a kill in between repeats the call and can't lose it.
         for hook in self._trackers if job.collective.rank == 0 else ():

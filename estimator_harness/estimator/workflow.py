@@ -9,11 +9,11 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
-from estimator_harness.compat.optimizers import ScaleSetting
+from estimator_harness.compat.private.optimizers import ScaleSetting
 from estimator_harness.embedding.graph_tables import TrainingTables
-from estimator_harness.estimator.checkpointer import Checkpointer
-from estimator_harness.estimator.hook_session import HookSession
-from estimator_harness.estimator.inputs import ModelInput
+from estimator_harness.estimator.checkpointing.checkpointer import Checkpointer
+from estimator_harness.estimator.hooks.hook_session import HookSession
+from estimator_harness.estimator.input.input_fns import ModelInput
 from estimator_harness.estimator.seeding import TrainingPython
 from estimator_harness.estimator.train_graph import ModelGraph
 from estimator_harness.loop.actions import Action

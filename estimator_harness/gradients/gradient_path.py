@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.cluster.collective import Collective
-from estimator_harness.compat.optimizers import ScaleSetting
+from estimator_harness.compat.private.optimizers import ScaleSetting
 from estimator_harness.errors import UsageError
 from estimator_harness.gradients.loss_scale import LossScale, all_finite, state_variable
 from estimator_harness.graphs import ancestry
@@ -137,7 +137,9 @@ class GradientPath:
         # A table's gradient may overflow in one worker's shard alone.
         is_finite = all_finite([_parts_of(each)[0] for each in gradients])
         if has_shards and self.workers > 1:
-            is_finite = tf.equal(self._collective.sum(tf.cast(is_finite, tf.int32)), self.workers)
+            is_finite = tf.equal(
+                self._collective.all_reduce(tf.cast(is_finite, tf.int32)), self.workers
+            )
         return is_finite
 
     def _behind(self, pairs: Pairs) -> set[tf.Operation]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from estimator_harness.compat.optimizers import ScaleSetting
+from estimator_harness.compat.private.optimizers import ScaleSetting
 
 
 class LossScale:

@@ -13,9 +13,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat import optimizers as stock
 from estimator_harness.compat import versions
-from estimator_harness.compat.patching import overriding, overriding_methods
+from estimator_harness.compat.patches.patching import overriding, overriding_methods
+from estimator_harness.compat.private import optimizers as stock
 from estimator_harness.errors import UsageError
 from estimator_harness.gradients import gradient_path, shards
 from estimator_harness.logs import logger

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat import internals
+from estimator_harness.compat.private import internals
 from estimator_harness.graphs.names import is_collective_op
 
 # Those that may keep state. The user has said of a PyFuncStateless that it keeps none.

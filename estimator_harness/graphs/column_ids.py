@@ -8,7 +8,7 @@ import dataclasses
 
 import tensorflow as tf
 
-from estimator_harness.compat import internals
+from estimator_harness.compat.private import internals
 
 _HASHES = ("StringToHashBucket", "StringToHashBucketFast", "StringToHashBucketStrong")
 # What the stock columns apply to each value. None of them fails on one that marks a missing value.

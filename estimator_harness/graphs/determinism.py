@@ -5,7 +5,7 @@ import time
 import numpy as np
 import tensorflow as tf
 
-from estimator_harness.compat import internals
+from estimator_harness.compat.private import internals
 from estimator_harness.graphs import ancestry
 
 # Their GPU kernels refuse, and their CPU kernels are deterministic.

@@ -16,7 +16,7 @@ from typing import Any
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from estimator_harness.compat import datasets, internals, seeds
+from estimator_harness.compat.private import datasets, internals, seeds
 from estimator_harness.graphs import ancestry
 
 # These hold names that TensorFlow has counted or drawn.

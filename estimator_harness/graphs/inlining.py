@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat import function_bodies
+from estimator_harness.compat.private import function_bodies
 from estimator_harness.graphs import ancestry
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")

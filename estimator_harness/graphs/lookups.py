@@ -8,7 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat import column_seams, internals
+from estimator_harness.compat.patches import column_ops
+from estimator_harness.compat.private import internals
 from estimator_harness.graphs.column_ids import FilledIds
 
 # Each combiner's op, and that of its gradient.
@@ -23,7 +24,7 @@ def look_up(parts: list[Any], batch: FilledIds, combiner: str, max_norm: Any) ->
     is_one_variable = len(parts) == 1 and type(parts[0]) is internals.ResourceVariable
     if not is_one_variable or max_norm is not None or batch.weights is not None:
         rows = tf.range(tf.size(batch.ids)) if batch.rows is None else batch.rows
-        combined = column_seams.combine(
+        combined = column_ops.combine(
             parts, batch.ids, rows, batch.weights, combiner=combiner, max_norm=max_norm
         )
         return _zero_empty_rows(combined, batch, in_gradient=True)
@@ -55,7 +56,7 @@ def _combined(table: Any, batch: FilledIds, combiner: str) -> tf.Tensor:
         )
         return of_rows, None, None
 
-    column_seams.set_gradient(combined.op, gradient)
+    column_ops.set_gradient(combined.op, gradient)
     return combined
 
 
@@ -69,7 +70,7 @@ def _gather(table: Any, ids: tf.Tensor, slices: Any) -> tf.Tensor:
         values.set_shape([None, *table.shape[1:]])
         return tf.IndexedSlices(values, indices, tf.constant(table.shape.as_list())), None
 
-    column_seams.set_gradient(rows.op, gradient)
+    column_ops.set_gradient(rows.op, gradient)
     return rows
 
 
@@ -82,7 +83,7 @@ def _zero_empty_rows(values: tf.Tensor, batch: FilledIds, *, in_gradient: bool) 
         return tf.raw_ops.Select(condition=batch.is_empty, x=zeros, y=tf.convert_to_tensor(tensor))
 
     result = zeroed(values)
-    column_seams.set_gradient(
+    column_ops.set_gradient(
         result.op, lambda _, gradient: (None, None, zeroed(gradient) if in_gradient else gradient)
     )
     return result

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from estimator_harness.compat import internals
+from estimator_harness.compat.private import internals
 from estimator_harness.graphs import ancestry
 
 _IS_INITIALIZED = ("VarIsInitializedOp", "IsVariableInitialized")

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat import datasets, internals
+from estimator_harness.compat.private import datasets, internals
 from estimator_harness.graphs import ancestry, random_ops
 
 _MUTABLE = re.compile(r"VarHandleOp|Variable(V2)?$|(Anonymous)?Mutable.*HashTable")

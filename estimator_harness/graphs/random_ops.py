@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable
 
 import tensorflow as tf
 
-from estimator_harness.compat import internals, secret_seeds
+from estimator_harness.compat.patches import secret_seeds
+from estimator_harness.compat.private import internals
 from estimator_harness.graphs import ancestry
 from estimator_harness.graphs.random_streams import derive_seed
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat import internals, seeds
+from estimator_harness.compat.private import internals, seeds
 from estimator_harness.graphs import ancestry
 
 _SHARD = "ShardDataset"

@@ -6,7 +6,7 @@ Which one that is depends on how the threads happen to run, and the order change
 
 import tensorflow as tf
 
-from estimator_harness.compat import internals
+from estimator_harness.compat.private import internals
 
 _SUMS = ("Add", "AddV2", "AddN")
 _SHAPE_READERS = ("Shape", "ShapeN", "Size", "Rank")

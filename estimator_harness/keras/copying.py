@@ -18,7 +18,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat import eager
+from estimator_harness.compat.patches import eager
 
 # What `convert` returns for a variable that the copy is to be without.
 DROPPED = object()

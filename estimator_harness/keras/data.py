@@ -8,7 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from estimator_harness.api.context import TrialContext, setup_of
-from estimator_harness.compat import eager, internals
+from estimator_harness.compat.patches import eager
+from estimator_harness.compat.private import internals
 from estimator_harness.errors import UsageError
 from estimator_harness.estimator import seeding
 from estimator_harness.graphs import ancestry

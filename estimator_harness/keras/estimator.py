@@ -11,11 +11,11 @@ import tensorflow as tf
 
 from estimator_harness.api import keras_compile
 from estimator_harness.api.context import TrialContext, setup_of
-from estimator_harness.compat import estimators, keras_models
-from estimator_harness.compat import optimizers as stock
+from estimator_harness.compat.private import estimators, keras_models
+from estimator_harness.compat.private import optimizers as stock
 from estimator_harness.embedding.deferred import DeferredLookups
 from estimator_harness.errors import UsageError
-from estimator_harness.estimator.validation_graph import BATCH_WEIGHT
+from estimator_harness.estimator.validation.graph import BATCH_WEIGHT
 from estimator_harness.gradients import gradient_path, optimizers
 from estimator_harness.keras import batches, tracing, weights
 from estimator_harness.keras.optimizer import CompiledOptimizer

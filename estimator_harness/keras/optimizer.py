@@ -10,8 +10,9 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.api import keras_compile
-from estimator_harness.compat import eager, internals
-from estimator_harness.compat import optimizers as stock
+from estimator_harness.compat.patches import eager
+from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import optimizers as stock
 from estimator_harness.errors import UsageError
 from estimator_harness.gradients import optimizers, shards
 from estimator_harness.gradients.gradient_path import Pairs

@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from estimator_harness.compat import eager, keras_models, secret_seeds
+from estimator_harness.compat.patches import eager, secret_seeds
+from estimator_harness.compat.private import keras_models
 from estimator_harness.errors import UsageError
 from estimator_harness.keras import copying
 

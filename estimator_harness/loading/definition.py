@@ -10,7 +10,7 @@ import tensorflow as tf
 from estimator_harness.api import determined
 from estimator_harness.api.setup import TrialSetup
 from estimator_harness.api.trial import EstimatorTrial
-from estimator_harness.compat import estimators
+from estimator_harness.compat.private import estimators
 from estimator_harness.errors import UsageError
 
 # Which means the whole set, unless that is endless.

@@ -67,7 +67,7 @@ def _is_the_users(file: str) -> bool:
 
 
 @contextlib.contextmanager
-def sparing_the_collector() -> Iterator[None]:
+def gc_frozen() -> Iterator[None]:
     """Keeps the garbage collector off the objects of TensorFlow's import, which stay for good.
 
     It would walk them in each full collection, and for about a second at exit.

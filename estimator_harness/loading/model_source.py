@@ -54,7 +54,7 @@ class ModelSource:
         return path if path.exists() else None
 
     def load(self) -> type[EstimatorTrial]:
-        with importing.sparing_the_collector():
+        with importing.gc_frozen():
             found = self.given_class or self._pick_class(self._import())
         return _checked(found, str(self.reference))
 

@@ -11,7 +11,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from estimator_harness.errors import UnsoundState
+from estimator_harness.errors import InconsistentState
 from estimator_harness.loop.actions import Action
 from estimator_harness.loop.schedule import Schedule
 from estimator_harness.loop.state import RunState
@@ -57,7 +57,7 @@ class Controller:
             self._run_actions()
             while not self.state.is_over:
                 step = self.state.step
-                target = min(self.schedule.next_event(step), step + self.sync.stride)
+                target = min(self.schedule.next_event(step), step + self.sync.steps_per_loop)
                 self.runner.run_until(target, self._should_pause)
                 self._run_actions()
         except BaseException as error:
@@ -90,12 +90,12 @@ class Controller:
     def _save_sound_steps(self, error: BaseException) -> None:
         """Saves the steps before a failure, if every worker can go back to the end of the last."""
         with contextlib.suppress(Exception):  # The error at hand matters more.
-            is_sound = self.can_save() and not isinstance(error, UnsoundState)
-            is_sound = is_sound and self.runner.undo_failed_step(error)
-            are_sound = self.sync.regroup(error, self.runner.step, is_sound)
+            is_consistent = self.can_save() and not isinstance(error, InconsistentState)
+            is_consistent = is_consistent and self.runner.undo_failed_step(error)
+            are_consistent = self.sync.regroup(error, self.runner.step, is_consistent)
             self.finish_saving()
             state = self.state
-            if are_sound and self.runner.step > state.first_step:
+            if are_consistent and self.runner.step > state.first_step:
                 self._sync()
                 if state.step != state.saved_step and not self.schedule.checkpoints(state.step):
                     state.interim_steps.append(state.step)

@@ -9,7 +9,7 @@ from estimator_harness.errors import WorkerLost
 from estimator_harness.signals import StopSignal
 
 # About how long the workers run between two syncs, and so how soon a signal is answered.
-_STRIDE_SECS = 0.25
+_SYNC_EVERY_SECS = 0.25
 
 
 @dataclasses.dataclass
@@ -28,7 +28,7 @@ class SyncResult:
     checkpoint_is_old: bool
     # Whether no worker is still writing one in the background.
     checkpoint_is_written: bool
-    stride: int
+    steps_per_loop: int
 
 
 class WorkerSync:
@@ -46,7 +46,7 @@ class WorkerSync:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         # How many steps to run before the next sync, at most.
-        self.stride = 1
+        self.steps_per_loop = 1
         self._collective = collective
         self._request = request
         self._signal = signal
@@ -71,9 +71,9 @@ class WorkerSync:
             self._signal.signal_number,
             self._checkpoint_is_old(),
             self._is_written(),
-            self._next_stride(len(losses)),
+            self._next_steps_per_loop(len(losses)),
         )
-        everyone = self._collective.exchange("sync", own)
+        everyone = self._collective.all_gather_object("sync", own)
         steps = zip(*(each.losses for each in everyone), strict=True)
         result = SyncResult(
             [sum(step) / len(everyone) for step in steps],
@@ -81,15 +81,15 @@ class WorkerSync:
             next((each.signal_number for each in everyone if each.signal_number), None),
             everyone[0].checkpoint_is_old,
             all(each.checkpoint_is_written for each in everyone),
-            min(each.stride for each in everyone),
+            min(each.steps_per_loop for each in everyone),
         )
-        self.stride, self._request.reason = (
-            result.stride,
+        self.steps_per_loop, self._request.reason = (
+            result.steps_per_loop,
             self._request.reason or result.stop_reason,
         )
         return result
 
-    def regroup(self, error: BaseException, step: int, is_sound: bool) -> bool:
+    def regroup(self, error: BaseException, step: int, is_consistent: bool) -> bool:
         """Meets the others after a failure. Returns whether all are sound, and at one step.
 
         The worker that has failed comes here first, which ends the others' collective calls with
@@ -97,19 +97,21 @@ class WorkerSync:
         """
         self._collective.reconnect()
         cause = None if isinstance(error, WorkerLost) else f"{type(error).__name__}: {error}"
-        everyone = self._collective.exchange("regroup", (step, is_sound, cause))
-        steps, are_sound, causes = zip(*everyone, strict=True)
+        everyone = self._collective.all_gather_object("regroup", (step, is_consistent, cause))
+        steps, are_consistent, causes = zip(*everyone, strict=True)
         if isinstance(error, WorkerLost) and any(causes):
             rank = next(rank for rank, each in enumerate(causes) if each)
             error.args = (f"Worker {rank} failed. {causes[rank]}",)
-        return len(set(steps)) == 1 and all(are_sound) and any(causes)
+        return len(set(steps)) == 1 and all(are_consistent) and any(causes)
 
-    def _next_stride(self, steps: int) -> int:
+    def _next_steps_per_loop(self, steps: int) -> int:
         now = self._clock()
         elapsed, self._synced_at = now - self._synced_at, now
         if self._every_step or not steps:
-            return self.stride
-        return max(1, min(int(steps * _STRIDE_SECS / max(elapsed, 1e-6)), 4 * self.stride))
+            return self.steps_per_loop
+        return max(
+            1, min(int(steps * _SYNC_EVERY_SECS / max(elapsed, 1e-6)), 4 * self.steps_per_loop)
+        )
 
     def _checkpoint_is_old(self) -> bool:
         period = self._checkpoint_every_secs

@@ -19,8 +19,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat import hooks as stock_hooks
 from estimator_harness.compat.libraries import library_folders
+from estimator_harness.compat.private import hooks as stock_hooks
 
 SCALARS = (int, float, str, bytes, bool, complex, type(None))
 CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from estimator_harness.compat import graph_building, internals
+from estimator_harness.compat.private import graph_building, internals
 from estimator_harness.errors import UsageError
 from estimator_harness.graphs import ancestry, copying
 from estimator_harness.parallel.flat_graph import ENTERS

@@ -11,8 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from estimator_harness.cluster.collective import Collective
-from estimator_harness.compat import errors as tf_errors
-from estimator_harness.compat import internals
+from estimator_harness.compat.private import errors as tf_errors
+from estimator_harness.compat.private import internals
 from estimator_harness.errors import WorkerLost
 from estimator_harness.graphs import ancestry, copying, provenance, random_ops
 from estimator_harness.graphs.names import is_collective_op
@@ -98,7 +98,7 @@ class Check:
                 expected = session.run(self._plain, given)
             except tf.errors.OpError:  # It may need more rows, or else the step will fail too.
                 expected = None
-            if all(self._collective.exchange("check's plain run", expected is not None)):
+            if all(self._collective.all_gather_object("check's plain run", expected is not None)):
                 return self._compare(session, given, expected)
         return None
 
@@ -112,12 +112,16 @@ class Check:
     def _compare(self, session: Any, feeds: Feeds, expected: Sequence[Any]) -> str | None:
         try:
             cause = self._difference(expected, session.run(self._split, feeds))
-            return next(filter(None, self._collective.exchange("check's verdict", cause)), None)
+            return next(
+                filter(None, self._collective.all_gather_object("check's verdict", cause)), None
+            )
         except (tf.errors.OpError, WorkerLost) as error:
             self._collective.reconnect()  # The others may be waiting for this worker's results.
             has_waited = any(map(is_collective_op, tf_errors.failed_nodes(error)))
             is_cause = isinstance(error, tf.errors.OpError) and not has_waited
-            causes = self._collective.exchange("check's error", is_cause and tf_errors.gist(error))
+            causes = self._collective.all_gather_object(
+                "check's error", is_cause and tf_errors.gist(error)
+            )
             return f"a trial on slices has failed ({next(filter(None, causes), 'no cause given')})"
 
     def _difference(self, expected: Sequence[Any], found: Sequence[Any]) -> str | None:

@@ -38,7 +38,7 @@ class Exchanges:
 
     def all_gather_now(self, tensor: tf.Tensor) -> tf.Tensor:
         """For a tensor that is the same in all of a worker's slices."""
-        (joined,) = self._in_turn(lambda: self._collective.concat([tensor]), is_nested=False)
+        (joined,) = self._in_turn(lambda: self._collective.all_gather([tensor]), is_nested=False)
         return joined
 
     def run(
@@ -58,7 +58,7 @@ class Exchanges:
             for index, total in zip(indices, totals, strict=True):
                 sums[index] = total
         if joined:
-            joined = self._in_turn(lambda: self._collective.concat(joined), is_nested)
+            joined = self._in_turn(lambda: self._collective.all_gather(joined), is_nested)
         return sums, joined
 
     def _all_reduce(
@@ -66,7 +66,7 @@ class Exchanges:
     ) -> list[tf.Tensor]:
         flat = [tf.reshape(each, [-1]) for each in terms]
         sent = tf.cast(tf.concat(flat, 0), dtype)
-        (total,) = self._in_turn(lambda: [self._collective.sum(sent)], is_nested)
+        (total,) = self._in_turn(lambda: [self._collective.all_reduce(sent)], is_nested)
         sizes = tf.stack([tf.size(each) for each in terms])
         parts = tf.split(tf.cast(total, terms[0].dtype), sizes, num=len(terms))
         return [tf.reshape(part, tf.shape(term)) for part, term in zip(parts, terms, strict=True)]

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat import function_bodies, graph_building, internals
+from estimator_harness.compat.private import function_bodies, graph_building, internals
 from estimator_harness.graphs import ancestry
 from estimator_harness.parallel import batch_norm
 

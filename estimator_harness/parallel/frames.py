@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from estimator_harness.compat import internals
+from estimator_harness.compat.private import internals
 from estimator_harness.parallel.flat_graph import ENTERS, EXITS
 
 # For each loop from the outermost, its name and how many of its turns may run at once.

@@ -145,9 +145,11 @@ class GlobalBatch:
         if is_alone:
             everyone *= self.parts // self.reads_per_step
         elif self._reading is Reading.SHARDS:
-            everyone = self._collective.exchange("batch", own)
+            everyone = self._collective.all_gather_object("batch", own)
         elif self._reading is Reading.RANK_0:
-            everyone = self._collective.exchange("batch", [] if self._collective.rank else own)[:1]
+            everyone = self._collective.all_gather_object(
+                "batch", [] if self._collective.rank else own
+            )[:1]
         if self.parts == 1:
             return BatchValues(own[0], everyone[0][0], reads[0][1])
         joined = [self._join(turn, in_turns=True) for turn in zip(*everyone, strict=True)]
@@ -206,7 +208,7 @@ class GlobalBatch:
         for array in (each for arrays in values.whole for each in arrays):
             is_text = array.dtype == object
             digest.update(repr(array.tolist()).encode() if is_text else array.tobytes())
-        if len(set(self._collective.exchange("batch's digest", digest.digest()))) > 1:
+        if len(set(self._collective.all_gather_object("batch's digest", digest.digest()))) > 1:
             raise UsageError(DIFFERENT_BATCHES)
 
     def _refusal(self, cause: str) -> UsageError:

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.cluster.collective import Collective
-from estimator_harness.compat import internals
+from estimator_harness.compat.private import internals
 from estimator_harness.graphs import ancestry, copying
 from estimator_harness.parallel.flat_graph import Node, Value
 from estimator_harness.parallel.global_batch import Feeds
@@ -34,7 +34,7 @@ class HookFetches:
     def reserve(self) -> None:
         """An engine readies a session for the collective ops that it has seen. These never run."""
         for _ in range(_MAX_CHAINS if self._collective.size > 1 else 0):
-            self._collective.sum(tf.zeros([]))
+            self._collective.all_reduce(tf.zeros([]))
 
     def agree(self, fetches: Any, feeds: Feeds) -> tuple[list[Element], dict[str, Element]] | None:
         """Returns what else this worker must fetch, and what stands for each of its fetches.
@@ -46,7 +46,9 @@ class HookFetches:
         is_plain = any(self._is_from_batch(each) for each in self._elements(list(feeds)))
         unbuilt = [each for each in parts if _key(each) not in self._built]
         is_plain |= any(_node(x).is_nested for x in unbuilt) or not self._split.can_add(unbuilt)
-        everyone = self._collective.exchange("hooks' fetches", (is_plain, [*map(_key, parts)]))
+        everyone = self._collective.all_gather_object(
+            "hooks' fetches", (is_plain, [*map(_key, parts)])
+        )
         if any(wants_plain for wants_plain, _ in everyone):
             return None
         keys = sorted({key for _, keys in everyone for key in keys})

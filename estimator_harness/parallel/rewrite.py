@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat import graph_building, internals
+from estimator_harness.compat.private import graph_building, internals
 from estimator_harness.graphs import random_ops
 from estimator_harness.parallel import containers, exchanges, segments
 from estimator_harness.parallel.accumulation import Accumulation

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from estimator_harness.cluster.collective import Collective
-from estimator_harness.compat.errors import OWN_CHECK
+from estimator_harness.compat.private.errors import OWN_CHECK
 from estimator_harness.graphs import ancestry, provenance
 from estimator_harness.parallel import table_lookups
 from estimator_harness.parallel.accumulation import Accumulation

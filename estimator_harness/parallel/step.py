@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.cluster.collective import Collective
-from estimator_harness.compat import internals
+from estimator_harness.compat.private import internals
 from estimator_harness.errors import UsageError
 from estimator_harness.graphs import ancestry, provenance
 from estimator_harness.logs import logger
@@ -91,7 +91,7 @@ class ParallelStep:
             if cause
             else [(x.node.origin.name, x.value.name) for x in self._proposal.exchanges]
         )
-        everyone = self._collective.exchange("plan", (cause, outline))
+        everyone = self._collective.all_gather_object("plan", (cause, outline))
         cause = next((each for each, _ in everyone if each), None)
         if cause is None and any(each != outline for _, each in everyone):
             cause = "the workers have built different graphs"
@@ -235,7 +235,7 @@ class ParallelStep:
         """A resumed run goes on in the way that the checks so far have settled."""
         saved = folder.read_json(_FILE)
         is_known = saved.get("slices") == [self._collective.size, self._accumulate_steps]
-        is_known, cause = self._collective.exchange("split", (is_known, saved.get("cause")))[0]
+        is_known, cause = self._collective.broadcast_object("split", (is_known, saved.get("cause")))
         self._needs_check = not is_known
         if is_known and cause and self.is_split:
             self._keep_whole(cause)

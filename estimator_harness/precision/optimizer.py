@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from estimator_harness.compat import optimizers as stock
+from estimator_harness.compat.private import optimizers as stock
 from estimator_harness.gradients import optimizers
 from estimator_harness.precision import policy
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat.optimizers import ScaleSetting
+from estimator_harness.compat.private.optimizers import ScaleSetting
 from estimator_harness.config.schema import Config
 from estimator_harness.errors import UsageError
 from estimator_harness.logs import logger

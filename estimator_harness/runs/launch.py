@@ -7,9 +7,10 @@ import sys
 from collections.abc import Iterator
 
 from estimator_harness import logs, signals
-from estimator_harness.cluster import agreement, engines, environment, jobs, restarts
+from estimator_harness.cluster import agreement, engines, environment, jobs
 from estimator_harness.cluster.collective import OneWorker
-from estimator_harness.cluster.pipe import AskSearch
+from estimator_harness.cluster.launch import restarts
+from estimator_harness.cluster.launch.pipe import AskSearch
 from estimator_harness.compat import missing_names
 from estimator_harness.config.schema import Config
 from estimator_harness.errors import Interrupted, RunError, UsageError, WorkerLost
@@ -66,7 +67,7 @@ def run_with_stop_signal(
 
 def _warn_if_threads_are_settled(threads: int | None) -> None:
     if threads and "tensorflow" in sys.modules:
-        from estimator_harness.compat import internals
+        from estimator_harness.compat.private import internals
 
         if internals.has_thread_pools():
             logs.logger.warning(
@@ -126,13 +127,13 @@ def _join(request: Request, job: jobs.Job, stop: signals.StopSignal) -> None:
                 if is_chief:
                     request = admission.check_config(request)
                     request.tell_notes()
-                settled = workers.exchange("config", request.config.to_mapping())[0]
+                settled = workers.broadcast_object("config", request.config.to_mapping())
                 request = request.resuming(Config.from_mapping(settled))
-                ticket = workers.exchange("claim", request.directory.ticket)[0]
+                ticket = workers.broadcast_object("claim", request.directory.ticket)
                 with request.directory.writing_for(ticket):
                     worker.work(request, workers, stop, log)
-                workers.exchange("last write", None)  # Before rank 0 gives up the claim.
-            workers.exchange("done", None)  # The run's record is final before any worker reads it.
+                workers.barrier("last write")  # Before rank 0 gives up the claim.
+            workers.barrier("done")  # The run's record is final before any worker reads it.
         except Exception as error:
             if engines.is_peer_failure(error):
                 cause = f" {error}" if isinstance(error, WorkerLost) else ""

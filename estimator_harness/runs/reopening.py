@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from estimator_harness import logs, scratch
 from estimator_harness.api.setup import TrialSetup
 from estimator_harness.cluster.collective import OneWorker
-from estimator_harness.compat import missing_names, temporary_files
+from estimator_harness.compat import missing_names
+from estimator_harness.compat.patches import temporary_files
 from estimator_harness.config.determined import experiment
 from estimator_harness.config.schema import Config
 from estimator_harness.errors import UsageError

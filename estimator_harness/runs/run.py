@@ -55,7 +55,7 @@ class Run(Status):
         Its model_dir is a temporary folder, so nothing that it does changes the run. It keeps
         its weights even if the run goes on and prunes that checkpoint.
         """
-        from estimator_harness.compat import estimators
+        from estimator_harness.compat.private import estimators
         from estimator_harness.estimator import rebuild
 
         directory = trial_run_in(self)

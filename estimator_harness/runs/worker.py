@@ -11,9 +11,10 @@ from estimator_harness import logs, streams
 from estimator_harness.api.setup import TrialSetup
 from estimator_harness.cluster import agreement
 from estimator_harness.cluster.collective import Collective
-from estimator_harness.cluster.pipe import AskSearch
-from estimator_harness.compat import missing_names, temporary_files
-from estimator_harness.compat.errors import determinism_refusal
+from estimator_harness.cluster.launch.pipe import AskSearch
+from estimator_harness.compat import missing_names
+from estimator_harness.compat.patches import temporary_files
+from estimator_harness.compat.private.errors import determinism_refusal
 from estimator_harness.compat.tf1 import hints
 from estimator_harness.config.schema import Config
 from estimator_harness.errors import HarnessError, RunError, UsageError, user_traceback
@@ -53,7 +54,7 @@ def work(
     if is_chief:
         admission.check_model(directory, model)
     saved_step = directory.step_to_resume() if is_chief else None
-    saved_step = collective.exchange("step to resume", saved_step)[0]
+    saved_step = collective.broadcast_object("step to resume", saved_step)
     if saved_step is not None:
         directory.checkpoints.fetch(saved_step, collective)
 
@@ -82,7 +83,7 @@ def work(
                 start = admission.admit(
                     request, model, saved_step, first_step, max_steps, collective.engine
                 )
-            start = collective.exchange("start", start)[0]
+            start = collective.broadcast_object("start", start)
             if start is None:
                 return
             log.move_to(directory.open_worker_log(collective.rank))
@@ -106,7 +107,7 @@ def continuing(
     config: Config, collective: Collective, saved_step: int | None
 ) -> Iterator[tuple[str | None, int]]:
     """The checkpoint behind `continue_from` and its step, until the run has one of its own."""
-    from estimator_harness.estimator import continuation, warm_start
+    from estimator_harness.estimator.checkpointing import continuation, warm_start
 
     if saved_step is not None or not config.continue_from:
         yield None, 0
@@ -152,7 +153,7 @@ def _training_job(
     started_at: float,
 ) -> TrainingJob:
     from estimator_harness.estimator.job import TrainingJob
-    from estimator_harness.estimator.recorder import NullRecorder, Recorder
+    from estimator_harness.estimator.reporting.recorder import NullRecorder, Recorder
     from estimator_harness.estimator.trial_workflow import eval_dir
 
     directory, config, record = request.directory, request.config, start.record
@@ -197,7 +198,7 @@ def _pruning(
             return False
         metric = validation.metrics[request.config.metric]
         verdict = collective.rank == 0 and ask_search(validation.step, metric)
-        return collective.exchange("pruning", verdict)[0]
+        return collective.broadcast_object("pruning", verdict)
 
     return should_prune
 

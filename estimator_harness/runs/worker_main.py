@@ -5,8 +5,9 @@ import os
 import sys
 
 from estimator_harness import logs, scratch, signals
-from estimator_harness.cluster import engines, supervisor
-from estimator_harness.cluster.channel import LauncherChannel
+from estimator_harness.cluster import engines
+from estimator_harness.cluster.launch import supervisor
+from estimator_harness.cluster.launch.channel import LauncherChannel
 from estimator_harness.compat import missing_names, versions
 from estimator_harness.errors import HarnessError, user_traceback
 from estimator_harness.loading import importing
@@ -30,11 +31,11 @@ def main() -> None:
                 request.directory.work_as(channel.rank)
                 # At once, since a crash would take with it what is still held back.
                 log.move_to(request.directory.open_worker_log(channel.rank))
-                with missing_names.explained(), importing.sparing_the_collector():
+                with missing_names.explained(), importing.gc_frozen():
                     workers = channel.join()
                 worker.work(request, workers, stop, log, channel.ask_search)
                 writing.close()
-                workers.exchange("done", None)  # Leaving would end the job for those still at work.
+                workers.barrier("done")  # Leaving would end the job for those still at work.
             except BaseException as error:
                 logs.write_to_file(user_traceback(error))
                 with contextlib.suppress(HarnessError):  # The error at hand matters more.

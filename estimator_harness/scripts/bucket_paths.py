@@ -10,9 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from estimator_harness import scratch
-from estimator_harness.compat import file_events, path_seams
-from estimator_harness.compat.file_events import Access
-from estimator_harness.compat.path_seams import Use
+from estimator_harness.compat.patches import file_events, path_arguments
+from estimator_harness.compat.patches.file_events import Access
+from estimator_harness.compat.patches.path_arguments import Use
 from estimator_harness.storage import stock_checkpoints
 from estimator_harness.storage.bucket import mirror, writer
 from estimator_harness.storage.model_dir import ModelDir
@@ -42,7 +42,7 @@ class BucketPaths:
                 self._model_dirs[path] = ModelDir(path)
                 self.refresh(path)
             is_whole = any(map(path.is_relative_to, self._model_dirs))
-            if not is_whole and path_seams.is_known_to_tensorflow(url.partition(":")[0]):
+            if not is_whole and path_arguments.is_known_to_tensorflow(url.partition(":")[0]):
                 return url
             if use in (Use.WRITE, Use.APPEND):  # A bucket has no folders to make first.
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -68,7 +68,7 @@ class BucketPaths:
 
     def upload_at_end(self) -> None:
         if mirror.all_mirrors() and "tensorflow" in sys.modules:
-            path_seams.flush_open_files(lambda name: mirror.mirror_of(Path(name)) is not None)
+            path_arguments.flush_open_files(lambda name: mirror.mirror_of(Path(name)) is not None)
         writer.upload_everything()
 
 

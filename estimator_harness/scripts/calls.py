@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from estimator_harness.compat.script_seams import Call
+from estimator_harness.compat.patches.script_calls import Call
 from estimator_harness.scripts.randomness import RandomState
 
 TRAIN, EVALUATE, EXPORT = "train", "evaluate", "export"
@@ -26,7 +26,7 @@ class TrainArguments:
     @classmethod
     def of(cls, call: Call) -> "TrainArguments":
         """Raises what stock raises for arguments that it refuses."""
-        from estimator_harness.compat import estimators
+        from estimator_harness.compat.private import estimators
 
         given = call.arguments
         lengths = [each for each in (given["steps"], given["max_steps"]) if each is not None]
@@ -52,7 +52,7 @@ class TrainArguments:
 
 def stateful_objects(call: Call) -> list[Any]:
     """The script's objects that the call may change."""
-    from estimator_harness.compat import estimators
+    from estimator_harness.compat.private import estimators
 
     given = call.arguments
     if "input_fn" not in given:

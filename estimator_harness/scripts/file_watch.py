@@ -16,10 +16,10 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from estimator_harness import scratch
-from estimator_harness.compat import file_events
-from estimator_harness.compat.child_commands import ChildCommand
-from estimator_harness.compat.file_events import Access
 from estimator_harness.compat.libraries import library_folders
+from estimator_harness.compat.patches import file_events
+from estimator_harness.compat.patches.child_commands import ChildCommand
+from estimator_harness.compat.patches.file_events import Access
 from estimator_harness.storage import places
 from estimator_harness.storage.bucket import mirror
 from estimator_harness.storage.file_history import FileHistory, files_read

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from estimator_harness import logs
-from estimator_harness.compat import estimators
-from estimator_harness.compat.path_seams import Use
-from estimator_harness.compat.script_seams import Call
+from estimator_harness.compat.patches.path_arguments import Use
+from estimator_harness.compat.patches.script_calls import Call
+from estimator_harness.compat.private import estimators
 from estimator_harness.errors import RunError
 from estimator_harness.scripts import calls, results, training
 from estimator_harness.scripts.calls import Event, Result, TrainArguments
@@ -91,7 +91,7 @@ class Follower:
     def _train(self, arguments: TrainArguments) -> None:
         process, collective = self._process, self._process.collective
         self._let_the_others_come()
-        everyone: list[Any] = collective.exchange("start", None)
+        everyone: list[Any] = collective.all_gather_object("start", None)
         start, saved_step, ticket = everyone[0]
         start = start.with_paths(in_working_copy)
         run = ModelDir(start.model_dir).run

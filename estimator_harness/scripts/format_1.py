@@ -10,7 +10,7 @@ import os
 import zlib
 from typing import Any
 
-from estimator_harness.compat.script_seams import Call
+from estimator_harness.compat.patches.script_calls import Call
 from estimator_harness.scripts import randomness
 from estimator_harness.scripts.calls import TRAIN, Outcome, TrainStart
 from estimator_harness.scripts.portable_paths import movable_folder

@@ -14,10 +14,10 @@ from typing import Any
 import psutil
 import tensorflow as tf
 
-from estimator_harness.compat import datasets, estimators
-from estimator_harness.compat import hooks as stock_hooks
-from estimator_harness.compat.file_events import Access
-from estimator_harness.compat.script_seams import Call
+from estimator_harness.compat.patches.file_events import Access
+from estimator_harness.compat.patches.script_calls import Call
+from estimator_harness.compat.private import datasets, estimators
+from estimator_harness.compat.private import hooks as stock_hooks
 from estimator_harness.graphs import identity as pipelines
 from estimator_harness.objects.fingerprint import Fingerprints
 from estimator_harness.scripts import input_files

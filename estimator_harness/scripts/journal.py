@@ -12,8 +12,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from estimator_harness.compat import file_events
-from estimator_harness.compat.file_events import Access
+from estimator_harness.compat.patches import file_events
+from estimator_harness.compat.patches.file_events import Access
 from estimator_harness.scripts.calls import TRAIN, Outcome, TrainStart
 from estimator_harness.scripts.file_watch import FileWatch
 from estimator_harness.storage.file_history import FileHistory

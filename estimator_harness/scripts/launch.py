@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from estimator_harness import logs, signals, streams
-from estimator_harness.cluster import agreement, engines, environment, jobs, restarts
+from estimator_harness.cluster import agreement, engines, environment, jobs
 from estimator_harness.cluster.collective import OneWorker
+from estimator_harness.cluster.launch import restarts
 from estimator_harness.errors import HarnessError, Interrupted, RunError, user_traceback
 from estimator_harness.scripts import worker
 from estimator_harness.scripts.request import ScriptRequest

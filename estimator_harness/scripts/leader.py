@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from estimator_harness.compat import file_events
-from estimator_harness.compat.path_seams import Use
-from estimator_harness.compat.script_seams import Call
+from estimator_harness.compat.patches import file_events
+from estimator_harness.compat.patches.path_arguments import Use
+from estimator_harness.compat.patches.script_calls import Call
 from estimator_harness.errors import Interrupted, NanLoss, RunError, StorageError
 from estimator_harness.logs import logger
 from estimator_harness.scripts import calls, file_watch
@@ -175,7 +175,7 @@ class Leader:
             run = LeaderTrain(self._resumption, managed, own, arguments, self._readings.seal)
             self._let_followers_come(own.call, None)
             start: TrainStart = run.start.with_paths(as_location)
-            process.collective.exchange("start", (start, run.saved_step, run.ticket))
+            process.collective.all_gather_object("start", (start, run.saved_step, run.ticket))
         except Exception as error:
             if process.collective.size > 1:
                 process.exit(error)
@@ -283,18 +283,18 @@ class Leader:
         return in_working_copy(value)
 
     def _run_as_stock(self, effects: Any, managed: ManagedDir | None) -> Any:
-        from estimator_harness.estimator import validation
+        from estimator_harness.estimator.validation import validator
 
         call, is_evaluation = effects.call, effects.kind == calls.EVALUATE
         with contextlib.ExitStack() as stack:
             stack.enter_context(effects.as_stock(stack))
             if is_evaluation and self._process.config.fast_columns:
-                stack.enter_context(validation.with_fast_columns(call.estimator))
+                stack.enter_context(validator.with_fast_columns(call.estimator))
             values = call.run_as_stock()
         if is_evaluation and managed and values:
             name, record = call.arguments["name"], managed.record
             step = record.step if record and managed is self._training else values["global_step"]
-            metrics = validation.recorded_metrics(values).items()
+            metrics = validator.recorded_metrics(values).items()
             managed.add_evaluation(int(step), {f"{name}/{k}" if name else k: v for k, v in metrics})
         return values
 

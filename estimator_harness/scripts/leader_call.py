@@ -7,8 +7,8 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from estimator_harness.compat import file_events
-from estimator_harness.compat.script_seams import Call
+from estimator_harness.compat.patches import file_events
+from estimator_harness.compat.patches.script_calls import Call
 from estimator_harness.objects.state import ObjectState
 from estimator_harness.scripts import calls
 from estimator_harness.scripts.file_watch import FileWatch

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
 
-from estimator_harness.compat import file_events
+from estimator_harness.compat.patches import file_events
 from estimator_harness.scripts.calls import Result
 from estimator_harness.scripts.file_watch import FileWatch
 from estimator_harness.scripts.journal import Journal

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from estimator_harness.compat import script_seams
+from estimator_harness.compat.patches import script_calls
 from estimator_harness.scripts import calls
 from estimator_harness.scripts.calls import Outcome, TrainArguments
 from estimator_harness.scripts.journal import Entry
@@ -59,7 +59,7 @@ class LeaderTrain:
         if not self._is_new:
             managed.resume()
         with self.publishing():
-            managed.model_dir.remove_orphans(script_seams.listed_checkpoints(own.folder))
+            managed.model_dir.remove_orphans(script_calls.listed_checkpoints(own.folder))
         process = own.process
         managed.begin_train(
             *(self._arguments, self.start, self.saved_step),

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from estimator_harness import logs
-from estimator_harness.compat import file_events, script_seams, versions
+from estimator_harness.compat import versions
+from estimator_harness.compat.patches import file_events, script_calls
 from estimator_harness.config.schema import Config
 from estimator_harness.config.sources import differences
 from estimator_harness.errors import StorageError, UsageError, user_traceback
@@ -77,7 +78,7 @@ class ManagedDir:
 
     def is_overtaken(self, is_ours: Callable[[str], bool]) -> bool:
         """Whether another program has trained here since the script stopped. It takes a prefix."""
-        latest = script_seams.latest_checkpoint(str(self.model_dir.path))
+        latest = script_calls.latest_checkpoint(str(self.model_dir.path))
         if latest is None or self.model_dir.has_published(latest) or is_ours(latest):
             return False
         logger.warning(
@@ -119,9 +120,9 @@ class ManagedDir:
 
     def latest(self, folder: str | None = None) -> tuple[str | None, int]:
         """The latest checkpoint's prefix, and its global step."""
-        from estimator_harness.estimator import continuation
+        from estimator_harness.estimator.checkpointing import continuation
 
-        prefix = script_seams.latest_checkpoint(folder or str(self.model_dir.path))
+        prefix = script_calls.latest_checkpoint(folder or str(self.model_dir.path))
         return prefix, (prefix and continuation.global_step_of(prefix)) or 0
 
     def new_start(self, folder: str, randomness: Randomness) -> TrainStart:
@@ -146,7 +147,7 @@ class ManagedDir:
         is_new: bool,
     ) -> None:
         """Once it is known whether the call is new, or the one that the script stopped in."""
-        from estimator_harness.estimator import continuation
+        from estimator_harness.estimator.checkpointing import continuation
 
         record, store = self.record, self._run.checkpoints
         assert record is not None
@@ -231,7 +232,7 @@ class ManagedDir:
     def close_event_files(self) -> None:
         """As in stock, one serves all calls. A second one in the same second would replace it."""
         if "tensorflow" in sys.modules:
-            from estimator_harness.compat import estimators
+            from estimator_harness.compat.private import estimators
 
             estimators.close_summary_writers(str(self.model_dir.path))
 

@@ -13,10 +13,10 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from estimator_harness.compat import estimators, seeds
-from estimator_harness.compat.script_seams import Call
+from estimator_harness.compat.patches.script_calls import Call
+from estimator_harness.compat.private import estimators, seeds
 from estimator_harness.estimator import seeding
-from estimator_harness.estimator.file_cache import FileCaches
+from estimator_harness.estimator.input.file_cache import FileCaches
 from estimator_harness.objects.encoding import CannotEncode, Decoder, Encoder
 from estimator_harness.objects.state import ObjectState, is_transient
 from estimator_harness.scripts import calls, format_1

@@ -67,7 +67,7 @@ class PythonState:
             yield
             return
         has_drawn = self.input_has_drawn()
-        with seeding.own_globals(seed), seeding.apart_from_training(seed):
+        with seeding.own_globals(seed), seeding.isolated_rng(seed):
             before = seeding.globals_state()
             yield
             self._listeners_have_drawn |= has_drawn and seeding.globals_state() != before

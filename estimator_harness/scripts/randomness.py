@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from estimator_harness.compat.patching import overriding
+from estimator_harness.compat.patches.patching import overriding
 from estimator_harness.config import seeds
 
 _MAX_OP_SEED = 2**31 - 2
@@ -175,8 +175,10 @@ def _from_text(text: str) -> Any:
 
 def _keras_source() -> random.Random | None:
     """The generator that `keras.utils.set_random_seed` gives to initialisers."""
-    if "estimator_harness.compat.internals" not in sys.modules:  # No call has been made yet.
+    if (
+        "estimator_harness.compat.private.internals" not in sys.modules
+    ):  # No call has been made yet.
         return None
-    from estimator_harness.compat import internals
+    from estimator_harness.compat.private import internals
 
     return internals.keras_seed_source()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from estimator_harness.compat import estimators
+from estimator_harness.compat.private import estimators
 from estimator_harness.errors import UsageError
 from estimator_harness.storage.model_dir import ModelDir
 

@@ -11,9 +11,9 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from estimator_harness.compat import file_events
-from estimator_harness.compat.file_events import Access
-from estimator_harness.compat.path_seams import Use
+from estimator_harness.compat.patches import file_events
+from estimator_harness.compat.patches.file_events import Access
+from estimator_harness.compat.patches.path_arguments import Use
 from estimator_harness.errors import UsageError
 from estimator_harness.logs import logger
 from estimator_harness.scripts import journal as journals

@@ -10,9 +10,10 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
-from estimator_harness.compat import hooks as stock_hooks
-from estimator_harness.compat import internals, script_seams
-from estimator_harness.estimator import replicas
+from estimator_harness.compat.patches import script_calls
+from estimator_harness.compat.private import hooks as stock_hooks
+from estimator_harness.compat.private import internals
+from estimator_harness.estimator.checks import replicas
 from estimator_harness.estimator.job import TrainingJob
 from estimator_harness.estimator.workflow import GraphParts, LoopParts
 from estimator_harness.loop import actions
@@ -121,7 +122,9 @@ class ScriptSession:
         if not self._call.saves_as_stock:
             return [*first_actions, limit, checkpoint]
         clock = saving.Clock(
-            self._stock_secs, loop.schedule, lambda own: job.collective.exchange("clock", own)[0]
+            self._stock_secs,
+            loop.schedule,
+            lambda own: job.collective.broadcast_object("clock", own),
         )
         every_steps = self._run_config.save_checkpoints_steps
         stock_save = saving.StockSave(
@@ -152,7 +155,7 @@ class ScriptSession:
             call.model_dir.publish(
                 self._job.directory.checkpoints.prefix(step),
                 name,
-                listed=script_seams.listed_checkpoints(call.start.model_dir),
+                listed=script_calls.listed_checkpoints(call.start.model_dir),
                 rotation=self._rotation,
                 is_temporary=is_temporary,
             )

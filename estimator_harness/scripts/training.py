@@ -7,11 +7,12 @@ from pathlib import Path
 
 from estimator_harness.api.setup import TrialSetup
 from estimator_harness.cluster import agreement
-from estimator_harness.compat import estimators, file_events, internals
-from estimator_harness.compat.patching import overriding
+from estimator_harness.compat.patches import file_events
+from estimator_harness.compat.patches.patching import overriding
+from estimator_harness.compat.private import estimators, internals
 from estimator_harness.estimator import rebuild, seeding, trainer
 from estimator_harness.estimator.job import TrainingJob
-from estimator_harness.estimator.recorder import NullRecorder, Recorder
+from estimator_harness.estimator.reporting.recorder import NullRecorder, Recorder
 from estimator_harness.gradients import optimizers
 from estimator_harness.loading import importing
 from estimator_harness.loop.state import INPUT_ENDED, RunState, TrainCall

@@ -84,7 +84,7 @@ class Turns:
 
     def _exchange(self, messages: list[Any]) -> list[Any]:
         signal_number = None if self._is_training else self._stop.signal_number
-        everyone = self._collective.exchange("turn", (messages, signal_number))
+        everyone = self._collective.all_gather_object("turn", (messages, signal_number))
         if received := next((number for _, number in everyone if number), None):
             self._on_signal(received)
         return [message for sent, _ in everyone for message in sent]

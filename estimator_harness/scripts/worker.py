@@ -9,8 +9,9 @@ from typing import NoReturn
 from estimator_harness import logs, scratch, signals
 from estimator_harness.cluster import engines, jobs
 from estimator_harness.cluster.collective import Collective
-from estimator_harness.compat import file_events, keras2, script_seams
-from estimator_harness.compat.patching import overriding
+from estimator_harness.compat.patches import file_events, script_calls
+from estimator_harness.compat.patches.patching import overriding
+from estimator_harness.compat.restore import keras2
 from estimator_harness.errors import Interrupted, UsageError
 from estimator_harness.scripts import script as scripts
 from estimator_harness.scripts.bucket_paths import BucketPaths
@@ -92,7 +93,7 @@ def lead(process: Process, on_end: OnEnd, on_sudden_end: OnEnd, restart: Restart
     leader = Leader(process, start_again)
     with (
         logs.beside_other_output(),
-        script_seams.intercepted_by(leader),
+        script_calls.intercepted_by(leader),
         process.randomness.active(),
         file_events.observed_by(leader.watch),
         _before_sudden_exit(lambda: end(None, on_sudden_end)),
@@ -110,7 +111,7 @@ def lead(process: Process, on_end: OnEnd, on_sudden_end: OnEnd, restart: Restart
 
 
 def follow(process: Process) -> NoReturn:
-    from estimator_harness.compat import file_writes
+    from estimator_harness.compat.patches import file_writes
     from estimator_harness.scripts.follower import Follower
     from estimator_harness.scripts.write_guard import WriteGuard
 
@@ -123,7 +124,7 @@ def follow(process: Process) -> NoReturn:
         try:
             follower.wait_for_turn()
             file_writes.install(guard)
-            with script_seams.intercepted_by(follower), process.randomness.active():
+            with script_calls.intercepted_by(follower), process.randomness.active():
                 scripts.run(process.request.script)
         except BaseException as raised:
             error = raised
@@ -148,7 +149,7 @@ def before_leaving() -> None:
 @contextlib.contextmanager
 def _before_sudden_exit(call: Callable[[], None]) -> Iterator[None]:
     def exit(status: int) -> NoReturn:
-        if status == 0 and script_seams.is_intercepted():  # Which a forked child is not.
+        if status == 0 and script_calls.is_intercepted():  # Which a forked child is not.
             call()
             engines.before_sudden_exit()
         _exit(status)

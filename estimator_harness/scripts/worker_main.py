@@ -4,8 +4,9 @@ import sys
 from typing import NoReturn
 
 from estimator_harness import logs, signals, streams
-from estimator_harness.cluster import engines, supervisor
-from estimator_harness.cluster.channel import LauncherChannel
+from estimator_harness.cluster import engines
+from estimator_harness.cluster.launch import supervisor
+from estimator_harness.cluster.launch.channel import LauncherChannel
 from estimator_harness.compat import missing_names, versions
 from estimator_harness.errors import HarnessError, user_traceback
 from estimator_harness.loading import importing
@@ -43,7 +44,7 @@ def main() -> None:
             request = ScriptRequest.from_json(channel.payload)
             with missing_names.explained():
                 worker.prepare(request)
-                with importing.sparing_the_collector():
+                with importing.gc_frozen():
                     process = worker.process_of(request, channel.join(), stop, exit)
                 if process.collective.rank:
                     worker.follow(process)

@@ -7,9 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat import hooks as stock_hooks
-from estimator_harness.compat import script_seams
-from estimator_harness.estimator.inputs import ModelInput
+from estimator_harness.compat.patches import script_calls
+from estimator_harness.compat.private import hooks as stock_hooks
+from estimator_harness.estimator.input.input_fns import ModelInput
 from estimator_harness.estimator.job import TrainingJob
 from estimator_harness.estimator.train_graph import ModelGraph
 from estimator_harness.estimator.workflow import GraphParts
@@ -52,7 +52,7 @@ class ScriptWorkflow:
         latest = start.prefix
         if job.saved_step is not None:
             latest = job.directory.checkpoints.prefix(job.saved_step)
-        listed = script_seams.listed_checkpoints(start.model_dir)
+        listed = script_calls.listed_checkpoints(start.model_dir)
         file = self._model_dir.write_stand_in(job.collective.rank, latest, listed)
         with self._stand_in:
             self._stand_in.enter_context(process.reading_as_pointer(start.model_dir, file))
@@ -66,7 +66,7 @@ class ScriptWorkflow:
             return source, self._chief is None or self._chief.accepts_input()
 
         source, is_accepted = self._process.turns.one_by_one(build_and_check)
-        if not self._job.collective.exchange("same call", is_accepted)[0]:
+        if not self._job.collective.broadcast_object("same call", is_accepted):
             raise OtherCall
         return source
 

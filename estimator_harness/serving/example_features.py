@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 import tensorflow as tf
 
-from estimator_harness.compat import internals
+from estimator_harness.compat.private import internals
 
 _PASSING_ON = ("Identity", "EnsureShape", "Reshape", "ExpandDims", "Squeeze")
 _PARSING = re.compile("Parse(Single)?(Sequence)?Example|DecodeProto")

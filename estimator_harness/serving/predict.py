@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import tensorflow as tf
 
-from estimator_harness.compat.errors import gist
+from estimator_harness.compat.private.errors import gist
 from estimator_harness.errors import UsageError
 from estimator_harness.serving import batching, formats
 from estimator_harness.serving.features import FeatureReader

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from estimator_harness.compat import internals
-from estimator_harness.compat.errors import gist
+from estimator_harness.compat.private import internals
+from estimator_harness.compat.private.errors import gist
 from estimator_harness.errors import UsageError, suggest
 from estimator_harness.graphs import ancestry, inlining
 from estimator_harness.serving import example_features, vocabularies

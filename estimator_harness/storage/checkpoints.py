@@ -97,7 +97,7 @@ class CheckpointStore:
 
     def share_staged(self, step: int, collective: Collective) -> None:
         """Returns once every worker can read what rank 0 has staged. All of them call it."""
-        collective.exchange("weights are staged", None)
+        collective.barrier("weights are staged")
 
     def staged_bytes(self, step: int) -> int:
         return sum(path.stat().st_size for path in self._staged_files(step))

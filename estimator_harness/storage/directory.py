@@ -244,18 +244,18 @@ class RunDirectory(OwnedDirectory):
         """Every worker calls it. Without it, checkpoints would lack the other workers' files."""
         if self._mirror or collective.size == 1:
             return
-        name = collective.exchange("token", f"seen-{secrets.token_hex(8)}")[0]
+        name = collective.broadcast_object("token", f"seen-{secrets.token_hex(8)}")
         token = self.path / "workers" / name
         if collective.rank == 0:
             token.parent.mkdir(exist_ok=True)
             token.touch()
-        collective.exchange("token is written", None)
+        collective.barrier("token is written")
         deadline = time.monotonic() + job_secret.SHARING_SECS
         while (
             not (is_seen := name in mirror.names_in(token.parent)) and time.monotonic() < deadline
         ):
             time.sleep(0.1)
-        everyone = collective.exchange("token is seen", is_seen)
+        everyone = collective.all_gather_object("token is seen", is_seen)
         if collective.rank == 0:
             token.unlink()
         if not all(everyone):

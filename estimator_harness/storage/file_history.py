@@ -17,9 +17,9 @@ import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from estimator_harness.compat.child_commands import ChildCommand
-from estimator_harness.compat.file_events import Access
-from estimator_harness.compat.open_files import OpenFiles
+from estimator_harness.compat.patches.child_commands import ChildCommand
+from estimator_harness.compat.patches.file_events import Access
+from estimator_harness.compat.private.open_files import OpenFiles
 from estimator_harness.storage import places, stock_names
 from estimator_harness.storage.bucket import layout
 from estimator_harness.storage.file_timeline import (

@@ -15,8 +15,8 @@ import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from estimator_harness.compat.child_commands import ChildCommand
-from estimator_harness.compat.file_events import Access
+from estimator_harness.compat.patches.child_commands import ChildCommand
+from estimator_harness.compat.patches.file_events import Access
 from estimator_harness.storage import file_versions, files, places
 from estimator_harness.storage.bucket import layout
 from estimator_harness.storage.file_history import FileHistory, files_read

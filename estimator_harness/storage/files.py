@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from estimator_harness.compat.errors import no_room_errno
+from estimator_harness.compat.private.errors import no_room_errno
 from estimator_harness.errors import DiskFull, UsageError
 from estimator_harness.storage.bucket import mirror, writer
 

@@ -4,7 +4,7 @@ import dataclasses
 import select
 from typing import Any
 
-from estimator_harness.cluster import supervisor
+from estimator_harness.cluster.launch import supervisor
 from estimator_harness.errors import Interrupted, StorageError
 from estimator_harness.logs import logger
 from estimator_harness.runs.request import Request

@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from estimator_harness.cluster import environment
-from estimator_harness.cluster.pipe import Pipe
+from estimator_harness.cluster.launch.pipe import Pipe
 from estimator_harness.errors import RunError
 from estimator_harness.runs.request import Request
 from estimator_harness.storage.bucket.mirror import location

@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from estimator_harness import logs, scratch, signals
-from estimator_harness.cluster import supervisor
-from estimator_harness.cluster.pipe import Parent, Pipe
-from estimator_harness.compat import missing_names, temporary_files, versions
+from estimator_harness.cluster.launch import supervisor
+from estimator_harness.cluster.launch.pipe import Parent, Pipe
+from estimator_harness.compat import missing_names, versions
+from estimator_harness.compat.patches import temporary_files
 from estimator_harness.errors import UsageError, user_traceback
 from estimator_harness.loading import importing
 from estimator_harness.runs import admission, launch
@@ -37,7 +38,7 @@ def main(descriptor: str, preload: str = _MODEL) -> None:
     if preload != _NOTHING:
         # A trial meets the same error, and reports it.
         with (
-            importing.sparing_the_collector(),
+            importing.gc_frozen(),
             contextlib.suppress(UsageError),
             missing_names.explained(),
         ):

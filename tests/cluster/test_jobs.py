@@ -27,8 +27,9 @@ from support import (
 from worker_pool import LAUNCHERS
 
 import estimator_harness as eh
-from estimator_harness.cluster import engines, jobs, placement
+from estimator_harness.cluster import engines, jobs
 from estimator_harness.cluster.engines import choice, horovod_build
+from estimator_harness.cluster.launch import placement
 from estimator_harness.compat import versions
 from estimator_harness.config.schema import Config
 from estimator_harness.runs.request import Request

@@ -11,8 +11,9 @@ import s3_server
 from support import wait_until
 
 import estimator_harness as eh
-from estimator_harness.cluster import jobs, placement, rendezvous, signing
+from estimator_harness.cluster import jobs, rendezvous, signing
 from estimator_harness.cluster.engines import gloo
+from estimator_harness.cluster.launch import placement
 from estimator_harness.scripts import launch
 from estimator_harness.scripts.request import ScriptRequest
 from estimator_harness.scripts.script import Script

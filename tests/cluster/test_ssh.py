@@ -5,7 +5,14 @@ import os
 import pytest
 
 import estimator_harness as eh
-from estimator_harness.cluster import forwarding, launcher, mpirun, placement, remote, restarts
+from estimator_harness.cluster.launch import (
+    forwarding,
+    launcher,
+    mpirun,
+    placement,
+    remote,
+    restarts,
+)
 from estimator_harness.config.schema import Config
 from estimator_harness.signals import StopSignal
 

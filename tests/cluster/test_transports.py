@@ -9,7 +9,7 @@ import pytest
 from support import TESTS, wait_until
 
 import estimator_harness as eh
-from estimator_harness.cluster import restarts
+from estimator_harness.cluster.launch import restarts
 from estimator_harness.config.schema import Config
 from estimator_harness.signals import StopSignal
 

@@ -1,6 +1,6 @@
 import pytest
 
-from estimator_harness.compat.child_commands import parse
+from estimator_harness.compat.patches.child_commands import parse
 
 
 @pytest.mark.parametrize("command", ["nvidia-smi", ["/bin/date", "-u"], "sleep 1 && echo done"])

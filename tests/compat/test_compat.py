@@ -78,7 +78,7 @@ def test_a_bare_keras_layer_is_keras_2_or_refused_with_the_fix(run_dir):
         assert keras.layers.Dense(2)(tf.ones([1, 1])).shape == (1, 2)
     else:
         assert eh.train(trial_of(model), {"max_steps": 1}, run_dir=run_dir).step == 1
-        assert "estimator_harness.compat.namespaces" not in sys.modules
+        assert "estimator_harness.compat.restore.namespaces" not in sys.modules
 
 
 def test_real_tpus_are_refused(run_dir):

@@ -5,7 +5,8 @@ import random
 import pytest
 import tensorflow as tf
 
-from estimator_harness.compat import internals, versions
+from estimator_harness.compat import versions
+from estimator_harness.compat.private import internals
 
 
 @pytest.mark.skipif(versions.has_estimator(tf.__version__), reason="2.15 has no Python 3.12")

@@ -12,7 +12,7 @@ from search_models import BOWL
 from support import COMMAND, largest_difference, run_process, sets
 
 import estimator_harness as eh
-from estimator_harness.estimator import iterator_state
+from estimator_harness.estimator.input import iterator_state
 
 
 def test_a_large_input_state_is_taken_seldom_and_the_resume_stays_exact(tmp_path, monkeypatch):

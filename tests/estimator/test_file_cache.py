@@ -13,7 +13,7 @@ from tensorflow.core.protobuf import snapshot_pb2
 
 import estimator_harness as eh
 from estimator_harness.config.schema import Config
-from estimator_harness.estimator.file_cache import FileCaches
+from estimator_harness.estimator.input.file_cache import FileCaches
 
 Dataset = tf.data.Dataset
 

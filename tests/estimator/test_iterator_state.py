@@ -17,12 +17,12 @@ from support import largest_difference, setup_of
 import estimator_harness as eh
 from estimator_harness.api.setup import InputCall
 from estimator_harness.cluster.collective import OneWorker
-from estimator_harness.compat import datasets, internals
+from estimator_harness.compat.private import datasets, internals
 from estimator_harness.config.schema import Config
 from estimator_harness.determined.estimator import _v1_behavior as v1_behavior
-from estimator_harness.estimator import iterator_state
-from estimator_harness.estimator.inputs import ModelInput
-from estimator_harness.estimator.iterator_state import TRUSTED_DATASETS, IteratorState
+from estimator_harness.estimator.input import iterator_state
+from estimator_harness.estimator.input.input_fns import ModelInput
+from estimator_harness.estimator.input.iterator_state import TRUSTED_DATASETS, IteratorState
 from estimator_harness.graphs import ancestry
 from estimator_harness.graphs.pipelines import behind, inexact_causes
 from estimator_harness.keras.data import to_dataset

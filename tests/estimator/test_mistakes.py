@@ -5,7 +5,7 @@ import tensorflow as tf
 from models import adam, batches, logits_of, spec_of, trial_of, v1
 
 import estimator_harness as eh
-from estimator_harness.estimator import mistakes
+from estimator_harness.estimator.checks import mistakes
 from estimator_harness.graphs import ancestry
 
 

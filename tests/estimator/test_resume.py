@@ -26,7 +26,7 @@ from resuming import CONFIG, assert_resumes_exactly, interrupted_at, shuffled
 from support import event_steps, history, largest_difference, steps
 
 import estimator_harness as eh
-from estimator_harness.estimator import iterator_state
+from estimator_harness.estimator.input import iterator_state
 
 
 def position(run):

@@ -5,8 +5,8 @@ from models import EVAL, Y, batches, logits_of, model_fn, records, spec_of, tria
 from support import event_steps, history, steps
 
 import estimator_harness as eh
-from estimator_harness.estimator import validation
-from estimator_harness.estimator.validation_graph import BATCH_WEIGHT
+from estimator_harness.estimator.validation import validator
+from estimator_harness.estimator.validation.graph import BATCH_WEIGHT
 
 
 def singles():
@@ -57,7 +57,7 @@ def test_an_endless_set_with_no_steps_is_refused_before_training(run_dir):
 
 
 def test_a_set_that_turns_out_endless_hits_the_cap(run_dir, monkeypatch):
-    monkeypatch.setattr(validation, "MAX_BATCHES", 500)
+    monkeypatch.setattr(validator, "MAX_BATCHES", 500)
     trial = trial_of(validation_input=lambda: endless().filter(lambda *_: True))
     with pytest.raises(eh.RunError, match=r"500 batches.*validation_steps"):
         eh.train(trial, {"max_steps": 3}, run_dir=run_dir)

@@ -4,7 +4,7 @@ import itertools
 
 import tensorflow as tf
 
-from estimator_harness.compat import datasets, seeds
+from estimator_harness.compat.private import datasets, seeds
 from estimator_harness.graphs import identity
 
 Dataset, v1 = tf.data.Dataset, tf.compat.v1

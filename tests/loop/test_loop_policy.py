@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from estimator_harness.cluster.collective import OneWorker, values_of
 from estimator_harness.config.schema import Config
-from estimator_harness.errors import UnsoundState
+from estimator_harness.errors import InconsistentState
 from estimator_harness.loop import actions, retention
 from estimator_harness.loop.controller import Controller
 from estimator_harness.loop.exports import ExportPlan
@@ -71,7 +71,7 @@ class Process:
         self.state, self.signal, self.request = disk.latest(), StopSignal(), StopRequest()
         self.collective = collective or OneWorker()
         self.step, self.losses, self.count = self.state.step, [], 0
-        self.is_alive = self.is_sound = True
+        self.is_alive = self.is_consistent = True
 
     def happen(self, what, step, detail=None):
         self.count += 1
@@ -90,7 +90,7 @@ class Process:
                 return
 
     def undo_failed_step(self, error):
-        return self.is_sound
+        return self.is_consistent
 
     def validate(self, step):
         if self.signal.signal_number and self.collective.size == 1:
@@ -271,10 +271,12 @@ def test_a_finished_run_has_nothing_left_to_do(plan):
     assert Process(plan, Disk(disk.checkpoints)).run().events == []
 
 
-@pytest.mark.parametrize(("error", "is_sound"), [(UnsoundState, True), (ZeroDivisionError, False)])
-def test_an_unsound_state_is_not_saved(error, is_sound):
+@pytest.mark.parametrize(
+    ("error", "is_consistent"), [(InconsistentState, True), (ZeroDivisionError, False)]
+)
+def test_an_inconsistent_state_is_not_saved(error, is_consistent):
     def fault(process):
-        process.is_sound = is_sound
+        process.is_consistent = is_consistent
         raise error
 
     disk = Disk()
@@ -291,7 +293,7 @@ class Threads(OneWorker):
     def __init__(self, rank, messages, barrier):
         self.rank, self.messages, self.barrier = rank, messages, barrier
 
-    def exchange(self, tag, value):
+    def all_gather_object(self, tag, value):
         self.messages[self.rank] = tag, value
         self.barrier.wait()
         messages = list(self.messages)
@@ -314,7 +316,7 @@ def test_workers_do_the_same_whichever_is_asked_to_stop(plan, asked, at):
 
 
 def test_workers_that_are_out_of_step_get_an_error():
-    with pytest.raises(UnsoundState, match="worker 0 is at 'sync', and worker 2 at 'digests'"):
+    with pytest.raises(InconsistentState, match="worker 0 is at 'sync', and worker 2 at 'digests'"):
         values_of([("sync", 1), ("sync", 2), ("digests", 3)])
 
 

@@ -14,7 +14,8 @@ import threading
 import numpy as np
 import tensorflow as tf
 
-from estimator_harness.compat import internals
+from estimator_harness.cluster.collective import Collective
+from estimator_harness.compat.private import internals
 from estimator_harness.errors import WorkerLost
 from estimator_harness.graphs import ancestry, random_ops
 from estimator_harness.parallel.global_batch import GlobalBatch, Reading
@@ -55,13 +56,13 @@ class _Board:
         self._posts.clear()
 
 
-class ThreadWorker:
+class ThreadWorker(Collective):
     def __init__(self, board, rank):
         self._board, self.rank, self.size = board, rank, board.size
         self._numbers = itertools.count()
         self.is_building = False
 
-    def exchange(self, tag, value):
+    def all_gather_object(self, tag, value):
         if self.is_building:
             _building.release()
         try:
@@ -85,10 +86,10 @@ class ThreadWorker:
             types = [each.dtype for each in tensors]
             return tf.nest.flatten(tf.numpy_function(call, tensors, types, name=name))
 
-    def sum(self, tensor):
+    def all_reduce(self, tensor):
         return self._op("allreduce", sum, [tensor])[0]
 
-    def concat(self, tensors):
+    def all_gather(self, tensors):
         return self._op("allgather", np.concatenate, tensors)
 
 

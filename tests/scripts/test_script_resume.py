@@ -8,7 +8,7 @@ import script_runs
 import support
 
 import estimator_harness as eh
-from estimator_harness.compat import file_events
+from estimator_harness.compat.patches import file_events
 from estimator_harness.storage import files
 
 FLAGS = ("--managed", "--set=seed=0", "--set=checkpoint_every=3")

@@ -13,7 +13,7 @@ from support import interrupt_self, largest_difference, saved_steps, wait_until,
 from tensorflow.python.training import saver as saver_lib
 
 import estimator_harness as eh
-from estimator_harness.estimator.snapshot import LARGE_BYTES, Snapshot
+from estimator_harness.estimator.checkpointing.snapshot import LARGE_BYTES, Snapshot
 from estimator_harness.storage.checkpoints import CheckpointStore
 
 CONFIG = {"max_steps": 9, "checkpoint_every": 4, "keep_latest": 1}

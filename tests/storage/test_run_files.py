@@ -16,7 +16,7 @@ from support import COMMAND, TESTS, command, largest_difference, run_process, we
 import estimator_harness as eh
 from estimator_harness import scratch
 from estimator_harness.commands import evaluate, export
-from estimator_harness.compat.errors import determinism_refusal
+from estimator_harness.compat.private.errors import determinism_refusal
 from estimator_harness.errors import DiskFull
 from estimator_harness.loop.state import RunState
 from estimator_harness.storage import checkpoints, files

@@ -119,7 +119,7 @@ def test_a_removal_spares_names_that_begin_alike(gcs, monkeypatch):
 
     from gcsfs.core import GCSFileSystem
 
-    from estimator_harness.compat.gcs_filesystem import FileSystem
+    from estimator_harness.compat.private.gcs_filesystem import FileSystem
 
     def find_as_in_2024_12(fs, path, **options):
         folder, _, name = path.rpartition("/")

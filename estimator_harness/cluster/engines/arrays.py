@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from estimator_harness.cluster.engines.transport import NO_BYTES, Bytes, Transport
-from estimator_harness.errors import UnsoundState
+from estimator_harness.errors import InconsistentState
 
 Array = np.ndarray[Any, Any]
 
@@ -29,7 +29,7 @@ def all_reduce(transport: Transport, key: int, array: Array) -> Array:
     return sums.view(array.dtype).reshape(array.shape)
 
 
-def concat(transport: Transport, key: int, *arrays: Array) -> list[Array]:
+def all_gather(transport: Transport, key: int, *arrays: Array) -> list[Array]:
     messages = transport.all_gather(key, encode(*arrays))
     return decode_concat([array.dtype for array in arrays], *messages)
 
@@ -99,7 +99,9 @@ def _bytes(array: Array) -> Bytes:
 
 def _add(parts: list[Bytes], dtype: np.dtype[Any], own_rank: int) -> Array:
     if len({len(part) for part in parts}) > 1:
-        raise UnsoundState("The workers' tensors differ in size. All must build the same model.")
+        raise InconsistentState(
+            "The workers' tensors differ in size. All must build the same model."
+        )
     first, second, *others = (part.view(dtype) for part in parts)
     received = first if own_rank else second
     with np.errstate(all="ignore"):  # Loss scaling expects overflows.

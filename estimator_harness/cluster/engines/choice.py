@@ -7,9 +7,10 @@ import subprocess
 import sys
 from collections.abc import Callable, Collection
 
-from estimator_harness.cluster import jobs, mpirun, placement
+from estimator_harness.cluster import jobs
 from estimator_harness.cluster.engines import horovod_build, mpi_process
 from estimator_harness.cluster.jobs import Job
+from estimator_harness.cluster.launch import mpirun, placement
 from estimator_harness.config.schema import Config
 from estimator_harness.errors import UsageError
 

@@ -11,9 +11,10 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from estimator_harness.cluster import environment, placement, rendezvous, signing
+from estimator_harness.cluster import environment, rendezvous, signing
 from estimator_harness.cluster.jobs import Job
-from estimator_harness.cluster.placement import Place
+from estimator_harness.cluster.launch import placement
+from estimator_harness.cluster.launch.placement import Place
 
 _ADDRESS = "HOROVOD_GLOO_RENDEZVOUS_ADDR"
 _TIMEOUT = "HOROVOD_GLOO_TIMEOUT_SECONDS"
@@ -105,7 +106,7 @@ def variables_for(job: Job, store: signing.SecretStore, timeout_secs: float) -> 
         report = [own_host, environment.own_cores()]
         answer = rendezvous.meet(job, store, report, reply, timeout_secs)
         local_cores = (cores for host, cores in answer["reports"] if host == own_host)
-        environment.share_cores(environment.rivals(local_cores))
+        environment.share_cores(environment.ranks_sharing_cores(local_cores))
         _of_joined_job.update(answer["variables"][job.rank])
         _of_joined_job.update(interface_variable(_of_joined_job))
     return _of_joined_job

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.cluster.collective import Collective
-from estimator_harness.compat import loops
+from estimator_harness.compat.private import loops
 from estimator_harness.graphs.names import is_collective_op
 
 ALL_REDUCE, ALL_GATHER, BROADCAST, ALL_TO_ALL = KINDS = (
@@ -28,7 +28,7 @@ class GraphOps:
         workers, instance = weakref.proxy(collective), next(_instances)
         self._gradients = {kind: f"Harness_{kind}_{instance}" for kind in (ALL_REDUCE, ALL_GATHER)}
         tf.RegisterGradient(self._gradients[ALL_REDUCE])(
-            lambda op, gradient: workers.sum(tf.convert_to_tensor(gradient))
+            lambda op, gradient: workers.all_reduce(tf.convert_to_tensor(gradient))
         )
         tf.RegisterGradient(self._gradients[ALL_GATHER])(
             lambda op, *gradients: _concat_gradients(workers, op.inputs, gradients)
@@ -70,8 +70,8 @@ def _concat_gradients(
         if gradient is None or not (own.dtype.is_floating or own.dtype.is_complex):
             found.append(None)
             continue
-        (lengths,) = workers.concat([tf.shape(own)[:1]])
-        total = workers.sum(tf.convert_to_tensor(gradient))
+        (lengths,) = workers.all_gather([tf.shape(own)[:1]])
+        total = workers.all_reduce(tf.convert_to_tensor(gradient))
         rows = tf.split(total, lengths, num=workers.size)[workers.rank]
         found.append(tf.reshape(rows, tf.shape(own)))
     return found

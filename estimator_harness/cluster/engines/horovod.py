@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from estimator_harness.cluster import devices, environment, signing
-from estimator_harness.cluster.collective import values_of
+from estimator_harness.cluster.collective import Collective, values_of
 from estimator_harness.cluster.engines import arrays, gloo, graph_ops
 from estimator_harness.cluster.engines.graph_ops import (
     ALL_GATHER,
@@ -17,7 +17,7 @@ from estimator_harness.cluster.engines.graph_ops import (
     ALL_TO_ALL,
     BROADCAST,
 )
-from estimator_harness.compat.errors import gist
+from estimator_harness.compat.private.errors import gist
 from estimator_harness.errors import RunError, WorkerLost
 from estimator_harness.graphs.ancestry import BOOKKEEPING
 
@@ -25,7 +25,7 @@ _LENGTH_BYTES = 8
 _OWN_TYPES = (tf.float32, tf.float64, tf.int32, tf.int64)
 
 
-class HorovodWorkers:
+class HorovodWorkers(Collective):
     engine: str | None = "horovod"
 
     def __init__(
@@ -61,13 +61,13 @@ class HorovodWorkers:
             secret = signing.agree_on_secret(secret, self.rank, self._all_gather_bytes)
         self._objects = signing.SignedObjects(secret, self.rank, self._all_gather_bytes)
         # Horovod's own `cross_size` counts only the hosts that have a worker of this local rank.
-        self.host_count = self.exchange("local rank", self.local_rank).count(0)
+        self.host_count = self.all_gather_object("local rank", self.local_rank).count(0)
 
     def _start(self) -> None:
         with environment.using(self._variables):
             self._init()
 
-    def exchange(self, tag: str, value: Any) -> list[Any]:
+    def all_gather_object(self, tag: str, value: Any) -> list[Any]:
         return values_of(self._objects.all_gather((tag, value)))
 
     def _all_gather_bytes(self, data: bytes) -> list[bytes]:
@@ -98,14 +98,14 @@ class HorovodWorkers:
         """Horovod's ops wait without holding a thread, so the config stays as it is."""
         self._ops.order_iterations(graph)
 
-    def sum(self, tensor: tf.Tensor) -> tf.Tensor:
+    def all_reduce(self, tensor: tf.Tensor) -> tf.Tensor:
         dtype = tensor.dtype.base_dtype
         if dtype.is_integer and dtype not in _OWN_TYPES:
-            return tf.cast(self.sum(tf.cast(tensor, tf.int64)), dtype)
+            return tf.cast(self.all_reduce(tf.cast(tensor, tf.int64)), dtype)
         add = functools.partial(self._hvd.allreduce, op=self._hvd.Sum)
         return self._op(ALL_REDUCE, add, tensor)
 
-    def concat(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    def all_gather(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         return [self._concat(tensor) for tensor in tensors]
 
     def _concat(self, tensor: tf.Tensor) -> tf.Tensor:

@@ -14,7 +14,7 @@ from estimator_harness.cluster.engines.choice import HOROVOD, MPI
 from estimator_harness.cluster.engines.transport import Transport
 from estimator_harness.cluster.jobs import Job
 from estimator_harness.cluster.signing import SecretStore
-from estimator_harness.compat.errors import failed_nodes
+from estimator_harness.compat.private.errors import failed_nodes
 from estimator_harness.errors import UsageError, WorkerLost
 from estimator_harness.graphs.names import is_collective_op
 

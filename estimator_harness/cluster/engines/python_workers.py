@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from estimator_harness.cluster import devices, environment, signing
-from estimator_harness.cluster.collective import values_of
+from estimator_harness.cluster.collective import Collective, values_of
 from estimator_harness.cluster.engines import arrays, graph_ops
 from estimator_harness.cluster.engines.graph_ops import (
     ALL_GATHER,
@@ -24,7 +24,7 @@ from estimator_harness.cluster.engines.transport import Transport
 _OBJECTS_KEY, _FIRST_OP_KEY = 1, 2
 
 
-class PythonWorkers:
+class PythonWorkers(Collective):
     def __init__(
         self, engine: str, transport: Transport, secret: bytes | signing.SecretStore
     ) -> None:
@@ -35,12 +35,12 @@ class PythonWorkers:
         if not isinstance(secret, bytes):
             secret = signing.agree_on_secret(secret, self.rank, all_gather)
         self._objects = signing.SignedObjects(secret, self.rank, all_gather)
-        everyone = self.exchange("hosts", (socket.gethostname(), environment.own_cores()))
+        everyone = self.all_gather_object("hosts", (socket.gethostname(), environment.own_cores()))
         hosts = [host for host, _ in everyone]
         self.local_rank = hosts[: self.rank].count(hosts[self.rank])
         self.host_count = len(set(hosts))
         local_cores = [cores for host, cores in everyone if host == hosts[self.rank]]
-        environment.share_cores(environment.rivals(local_cores))
+        environment.share_cores(environment.ranks_sharing_cores(local_cores))
         devices.take_one_gpu(self.local_rank, len(local_cores))
         self._ops = graph_ops.GraphOps(self)
         # For each graph, the last op of each chain of ops, which may all be waiting at once.
@@ -48,7 +48,7 @@ class PythonWorkers:
             weakref.WeakKeyDictionary()
         )
 
-    def exchange(self, tag: str, value: Any) -> list[Any]:
+    def all_gather_object(self, tag: str, value: Any) -> list[Any]:
         return values_of(self._objects.all_gather((tag, value)))
 
     def reconnect(self) -> None:
@@ -71,15 +71,15 @@ class PythonWorkers:
         session_config.inter_op_parallelism_threads = max(threads, needed)
         session_config.use_per_session_threads = True
 
-    def sum(self, tensor: tf.Tensor) -> tf.Tensor:
+    def all_reduce(self, tensor: tf.Tensor) -> tf.Tensor:
         (total,) = self._op(ALL_REDUCE, arrays.all_reduce, [tensor])
         total.set_shape(tensor.shape)
         return total
 
-    def concat(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    def all_gather(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         if not tensors:
             return []
-        joined = self._op(ALL_GATHER, arrays.concat, tensors)
+        joined = self._op(ALL_GATHER, arrays.all_gather, tensors)
         for result, tensor in zip(joined, tensors, strict=True):
             result.set_shape(tf.TensorShape([None]).concatenate(tensor.shape[1:]))
         return joined

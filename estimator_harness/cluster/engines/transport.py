@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from estimator_harness.errors import RunError, UnsoundState, WorkerLost
+from estimator_harness.errors import InconsistentState, RunError, WorkerLost
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
@@ -200,7 +200,7 @@ class Transport(abc.ABC):
                 self._finish(round, WorkerLost(f"Worker {peer} has left the others."))
         elif len(round.kinds) > 1:
             cause = "The workers' tensors differ in size. All must build the same model."
-            self._finish(round, UnsoundState(cause))
+            self._finish(round, InconsistentState(cause))
         elif round.longest == 0:
             self._finish(round, [NO_BYTES] * self.size)
         else:

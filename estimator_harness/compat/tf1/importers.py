@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from estimator_harness.compat import requirements
-from estimator_harness.compat.import_redirects import Importer
+from estimator_harness.compat.restore.import_redirects import Importer
+from estimator_harness.compat.tf1 import requirements
 
 # Written for TensorFlow 2, or for whichever is installed. Most don't say so in their metadata.
 _TF2_PACKAGES = {

@@ -5,7 +5,7 @@ from types import ModuleType
 
 import tensorflow as tf
 
-from estimator_harness.compat.module_view import ModuleView
+from estimator_harness.compat.restore.module_view import ModuleView
 from estimator_harness.compat.tf1 import private_modules
 from estimator_harness.compat.tf1.contrib import modules as contrib
 

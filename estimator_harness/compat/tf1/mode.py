@@ -5,9 +5,9 @@ from types import ModuleType
 
 import wrapt
 
-from estimator_harness.compat import import_redirects, keras2, requirements
-from estimator_harness.compat.import_redirects import Importer
-from estimator_harness.compat.tf1 import importers, python_names
+from estimator_harness.compat.restore import import_redirects, keras2
+from estimator_harness.compat.restore.import_redirects import Importer
+from estimator_harness.compat.tf1 import importers, python_names, requirements
 from estimator_harness.errors import UsageError
 
 _has_switched = False

@@ -5,8 +5,8 @@ import functools
 import importlib
 from types import ModuleType
 
-from estimator_harness.compat import keras2
-from estimator_harness.compat.module_view import ModuleView
+from estimator_harness.compat.restore import keras2
+from estimator_harness.compat.restore.module_view import ModuleView
 
 _CELLS = "keras.src.layers.rnn.legacy_cells"
 _WRAPPERS = "keras.src.layers.rnn.legacy_cell_wrappers"

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import tensorflow as tf
 
-from estimator_harness.compat import internals
+from estimator_harness.compat.private import internals
 from estimator_harness.graphs import ancestry
 from estimator_harness.serving.layouts import dense, shaping, sizes, sparse
 from estimator_harness.serving.layouts.kinds import (

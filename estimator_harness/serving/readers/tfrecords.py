@@ -10,7 +10,7 @@ import pyarrow as pa
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from estimator_harness.compat.errors import gist
+from estimator_harness.compat.private.errors import gist
 from estimator_harness.errors import UsageError
 from estimator_harness.serving import formats
 from estimator_harness.serving.readers.chunk import CHUNK_BYTES, Chunk, Wanted

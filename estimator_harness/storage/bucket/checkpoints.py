@@ -43,15 +43,15 @@ class BucketCheckpoints(CheckpointStore):
             self.clear_staging()
             folder.mkdir(parents=True)
         sizes = {each.name: each.stat().st_size for each in folder.iterdir() if each.is_file()}
-        sizes = collective.exchange("staged files", sizes)[0]
+        sizes = collective.broadcast_object("staged files", sizes)
         self._received = set(sizes) if collective.rank else set()
         for name, size in sizes.items():
             with (folder / name).open("wb" if collective.rank else "rb") as file:
                 for _ in range(0, size, _MESSAGE_BYTES):
                     if collective.rank:
-                        file.write(collective.exchange("staged bytes", b"")[0])
+                        file.write(collective.broadcast_object("staged bytes", b""))
                     else:
-                        collective.exchange("staged bytes", file.read(_MESSAGE_BYTES))
+                        collective.all_gather_object("staged bytes", file.read(_MESSAGE_BYTES))
 
     def make_room(self, step: int, collective: Collective) -> None:
         if collective.rank == 0:
@@ -59,7 +59,7 @@ class BucketCheckpoints(CheckpointStore):
             if self._exists(step):  # The variables have changed since. It may be the only one.
                 self._copy(self.folder(step), self._root / f"{step}{_FORMER}")
             self._remove(self.folder(step))
-        collective.exchange("checkpoint's folder is empty", None)
+        collective.barrier("checkpoint's folder is empty")
 
     def seal(self, step: int, rank: int) -> dict[str, str]:
         staged, folder = self.staged_folder(step), self.folder(step)
@@ -73,7 +73,7 @@ class BucketCheckpoints(CheckpointStore):
         return collective.size == 1
 
     def gather(self, step: int, own: dict[str, str], collective: Collective) -> dict[str, str]:
-        everyone = collective.exchange("uploaded files", own)
+        everyone = collective.all_gather_object("uploaded files", own)
         if collective.rank:
             self._mirror.forget(self._root)  # It reads only the newest.
         self._root.mkdir(exist_ok=True)

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from estimator_harness.compat import file_events
-from estimator_harness.compat.errors import no_room_errno
+from estimator_harness.compat.patches import file_events
+from estimator_harness.compat.private.errors import no_room_errno
 from estimator_harness.errors import HarnessError, StorageError, UsageError
 from estimator_harness.logs import logger
 
@@ -251,10 +251,10 @@ def _filesystem(scheme: str, settings: object, process: int) -> Any:
         logging.getLogger(name).setLevel(logging.WARNING)
     options = {"use_listings_cache": False, "skip_instance_cache": True}
     if scheme == "s3":
-        from estimator_harness.compat import s3_filesystem
+        from estimator_harness.compat.private import s3_filesystem
 
         return s3_filesystem.create(**options)
-    from estimator_harness.compat import gcs_filesystem
+    from estimator_harness.compat.private import gcs_filesystem
 
     return gcs_filesystem.create(**options)
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from estimator_harness import scratch
-from estimator_harness.compat import file_events
+from estimator_harness.compat.patches import file_events
 from estimator_harness.errors import UsageError
 from estimator_harness.storage.bucket.client import PACKAGES, Client, Guard
 

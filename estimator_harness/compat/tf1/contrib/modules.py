@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from estimator_harness.compat.module_view import ModuleView
+from estimator_harness.compat.restore.module_view import ModuleView
 from estimator_harness.compat.tf1.contrib.successors import (
     ADVICE,
     ALIASES,

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat import lazy_adam
+from estimator_harness.compat.private import lazy_adam
 from estimator_harness.errors import UsageError
 
 v1 = tf.compat.v1

@@ -46,7 +46,7 @@ def test_a_library_gets_the_interface_it_was_written_for(
 
 def test_the_harness_and_tensorflows_companions_have_the_real_package():
     for name in (
-        "estimator_harness.compat.lazy_adam",
+        "estimator_harness.compat.private.lazy_adam",
         "tensorflow_estimator.python.estimator.estimator",
     ):
         assert importlib.import_module(name).tf is sys.modules["tensorflow"]

@@ -1,0 +1,1 @@
+"""Every change that the harness makes to another package's functions and objects."""

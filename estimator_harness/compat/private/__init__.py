@@ -1,0 +1,1 @@
+"""Thin wrappers around the private names of TensorFlow and other packages."""

@@ -1,0 +1,279 @@
+"""The seams in Estimator that the loop uses. All of them are private methods or fields."""
+
+import contextlib
+import copy
+import functools
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import context
+from tensorflow.python.training import evaluation
+from tensorflow_estimator.python.estimator import estimator as estimator_lib
+from tensorflow_estimator.python.estimator import util
+
+from estimator_harness.compat.patches.patching import overriding
+
+# The base of both tf.estimator.Estimator and tf.compat.v1.estimator.Estimator.
+Estimator = estimator_lib.Estimator
+
+
+def local_config(config: Any, **changes: Any) -> Any:
+    """A copy of a RunConfig, of the same class, for one process with no cluster or strategy."""
+    config = copy.copy(config)
+    config._train_distribute = config._eval_distribute = config._experimental_distribute = None
+    config._distribute_coordinator_mode = None
+    if config.cluster_spec:
+        # The filters name the jobs of the cluster, which would hide this process's devices.
+        config._session_config = copy.deepcopy(config.session_config)
+        config._session_config.ClearField("device_filters")
+    config._init_distributed_setting_from_environment_var({})
+    return config.replace(**changes)
+
+
+def configured_fields(config: Any) -> dict[str, Any]:
+    """The fields that Estimator's constructor derives from its RunConfig."""
+    return {
+        "_config": config,
+        "_model_dir": config.model_dir,
+        "_session_config": config.session_config,
+        "_device_fn": config.device_fn,
+        "_train_distribution": None,
+        "_eval_distribution": None,
+    }
+
+
+def session_config(estimator: Any) -> Any:
+    """The ConfigProto that its sessions get. `estimator.config` has only a copy."""
+    return estimator._session_config
+
+
+def checked_callbacks(hooks: Any, listeners: Any) -> tuple[list[Any], list[Any]]:
+    """As lists, or else the TypeError of `Estimator.train`."""
+    return estimator_lib._check_hooks_type(hooks), estimator_lib._check_listeners_type(listeners)
+
+
+def has_strategy(estimator: Any) -> bool:
+    config = estimator.config
+    given = config.train_distribute, config.eval_distribute, config._experimental_distribute
+    return any(each is not None for each in given)
+
+
+def uses_real_tpus(estimator: Any) -> bool:
+    return bool(getattr(getattr(estimator, "_ctx", None), "_use_tpu", False))
+
+
+def is_canned(estimator: Any) -> bool:
+    module = getattr(estimator._model_fn, "__module__", None) or ""
+    return module.startswith("tensorflow_estimator.python.estimator.canned.")
+
+
+def given_model_fn(estimator: Any) -> Any:
+    return estimator._model_fn
+
+
+def warm_start_settings(estimator: Any) -> Any:
+    return estimator._warm_start_settings
+
+
+def call_input_fn(estimator: Any, input_fn: Callable[..., Any], mode: str) -> Any:
+    return estimator._call_input_fn(input_fn, mode)
+
+
+def around_input_fn(
+    estimator: Any, around: Callable[[Callable[[], Any]], Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Has the Estimator's next call of an input_fn go through `around`."""
+    stock, pending = estimator._call_input_fn, [around]
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        build = functools.partial(stock, *args, **kwargs)
+        return pending.pop()(build) if pending else build()
+
+    return overriding(estimator, _call_input_fn=call)
+
+
+def build_input_alone(estimator: Any, input_fn: Callable[..., Any], mode: str) -> None:
+    """Calls an input_fn in a graph of its own, which starts as that of a real call does."""
+    with context.graph_mode(), tf.Graph().as_default():
+        tf.compat.v1.set_random_seed(estimator.config.tf_random_seed)
+        create_global_step(estimator)
+        call_input_fn(estimator, input_fn, mode)
+
+
+def with_final_loss(
+    estimator: Any, loss: Callable[[], Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Has `train` log this as its loss for the final step, since it sees none of the steps."""
+    stock = estimator._train_model
+
+    def train_model(*args: Any, **kwargs: Any) -> Any:
+        stock(*args, **kwargs)
+        return loss()
+
+    return overriding(estimator, _train_model=train_model)
+
+
+def given_params(estimator: Any) -> Any:
+    """`estimator.params` would copy them."""
+    return estimator._params
+
+
+def split_features_and_labels(result: Any) -> tuple[Any, Any]:
+    return util.parse_iterator_result(result)
+
+
+def call_model_fn(estimator: Any, features: Any, labels: Any, mode: str) -> Any:
+    return estimator._call_model_fn(features, labels, mode, estimator.config)
+
+
+def around_model_fn(estimator: Any, around: Callable[[Callable[[], Any]], Any]) -> dict[str, Any]:
+    """The field that has each call of the model_fn go through `around`."""
+    stock = type(estimator)._call_model_fn
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return around(lambda: stock(estimator, *args, **kwargs))
+
+    return {"_call_model_fn": call}
+
+
+def model_fn_within(estimator: Any, scope: Callable[[], Any]) -> dict[str, Any]:
+    """The field that has the model_fn called as it is now, inside the context `scope()`."""
+    former = estimator._call_model_fn
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with scope():
+            return former(*args, **kwargs)
+
+    return {"_call_model_fn": call}
+
+
+def create_global_step(estimator: Any) -> Any:
+    return estimator._create_and_assert_global_step(tf.compat.v1.get_default_graph())
+
+
+def create_evaluation_step() -> Any:
+    """The batch counter that stock evaluation keeps, which hooks may read."""
+    return evaluation._get_or_create_eval_step()
+
+
+CompleteSpec = Callable[[Any], Any]
+
+
+@contextlib.contextmanager
+def training_with(
+    estimator: Any, build_input: Callable[[], tuple[Any, CompleteSpec]]
+) -> Iterator[None]:
+    """Has a say in the graph of the next `Estimator.train`.
+
+    Args:
+        build_input: Returns a hook that has `features` and `labels`, and a function that takes
+            the model_fn's EstimatorSpec and returns the one to run. That spec's `training_hooks`
+            are the last hooks of all.
+    """
+    completions: list[CompleteSpec] = []
+    stock_input = estimator._get_features_and_labels_from_input_fn
+    stock_loop = estimator._train_with_estimator_spec
+
+    def get_input(fn: Callable[..., Any], mode: str) -> Any:
+        if mode != tf.estimator.ModeKeys.TRAIN:
+            return stock_input(fn, mode)
+        source, complete_spec = build_input()
+        completions.append(complete_spec)
+        return source.features, source.labels, [source]
+
+    def loop(spec: Any, *args: Any) -> Any:
+        spec = completions.pop()(spec)
+        # The control hook does the work of the hooks that these would add. From the first
+        # hook's `begin` on, all see the user's values again.
+        quiet = estimator.config.replace(
+            save_summary_steps=0,
+            log_step_count_steps=None,
+            save_checkpoints_steps=None,
+            save_checkpoints_secs=None,
+        )
+        with contextlib.ExitStack() as quietly, _without_warning_of_no_steps():
+            quietly.enter_context(overriding(estimator, _config=quiet))
+            hooks = [_AtBegin(quietly.close), *spec.training_chief_hooks]
+            return stock_loop(spec._replace(training_chief_hooks=hooks), *args)
+
+    with overriding(
+        estimator, _get_features_and_labels_from_input_fn=get_input, _train_with_estimator_spec=loop
+    ):
+        yield
+
+
+class _AtBegin(tf.compat.v1.train.SessionRunHook):
+    def __init__(self, call: Callable[[], None]) -> None:
+        self.begin = call
+
+
+@contextlib.contextmanager
+def _without_warning_of_no_steps() -> Iterator[None]:
+    """Estimator sees none of the steps that the control hook runs."""
+
+    def is_kept(record: logging.LogRecord) -> bool:
+        return not str(record.msg).startswith("Training with estimator made no steps")
+
+    tf.get_logger().filters.insert(0, is_kept)
+    try:
+        yield
+    finally:
+        tf.get_logger().removeFilter(is_kept)
+
+
+def before_init_fn(scaffold: Any, prepare: Callable[[Any], None]) -> None:
+    init_fn = scaffold.init_fn
+
+    def prepare_and_init(session: Any) -> None:
+        prepare(session)
+        if init_fn:
+            init_fn(session)
+
+    scaffold._init_fn = prepare_and_init
+
+
+def end_training(coordinator: Any) -> None:
+    """Has Estimator's own loop end at once. Its queues stay open until the hooks have ended."""
+    should_stop, thread = coordinator.should_stop, threading.get_ident()
+    coordinator.should_stop = lambda: threading.get_ident() == thread or should_stop()
+
+
+def overrides_evaluate(estimator: Any) -> bool:
+    owner = next(cls for cls in type(estimator).__mro__ if "evaluate" in vars(cls))
+    return not owner.__module__.startswith("tensorflow_estimator.")
+
+
+def evaluate(estimator: Any, run_pass: Callable[..., dict[str, Any]], **arguments: Any) -> Any:
+    """Calls `Estimator.evaluate` with `run_pass(input_fn, steps, hooks, prefix)` at its core."""
+
+    def actual_eval(
+        input_fn: Any, *, steps: Any, hooks: Any, checkpoint_path: str, **_: Any
+    ) -> Any:
+        return run_pass(
+            input_fn, steps, hooks or (), checkpoint_path or arguments["checkpoint_path"]
+        )
+
+    with overriding(estimator, _actual_eval=actual_eval):
+        return estimator.evaluate(**arguments)
+
+
+def best_exporter_prefers(exporter: Any, best: dict[str, Any], current: dict[str, Any]) -> bool:
+    return bool(exporter._compare_fn(best_eval_result=best, current_eval_result=current))
+
+
+def export_unconditionally(best_exporter: Any, **arguments: Any) -> Any:
+    """Has a BestExporter export a checkpoint without consulting its own history."""
+    folder = best_exporter._saved_model_exporter.export(**arguments)
+    best_exporter._garbage_collect_exports(arguments["export_path"])
+    return folder
+
+
+def close_summary_writers(folder: str) -> None:
+    """Closes the writers that hooks have opened below a folder, and none of the caller's."""
+    cache, folder = tf.compat.v1.summary.FileWriterCache._cache, os.path.abspath(folder)
+    for path in [each for each in cache if f"{os.path.abspath(each)}/".startswith(f"{folder}/")]:
+        cache.pop(path).close()

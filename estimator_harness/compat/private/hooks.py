@@ -1,0 +1,133 @@
+"""The private state of stock hooks."""
+
+import os
+import time
+from collections.abc import Collection
+from typing import Any
+
+import tensorflow as tf
+from tensorflow_estimator.python.estimator import early_stopping, training
+
+from estimator_harness.compat.patches.patching import overriding
+
+Timer = tf.compat.v1.train.SecondOrStepTimer
+
+
+def is_stock(hook: Any) -> bool:
+    return type(hook).__module__.startswith(("tensorflow.", "tensorflow_estimator."))
+
+
+def is_callback(value: Any) -> bool:
+    """Whether it is one of the objects that Estimator calls while it trains, or a part of one."""
+    train = tf.compat.v1.train
+    kinds = train.SessionRunHook, train.CheckpointSaverListener, tf.estimator.Exporter, Timer
+    return isinstance(value, (*kinds, training._TrainingExecutor._Evaluator))
+
+
+def is_saver(hook: Any) -> bool:
+    return isinstance(hook, tf.compat.v1.train.CheckpointSaverHook)
+
+
+def add_listeners(saver_hook: Any, listeners: Collection[Any]) -> None:
+    saver_hook._listeners.extend(each for each in listeners if each not in saver_hook._listeners)
+
+
+def would_stop_after_save(hook: Any, global_step: int) -> bool:
+    """Asks an early-stopping hook again, if it has asked just before this step's evaluation.
+
+    With stock Estimator the save, and so the evaluation, comes before a hook's `after_run`.
+    """
+    asked_at = hook._timer.last_triggered_step() if stops_on_predicate(hook) else None
+    return asked_at is not None and asked_at >= global_step - 1 and bool(hook._should_stop_fn())
+
+
+def timers_of(hook: Any) -> dict[str, Any]:
+    return {name: each for name, each in vars(hook).items() if isinstance(each, Timer)}
+
+
+def has_clock_timer(hook: Any) -> bool:
+    return any(timer._every_secs is not None for timer in timers_of(hook).values())
+
+
+def timer_state(timer: Any) -> list[float] | None:
+    """The step at which it last fired, and the seconds since."""
+    if timer._last_triggered_step is None:
+        return None
+    return [int(timer._last_triggered_step), time.time() - timer._last_triggered_time]
+
+
+def set_timer_state(timer: Any, state: list[float] | None) -> None:
+    timer.reset()
+    if state is not None:
+        timer._last_triggered_step, timer._last_triggered_time = state[0], time.time() - state[1]
+
+
+def stops_on_predicate(hook: Any) -> bool:
+    return isinstance(hook, early_stopping._StopOnPredicateHook)
+
+
+def stops_on_metric(hook: Any) -> bool:
+    """Whether it is one of the `stop_if_*` hooks."""
+    module = stops_on_predicate(hook) and getattr(hook._should_stop_fn, "__module__", None)
+    return module == early_stopping.__name__
+
+
+def stop_on_metric_hook(stock: Any, eval_dir: str | None, ignored_steps: Collection[int]) -> Any:
+    """A `stop_if_*` hook like `stock` that reads the run's validations, and has no clock.
+
+    Args:
+        eval_dir: In place of the folder that the hook took when it was made.
+        ignored_steps: Those that only a continued run has validated, which it must not see.
+    """
+    predicate, read_all = stock._should_stop_fn, early_stopping.read_eval_metrics
+    folder = predicate.__closure__[predicate.__code__.co_freevars.index("eval_dir")]
+    own_name = os.path.basename(os.path.normpath(folder.cell_contents))
+    if eval_dir and own_name == os.path.basename(eval_dir):
+        folder.cell_contents = eval_dir
+
+    def read(path: str) -> dict[int, Any]:
+        return {step: each for step, each in read_all(path).items() if step not in ignored_steps}
+
+    def should_stop() -> bool:
+        with overriding(early_stopping, read_eval_metrics=read):
+            return predicate()
+
+    hook = early_stopping._StopOnPredicateHook(should_stop, None, stock._timer._every_steps or 1)
+    if has_clock_timer(stock):
+        hook._timer = _NewEventsTimer(folder.cell_contents)
+    return hook
+
+
+class _NewEventsTimer:
+    """Fires whenever a folder's events have changed."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._sizes: dict[str, int] = {}
+
+    def should_trigger_for_step(self, step: int) -> bool:
+        entries = list(os.scandir(self._folder)) if os.path.isdir(self._folder) else []
+        former, self._sizes = self._sizes, {each.name: each.stat().st_size for each in entries}
+        return self._sizes != former
+
+    def update_last_triggered_step(self, step: int) -> None:
+        pass
+
+
+def count_from(hook: Any, first_step: int) -> None:
+    """A stock `StopAtStepHook(num_steps)` would count anew after each restart."""
+    if isinstance(hook, tf.compat.v1.train.StopAtStepHook) and hook._num_steps is not None:
+        hook._last_step = first_step + hook._num_steps
+
+
+def step_limit(hook: Any) -> str | None:
+    """That of a stock `StopAtStepHook`, as its argument."""
+    if not isinstance(hook, tf.compat.v1.train.StopAtStepHook):
+        return None
+    return f"num_steps={hook._num_steps}" if hook._num_steps else f"last_step={hook._last_step}"
+
+
+def awaited_step(hook: Any) -> int:
+    """The global step that a hook waits for other processes to reach."""
+    is_waiter = isinstance(hook, tf.compat.v1.train.GlobalStepWaiterHook)
+    return hook._wait_until_step if is_waiter else 0

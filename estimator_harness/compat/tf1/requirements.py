@@ -1,0 +1,55 @@
+"""What the distribution of an imported module says that it needs."""
+
+import functools
+import re
+from collections.abc import Collection
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from estimator_harness.compat.restore.import_redirects import Importer
+
+
+def package_of(importer: Importer) -> str:
+    """The top-level package, also of a module that runs as `__main__`."""
+    name = getattr(importer.get("__spec__"), "name", None) or importer.get("__name__", "")
+    return str(name).partition(".")[0]
+
+
+def rules_out(importer: Importer, distributions: Collection[str], major: int) -> bool:
+    """Whether it names one of `distributions`, in an extra or not, and never with that version."""
+    named = [
+        each.specifier
+        for each in _requirements(importer)
+        if canonicalize_name(each.name) in distributions
+    ]
+    releases = [f"{major}.{minor}.{patch}" for minor in range(16) for patch in range(6)]
+    return bool(named) and not any(release in each for each in named for release in releases)
+
+
+def requires(importer: Importer, distribution: str) -> bool:
+    return any(canonicalize_name(each.name) == distribution for each in _requirements(importer))
+
+
+def _requirements(importer: Importer) -> list[Requirement]:
+    package, file = package_of(importer), Path(str(importer.get("__file__")).removesuffix(".py"))
+    homes = [each for each in (file, *file.parents) if each.name == package]
+    return [each for home in homes for each in _declared(home.parent, package)]
+
+
+@functools.cache
+def _declared(folder: Path, package: str) -> list[Requirement]:
+    """Only the package's own folder is searched, so an editable install declares nothing."""
+    found = []
+    for distribution in metadata.distributions(path=[str(folder)]):
+        if re.search(
+            rf"(?m)^{re.escape(package)}(/|\.py,)", distribution.read_text("RECORD") or ""
+        ):
+            for text in distribution.requires or ():
+                try:
+                    found.append(Requirement(text))
+                except InvalidRequirement:  # Old packages have some that pip used to take.
+                    continue
+    return found

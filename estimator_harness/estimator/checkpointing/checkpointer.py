@@ -1,0 +1,213 @@
+"""Takes checkpoints. Every worker calls each method, and rank 0 commits for all."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from estimator_harness.cluster.collective import Collective
+from estimator_harness.config.schema import Config
+from estimator_harness.estimator.checkpointing.committer import Committer
+from estimator_harness.estimator.checkpointing.snapshot import LARGE_BYTES, Snapshot
+from estimator_harness.estimator.checks.replicas import DriftCheck
+from estimator_harness.estimator.reporting.recorder import NullRecorder
+from estimator_harness.loop.state import STOP_REQUESTED, RunState
+from estimator_harness.loop.sync import StopRequest
+from estimator_harness.storage.checkpoint_folder import CheckpointFolder, Resumable
+from estimator_harness.storage.directory import RunDirectory
+
+
+class Checkpointer:
+    def __init__(
+        self,
+        session: Any,
+        *,
+        directory: RunDirectory,
+        config: Config,
+        collective: Collective,
+        recorder: NullRecorder,
+        request: StopRequest,
+        saver: Any,
+        parts: Sequence[Resumable],
+        drift: DriftCheck,
+        listeners: Sequence[Any],
+        inexact_causes: Callable[[], list[str]],
+        writes_meta_graph: bool,
+        publisher: Callable[[int], Callable[[], None]],
+        saved_step: int | None,
+        may_defer: bool,
+        snapshot: Snapshot | None,
+    ) -> None:
+        """
+        Args:
+            may_defer: Whether training may go on while a large checkpoint is made durable.
+            snapshot: With one, it may also go on while the weights are written.
+        """
+        everyone = collective.all_gather_object("ways to save", (may_defer, snapshot is not None))
+        self._may_defer = all(each[0] for each in everyone)
+        self._takes_snapshots = self._may_defer and all(each[1] for each in everyone)
+        self._snapshot = snapshot
+        self._committer = Committer(directory.checkpoints, config, collective, recorder)
+        self._thread = threading.current_thread()
+        self._session = session
+        self._store = directory.checkpoints
+        self._collective = collective
+        self._recorder = recorder
+        self._request = request
+        self._saver = saver
+        self._parts = parts
+        self._drift = drift
+        self._listeners = listeners
+        self._inexact_causes = inexact_causes
+        self._writes_meta_graph = writes_meta_graph
+        self._publisher = publisher
+        self._saved_step = saved_step
+        self._staged_step: int | None = None
+        self._is_broken = False
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether a save has failed midway, so that another must not be tried."""
+        return self._is_broken
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """For work after whose failure the session must not be saved."""
+        self._is_broken = True
+        yield
+        self._is_broken = False
+
+    def note_change(self) -> None:
+        """The variables have changed without a step, so the next save writes them anew."""
+        self._saved_step = self._staged_step = None
+
+    def stage_weights(self, step: int) -> str:
+        """Writes the model's variables as a checkpoint of this step would hold them."""
+        self.finish()
+        if step == self._saved_step:
+            self._store.fetch(step, self._collective)
+            return self._store.prefix(step)
+        prefix = self._staged_prefix(step)
+        if step != self._staged_step:
+            with self.writing():
+                self._begin_staging(step)
+                if self._collective.rank == 0:
+                    if self._snapshot:
+                        self._snapshot.allow_reads_in_place()
+                    meta = self._writes_meta_graph
+                    self._saver.save(
+                        self._session, prefix, write_meta_graph=meta, write_state=False
+                    )
+                self._store.share_staged(step, self._collective)
+            self._staged_step = step
+        return prefix
+
+    def _staged_prefix(self, step: int) -> str:
+        return CheckpointFolder(self._store.staged_folder(step), 0).prefix
+
+    def _begin_staging(self, step: int) -> None:
+        self._drift.run(self._session, step)
+        if self._collective.rank == 0:
+            for listener in self._listeners:
+                listener.before_save(self._session, step)
+            self._store.clear_staging()
+            self._store.stage(step)
+
+    def expect_snapshots(self) -> None:
+        """Has the first take no longer than the others."""
+        if self._snapshot and self._takes_snapshots and self._collective.rank == 0:
+            self._committer.meanwhile(self._snapshot.reserver())
+
+    def _take_snapshot(self, step: int) -> Callable[[], None]:
+        """Returns the function that writes it."""
+        snapshot, prefix = self._snapshot, self._staged_prefix(step)
+        assert snapshot is not None
+        with self.writing():
+            self._begin_staging(step)
+            if self._collective.rank == 0 and self._writes_meta_graph:
+                self._saver.export_meta_graph(f"{prefix}.meta")
+            self._store.share_staged(step, self._collective)
+            if self._collective.rank:
+                return lambda: None
+            self._committer.wait_until_idle()
+            snapshot.take()
+        return functools.partial(snapshot.write, prefix)
+
+    def save(self, state: RunState) -> None:
+        """At a step that has been saved before, it only updates the state.
+
+        While the run goes on, a large checkpoint is left pending until `finish`.
+        """
+        step = state.step
+        if step == self._saved_step:
+            with self.writing():
+                self._committer.update(state, self._publisher(step))
+            return
+        self.finish()
+        may_defer = self._may_defer and not state.is_over
+        has_snapshot = may_defer and self._takes_snapshots and step != self._staged_step
+        if not has_snapshot:
+            self.stage_weights(step)
+        write = self._take_snapshot(step) if has_snapshot else lambda: None
+        with self.writing():
+            self._stage_parts(step)
+            is_deferred = has_snapshot or (may_defer and self._is_large(step))
+            self._committer.begin(state, write, self._publisher(step), is_deferred=is_deferred)
+            self._saved_step = step
+        if not is_deferred:
+            self.finish()
+        for listener in self._listeners:
+            if listener.after_save(self._session, step):
+                self._request.reason = STOP_REQUESTED
+
+    def _stage_parts(self, step: int) -> None:
+        folder = CheckpointFolder(self._store.staged_folder(step), self._collective.rank)
+        folder.create()
+        for part in self._parts:
+            part.save(self._session, folder)
+        self.share_inexact_causes()  # Which also waits for every worker's files.
+
+    def _is_large(self, step: int) -> bool:
+        sizes = self._collective.all_gather_object("staged size", self._store.staged_bytes(step))
+        return max(sizes) >= LARGE_BYTES
+
+    def share_inexact_causes(self) -> None:
+        everyone = self._collective.all_gather_object("inexact causes", self._inexact_causes())
+        self._recorder.inexact([cause for causes in everyone for cause in causes])
+
+    def is_pending(self) -> bool:
+        return self._committer.pending_step is not None
+
+    def is_written(self) -> bool:
+        """Whether `finish` would not have to wait for this worker."""
+        return self._committer.is_sealed()
+
+    def finish(self) -> None:
+        """Returns once the last checkpoint is durable and can be found."""
+        if self.is_pending():
+            with self.writing():
+                self._committer.finish()
+
+    def finish_after_failure(self) -> None:
+        """A pending checkpoint is of a sound step, whatever has happened since."""
+        own = None if self._is_broken else self._committer.pending_step
+        if (
+            len(set(self._collective.all_gather_object("pending checkpoint", own))) == 1
+            and own is not None
+        ):
+            self.finish()
+
+    def finish_for_a_reader(self) -> None:
+        """For a lone worker's hook, which must find the latest checkpoint whenever it looks."""
+        is_in_hook = threading.current_thread() is self._thread and not self._is_broken
+        if is_in_hook and self._collective.size == 1:
+            self.finish()
+
+    def point_at_latest(self) -> None:
+        """For `tf.train.latest_checkpoint(model_dir)`, which a hook's own Saver may have moved."""
+        if self._saved_step is not None:
+            self._publisher(self._saved_step)()
+
+    def close(self) -> None:
+        self._committer.close()

@@ -1,0 +1,1 @@
+"""Runs the user's hooks around each step, and saves their state."""

@@ -1,0 +1,1 @@
+"""Records a run's progress: on the screen, in metrics.jsonl and for TensorBoard."""

@@ -1,0 +1,1 @@
+"""Validates the staged weights, with the result that `Estimator.evaluate` would give."""
