@@ -102,7 +102,8 @@ OTHER_FILES = (
         "serving/readers/files.py",
     ),
     *("runs/config_warnings.py", "runs/request.py"),
-    *(f"estimator/{name}.py" for name in ("file_cache", "inputs", "rebuild", "warm_start")),
+    *("estimator/input/file_cache.py", "estimator/input/input_fns.py", "estimator/rebuild.py"),
+    "estimator/checkpointing/warm_start.py",
 )
 
 
