@@ -9,6 +9,7 @@ filegroup(
     name = "docs",
     srcs = glob(["docs/**"]) + [
         "CHANGELOG.md",
+        "CONTRIBUTING.md",
         "README.md",
         "pyproject.toml",
     ],

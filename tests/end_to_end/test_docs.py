@@ -1,19 +1,24 @@
-"""The docs' examples run, and their tables match the code."""
+"""The docs' examples run, their links resolve, and their tables match the code."""
 
 import dataclasses
+import logging
+import os
 import re
 import shlex
 from pathlib import Path
 
 import pytest
-from support import ROOT, command, first_cells
+from support import COMMAND, ROOT, command, first_cells, run_process
 
 import estimator_harness as eh
 from estimator_harness.cli.commands import COMMANDS
 from estimator_harness.config import sources
 from estimator_harness.config.schema import KEYS, SECTIONS, Config
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [
+    *(ROOT / name for name in ("README.md", "CONTRIBUTING.md", "CHANGELOG.md")),
+    *sorted(ROOT.glob("docs/*.md")),
+]
 BLOCK = re.compile(r"^```(python|sh|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -42,10 +47,55 @@ def test_the_examples_run(page, tmp_path, monkeypatch, request):
             exec(code, names)
 
 
+@pytest.mark.any_stack
+def test_the_readmes_script_is_killed_and_resumes(tmp_path, monkeypatch, capsys):
+    readme = (ROOT / "README.md").read_text()
+    pasted = re.search(r"(?ms)^```bash\n(.*?)^```", readme)[1]
+    # Under Bazel the command is not installed. Each call also prints its exit status.
+    function = f'estimator-harness() {{ {shlex.join(COMMAND)} "$@"; echo "exit $?"; }}\n'
+    variables = {**os.environ, "PYTHONUNBUFFERED": "1"}
+    done = run_process("bash", "-c", function + pasted, cwd=tmp_path, env=variables)
+    assert re.findall(r"exit (\d+)", done.stdout) == ["137", "0", "0"], done.stderr
+    killed, resumed, status, _ = (each.splitlines() for each in re.split(r"exit .*\n", done.stdout))
+
+    (tmp_path / "stock").mkdir()
+    monkeypatch.chdir(tmp_path / "stock")
+    level = logging.getLogger("tensorflow").level
+    try:
+        assert command("exec", tmp_path / "fit_line.py") == 0
+    finally:
+        logging.getLogger("tensorflow").setLevel(level)
+    stock = capsys.readouterr().out.splitlines()
+    assert (killed, resumed) == (stock[:2], stock)
+    assert f"`{resumed[-1]}`" in readme
+    assert any("completed at step 40" in line for line in status)
+
+
+def prose_of(page):
+    return re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+
+
+def anchors_of(page):
+    """The names that GitHub gives the page's headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", prose_of(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([^):#]+)[)#]", page.read_text())
-    assert [each for each in targets if not (page.parent / each).exists()] == []
+def test_links_and_anchors_resolve(page):
+    def resolves(link):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        return target.exists() and (not anchor or anchor in anchors_of(target))
+
+    links = re.findall(r"\]\(([^):]+)\)", prose_of(page))
+    assert [link for link in links if not resolves(link)] == []
+
+
+def test_the_readme_lists_every_page():
+    table = (ROOT / "README.md").read_text().partition("## Manual")[2]
+    listed = {ROOT / path for path in re.findall(r"\]\((.*?)\)", table)}
+    assert listed == set(PAGES) - {ROOT / "README.md"}
 
 
 def test_each_key_flag_and_field_is_documented():
