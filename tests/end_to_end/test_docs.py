@@ -85,7 +85,8 @@ def anchors_of(page):
 def test_links_and_anchors_resolve(page):
     def resolves(link):
         path, _, anchor = link.partition("#")
-        target = page.parent / path if path else page
+        # Under Bazel a page is a symlink, and the examples are only beside its source.
+        target = page.resolve().parent / path if path else page
         return target.exists() and (not anchor or anchor in anchors_of(target))
 
     links = re.findall(r"\]\(([^):]+)\)", prose_of(page))
