@@ -17,7 +17,7 @@ def inexact_causes(
         saved: The variables and tables that a checkpoint holds.
     """
     in_model = [op for op in ops - replaced if not ancestry.reads_input(op)]
-    # What an iterator calls is the input's, and is replayed.
+    # What an iterator calls belongs to the input, which a resume replays.
     types = ancestry.op_types(op for op in in_model if op.type != "OneShotIterator")
     if unreached := sorted(filter(random_ops.is_random, types)):
         yield (

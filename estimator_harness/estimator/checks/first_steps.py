@@ -1,4 +1,4 @@
-"""What can only be checked once a process has run some steps."""
+"""Checks what shows only after a process has run some steps."""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -20,7 +20,10 @@ _STEPS_TO_ADVANCE = 100
 
 
 class FirstSteps:
-    """Call `check` wherever the loop pauses, and `close` at the end."""
+    """Warns of a slow first step, and of the mistakes that the first step shows.
+
+    Call `check` wherever the loop pauses, and `close` at the end.
+    """
 
     def __init__(
         self,
@@ -54,7 +57,8 @@ class GlobalStepCheck:
     """Compares the global step with the loop's own count, once."""
 
     def __init__(self, first_step: int, schedule: Schedule, read: Callable[[], Any]) -> None:
-        self._first_step, self._first_global_step = first_step, int(read())
+        self._first_step = first_step
+        self._first_global_step = int(read())
         self._schedule = schedule
         self._read = read
         self._is_done = False

@@ -11,14 +11,14 @@ from estimator_harness.logs import logger
 from estimator_harness.precision import policy
 
 _GRADIENT_SCOPE = re.compile(r"(^|/)(gradients(_\d+)?|gradient_tape|\w+_grad)/")
-_NEED = "With float16, the loss must be scaled"
+_SCALING_NEEDED = "With float16, the loss must be scaled"
 
 
 def check(model: ModelGraph, *, has_own_hooks: bool) -> None:
     if policy.requires_scaling():
         _check_scale_sees_gradients(model, has_own_hooks=has_own_hooks)
         _check_updates_are_scaled(model)
-    trainable = {each.op for each in tf.compat.v1.trainable_variables()}
+    trainable = {variable.op for variable in tf.compat.v1.trainable_variables()}
     could_run = model.all_ops if has_own_hooks else model.ops
     if trainable and trainable.isdisjoint(
         ancestry.writers(set(could_run) - ancestry.initializers())
@@ -35,13 +35,14 @@ def _check_updates_are_scaled(model: ModelGraph) -> None:
     unwatched = gradients & ancestry.fed_by(ancestry.reads_input, ops, stop_at=watched)
     writers = ancestry.writers(ancestry.fed_by(unwatched.__contains__, ops, stop_at=watched))
     weights = ancestry.ancestors([model.spec.loss, *gradients], control=False)
-    missed = [x.op for x in tf.compat.v1.trainable_variables() if x.op in writers.keys() & weights]
+    trainable = [variable.op for variable in tf.compat.v1.trainable_variables()]
+    missed = [op for op in trainable if op in writers and op in weights]
     if missed or not watched:
         trained = f"'{missed[0].name}'" if missed else "the model"
         raise UsageError(
-            f"{_NEED}, but the updates that train {trained} go round that. Wrap each optimizer: "
-            "optimizer = context.wrap_optimizer(optimizer). For updates that you write yourself, "
-            "take the gradients with context.gradients(loss, variables)."
+            f"{_SCALING_NEEDED}, but the updates that train {trained} go round that. "
+            "Wrap each optimizer: optimizer = context.wrap_optimizer(optimizer). For updates that "
+            "you write yourself, take the gradients with context.gradients(loss, variables)."
         )
 
 
@@ -55,6 +56,6 @@ def _check_scale_sees_gradients(model: ModelGraph, *, has_own_hooks: bool) -> No
         )
     if has_own_hooks and path.watched and not path.watched & model.ops:
         raise UsageError(
-            f"{_NEED}, and the scale follows the train_op's gradients, but only hooks run "
-            "optimizers. Put one into the train_op, or use bfloat16."
+            f"{_SCALING_NEEDED}, and the scale follows the train_op's gradients, but only hooks "
+            "run optimizers. Put one into the train_op, or use bfloat16."
         )

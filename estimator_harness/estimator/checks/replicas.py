@@ -1,12 +1,12 @@
 """Starts the workers' weights equal, and checks that they stay so."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from estimator_harness.cluster.collective import Collective
+from estimator_harness.compat.tf_types import Session
 from estimator_harness.errors import InconsistentState
 from estimator_harness.gradients.gradient_path import is_shard
 
@@ -17,9 +17,10 @@ _BROADCAST_TYPES = (tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.int32, t
 
 def broadcast_op(variables: Sequence[tf.Variable], collective: Collective) -> tf.Operation:
     """Gives every worker rank 0's variables."""
-    sent = [v for v in variables if collective.size > 1 and v.dtype.base_dtype in _BROADCAST_TYPES]
-    values = collective.broadcast([each.read_value() for each in sent])
-    return tf.group(*(each.assign(value) for each, value in zip(sent, values, strict=True)))
+    sendable = [variable for variable in variables if variable.dtype.base_dtype in _BROADCAST_TYPES]
+    sent = sendable if collective.size > 1 else []
+    values = collective.broadcast([variable.read_value() for variable in sent])
+    return tf.group(*(variable.assign(value) for variable, value in zip(sent, values, strict=True)))
 
 
 class DriftCheck:
@@ -28,7 +29,7 @@ class DriftCheck:
     ) -> None:
         self._collective = collective
         self._bit_exact = bit_exact
-        trainable = {each.op for each in tf.compat.v1.trainable_variables()}
+        trainable = {variable.op for variable in tf.compat.v1.trainable_variables()}
         self._digests = {
             variable.op.name: self._digest(variable)
             for variable in variables
@@ -41,7 +42,7 @@ class DriftCheck:
         values = tf.cast(variable, tf.float64)
         return tf.stack([tf.reduce_sum(tf.nn.relu(sign * values)) for sign in (1, -1)])
 
-    def run(self, session: Any, step: int) -> None:
+    def run(self, session: Session, step: int) -> None:
         if not self._digests:
             return
         first, *others = self._collective.all_gather_object("digests", session.run(self._digests))

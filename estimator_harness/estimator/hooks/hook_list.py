@@ -1,19 +1,22 @@
-"""The user's training hooks, made fit for a run that may be interrupted."""
+"""Adapts the user's training hooks to a run that may be interrupted."""
 
 from collections.abc import Collection, Iterable
-from typing import Any
 
 import tensorflow as tf
 
 from estimator_harness.compat.private import hooks as stock_hooks
+from estimator_harness.compat.tf_types import Hook
 from estimator_harness.errors import UsageError
 from estimator_harness.logs import logger
 
 
 def adapted(
-    hooks: Iterable[Any], *, eval_dir: str | None = None, ignored_steps: Collection[int] = ()
-) -> list[Any]:
-    """The arguments are for `stop_if_*` hooks, as in `stop_on_metric_hook`."""
+    hooks: Iterable[Hook], *, eval_dir: str | None = None, ignored_steps: Collection[int] = ()
+) -> list[Hook]:
+    """Returns the hooks to run in place of the user's.
+
+    `eval_dir` and `ignored_steps` are for `stop_if_*` hooks, as in `stop_on_metric_hook`.
+    """
     kept = []
     for hook in hooks:
         if isinstance(hook, tf.data.experimental.CheckpointInputPipelineHook):
@@ -25,8 +28,8 @@ def adapted(
     return kept
 
 
-def refuse_waits_for_a_cluster(hooks: Iterable[Any], graph: tf.Graph, first_step: int) -> None:
-    """Refuses what was made for parameter servers, and would wait here for ever."""
+def refuse_waits_for_a_cluster(hooks: Iterable[Hook], graph: tf.Graph, first_step: int) -> None:
+    """Refuses hooks and optimizers for parameter servers, which would wait here for ever."""
     if any(op.type.endswith("AccumulatorTakeGradient") for op in graph.get_operations()):
         raise UsageError(
             "SyncReplicasOptimizer applies gradients on a thread of its own, through queues that "
@@ -41,7 +44,7 @@ def refuse_waits_for_a_cluster(hooks: Iterable[Any], graph: tf.Graph, first_step
             )
 
 
-def inexact_causes(hooks: Iterable[Any]) -> list[str]:
-    if any(stock_hooks.stops_on_predicate(h) and stock_hooks.has_clock_timer(h) for h in hooks):
+def inexact_causes(hooks: Iterable[Hook]) -> list[str]:
+    if any(map(stock_hooks.has_clock_timer, filter(stock_hooks.stops_on_predicate, hooks))):
         return ["an early-stopping hook asks by the clock (give it run_every_steps instead)"]
     return []

@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.api.hooks import RunHook
+from estimator_harness.compat.tf_types import Hook, Session, SessionRunContext
 from estimator_harness.estimator.hooks.hook_session import HookSession
 from estimator_harness.loop.state import STOP_REQUESTED
 from estimator_harness.loop.sync import StopRequest
@@ -13,17 +14,17 @@ from estimator_harness.loop.sync import StopRequest
 _train = tf.compat.v1.train
 
 
-def overrides(hook: Any, method: str) -> bool:
+def overrides(hook: Hook, method: str) -> bool:
     stock = getattr(_train.SessionRunHook, method)
     return getattr(getattr(hook, method), "__func__", None) is not stock
 
 
-def watches_steps(hook: Any) -> bool:
+def watches_steps(hook: Hook) -> bool:
     return overrides(hook, "before_run") or overrides(hook, "after_run")
 
 
 class HookRunner:
-    def __init__(self, hooks: Sequence[Any], watcher: HookSession, request: StopRequest) -> None:
+    def __init__(self, hooks: Sequence[Hook], watcher: HookSession, request: StopRequest) -> None:
         # Whether the last call of `run` got past every `before_run`.
         self.has_run_batch = False
         self._hooks = hooks
@@ -38,15 +39,13 @@ class HookRunner:
         self._has_lost_work = False
 
     def run(
-        self,
-        session: Any,
-        original_fetches: list[Any],
-        run_step: Callable[..., Any],
+        self, session: Session, original_fetches: list[Any], run_step: Callable[..., Any]
     ) -> None:
         """`run_step` is like a session's `run`, and adds the step's own fetches."""
         context = _train.SessionRunContext(_train.SessionRunArgs(original_fetches), session)
         if not self._has_begun_step:
-            self._has_begun_step, self._changes_at_last_step = True, self._watcher.changes
+            self._has_begun_step = True
+            self._changes_at_last_step = self._watcher.changes
         self.has_run_batch = False
         with self._watcher.watching(session):
             requests, feeds, options = self._before_run(context)
@@ -70,13 +69,16 @@ class HookRunner:
 
     @property
     def are_between_steps(self) -> bool:
-        """Whether the hooks have done all that matters of the last step, and none of the next."""
+        """Whether the hooks have finished the last step, and changed nothing for the next."""
         has_acted = self._saves_state_midway or self._watcher.changes != self._changes_at_last_step
         return not (self._has_lost_work or (self._has_begun_step and has_acted))
 
-    def _before_run(self, context: Any) -> tuple[dict[str, Any], dict[Any, Any], Any]:
+    def _before_run(
+        self, context: SessionRunContext
+    ) -> tuple[dict[str, Any], dict[Any, Any], tf.compat.v1.RunOptions]:
         feeds: dict[Any, Any] = {}
-        fetches, options = {}, tf.compat.v1.RunOptions()
+        fetches = {}
+        options = tf.compat.v1.RunOptions()
         for index, hook in enumerate(self._hooks):
             self._watcher.hook = hook
             request = hook.before_run(context)
@@ -100,9 +102,16 @@ class HookRunner:
         self._watcher.note_feed()
 
     def _after_run(
-        self, context: Any, results: dict[str, Any], options: Any, metadata: Any
+        self,
+        context: SessionRunContext,
+        results: dict[str, Any],
+        options: tf.compat.v1.RunOptions,
+        metadata: tf.compat.v1.RunMetadata,
     ) -> None:
-        """If a hook that only watches raises, the others finish the step, for it to be saved."""
+        """Calls each hook's `after_run`.
+
+        If a hook that only watches raises, the others still run, so that the step can be saved.
+        """
         first_error = None
         for index, hook in enumerate(self._hooks):
             self._watcher.hook = hook
@@ -117,13 +126,13 @@ class HookRunner:
         if first_error is not None:
             raise first_error
 
-    def _only_watches(self, hook: Any) -> bool:
-        """As far as can be told: it has changed nothing so far, and holds nothing to do it with."""
+    def _only_watches(self, hook: Hook) -> bool:
+        """Whether the hook has changed nothing so far, and holds no variable or op to do so."""
         if isinstance(hook, RunHook) or id(hook) in self._watcher.changing_hooks:
             return False
         held = [
-            each
+            item
             for value in vars(hook).values()
-            for each in (value if isinstance(value, list | tuple) else [value])
+            for item in (value if isinstance(value, list | tuple) else [value])
         ]
         return not any(map(self._watcher.could_write, held))

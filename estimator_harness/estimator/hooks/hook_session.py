@@ -17,23 +17,25 @@ import tensorflow as tf
 from estimator_harness.api.hooks import RunHook
 from estimator_harness.compat.patches.patching import overriding
 from estimator_harness.compat.private import hooks as stock_hooks
+from estimator_harness.compat.tf_types import Hook, Session, SessionRunArgs
 from estimator_harness.estimator.train_graph import TrainGraph
 from estimator_harness.graphs import ancestry
 from estimator_harness.graphs.random_streams import derive_seed
 from estimator_harness.parallel.global_batch import GlobalBatch
 from estimator_harness.storage.checkpoint_folder import CheckpointFolder
 
+# Prefixes of the types of ops that only move a value into a variable.
 _STORING = ("Assign", "Var", "ReadVariable", "Identity", "NoOp", "Const", "Cast")
 _FILE = "hook_draws.json"
 
 
 @dataclasses.dataclass(frozen=True)
 class _Effects:
-    # Names the fetches and feeds, alike in every process.
+    # Identifies the fetches and feeds, and is the same in every process.
     key: str
     draws: bool
     writes: bool
-    # Whether it does more than store a value, as `variable.load` does.
+    # Whether the run does more than store a value, which is all that `variable.load` does.
     computes: bool
     readers: list[str]
     restarts_input: bool
@@ -46,10 +48,11 @@ class HookSession:
         graph: TrainGraph,
         batch: GlobalBatch | None,
         reads: collections.Counter[str],
-        own_op: Any,
+        own_op: tf.Operation | None,
     ) -> None:
         """`reads` counts the batches that hooks take, by reader. `own_op` starts the input."""
-        self._own_op, self._batch = own_op, batch
+        self._own_op = own_op
+        self._batch = batch
         # How many runs have changed the model or its input, and the hooks that made them.
         self.changes = 0
         # Whether checkpoints hold the Python state of hooks that are no RunHook.
@@ -63,9 +66,9 @@ class HookSession:
         self._changing_runs: dict[str, set[tf.Operation]] = {}
         self._keys_run: set[tuple[str, ...]] = set()
         # The hook that is being called for a step. None before the first one.
-        self.hook: Any = None
-        # Those that no other worker has.
-        self.chief_hooks: Sequence[Any] = ()
+        self.hook: Hook = None
+        # The hooks that run on rank 0 alone.
+        self.chief_hooks: Sequence[Hook] = ()
 
     @property
     def ops_run(self) -> set[tf.Operation]:
@@ -77,7 +80,7 @@ class HookSession:
         return set().union(*self._changing_runs.values())
 
     @contextlib.contextmanager
-    def watching(self, session: Any) -> Iterator[None]:
+    def watching(self, session: Session) -> Iterator[None]:
         stock_run, thread = session.run, threading.get_ident()
 
         def run(fetches: Any, feed_dict: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -94,7 +97,8 @@ class HookSession:
                 self.note_feed()
             reads = 1
             if self._batch and self._batch.needs_feeding and self._batch.is_read_by(effects.ops):
-                values = self._batch.read(stock_run, feed_dict or {}, is_alone=self._is_chiefs())
+                is_alone = self._is_chief_hook()
+                values = self._batch.read(stock_run, feed_dict or {}, is_alone=is_alone)
                 feed_dict = {**self._batch.feeds(values), **(feed_dict or {})}
                 reads = self._batch.reads_per_step
             result = stock_run(fetches, feed_dict, *args, **kwargs)
@@ -109,11 +113,11 @@ class HookSession:
         with overriding(session, run=run, make_callable=make_callable):
             yield
 
-    def _is_chiefs(self) -> bool:
-        return any(self.hook is each for each in self.chief_hooks)
+    def _is_chief_hook(self) -> bool:
+        return any(self.hook is hook for hook in self.chief_hooks)
 
-    def note_request(self, request: Any) -> None:
-        """Takes the SessionRunArgs that the current hook adds to a step."""
+    def note_request(self, request: SessionRunArgs) -> None:
+        """Notes the effects of the fetches that the current hook adds to a step."""
         effects = self._effects_of(request.fetches, {}) if request.fetches is not None else None
         if effects and effects.writes and ancestry.state_writers(effects.ops - self._graph.ops):
             self._note_change()
@@ -125,7 +129,7 @@ class HookSession:
             self._note_inexact("feeds the model, and only an eh.RunHook's state is saved")
 
     def could_write(self, value: Any) -> bool:
-        """Whether it is a variable, or an op that changes one."""
+        """Whether `value` is a variable, or an op that changes one."""
         if isinstance(value, tf.Variable):
             return value is not self._graph.global_step
         is_op = isinstance(value, tf.Operation | tf.Tensor)
@@ -145,8 +149,8 @@ class HookSession:
         if self.hook is not None and stock_hooks.has_clock_timer(self.hook):
             self._note_inexact("changes the run by the clock; give its timer every_steps")
 
-    def _note_inexact(self, deed: str) -> None:
-        cause = f"the hook {type(self.hook).__name__} {deed}"
+    def _note_inexact(self, action: str) -> None:
+        cause = f"the hook {type(self.hook).__name__} {action}"
         if cause not in self.inexact_causes:
             self.inexact_causes.append(cause)
 
@@ -175,15 +179,15 @@ class HookSession:
 
     def _ops_of(self, structure: Any) -> set[tf.Operation]:
         ops = set()
-        for each in tf.nest.flatten(structure, expand_composites=True):
+        for fetch in tf.nest.flatten(structure, expand_composites=True):
             with contextlib.suppress(KeyError, TypeError, ValueError):  # The session will say why.
-                element = self._graph.loss.graph.as_graph_element(each)
+                element = self._graph.loss.graph.as_graph_element(fetch)
                 ops.add(ancestry.op_of(element))
         return ops
 
-    def save(self, session: Any, folder: CheckpointFolder) -> None:
+    def save(self, session: Session, folder: CheckpointFolder) -> None:
         if self._draws:
             folder.write_json(_FILE, self._draws)
 
-    def restore(self, session: Any, folder: CheckpointFolder) -> None:
+    def restore(self, session: Session, folder: CheckpointFolder) -> None:
         self._draws = collections.Counter(folder.read_json(_FILE))

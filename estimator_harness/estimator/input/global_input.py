@@ -13,7 +13,7 @@ from estimator_harness.parallel.global_batch import GlobalBatch, Reading
 
 
 def batch_of(job: TrainingJob, source: ModelInput) -> GlobalBatch | None:
-    """None if a step is one batch on one worker."""
+    """Returns a step's global batch, or None if a step is one batch on one worker."""
     config = job.config
     if job.collective.size == 1 and config.accumulate_steps == 1:
         return None
@@ -45,10 +45,10 @@ def _reading(job: TrainingJob, source: ModelInput) -> Reading:
 
 
 def check_readers(job: TrainingJob, model: ModelGraph) -> None:
-    """Only what the input_fn returns is joined into a global batch."""
+    """Refuses input that bypasses the input_fn's result, since only that is joined."""
     if model.batch is None or model.batch.parts == 1:
         return
-    inputs = {each.op for tensors in model.batch.tensors for each in tensors}
+    inputs = {tensor.op for tensors in model.batch.tensors for tensor in tensors}
     reached = ancestry.ancestors([model.spec.loss, model.spec.train_op], stop_at=inputs)
     for op in ancestry.in_order(filter(ancestry.reads_input, reached)):
         is_sharded = "ShardDataset" in ancestry.op_types(pipelines.behind(ancestry.ancestors([op])))

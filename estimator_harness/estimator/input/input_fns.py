@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from estimator_harness.api.setup import InputCall, TrialSetup
 from estimator_harness.compat.private import datasets, estimators
+from estimator_harness.compat.tf_types import Coordinator, Estimator, Session
 from estimator_harness.estimator.input.file_cache import FileCaches
 from estimator_harness.graphs import ancestry, random_streams
 
@@ -18,12 +19,12 @@ _MAX_FILES_SHOWN = 3
 class ModelInput(tf.compat.v1.train.SessionRunHook):
     """An input in the current graph, and the hook that starts it.
 
-    It adds the very ops that Estimator would, so that the model's ops get the same seeds.
+    It adds exactly the ops that Estimator would, so that the model's ops get the same seeds.
     """
 
     def __init__(
         self,
-        estimator: Any,
+        estimator: Estimator,
         input_fn: Callable[..., Any],
         mode: str,
         setup: TrialSetup,
@@ -61,12 +62,13 @@ class ModelInput(tf.compat.v1.train.SessionRunHook):
         texts = [
             op.outputs[0] for op in ops if op.type == "Const" and op.outputs[0].dtype == tf.string
         ]
-        values = {each for text in texts for each in np.ravel(tf.get_static_value(text))[:1000]}
-        files = sorted(os.fsdecode(each) for each in values if os.path.isfile(each))
-        more = f" and {len(files) - _MAX_FILES_SHOWN} more" if files[_MAX_FILES_SHOWN:] else ""
+        values = {value for text in texts for value in np.ravel(tf.get_static_value(text))[:1000]}
+        files = sorted(os.fsdecode(value) for value in values if os.path.isfile(value))
+        num_hidden = len(files) - _MAX_FILES_SHOWN
+        more = f" and {num_hidden} more" if num_hidden > 0 else ""
         reading = f" (which reads {', '.join(files[:_MAX_FILES_SHOWN])}{more})" if files else ""
         return self.name + reading
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
+    def after_create_session(self, session: Session, coord: Coordinator) -> None:
         if self.initializer is not None:
             session.run(self.initializer)

@@ -6,12 +6,12 @@ So a state is taken only if every op is known to be exact. Any other input is re
 
 import collections
 import time
-from typing import Any
 
 import tensorflow as tf
 
 from estimator_harness.compat.private import datasets, internals
 from estimator_harness.compat.private.errors import gist
+from estimator_harness.compat.tf_types import Session
 from estimator_harness.errors import UsageError
 from estimator_harness.estimator.input.input_fns import ModelInput
 from estimator_harness.graphs import ancestry, pipelines
@@ -19,8 +19,9 @@ from estimator_harness.logs import logger
 
 # Beyond this, `auto` skips ahead: every checkpoint would pay for what only a restart needs.
 MAX_STATE_BYTES = 16 * 2**20
-# A larger state than this is taken so seldom that it costs this share of the time.
-_SMALL_STATE_BYTES, _STATE_SHARE_OF_TIME = 2**17, 0.01
+# A state larger than this is saved only so often that it takes the given share of the time.
+_SMALL_STATE_BYTES = 2**17
+_STATE_SHARE_OF_TIME = 0.01
 
 # tests/estimator/test_iterator_state.py restores each of these at every position.
 TRUSTED_DATASETS = frozenset(
@@ -123,21 +124,22 @@ class IteratorState:
         self._is_usable = mode != "replay" and not (self._untrusted or self._stateful)
         self._is_taken = self._is_usable
 
-    def probe(self, session: Any) -> None:
-        """Before the first step: refuses a required state that TensorFlow can't save at all."""
+    def probe(self, session: Session) -> None:
+        """Reports, before the first step, if the iterator's state can't be saved."""
         if self._source.iterator is None or self._mode == "replay":
             return
         if self._mode == "state" and not self._untrusted:
             self._serialize(session)
         if not self._is_usable:
-            (logger.warning if self._mode == "state" else logger.info)(
+            log = logger.warning if self._mode == "state" else logger.info
+            log(
                 "TensorFlow can't be relied on to restore this input (it has %s), so a resume "
                 "skips ahead to its position.",
                 ", ".join(sorted(self._untrusted | self._stateful)),
             )
 
-    def take(self, session: Any) -> bytes | None:
-        """The state, if it would restore exactly and is worth its cost now."""
+    def take(self, session: Session) -> bytes | None:
+        """Returns the serialized state, if it would restore exactly and is worth its cost now."""
         start = time.monotonic()
         if not self._is_taken or start < self._next_at:
             return None
@@ -149,10 +151,10 @@ class IteratorState:
             return None
         if self._mode == "auto" and len(state) > _SMALL_STATE_BYTES:
             self._next_at = start + (time.monotonic() - start) / _STATE_SHARE_OF_TIME
-        is_whole = state.count(_SEED_KEY) == self._seeded_datasets
-        return state if is_whole and not _holds_error(state) else None
+        is_complete = state.count(_SEED_KEY) == self._seeded_datasets
+        return state if is_complete and not _holds_error(state) else None
 
-    def restore(self, session: Any, state: bytes) -> bool:
+    def restore(self, session: Session, state: bytes) -> bool:
         """Returns False, with the iterator at its start, for a state that can't be used."""
         if not self._is_usable or _holds_error(state):  # Earlier releases saved any state.
             return False
@@ -164,7 +166,7 @@ class IteratorState:
             return False
         return True
 
-    def _serialize(self, session: Any) -> bytes | None:
+    def _serialize(self, session: Session) -> bytes | None:
         try:
             return session.run(self._serialized)
         except tf.errors.OpError as error:
@@ -198,7 +200,7 @@ def _untrusted_datasets(pipeline: set[tf.Operation]) -> set[str]:
     }
     if any(op.type == "CacheDataset" and tf.get_static_value(op.inputs[1]) != b"" for op in outer):
         found.add("a file cache")
-    if any(each.experimental_symbolic_checkpoint for each in pipelines.options(pipeline)):
+    if any(option.experimental_symbolic_checkpoint for option in pipelines.options(pipeline)):
         found.add("symbolic checkpoints")  # Each op then saves itself in another way.
     return found
 

@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from estimator_harness.compat.private import internals
+from estimator_harness.compat.tf_types import Session
 from estimator_harness.config import seeds
 from estimator_harness.config.schema import Config
 from estimator_harness.errors import RunError
@@ -26,7 +27,8 @@ from estimator_harness.storage.checkpoint_folder import CheckpointFolder
 # How long a replay waits for a queue that no QueueRunner fills.
 _QUEUE_TIMEOUT = tf.compat.v1.RunOptions(timeout_in_ms=3000)
 
-_POSITION, _STATE = "input.json", "iterator.bin"
+_POSITION_FILE = "input.json"
+_STATE_FILE = "iterator.bin"
 
 
 class InputPosition:
@@ -40,24 +42,27 @@ class InputPosition:
         repeated: bool,
         check_signal: Callable[[], None],
     ) -> None:
-        # Batches are numbered as if the input had begun at step 0. This is its first one's number.
+        # Batches are numbered as if the input had begun at step 0. `origin` is the number of the
+        # first batch that it gives.
         self.origin = self.batches = first_step * config.accumulate_steps
-        # The batches that hooks have taken besides, by the reader's name.
+        # How many more batches hooks have taken, by the reader's name.
         self.extra_reads: collections.Counter[str] = collections.Counter()
         # Why the input can't be brought back exactly, as far as is known.
         self.inexact_causes: list[str] = []
         self._source = source
         self._train_ops = train_ops
         self._is_deterministic = config.deterministic
-        # An iterator's state has the seeds of its shuffles.
+        # An iterator's state holds the seeds of its shuffles.
         self._has_secret_seeds = seeds.is_drawn(config.seed)
         self._check_signal = check_signal
         self._layout = {
-            "workers": 1 if config.auto_wrap else config.workers,  # Then each reads it all.
+            # With auto_wrap, each worker reads the whole input.
+            "workers": 1 if config.auto_wrap else config.workers,
             "accumulate_steps": config.accumulate_steps,
             "repeated": repeated,
         }
         self.first_batch: str | None = None
+        # The newest iterator state that could be saved, and the batch at which it was taken.
         self._anchor: tuple[int, bytes] | None = None
         self._extra_reads_at_anchor = 0
         self._is_iterator_ahead = False
@@ -68,8 +73,9 @@ class InputPosition:
         """Finds the ops that take a batch: our iterator's, and those of any other input."""
         readers = set(filter(ancestry.reads_input, train_ops))
         saveables = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.SAVEABLE_OBJECTS)
-        saved = ancestry.ancestors(spec.tensor for each in saveables for spec in each.specs)
-        # As with make_saveable_from_iterator. Skipping ahead would then move it twice.
+        saved = ancestry.ancestors(spec.tensor for saveable in saveables for spec in saveable.specs)
+        # The model's checkpoint holds a reader that went through make_saveable_from_iterator.
+        # Skipping ahead would move it twice.
         self._saved_readers = {op.name for op in readers if op.inputs and op.inputs[0].op in saved}
         self.is_in_model_checkpoint = bool(self._saved_readers)
         self._own_reader: list[tf.Operation] = []
@@ -100,7 +106,9 @@ class InputPosition:
     @property
     def first_batch_fetches(self) -> list[tf.Tensor]:
         return [
-            each for each in self._source.tensors if each.dtype not in (tf.variant, tf.resource)
+            tensor
+            for tensor in self._source.tensors
+            if tensor.dtype not in (tf.variant, tf.resource)
         ]
 
     def record_first_batch(self, values: list[Any]) -> None:
@@ -114,21 +122,21 @@ class InputPosition:
     def describe(self) -> str:
         return self._source.describe()
 
-    def probe(self, session: Any) -> None:
+    def probe(self, session: Session) -> None:
         """Finds out before the first step how the input can be brought back, and how exactly."""
         self._state.probe(session)
         self.inexact_causes += pipelines.inexact_causes(
             pipelines.behind(self._train_ops), deterministic=self._is_deterministic
         )
 
-    def save(self, session: Any, folder: CheckpointFolder) -> None:
+    def save(self, session: Session, folder: CheckpointFolder) -> None:
         is_in_place = self.batches > self.origin and not self._is_iterator_ahead
         if is_in_place and (state := self._state.take(session)):
             self._anchor = self.batches, state
             self._extra_reads_at_anchor = sum(self.extra_reads[op.name] for op in self._own_reader)
         if self._anchor:
             write = folder.write_secret if self._has_secret_seeds else folder.write
-            write(_STATE, self._anchor[1])
+            write(_STATE_FILE, self._anchor[1])
         position = {
             **self._layout,
             "batches": self.batches,
@@ -137,13 +145,14 @@ class InputPosition:
             "extra_reads_at_state": self._extra_reads_at_anchor,
             "first_batch_sha256": self.first_batch,
         }
-        folder.write_json(_POSITION, position)
+        folder.write_json(_POSITION_FILE, position)
 
-    def restore(self, session: Any, folder: CheckpointFolder) -> None:
-        saved = folder.read_json(_POSITION)
+    def restore(self, session: Session, folder: CheckpointFolder) -> None:
+        saved = folder.read_json(_POSITION_FILE)
         steps = saved["batches"] // saved["accumulate_steps"]
         self.batches = steps * self._layout["accumulate_steps"]
-        taken = self.extra_reads.copy()  # By hooks, in this process.
+        # The batches that hooks have already taken in this process.
+        taken = self.extra_reads.copy()
         self.extra_reads.clear()
         self.extra_reads.update(saved.get("extra_reads", {}))
         self._extra_reads_at_anchor = saved.get("extra_reads_at_state", 0)
@@ -151,7 +160,7 @@ class InputPosition:
         if not changed:
             self.first_batch = saved["first_batch_sha256"]
             if saved["state_at_batch"] and self._own_reader:
-                state = folder.read(_STATE)
+                state = folder.read(_STATE_FILE)
                 if self._state.restore(session, state):
                     self._anchor = saved["state_at_batch"], state
         elif changed != ["repeated"]:
@@ -169,15 +178,16 @@ class InputPosition:
                 "Restore the data that the run began with, or start a new run with warm_start."
             ) from None
 
-    def _replay(self, session: Any, taken: collections.Counter[str]) -> None:
-        """`taken` is how far each reader has come."""
+    def _replay(self, session: Session, taken: collections.Counter[str]) -> None:
+        """Skips each reader ahead to its saved position, from the position in `taken`."""
         readers = [op.name for op in (*self._own_reader, *self._other_readers)]
         by_steps = dict.fromkeys(readers, self.batches - self.origin)
         goal = self.extra_reads + collections.Counter(by_steps)
         if self._anchor:
             at_anchor = self._anchor[0] - self.origin + self._extra_reads_at_anchor
             taken[self._own_reader[0].name] = at_anchor
-        left = {name: n for name, n in (goal - taken).items() if name not in self._saved_readers}
+        behind = goal - taken
+        left = {name: count for name, count in behind.items() if name not in self._saved_readers}
         if not left:
             return
         logger.info("Skipping %d batches of input to reach the saved position.", max(left.values()))
@@ -190,7 +200,7 @@ class InputPosition:
             self._skip(session, names, count)
             left = {name: left[name] - count for name in names}
 
-    def _check_first_batch(self, session: Any, readers: list[str]) -> None:
+    def _check_first_batch(self, session: Session, readers: list[str]) -> None:
         first, _ = session.run([self.first_batch_fetches, readers])
         if self.first_batch not in (None, _digest(first)):
             self.inexact_causes.append(
@@ -208,7 +218,7 @@ class InputPosition:
             op.type.startswith("QueueDequeue") and op.inputs[0].op not in filled for op in ops
         )
 
-    def _skip(self, session: Any, readers: list[str], count: int) -> None:
+    def _skip(self, session: Session, readers: list[str], count: int) -> None:
         take = session.make_callable(readers)
         if self._may_block(readers):
             take = functools.partial(session.run, readers, options=_QUEUE_TIMEOUT)

@@ -1,12 +1,12 @@
-"""Merges the state of the workers' validation metrics, which their results would not allow."""
+"""Merges the variables of the workers' validation metrics, since results can't be merged."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from estimator_harness.api.reducers import ReducedMetric
 from estimator_harness.cluster.collective import Collective
+from estimator_harness.compat.tf_types import Session
 from estimator_harness.graphs import ancestry
 
 _ADDITIONS = frozenset({"AssignAdd", "AssignAddVariableOp", "ScatterAdd", "ResourceScatterAdd"})
@@ -19,12 +19,12 @@ class MetricState:
         self._ops = update_ops
         self._reduced = reduced
         self._writers = ancestry.writers(update_ops)
-        variables = {each.op: each for each in tf.compat.v1.local_variables()}
+        variables = {variable.op: variable for variable in tf.compat.v1.local_variables()}
         written = ancestry.in_order(op for op in self._writers if op in variables)
         self._variables = [variables[op] for op in written]
 
     def cause_not_to_add(self) -> str | None:
-        """Names state for which the sum over the workers would be wrong, if there is any."""
+        """Returns why summing the workers' state would be wrong, or None if it is right."""
         ours = {name for metric in self._reduced for name in metric.op_names}
         if ancestry.op_types(op for op in self._ops if op.name not in ours) & ancestry.PYTHON_OPS:
             return "a Python function in the model may keep state"
@@ -33,14 +33,15 @@ class MetricState:
         from_state = ancestry.fed_by(state.__contains__, self._ops)
         for variable in ancestry.in_order(state):
             adds_up = variable in known and all(
-                op.type in _ADDITIONS and not any(each.op in from_state for each in op.inputs[1:])
+                op.type in _ADDITIONS
+                and not any(tensor.op in from_state for tensor in op.inputs[1:])
                 for op in self._writers[variable]
             )
             if not adds_up:
                 return f"the state '{variable.name}' does not add up"
         return None
 
-    def merge(self, session: Any, collective: Collective) -> None:
+    def merge(self, session: Session, collective: Collective) -> None:
         """Leaves every worker with the state of the whole set."""
         for metric in self._reduced:
             metric.merge(collective)

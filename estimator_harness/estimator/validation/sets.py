@@ -37,31 +37,32 @@ class ValidationSets:
                 definition, eval_spec=spec, validation_steps=steps, metric_aliases={}
             )
         with contextlib.ExitStack() as stack:
-            for name, each in definitions.items():
+            for name, of_set in definitions.items():
                 with _naming_the_set(name):
-                    self._validators[name] = Validator(each, setup, tables, **options)
+                    self._validators[name] = Validator(of_set, setup, tables, **options)
                 stack.callback(self._validators[name].close)
             self.close = stack.pop_all().close
         self.own_random_state = self._validators[_MAIN].own_random_state
 
     @property
     def inexact_causes(self) -> list[str]:
-        return [cause for each in self._validators.values() for cause in each.inexact_causes]
+        validators = self._validators.values()
+        return [cause for validator in validators for cause in validator.inexact_causes]
 
     def check_can_rank(self) -> None:
         """Checks that the config's metric can choose the best step."""
         config = self._config
         names = [
             _full_name(name, metric)
-            for name, each in self._validators.items()
-            for metric in each.metric_names or ()
+            for name, validator in self._validators.items()
+            for metric in validator.metric_names or ()
         ]
         if names:
             _check_distinct(names)
             check_metric(config.metric, names)
-        for name, each in self._validators.items():
+        for name, validator in self._validators.items():
             is_by_loss = config.metric == _full_name(name, "loss") and config.validate_every
-            if is_by_loss and each.loss_depends_on_workers:
+            if is_by_loss and validator.loss_depends_on_workers:
                 logger.warning(
                     "`%s` picks the best step, and it is the mean of the batches' losses, which "
                     "the input_fn makes otherwise for each number of workers. Let wrap_dataset "

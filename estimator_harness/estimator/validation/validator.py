@@ -1,4 +1,4 @@
-"""Validation, with the result that `Estimator.evaluate` gives on the same weights."""
+"""Runs a validation, with the result that `Estimator.evaluate` gives on the same weights."""
 
 import contextlib
 import dataclasses
@@ -12,6 +12,7 @@ from estimator_harness.api.setup import TrialSetup
 from estimator_harness.compat.patches import secret_seeds
 from estimator_harness.compat.patches.patching import overriding
 from estimator_harness.compat.private import estimators, seeds
+from estimator_harness.compat.tf_types import Estimator, Hook, Session
 from estimator_harness.embedding.graph_tables import TrainingTables
 from estimator_harness.errors import RunError, UsageError, suggest
 from estimator_harness.estimator import seeding
@@ -35,6 +36,7 @@ class Aborted(Exception):
 @dataclasses.dataclass(frozen=True)
 class _Limit:
     batches: int
+    # Whether reaching the limit means that the input is endless.
     is_cap: bool
 
 
@@ -71,10 +73,11 @@ class Validator:
                 self._graph.read_one_batch()
             draws = seeding.globals_state() != untouched
         self._is_endless = self._graph.is_endless()
-        self._limit(self._steps())
+        self._limit(self._steps())  # Refuses an endless input before any training.
         self._is_overridden = estimators.overrides_evaluate(self._estimator)
         cause = self._graph.cause_to_rebuild()
-        cause = "the Estimator overrides evaluate" if self._is_overridden else cause
+        if self._is_overridden:
+            cause = "the Estimator overrides evaluate"
         self._is_resident = cause is None
         if cause:
             logger.info("Validation builds its graph anew each time, because %s.", cause)
@@ -93,26 +96,21 @@ class Validator:
 
     @property
     def metric_names(self) -> list[str] | None:
-        """None if the Estimator overrides `evaluate`, which may add metrics of its own."""
+        """The metrics' names, or None if the Estimator overrides `evaluate` and may add more."""
         return None if self._is_overridden else [*self._graph.values.keys() - {"global_step"}]
 
     @property
     def loss_depends_on_workers(self) -> bool:
         return self._sharing is Sharing.OWN_SHARDS and not self._graph.is_weighted
 
-    def _build(self, input_fn: Callable[..., Any], hooks: Sequence[Any]) -> ValidationGraph:
+    def _build(self, input_fn: Callable[..., Any], hooks: Sequence[Hook]) -> ValidationGraph:
         with (
             seeding.isolated_rng(self._setup.config.seed),
             secret_seeds.stream("validation"),
             seeds.marking_unseeded_ops(),
         ):
             return ValidationGraph(
-                self._definition,
-                input_fn,
-                hooks,
-                self._setup,
-                self._tables,
-                sharing=self._sharing,
+                self._definition, input_fn, hooks, self._setup, self._tables, sharing=self._sharing
             )
 
     def _plan_sharding(self) -> None:
@@ -149,13 +147,13 @@ class Validator:
                 "The validation input never ends, and the EvalSpec's steps is None. "
                 "Take the repeat() out of it, or set validation_steps."
             )
-        if most := self._max_batches:
-            steps = min(steps or most, most)
+        if max_batches := self._max_batches:
+            steps = min(steps or max_batches, max_batches)
         if steps is None:
             return _Limit(MAX_BATCHES + 1, is_cap=True)
         if self._sharing is Sharing.BATCHES:
-            workers = self._setup.collective
-            steps = len(range(workers.rank, steps, workers.size))
+            collective = self._setup.collective
+            steps = len(range(collective.rank, steps, collective.size))
         return _Limit(steps, is_cap=False)
 
     def validate(
@@ -188,7 +186,7 @@ class Validator:
         return self._setup.collective.broadcast_object("evaluate's result", dict(values))
 
     def _run_pass(
-        self, input_fn: Callable[..., Any], steps: int | None, hooks: Sequence[Any], prefix: str
+        self, input_fn: Callable[..., Any], steps: int | None, hooks: Sequence[Hook], prefix: str
     ) -> dict[str, Any]:
         if not self._is_resident:
             self._graph.close()
@@ -196,7 +194,7 @@ class Validator:
         limit = self._limit(steps)
         collective = self._setup.collective
 
-        def merge(session: Any, batches: int) -> None:
+        def merge(session: Session, batches: int) -> None:
             everyone = collective.all_gather_object(
                 "validated batches", (batches, self._is_aborted())
             )
@@ -238,8 +236,8 @@ def check_metric(metric: str, names: Sequence[str]) -> None:
         )
 
 
-def with_fast_columns(estimator: Any) -> contextlib.AbstractContextManager[None]:
-    """For an evaluation that stock Estimator builds and runs."""
+def with_fast_columns(estimator: Estimator) -> contextlib.AbstractContextManager[None]:
+    """Uses the fast feature columns in an evaluation that stock Estimator builds and runs."""
     return overriding(estimator, **estimators.model_fn_within(estimator, fast_columns.active))
 
 
