@@ -36,7 +36,7 @@ class InconsistentState(RunError):
 
 
 class NanLoss(InconsistentState):
-    """A managed script gets Estimator's own error in its place."""
+    """The loss is NaN. A managed script gets Estimator's own error instead."""
 
 
 class WorkerLost(RunError):
@@ -44,7 +44,7 @@ class WorkerLost(RunError):
 
 
 class StorageError(RunError):
-    """No fault of the model's, so it stops a whole search and not one trial."""
+    """The storage has failed. That is no fault of the model, so it stops a whole search."""
 
 
 class DiskFull(StorageError):

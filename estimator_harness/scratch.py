@@ -39,11 +39,12 @@ def folder() -> Path:
 
 @contextlib.contextmanager
 def temporary_folder() -> Iterator[Path]:
-    path, owner = Path(tempfile.mkdtemp(dir=folder())), os.getpid()
+    path = Path(tempfile.mkdtemp(dir=folder()))
+    owner = os.getpid()
     try:
         yield path
     finally:
-        if os.getpid() == owner:  # Not a forked child at its exit.
+        if os.getpid() == owner:  # A forked child must leave it in place.
             shutil.rmtree(path, ignore_errors=True)
 
 

@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from types import FrameType
 
 from estimator_harness import scratch
 from estimator_harness.errors import Interrupted
@@ -23,7 +23,7 @@ from estimator_harness.errors import Interrupted
 REPEAT_SECS = 0.3
 
 _TERMINATING = (signal.SIGINT, signal.SIGTERM)
-# From a closed terminal, or a scheduler's notice. `nohup` and the user's own handlers come first.
+# A closed terminal or a scheduler sends these. `nohup` and the user's own handlers come first.
 _NOTICES = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 STOP_SIGNALS = (*_TERMINATING, *_NOTICES)
 _END_OF_WATCH = b"\0"
@@ -42,7 +42,7 @@ class StopSignal:
         finally:
             self._deferrals -= 1
 
-    def receive(self, signal_number: int, frame: Any = None) -> None:
+    def receive(self, signal_number: int, frame: FrameType | None = None) -> None:
         if self.signal_number is None:  # Raising again would break off the clean-up.
             self.signal_number = signal_number
             if not self._deferrals:
@@ -51,12 +51,15 @@ class StopSignal:
 
 @contextlib.contextmanager
 def handled(*, yields_to_handlers: bool = False) -> Iterator[StopSignal]:
-    """With `yields_to_handlers`, SIGINT and SIGTERM too stay with a handler of the caller's."""
+    """Handles the stop signals in the block.
+
+    With `yields_to_handlers`, a handler that the caller has set keeps SIGINT and SIGTERM too.
+    """
     stop = StopSignal()
     if threading.current_thread() is not threading.main_thread():
         yield stop  # Only the main thread may handle signals.
         return
-    numbers = [each for each in _TERMINATING if not (yields_to_handlers and _has_handler(each))]
+    numbers = [sig for sig in _TERMINATING if not (yields_to_handlers and _has_handler(sig))]
     numbers += filter(_is_unclaimed, _NOTICES)
     previous = {number: signal.getsignal(number) for number in numbers}
     # A Python handler waits for TensorFlow to return. This descriptor is written at once.
@@ -71,9 +74,10 @@ def handled(*, yields_to_handlers: bool = False) -> Iterator[StopSignal]:
         yield stop
     finally:
         with stop.deferred():
-            if watcher.is_alive():  # Not so in a forked child.
+            if watcher.is_alive():  # A forked child has no watcher.
                 os.write(write_end, _END_OF_WATCH)
-                watcher.join()  # Which outlasts the repeats, so none reaches the caller's handler.
+                # It outlasts a signal's repeats, so that none reaches the caller's handler.
+                watcher.join()
             signal.set_wakeup_fd(previous_descriptor)
             os.close(write_end)
             os.close(read_end)
@@ -83,18 +87,18 @@ def handled(*, yields_to_handlers: bool = False) -> Iterator[StopSignal]:
 
 
 def disregard() -> None:
-    """For a helper process, which a scheduler signals too, and which its parent ends."""
+    """Makes a helper process ignore a scheduler's signals, since its parent will end it."""
     for number in (signal.SIGTERM, *filter(_is_unclaimed, _NOTICES)):
         signal.signal(number, _do_nothing)  # SIG_IGN would look like `nohup` to its children.
 
 
 def ignore_notices() -> None:
-    """For a process that is on its way out: SIGXCPU comes again every second."""
+    """Ignores the notices while the process exits, since SIGXCPU comes again every second."""
     for number in filter(_is_unclaimed, _NOTICES):
         signal.signal(number, signal.SIG_IGN)
 
 
-def _do_nothing(signal_number: int, frame: Any) -> None:
+def _do_nothing(signal_number: int, frame: FrameType | None) -> None:
     pass
 
 
@@ -105,7 +109,8 @@ def _is_unclaimed(number: int) -> bool:
     # Python doesn't know of a handler that C code has set, such as `faulthandler.register`.
     with contextlib.suppress(OSError):
         if caught := re.search(rb"SigCgt:\s*(\w+)", Path("/proc/self/status").read_bytes()):
-            return not int(caught[1], 16) >> (number - 1) & 1
+            is_caught = int(caught[1], 16) & (1 << (number - 1))
+            return not is_caught
     return True
 
 
@@ -126,24 +131,28 @@ def _watch(descriptor: int, callers_descriptor: int) -> None:
     """Exits on a second request. The caller's own signals go on to it, as asyncio needs."""
     pending = select.poll()
     pending.register(descriptor, select.POLLIN)
-    is_stopping, numbers = False, b""
+    is_stopping = False
+    numbers = b""
     while _END_OF_WATCH not in numbers:
         numbers = os.read(descriptor, 4096)
         if is_stopping:
-            for number in set(numbers).intersection(_TERMINATING):
+            if terminating := set(numbers).intersection(_TERMINATING):
                 scratch.remove()
-                os._exit(128 + number)
-        elif is_stopping := any(map(_is_ours, numbers)):
-            # Not by the time of reading: a busy interpreter would make a repeat look late.
+                os._exit(128 + terminating.pop())
+        elif any(map(_is_ours, numbers)):
+            is_stopping = True
+            # Repeats are taken after a wait, and not told by when they are read, since a busy
+            # interpreter would make one look late.
             time.sleep(REPEAT_SECS)
-            numbers += os.read(descriptor, 4096) if pending.poll(0) else b""
+            if pending.poll(0):
+                numbers += os.read(descriptor, 4096)
         if callers_descriptor >= 0:
             with contextlib.suppress(OSError):
                 os.write(callers_descriptor, bytes(n for n in numbers if n and not _is_ours(n)))
 
 
 def _forget_in_child() -> None:
-    """A forked data loader's signals must not count as the run's."""
+    """Resets the handlers, so that a forked data loader's signals don't count as the run's."""
     if taken := [*filter(_is_handled, STOP_SIGNALS)]:
         signal.set_wakeup_fd(-1)
         for number in taken:  # The run still needs the loader for its last step.

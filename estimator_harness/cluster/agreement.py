@@ -9,13 +9,13 @@ from estimator_harness.config.schema import Config
 from estimator_harness.config.sources import differences
 from estimator_harness.errors import UsageError
 
-# These suit a host, and don't change what the workers compute together.
+# These may differ between hosts, since they don't change what the workers compute.
 _OWN_KEYS = ("threads", "worker_timeout_secs", "max_restarts")
 _PACKAGES = ("estimator-harness", "tensorflow")
 
 
 def check_config(collective: Collective, config: Config, unset: frozenset[str]) -> None:
-    """Each task has drawn its own seed if that is among the `unset` keys, and takes rank 0's."""
+    """Compares the workers' configs. An `unset` seed is left out, since all take rank 0's."""
     values = {key: value for key, value in config.to_mapping().items() if key not in _OWN_KEYS}
     if "seed" in unset:
         del values["seed"]
@@ -24,7 +24,7 @@ def check_config(collective: Collective, config: Config, unset: frozenset[str]) 
 
 
 def check_code(collective: Collective, checksums: Mapping[str, str | None]) -> None:
-    """Takes files by name. One that only some workers have imported is not compared."""
+    """Compares package versions, and the checksums of the files that all workers have imported."""
     if collective.size == 1:
         return
     everyone = collective.all_gather_object("names of files", set(checksums))
@@ -37,7 +37,10 @@ def check_code(collective: Collective, checksums: Mapping[str, str | None]) -> N
 def check(
     collective: Collective, what: str, values: dict[str, Any], fix: str, hidden: str = ""
 ) -> None:
-    """Every worker calls it, and raises the same error. The `hidden` key's values are not shown."""
+    """Raises the same error on every worker if their `values` differ.
+
+    The message does not show the values of the key `hidden`.
+    """
     first, *others = collective.all_gather_object(what, values)
     for rank, theirs in enumerate(others, 1):
         lines = [

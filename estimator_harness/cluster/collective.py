@@ -1,8 +1,9 @@
 """What the loop needs from its workers. One worker is the simple case of many."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Protocol, TypeVar, cast
 
+from estimator_harness.compat.tf_types import SessionConfig
 from estimator_harness.errors import InconsistentState
 
 if TYPE_CHECKING:
@@ -12,7 +13,7 @@ _Value = TypeVar("_Value")
 
 
 def values_of(messages: list[tuple[str, _Value]]) -> list[_Value]:
-    """Takes every worker's tag and value, by rank."""
+    """Returns the values of the workers' (tag, value) pairs, after checking that the tags match."""
     tags = [tag for tag, _ in messages]
     for rank, tag in enumerate(tags):
         if tag != tags[0]:
@@ -52,7 +53,7 @@ class Collective(Protocol):
 
     def close(self) -> None: ...
 
-    def prepare_session(self, graph: "tf.Graph", session_config: Any) -> None:
+    def prepare_session(self, graph: "tf.Graph", session_config: SessionConfig) -> None:
         """Changes a ConfigProto as the graph's collective ops need, once all of them are built."""
 
     def all_reduce(self, tensor: "tf.Tensor") -> "tf.Tensor": ...
@@ -61,12 +62,12 @@ class Collective(Protocol):
         """Joins the workers' values of each tensor, by rank, along their first dimension."""
 
     def broadcast(self, tensors: Sequence["tf.Tensor"]) -> list["tf.Tensor"]:
-        """Rank 0's values, for a run that has no other collective op."""
+        """Returns rank 0's values. The session run must have no other collective op."""
 
     def all_to_all(
         self, values: "tf.Tensor", counts: "tf.Tensor"
     ) -> tuple["tf.Tensor", "tf.Tensor"]:
-        """Sends each worker its count of `values`, in turn. Returns what came, and its counts."""
+        """Sends the next `counts[rank]` values to each rank. Returns what came, and its counts."""
 
 
 class OneWorker(Collective):
@@ -83,7 +84,7 @@ class OneWorker(Collective):
 
     close = reconnect
 
-    def prepare_session(self, graph: "tf.Graph", session_config: Any) -> None:
+    def prepare_session(self, graph: "tf.Graph", session_config: SessionConfig) -> None:
         pass
 
     def all_reduce(self, tensor: "tf.Tensor") -> "tf.Tensor":
@@ -101,7 +102,7 @@ class OneWorker(Collective):
 
 
 class DryRunCollective(OneWorker):
-    """The first of `size` workers that all hold the same, for `check` to build their graphs."""
+    """Acts as rank 0 of `size` identical workers, so that `check` can build their graphs."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -112,4 +113,4 @@ class DryRunCollective(OneWorker):
     def all_gather(self, tensors: Sequence["tf.Tensor"]) -> list["tf.Tensor"]:
         import tensorflow as tf
 
-        return [tf.concat([each] * self.size, 0) for each in tensors]
+        return [tf.concat([tensor] * self.size, 0) for tensor in tensors]

@@ -1,4 +1,4 @@
-"""How many threads a worker takes, which TensorFlow reads from environment variables."""
+"""Sets a worker's numbers of threads, which TensorFlow reads from environment variables."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ def thread_variables(threads: int | None) -> dict[str, str]:
 
 
 def using_threads(threads: int | None) -> contextlib.AbstractContextManager[None]:
-    """For this process, if TensorFlow has not yet run an op, and for those that it starts."""
+    """Sets the threads of child processes, and of this one if TensorFlow has not yet run an op."""
     return using(thread_variables(threads))
 
 
@@ -39,7 +39,7 @@ def using(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 def share_cores(workers: int) -> None:
-    """Takes this worker's share of the threads. It counts only before TensorFlow's first op."""
+    """Gives this worker its share of the threads. It works only before TensorFlow's first op."""
     for name in _THREAD_VARIABLES:
         os.environ.setdefault(name, str(max(1, core_count() // workers)))
 

@@ -1,4 +1,4 @@
-"""The job of several tasks that another launcher has started this process in, if there is one."""
+"""Recognizes the job of several tasks that another launcher has started this process in."""
 
 import contextlib
 import dataclasses
@@ -13,7 +13,10 @@ from estimator_harness.cluster import environment
 from estimator_harness.cluster.launch.placement import LOOPBACK
 from estimator_harness.errors import UsageError
 
-HOROVODRUN, MPIRUN, SRUN, TF_CONFIG = "horovodrun", "mpirun", "srun", "TF_CONFIG"
+HOROVODRUN = "horovodrun"
+MPIRUN = "mpirun"
+SRUN = "srun"
+TF_CONFIG = "TF_CONFIG"
 
 _RANKED_TYPES = ("chief", "master", "worker")
 # Below the ports that Linux gives to outgoing connections.
@@ -36,7 +39,7 @@ class Job:
     is_always_joined: bool = False
     # Whether the launcher has given the tasks what MPI needs to start.
     has_mpi: bool = False
-    # MPICH can start from it, but most builds of Open MPI can't.
+    # Whether the launcher offers PMI-1 or PMI-2, which MPICH can use but most Open MPIs can't.
     has_old_pmi: bool = False
     # Where rank 0 can wait for the others, and what tells them from another job's tasks.
     chief: tuple[str, int] | None = None
@@ -54,21 +57,22 @@ class Job:
 
 
 def find() -> Job | None:
-    """The innermost launcher's job: mpirun, for one, may itself run in a Slurm step."""
+    """Returns the innermost launcher's job, since mpirun may itself run in a Slurm step."""
     for read in (_horovodrun, _open_mpi, _other_mpi, _tf_config, _srun):
-        if (job := read(os.environ)) and (
-            job.size > 1 or job.unused_types or not job.is_size_known
-        ):
+        job = read(os.environ)
+        if job and (job.size > 1 or job.unused_types or not job.is_size_known):
             return job
     return None
 
 
 def resolve(values: Mapping[str, Any]) -> tuple[dict[str, Any], Job | None, list[str]]:
-    """Takes a config's values. Returns them with a number of workers, a job to join, and notes."""
-    values, job = dict(values), find()
+    """Returns the config's `values` with `workers` resolved, the job to join, and notes to log."""
+    values = dict(values)
+    job = find()
     if is_auto := str(values.get("workers")).strip().lower() == "auto":
         del values["workers"]
-    workers, notes = values.get("workers"), list(_notes(job, is_auto))
+    workers = values.get("workers")
+    notes = list(_notes(job, is_auto))
     if job is None or (job.size == 1 and job.is_size_known):
         return values, None, notes
     if job.launcher == SRUN and not (job.is_always_joined or is_auto or "workers" in values):
@@ -89,7 +93,7 @@ def resolve(values: Mapping[str, Any]) -> tuple[dict[str, Any], Job | None, list
             "key out, or set it to auto."
         )
     values.pop("hosts", None)
-    # Tasks that count otherwise than rank 0 must not be taken in.
+    # The size is part of the name, so that rank 0 refuses a task that expects another size.
     job = dataclasses.replace(job, name=f"{job.name} of {job.size}")
     return {**values, "workers": job.size}, job, notes
 
@@ -169,21 +173,19 @@ def _open_mpi(variables: Mapping[str, str]) -> Job | None:
 
 
 def _other_mpi(variables: Mapping[str, str]) -> Job | None:
-    """MPICH, Intel MPI and `srun --mpi=pmi2`."""
+    """Reads the job of MPICH, Intel MPI or `srun --mpi=pmi2`."""
     if "PMI_SIZE" not in variables:
         return None
     step = _srun(variables)
-    if step and (str(step.rank), str(step.size)) == (
-        variables.get("PMI_RANK"),
-        variables["PMI_SIZE"],
-    ):
+    pmi_place = (variables.get("PMI_RANK"), variables["PMI_SIZE"])
+    if step and (str(step.rank), str(step.size)) == pmi_place:
         return dataclasses.replace(step, is_always_joined=True, has_mpi=True, has_old_pmi=True)
     rank, size = int(variables.get("PMI_RANK", 0)), int(variables["PMI_SIZE"])
     return Job(launcher=MPIRUN, rank=rank, size=size, is_always_joined=True, has_mpi=True)
 
 
 def _srun(variables: Mapping[str, str]) -> Job | None:
-    """A batch script has SLURM_NTASKS and SLURM_PROCID too, although it runs only once."""
+    """Reads a Slurm step. SLURM_NTASKS won't do: a batch script has it too, but runs only once."""
     if not variables.keys() >= {"SLURM_STEP_NUM_TASKS", "SLURM_PROCID"}:
         return None
     name = f"{variables.get('SLURM_JOB_ID')}.{variables.get('SLURM_STEP_ID')}"
@@ -202,7 +204,7 @@ def _srun(variables: Mapping[str, str]) -> Job | None:
 
 
 def _first_node(nodes: str) -> str:
-    """Of a list such as `gpu[07-09,12],cpu3`."""
+    """Returns the first node of a Slurm list such as `gpu[07-09,12],cpu3`."""
     return re.sub(r"\[(\d+)[^]]*\]", r"\1", nodes).partition(",")[0]
 
 
@@ -240,24 +242,28 @@ def _tf_config(variables: Mapping[str, str]) -> Job | None:
             f"here. {fix}, so remove such tasks from the job."
         )
     addresses = {
-        (each, str(number)): address
-        for each in _RANKED_TYPES
-        for number, address in _numbered(cluster.get(each) or [], each)
+        (role, str(number)): address
+        for role in _RANKED_TYPES
+        for number, address in _numbered(cluster.get(role) or [], role)
     }
     if (kind, index) not in addresses:
         raise _bad_tf_config(f"makes this process {kind} {index}, which its cluster does not list")
-    rank, size, first = list(addresses).index((kind, index)), len(addresses), next(iter(addresses))
-    address, numbers = str(addresses[first]), [n for role, n in addresses if role == "worker"]
+    rank = list(addresses).index((kind, index))
+    size = len(addresses)
+    first_role, first_index = next(iter(addresses))
+    address = str(addresses[first_role, first_index])
+    numbers = [number for role, number in addresses if role == "worker"]
     has_gaps = numbers != [str(number) for number in range(len(numbers))]
     is_partial = "sparseCluster" in values and not values.get("cluster") and (size == 1 or has_gaps)
     if is_partial and kind == "worker" and index.isdecimal():
         rank = size - len(numbers) + int(index)
         size = rank + 1
-        if first[0] == "worker" and first[1] != "0":  # A TFJob's pods differ only in their numbers.
-            address, count = re.subn(
-                rf"-worker-{re.escape(first[1])}(?=[.:])", "-worker-0", address
-            )
-            address = address if count == 1 else ""
+        if first_role == "worker" and first_index != "0":
+            # The addresses of a TFJob's pods differ only in their numbers.
+            pattern = rf"-worker-{re.escape(first_index)}(?=[.:])"
+            address, count = re.subn(pattern, "-worker-0", address)
+            if count != 1:
+                address = ""
     host, _, port = address.rpartition(":")
     return Job(
         launcher=TF_CONFIG,
@@ -265,7 +271,7 @@ def _tf_config(variables: Mapping[str, str]) -> Job | None:
         size=size,
         chief=(host, int(port)) if host and port.isdecimal() and int(port) < 2**16 else None,
         name=address,
-        unused_types=tuple(each for each in cluster if cluster[each] and each not in _RANKED_TYPES),
+        unused_types=tuple(role for role in cluster if cluster[role] and role not in _RANKED_TYPES),
         is_size_known=not is_partial,
     )
 

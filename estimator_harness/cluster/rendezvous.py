@@ -39,7 +39,10 @@ def meet(
 def _gather(
     job: Job, store: signing.SecretStore, own_report: Any, reply: Reply, deadline: float
 ) -> Any:
-    reports, tasks, own_addresses, name = {0: own_report}, {}, [], signing.new_name()
+    reports = {0: own_report}
+    tasks = {}
+    own_addresses = []
+    name = signing.new_name()
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(_listen(job))
         secret = stack.enter_context(store.offering(name))
@@ -47,7 +50,8 @@ def _gather(
             if (connection := _accept(server, deadline)) is None:
                 missing = ", ".join(str(rank) for rank in range(job.size) if rank not in reports)
                 raise RunError(f"Worker {missing} has not joined the job. {_ADVICE}")
-            challenge, message = signing.new_name(), {}
+            challenge = signing.new_name()
+            message = {}
             with contextlib.suppress(OSError):
                 _send(connection, {"job": job.name, "secret": name, "challenge": challenge})
                 message = _receive_signed(connection, secret, challenge)
@@ -81,9 +85,13 @@ def _accept(server: socket.socket, deadline: float) -> socket.socket | None:
 def _listen(job: Job) -> socket.socket:
     assert job.chief is not None
     host, port = job.chief
-    # A name may stand for a service in front of this host, or here alone for its loopback.
-    is_literal = host.replace(".", "").isdecimal()
-    address = LOOPBACK if host == "localhost" else host if is_literal else ""
+    if host == "localhost":
+        address = LOOPBACK
+    elif host.replace(".", "").isdecimal():
+        address = host
+    else:
+        # A name may stand for a service in front of this host, or here alone for its loopback.
+        address = ""
     try:
         return socket.create_server((address, port), backlog=job.size)
     except OSError as error:
@@ -98,7 +106,7 @@ def _report(job: Job, store: signing.SecretStore, report: Any, deadline: float) 
     host, port = job.chief
     cause = "it does not answer"
     while time.monotonic() < deadline:
-        try:  # Its name, too, may not exist before it has started.
+        try:  # Rank 0's host name may not resolve until it has started.
             address = socket.gethostbyname(host), port
             with socket.create_connection(address, _CONNECTION_SECS) as connection:
                 connection.settimeout(max(deadline - time.monotonic(), _RETRY_SECS))
@@ -131,7 +139,7 @@ def _send_signed(
 
 
 def _receive(connection: socket.socket) -> dict[str, Any]:
-    """Empty unless a whole message comes."""
+    """Returns the next message, or an empty one unless it arrives whole."""
     with (
         contextlib.suppress(OSError, ValueError, RecursionError),
         connection.makefile("rb") as file,
@@ -142,7 +150,7 @@ def _receive(connection: socket.socket) -> dict[str, Any]:
 
 
 def _receive_signed(connection: socket.socket, secret: bytes, challenge: str) -> dict[str, Any]:
-    """Empty unless its signature is right."""
+    """Returns the next message, or an empty one unless its signature is right."""
     with contextlib.suppress(ValueError):
         signed = bytes.fromhex(str(_receive(connection).get("signed")))
         if (data := signing.verified(secret, challenge, signed)) is not None:

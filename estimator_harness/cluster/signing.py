@@ -19,10 +19,10 @@ class SecretStore(Protocol):
     """A place that the tasks of a job can read and strangers can't, such as the run directory."""
 
     def offering(self, name: str) -> contextlib.AbstractContextManager[bytes]:
-        """For rank 0: yields a secret, which the others can find until the block ends."""
+        """Yields a secret on rank 0, which the other ranks can find until the block ends."""
 
     def find(self, name: str) -> bytes | None:
-        """None if it does not appear. The name has come from the network."""
+        """Returns the secret, or None if it does not appear. `name` is untrusted network input."""
 
     def not_shared(self, rank: int) -> UsageError:
         """The error for a worker that has not found the secret."""
@@ -54,7 +54,7 @@ def _signature(secret: bytes, context: str, data: bytes) -> bytes:
 
 
 def agree_on_secret(store: SecretStore, rank: int, all_gather: AllGather) -> bytes:
-    """Every task of a joined job calls it. Only the secret's name crosses the network."""
+    """Returns the same secret on every task of a joined job. Only its name crosses the network."""
     names = [name.decode(errors="replace") for name in all_gather(new_name().encode())]
     with contextlib.ExitStack() as stack:
         try:
@@ -76,7 +76,9 @@ class SignedObjects:
     """All-gathers Python values, and unpickles only those that the job's secret has signed."""
 
     def __init__(self, secret: bytes, rank: int, all_gather: AllGather) -> None:
-        self._secret, self._rank, self._all_gather = secret, rank, all_gather
+        self._secret = secret
+        self._rank = rank
+        self._all_gather = all_gather
         # A signature covers the sender and these, so a message can't be sent a second time.
         self._epoch = self._count = 0
 
@@ -87,8 +89,9 @@ class SignedObjects:
         return [self._open(rank, message) for rank, message in enumerate(messages)]
 
     def start_anew(self) -> None:
-        """For after a failure, which may have left the workers at different counts."""
-        self._epoch, self._count = self._epoch + 1, 0
+        """Resets the count after a failure, which may have left the workers at different counts."""
+        self._epoch += 1
+        self._count = 0
 
     def _open(self, rank: int, message: bytes) -> Any:
         if (data := verified(self._secret, self._context(rank), message)) is None:

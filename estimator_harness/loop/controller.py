@@ -42,7 +42,7 @@ class Controller:
     sync: WorkerSync
     # In the order in which they run, when several are due.
     actions: Sequence[Action]
-    # Takes a checkpoint out of turn, which can't be done once one has failed.
+    # Saves a checkpoint outside the schedule. `can_save` is false once a save has failed.
     save: Callable[[RunState], None]
     can_save: Callable[[], bool]
     # Commits a checkpoint that is being written in the background, if all workers still can.
@@ -61,20 +61,26 @@ class Controller:
                 self.runner.run_until(target, self._should_pause)
                 self._run_actions()
         except BaseException as error:
-            self._save_sound_steps(error)
+            self._save_complete_steps(error)
             raise
 
     def _should_pause(self) -> bool:
         return self.has_event() or self.sync.should_pause()
 
     def _run_actions(self) -> None:
-        """An action may make an earlier one due, as a stop request makes a validation."""
+        """Runs the due actions, looking from the first again after each one.
+
+        An action may make an earlier one due, as a stop request does a validation.
+        """
         self._sync()
-        while action := next((each for each in self.actions if each.is_due(self.state)), None):
+        while action := self._next_due_action():
             with self.stopwatch.timing(action.phase):
                 action.run(self.state)
             if action.needs_sync:
                 self._sync()
+
+    def _next_due_action(self) -> Action | None:
+        return next((action for action in self.actions if action.is_due(self.state)), None)
 
     def _sync(self) -> None:
         result = self.sync.sync(self.runner.losses)
@@ -87,9 +93,10 @@ class Controller:
         if reason := self.schedule.stop_reason(state) or result.stop_reason:
             state.stop(reason, self.schedule.max_steps)
 
-    def _save_sound_steps(self, error: BaseException) -> None:
+    def _save_complete_steps(self, error: BaseException) -> None:
         """Saves the steps before a failure, if every worker can go back to the end of the last."""
-        with contextlib.suppress(Exception):  # The error at hand matters more.
+        # The original error matters more than one from saving.
+        with contextlib.suppress(Exception):
             is_consistent = self.can_save() and not isinstance(error, InconsistentState)
             is_consistent = is_consistent and self.runner.undo_failed_step(error)
             are_consistent = self.sync.regroup(error, self.runner.step, is_consistent)

@@ -11,15 +11,15 @@ class ExportPlan:
     """The names of a run's exports, by when they are made."""
 
     at_end: Sequence[str] = ()
-    # These get a last call at the end, in place of the one for the last validation.
+    # At the end of the run, these are exported once, as final exports.
     after_each_validation: Sequence[str] = ()
-    # Each with a function that says whether its second argument is better than its first.
+    # Each name has a function that says whether its second argument is better than its first.
     when_better: Mapping[str, Callable[[Validation, Validation], bool]] = dataclasses.field(
         default_factory=dict
     )
 
     def choose(self, state: RunState, current: Validation) -> dict[str, Validation]:
-        """The exports for which `current` is the best validation so far."""
+        """Returns the exports for which `current` is the best validation so far."""
         best = state.chosen_for_export
         return {
             name: current

@@ -10,7 +10,10 @@ _TO_RESUME_FROM = 2
 
 
 def kept_steps(saved: Sequence[int], state: RunState, config: Config) -> set[int]:
-    """`saved` is in order. A finished run keeps the same steps however often it was interrupted."""
+    """Returns which of the `saved` steps, given in order, to keep.
+
+    A finished run keeps the same steps however often it was interrupted.
+    """
     regular = [step for step in saved if step not in state.interim_steps]
     kept = set(regular[-config.keep_latest :] if config.keep_latest else regular)
     if not state.stop_reason and config.keep_latest != 1:

@@ -1,4 +1,4 @@
-"""What is due at a step. Pure, so that every worker and every restart gets the same answer."""
+"""Says what is due at a step. It has no state, so all workers and restarts agree."""
 
 import dataclasses
 
@@ -46,9 +46,8 @@ class Schedule:
         """The first step after `step` at which something is due."""
         periods = filter(None, (self.report_every, self.validate_every, self.checkpoint_every))
         nearest = min(step + period - step % period for period in periods)
-        return min(
-            nearest, self.max_steps or nearest, *(each for each in self.pauses if each > step)
-        )
+        later_pauses = [pause for pause in self.pauses if pause > step]
+        return min(nearest, self.max_steps or nearest, *later_pauses)
 
 
 def _falls_on(step: int, period: int | None) -> bool:

@@ -1,16 +1,14 @@
-"""Where a run's time goes."""
+"""Measures where a run's time goes."""
 
 import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-STARTUP, STEPS, VALIDATION, CHECKPOINTS, EXPORTS = (
-    "startup",
-    "steps",
-    "validation",
-    "checkpoints",
-    "exports",
-)
+STARTUP = "startup"
+STEPS = "steps"
+VALIDATION = "validation"
+CHECKPOINTS = "checkpoints"
+EXPORTS = "exports"
 
 
 class Stopwatch:
@@ -23,17 +21,19 @@ class Stopwatch:
         for phase in (STARTUP, STEPS, VALIDATION, CHECKPOINTS, EXPORTS):
             seconds.setdefault(phase, 0.0)
         self._clock = clock
-        self._phase, self._since = STARTUP, since
+        self._phase = STARTUP
+        self._since = since
 
     @property
     def hours(self) -> float:
-        """The whole run's, over all restarts."""
+        """The hours that the whole run has taken, over all restarts."""
         return (sum(self._seconds.values()) + self._clock() - self._since) / 3600
 
     def switch(self, phase: str) -> None:
         now = self._clock()
         self._seconds[self._phase] += now - self._since
-        self._phase, self._since = phase, now
+        self._phase = phase
+        self._since = now
 
     @contextlib.contextmanager
     def timing(self, phase: str | None) -> Iterator[None]:

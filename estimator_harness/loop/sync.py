@@ -1,4 +1,4 @@
-"""What the workers tell each other between steps, so that all of them do the same next."""
+"""The message that the workers exchange between steps, so that all take the same next action."""
 
 import dataclasses
 import time
@@ -21,12 +21,12 @@ class StopRequest:
 
 @dataclasses.dataclass(frozen=True)
 class SyncResult:
-    # Of each step since the last sync, as the mean over all workers.
+    # The loss of each step since the last sync, as the mean over all workers.
     losses: list[float]
     stop_reason: str | None
     signal_number: int | None
     checkpoint_is_old: bool
-    # Whether no worker is still writing one in the background.
+    # Whether all workers have finished writing a checkpoint in the background.
     checkpoint_is_written: bool
     steps_per_loop: int
 
@@ -74,23 +74,21 @@ class WorkerSync:
             self._next_steps_per_loop(len(losses)),
         )
         everyone = self._collective.all_gather_object("sync", own)
-        steps = zip(*(each.losses for each in everyone), strict=True)
+        steps = zip(*(worker.losses for worker in everyone), strict=True)
         result = SyncResult(
             [sum(step) / len(everyone) for step in steps],
-            next((each.stop_reason for each in everyone if each.stop_reason), None),
-            next((each.signal_number for each in everyone if each.signal_number), None),
+            next((worker.stop_reason for worker in everyone if worker.stop_reason), None),
+            next((worker.signal_number for worker in everyone if worker.signal_number), None),
             everyone[0].checkpoint_is_old,
-            all(each.checkpoint_is_written for each in everyone),
-            min(each.steps_per_loop for each in everyone),
+            all(worker.checkpoint_is_written for worker in everyone),
+            min(worker.steps_per_loop for worker in everyone),
         )
-        self.steps_per_loop, self._request.reason = (
-            result.steps_per_loop,
-            self._request.reason or result.stop_reason,
-        )
+        self.steps_per_loop = result.steps_per_loop
+        self._request.reason = self._request.reason or result.stop_reason
         return result
 
     def regroup(self, error: BaseException, step: int, is_consistent: bool) -> bool:
-        """Meets the others after a failure. Returns whether all are sound, and at one step.
+        """Meets the others after a failure. Returns whether all are consistent and at one step.
 
         The worker that has failed comes here first, which ends the others' collective calls with
         WorkerLost. Only it knows how far their step can have got.
@@ -100,18 +98,18 @@ class WorkerSync:
         everyone = self._collective.all_gather_object("regroup", (step, is_consistent, cause))
         steps, are_consistent, causes = zip(*everyone, strict=True)
         if isinstance(error, WorkerLost) and any(causes):
-            rank = next(rank for rank, each in enumerate(causes) if each)
+            rank = next(rank for rank, cause in enumerate(causes) if cause)
             error.args = (f"Worker {rank} failed. {causes[rank]}",)
         return len(set(steps)) == 1 and all(are_consistent) and any(causes)
 
     def _next_steps_per_loop(self, steps: int) -> int:
         now = self._clock()
-        elapsed, self._synced_at = now - self._synced_at, now
+        elapsed = now - self._synced_at
+        self._synced_at = now
         if self._every_step or not steps:
             return self.steps_per_loop
-        return max(
-            1, min(int(steps * _SYNC_EVERY_SECS / max(elapsed, 1e-6)), 4 * self.steps_per_loop)
-        )
+        steps_in_period = int(steps * _SYNC_EVERY_SECS / max(elapsed, 1e-6))
+        return max(1, min(steps_in_period, 4 * self.steps_per_loop))
 
     def _checkpoint_is_old(self) -> bool:
         period = self._checkpoint_every_secs

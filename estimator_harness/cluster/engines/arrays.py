@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from estimator_harness.cluster.engines.transport import NO_BYTES, Bytes, Transport
 from estimator_harness.errors import InconsistentState
@@ -46,11 +47,14 @@ def all_to_all(transport: Transport, key: int, values: Array, counts: Array) -> 
 
 
 def encode(*arrays: Array) -> Bytes:
-    """Their shapes and values. An array of objects holds `bytes`, as TensorFlow's strings do."""
+    """Encodes the arrays' shapes and values.
+
+    An object array holds TensorFlow's strings as bytes.
+    """
     return np.concatenate([part for array in arrays for part in _encoded(np.asarray(array))])
 
 
-def decode_concat(dtypes: Sequence[Any], *messages: Bytes) -> list[Array]:
+def decode_concat(dtypes: Sequence[npt.DTypeLike], *messages: Bytes) -> list[Array]:
     """Joins the arrays that the workers have encoded. A message may hold several workers'."""
     columns: list[list[Array]] = [[] for _ in dtypes]
     for reader in map(_Reader, messages):
@@ -58,7 +62,7 @@ def decode_concat(dtypes: Sequence[Any], *messages: Bytes) -> list[Array]:
             for column, dtype in zip(columns, dtypes, strict=True):
                 column.append(reader.array(np.dtype(dtype)))
     # A worker without rows may not know how wide they are.
-    return [np.concatenate([a for a in column if len(a)] or column[:1]) for column in columns]
+    return [np.concatenate(list(filter(len, column)) or column[:1]) for column in columns]
 
 
 def _encoded(array: Array) -> Iterator[Bytes]:
@@ -87,9 +91,10 @@ class _Reader:
         strings = [self._take(length, np.uint8).tobytes() for length in lengths]
         return np.array(strings, object).reshape(shape)
 
-    def _take(self, count: int, dtype: Any) -> Array:
+    def _take(self, count: int, dtype: npt.DTypeLike) -> Array:
         end = count * np.dtype(dtype).itemsize
-        taken, self._data = self._data[:end], self._data[end:]
+        taken = self._data[:end]
+        self._data = self._data[end:]
         return taken.view(dtype)
 
 

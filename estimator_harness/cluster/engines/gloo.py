@@ -21,9 +21,9 @@ _TIMEOUT = "HOROVOD_GLOO_TIMEOUT_SECONDS"
 _RECONNECT_SECS = 60
 
 # Horovod stays started for the life of the process, and reconnects through the same server.
-_of_joined_job: dict[str, str] = {}
+_joined_job_variables: dict[str, str] = {}
 _server = contextlib.ExitStack()
-# Later than that, its thread would be gone, and its shutdown would wait for ever.
+# Later in the shutdown the server's thread would be gone, and closing it would wait for ever.
 atexit.register(_server.close)
 
 
@@ -51,13 +51,13 @@ def serving(
             _TIMEOUT: str(min(math.ceil(timeout_secs), 2**20)),
         }
         try:
-            yield [shared | _own_variables(each) for each in places]
+            yield [shared | _own_variables(place) for place in places]
         finally:
             server.shutdown()
 
 
 def _guarded(handler: Any, token: str) -> type:
-    """Horovod's handler would let anyone give an address for a rank."""
+    """Makes Horovod's handler require `token`. Otherwise anyone could give a rank's address."""
 
     class Guarded(handler):
         path: str
@@ -81,32 +81,33 @@ def _own_variables(place: Place) -> dict[str, str]:
 
 
 def interface_variable(variables: Mapping[str, str]) -> dict[str, str]:
-    """Has Gloo listen on the interface that leads to the server, unless the user has chosen."""
-    name, host = "HOROVOD_GLOO_IFACE", variables[_ADDRESS].partition(":")[0]
+    """Makes Gloo listen on the interface that leads to the server, unless the user chose one."""
+    name = "HOROVOD_GLOO_IFACE"
+    host = variables[_ADDRESS].partition(":")[0]
     return {name: os.environ.get(name) or placement.interface_towards(host)}
 
 
 def for_reconnecting(variables: dict[str, str]) -> dict[str, str]:
-    """In a joined job nothing ends the wait for a worker that has died, so it is kept short."""
+    """Shortens the timeout, since in a joined job nothing else ends the wait for a dead worker."""
     if _TIMEOUT not in variables:
         return variables
     return {**variables, _TIMEOUT: str(min(int(variables[_TIMEOUT]), _RECONNECT_SECS))}
 
 
 def variables_for(job: Job, store: signing.SecretStore, timeout_secs: float) -> dict[str, str]:
-    """For a task of a launcher that knows nothing of Horovod. Rank 0 runs the server."""
+    """Returns Horovod's variables for a task whose launcher set none. Rank 0 runs the server."""
 
     def reply(reports: list[Any], address: str) -> Any:
         places = placement.places([host for host, _ in reports])
         variables = _server.enter_context(serving(places, address, timeout_secs))
         return {"reports": reports, "variables": variables}
 
-    if not _of_joined_job:
+    if not _joined_job_variables:
         own_host = socket.gethostname()
         report = [own_host, environment.own_cores()]
         answer = rendezvous.meet(job, store, report, reply, timeout_secs)
         local_cores = (cores for host, cores in answer["reports"] if host == own_host)
         environment.share_cores(environment.ranks_sharing_cores(local_cores))
-        _of_joined_job.update(answer["variables"][job.rank])
-        _of_joined_job.update(interface_variable(_of_joined_job))
-    return _of_joined_job
+        _joined_job_variables.update(answer["variables"][job.rank])
+        _joined_job_variables.update(interface_variable(_joined_job_variables))
+    return _joined_job_variables

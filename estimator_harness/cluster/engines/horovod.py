@@ -18,11 +18,12 @@ from estimator_harness.cluster.engines.graph_ops import (
     BROADCAST,
 )
 from estimator_harness.compat.private.errors import gist
+from estimator_harness.compat.tf_types import SessionConfig
 from estimator_harness.errors import RunError, WorkerLost
 from estimator_harness.graphs.ancestry import BOOKKEEPING
 
 _LENGTH_BYTES = 8
-_OWN_TYPES = (tf.float32, tf.float64, tf.int32, tf.int64)
+_NATIVE_TYPES = (tf.float32, tf.float64, tf.int32, tf.int64)
 
 
 class HorovodWorkers(Collective):
@@ -37,11 +38,12 @@ class HorovodWorkers(Collective):
         """Returns once all workers have called. Horovod reads `variables` whenever it starts."""
         self._on_arrival = on_arrival
         # Horovod fuses whatever happens to be ready, and so adds floats in an order that depends
-        # on timing. The gradient path fuses for itself, always alike.
+        # on timing. The harness fuses tensors itself, always in the same way.
         self._variables = {**variables, "HOROVOD_FUSION_THRESHOLD": "0"}
         import horovod.tensorflow as hvd
 
-        self._hvd, self._init = hvd, hvd.init
+        self._hvd = hvd
+        self._init = hvd.init
         on_arrival()
         self._start()
         self.rank: int = hvd.rank()
@@ -94,25 +96,25 @@ class HorovodWorkers(Collective):
         self._start()
         self._objects.start_anew()
 
-    def prepare_session(self, graph: tf.Graph, session_config: Any) -> None:
+    def prepare_session(self, graph: tf.Graph, session_config: SessionConfig) -> None:
         """Horovod's ops wait without holding a thread, so the config stays as it is."""
         self._ops.order_iterations(graph)
 
     def all_reduce(self, tensor: tf.Tensor) -> tf.Tensor:
         dtype = tensor.dtype.base_dtype
-        if dtype.is_integer and dtype not in _OWN_TYPES:
+        if dtype.is_integer and dtype not in _NATIVE_TYPES:
             return tf.cast(self.all_reduce(tf.cast(tensor, tf.int64)), dtype)
         add = functools.partial(self._hvd.allreduce, op=self._hvd.Sum)
         return self._op(ALL_REDUCE, add, tensor)
 
     def all_gather(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        return [self._concat(tensor) for tensor in tensors]
+        return [self._all_gather_tensor(tensor) for tensor in tensors]
 
-    def _concat(self, tensor: tf.Tensor) -> tf.Tensor:
+    def _all_gather_tensor(self, tensor: tf.Tensor) -> tf.Tensor:
         dtype = tensor.dtype.base_dtype
         if dtype == tf.bfloat16:
-            return tf.cast(self._concat(tf.cast(tensor, tf.float32)), dtype)
-        if dtype in (*_OWN_TYPES, tf.float16) and tensor.shape[1:].is_fully_defined():
+            return tf.cast(self._all_gather_tensor(tf.cast(tensor, tf.float32)), dtype)
+        if dtype in (*_NATIVE_TYPES, tf.float16) and tensor.shape[1:].is_fully_defined():
             return self._op(ALL_GATHER, self._hvd.allgather, tensor)
         # Horovod lacks the type, or would refuse a worker with no rows of another width.
         with self._ops.building(ALL_GATHER, "PyFunc") as (name, _):
@@ -124,8 +126,8 @@ class HorovodWorkers(Collective):
         return joined
 
     def broadcast(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        first = functools.partial(self._hvd.broadcast, root_rank=0)
-        return [self._op(BROADCAST, first, tensor) for tensor in tensors]
+        from_rank_0 = functools.partial(self._hvd.broadcast, root_rank=0)
+        return [self._op(BROADCAST, from_rank_0, tensor) for tensor in tensors]
 
     def all_to_all(self, values: tf.Tensor, counts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         send = functools.partial(self._hvd.alltoall, splits=counts)
@@ -136,11 +138,11 @@ class HorovodWorkers(Collective):
         # Horovod has no bfloat16, and float32 holds it exactly.
         sent = tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor
         with self._ops.building(kind, f"Horovod{kind.capitalize()}") as (name, _):
-            result = function(self._arriving(sent), name=name, ignore_name_scope=True)
+            result = function(self._after_noting_arrival(sent), name=name, ignore_name_scope=True)
         return result if sent is tensor else tf.cast(result, tensor.dtype)
 
-    def _arriving(self, tensor: tf.Tensor) -> tf.Tensor:
-        """The same tensor, once this worker has noted that it is about to wait for the others.
+    def _after_noting_arrival(self, tensor: tf.Tensor) -> tf.Tensor:
+        """Returns the same tensor, once this worker has noted that it will wait for the others.
 
         Its value depends on that note. Horovod's ops claim to have no effects, so TensorFlow
         would run one on a constant while it optimises the graph, and on this worker alone.
@@ -162,7 +164,7 @@ class HorovodWorkers(Collective):
 
 
 def _decode(own: arrays.Array, everyone: arrays.Array) -> arrays.Array:
-    """It takes the worker's own rows so that its op's gradient can go to them."""
+    """Joins the workers' rows. `own` is an argument so that the op's gradient can flow to it."""
     return arrays.decode_concat([own.dtype], everyone)[0]
 
 

@@ -30,10 +30,9 @@ def problem() -> str | None:
     spec = importlib.util.find_spec("horovod")
     if spec is None or spec.origin is None:
         return f"Horovod is not installed. {_FIX}"
+    metadata = Path(spec.origin).with_name("metadata.json")
     try:
-        built_for = json.loads(Path(spec.origin).with_name("metadata.json").read_text())[
-            "tensorflow"
-        ]
+        built_for = json.loads(metadata.read_text())["tensorflow"]
     except (OSError, ValueError, KeyError):
         built_for = None
     installed = versions.installed_tensorflow()
@@ -95,7 +94,11 @@ def _try_out(wheel: Path, log: Path) -> None:
 
 def cache_folder(tensorflow: str, *, mpi: bool, nccl: bool) -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    engines = ["gloo", *["mpi"] * mpi, *["nccl"] * nccl]
+    engines = ["gloo"]
+    if mpi:
+        engines.append("mpi")
+    if nccl:
+        engines.append("nccl")
     system = [sys.implementation.cache_tag, platform.machine(), "".join(platform.libc_ver())]
     name = "-".join([VERSION, f"tf{tensorflow}", *system, *engines])
     return Path(home) / "estimator-harness" / "horovod" / name
@@ -107,7 +110,8 @@ def _build(cache: Path, log: Path, tensorflow: str, *, mpi: bool, nccl: bool) ->
         work = Path(name)
         # Apart from the user's environment, whose setuptools may be too new for Horovod.
         tools = ["setuptools>=64,<80", "wheel", "packaging"]
-        tools += [] if shutil.which("cmake") else ["cmake>=3.13"]
+        if not shutil.which("cmake"):
+            tools.append("cmake>=3.13")
         _run("Getting build tools", [*_PIP, "install", "--target", f"{work}/tools", *tools], log)
         environment = _build_environment(work / "tools", mpi=mpi, nccl=nccl)
 
@@ -166,7 +170,7 @@ def _adapt(source: Path, tensorflow: str) -> None:
 
 
 def _adapt_gpu_streams(file: Path) -> None:
-    """For NCCL. TensorFlow has moved its Stream's header, and dropped AsGpuStreamValue."""
+    """Fixes the NCCL build. TensorFlow has moved Stream's header, and dropped AsGpuStreamValue."""
     text = file.read_text().replace(
         "tensorflow/compiler/xla/stream_executor/", "xla/stream_executor/"
     )

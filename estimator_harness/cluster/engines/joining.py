@@ -32,11 +32,12 @@ class Invitation(TypedDict):
 
 
 def join_launched(invitation: Invitation, on_arrival: Callable[[], None]) -> Collective:
-    """For a worker of our own launcher. Returns once all have joined.
+    """Joins the workers that our own launcher has started. Returns once all have joined.
 
     `on_arrival` is called whenever this worker is about to wait for the others.
     """
-    engine, secret = invitation["engine"], bytes.fromhex(invitation["secret"])
+    engine = invitation["engine"]
+    secret = bytes.fromhex(invitation["secret"])
     if engine != HOROVOD:
         return _python_workers(engine, connect(invitation, on_arrival), secret)
     from estimator_harness.cluster.engines.horovod import HorovodWorkers
@@ -45,7 +46,7 @@ def join_launched(invitation: Invitation, on_arrival: Callable[[], None]) -> Col
 
 
 def connect(invitation: Invitation, on_arrival: Callable[[], None]) -> Transport:
-    """For the local and the MPI engine."""
+    """Opens the transport of the local or the MPI engine."""
     if fields := invitation["endpoint"]:
         endpoint = local_transport.Endpoint(**fields)
         return local_transport.LocalTransport(endpoint, invitation["timeout_secs"], on_arrival)
@@ -54,7 +55,7 @@ def connect(invitation: Invitation, on_arrival: Callable[[], None]) -> Transport
 
 @contextlib.contextmanager
 def joined(job: Job, engine: str, store: SecretStore, timeout_secs: float) -> Iterator[Collective]:
-    """For a task of another launcher."""
+    """Joins the tasks of a job that another launcher has started."""
     with jobs.without_cluster():
         if engine == HOROVOD:  # It stays started, since the user's program may use it too.
             yield _join_horovod(job, store, timeout_secs)
@@ -67,7 +68,7 @@ def joined(job: Job, engine: str, store: SecretStore, timeout_secs: float) -> It
 
 
 def _python_workers(engine: str, transport: Transport, secret: bytes | SecretStore) -> Collective:
-    # After MPI's start, which stops all threads until every rank has come to it.
+    # Imported after MPI's start, which blocks all threads until every rank has reached it.
     from estimator_harness.cluster.engines.python_workers import PythonWorkers
 
     return PythonWorkers(engine, transport, secret)
@@ -102,7 +103,7 @@ def before_sudden_exit() -> None:
 
 
 def on_own_use(call: Callable[[], None]) -> None:
-    """After joining: makes this call if the user's code starts Horovod for itself."""
+    """Makes the user's own `hvd.init()` run `call` instead. Use it after joining."""
 
     def patch(module: object) -> None:
         vars(module)["init"] = lambda *args, **kwargs: call()

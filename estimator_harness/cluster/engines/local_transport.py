@@ -24,7 +24,8 @@ from estimator_harness.cluster.engines.transport import Bytes, Round, Transport
 # How many of the receiver's messages the sender has read, and the part's offset and length.
 _BODY = struct.Struct("<qqq")
 _INLINE = -1
-_INLINE_BYTES, _MESSAGE_BYTES = 1024, 2048
+_INLINE_BYTES = 1024
+_MESSAGE_BYTES = 2048
 _SLEEP_MILLISECONDS = 50
 
 
@@ -45,7 +46,7 @@ class Endpoint:
 
 @contextlib.contextmanager
 def endpoints(size: int) -> Iterator[list[Endpoint]]:
-    """Yields each worker's. Leave the block once all of them have their copies."""
+    """Yields each worker's endpoint. Leave the block once all workers have inherited theirs."""
     with contextlib.ExitStack() as stack:
         inboxes, outboxes, memories = [], [], []
         for _ in range(size):
@@ -137,5 +138,5 @@ class LocalTransport(Transport):
         return bool(self._unsent)
 
     def _idle(self) -> None:
-        """It does not spin, since the input's threads can use the core meanwhile."""
+        """Sleeps rather than spins, so that the input's threads can use the core."""
         self._readable.poll(1 if self._unsent else _SLEEP_MILLISECONDS)

@@ -15,31 +15,31 @@ from estimator_harness.errors import UsageError
 INSTALL = "pip install 'estimator-harness[mpi]'"
 INSTALL_LIBRARY = "apt install openmpi-bin"
 
-# That of the latest run. The launcher wants to see MPI ended.
-_to_end: MpiTransport | None = None
-_is_ours = False
+# The latest run's transport. The launcher expects MPI to be finalized.
+_last_transport: MpiTransport | None = None
+_owns_mpi = False
 
 
 def connect(size: int, timeout_secs: float, on_arrival: Callable[[], None]) -> MpiTransport:
-    """`size` is the number of processes that the launcher has started."""
-    global _to_end
-    if (found := _started().COMM_WORLD.size) != size:
+    """Starts MPI. `size` is the number of processes that the launcher has started."""
+    global _last_transport
+    if (found := _start_mpi().COMM_WORLD.size) != size:
         raise UsageError(
             f"The job has {size} processes, but MPI finds {found}. Its launcher must be that of "
             "the MPI which `doctor` shows. Put that MPI's mpirun first on PATH, or name the "
             "launcher's library in MPI4PY_LIBMPI."
         )
-    _to_end = MpiTransport(_started(), timeout_secs, on_arrival)
-    return _to_end
+    _last_transport = MpiTransport(_start_mpi(), timeout_secs, on_arrival)
+    return _last_transport
 
 
 @functools.cache
-def _started() -> Any:
-    global _is_ours
+def _start_mpi() -> Any:
+    global _owns_mpi
     import mpi4py
 
-    _is_ours = "mpi4py.MPI" not in sys.modules
-    if _is_ours:
+    _owns_mpi = "mpi4py.MPI" not in sys.modules
+    if _owns_mpi:
         mpi4py.rc.finalize = False  # At exit it would wait for ever for a rank that has died.
     try:
         from mpi4py import MPI
@@ -53,20 +53,20 @@ def _started() -> Any:
 
 def end() -> None:
     """Waits for the other ranks to end too, and ends the job if one doesn't answer."""
-    transport = _to_end
+    transport = _last_transport
     _forget()
-    if transport is None or _started().Is_finalized():
+    if transport is None or _start_mpi().Is_finalized():
         return
     if not transport.have_all_left():
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
         scratch.remove()
-        _started().COMM_WORLD.Abort(1)
-    elif _is_ours:
-        _started().Finalize()
+        _start_mpi().COMM_WORLD.Abort(1)
+    elif _owns_mpi:
+        _start_mpi().Finalize()
 
 
 def _forget() -> None:
-    global _to_end
-    _to_end = None
+    global _last_transport
+    _last_transport = None

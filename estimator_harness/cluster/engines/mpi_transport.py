@@ -16,13 +16,16 @@ import numpy as np
 
 from estimator_harness.cluster.engines.transport import Bytes, Round, RoundId, Transport
 
-_ANNOUNCEMENT_TAG, _ORDER_TAG = 0, 1
+_ANNOUNCEMENT_TAG = 0
+_ORDER_TAG = 1
 # The length of the sender's part for the receiver.
 _BODY = struct.Struct("<q")
 _ROUND_ID = struct.Struct("<qqq")
 _MESSAGE_BYTES = 64
 # A wait spins at first, and then sleeps ever longer. A transfer goes on only while it is polled.
-_SPIN_SECS, _TRANSFER_SPIN_SECS, _MAX_SLEEP_SECS = 0.002, 5, 0.005
+_SPIN_SECS = 0.002
+_TRANSFER_SPIN_SECS = 5
+_MAX_SLEEP_SECS = 0.005
 
 
 class MpiTransport(Transport):
@@ -33,7 +36,7 @@ class MpiTransport(Transport):
         # Requests, with the buffers that MPI may still use.
         self._sends: list[tuple[Any, bytes]] = []
         self._transfers: list[tuple[Any, Round, list[Bytes], Bytes]] = []
-        # The rounds that all have come to, and those whose turn rank 0 has given.
+        # The rounds that all ranks have announced, and the order in which rank 0 wants them run.
         self._ready: dict[RoundId, Round] = {}
         self._order: collections.deque[RoundId] = collections.deque()
         self._moved_at = started = time.monotonic()

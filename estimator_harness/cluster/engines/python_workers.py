@@ -20,8 +20,10 @@ from estimator_harness.cluster.engines.graph_ops import (
     KINDS,
 )
 from estimator_harness.cluster.engines.transport import Transport
+from estimator_harness.compat.tf_types import SessionConfig
 
-_OBJECTS_KEY, _FIRST_OP_KEY = 1, 2
+_OBJECTS_KEY = 1
+_FIRST_OP_KEY = 2
 
 
 class PythonWorkers(Collective):
@@ -30,7 +32,8 @@ class PythonWorkers(Collective):
     ) -> None:
         """Returns once all workers have called."""
         self.engine: str | None = engine
-        self.rank, self.size, self._transport = transport.rank, transport.size, transport
+        self.rank, self.size = transport.rank, transport.size
+        self._transport = transport
         all_gather = functools.partial(_all_gather_bytes, transport)
         if not isinstance(secret, bytes):
             secret = signing.agree_on_secret(secret, self.rank, all_gather)
@@ -58,8 +61,11 @@ class PythonWorkers(Collective):
     def close(self) -> None:
         self._transport.leave()
 
-    def prepare_session(self, graph: tf.Graph, session_config: Any) -> None:
-        """A waiting op holds a thread. With too few, two workers could wait in different ops."""
+    def prepare_session(self, graph: tf.Graph, session_config: SessionConfig) -> None:
+        """Gives the session a thread for each op that may be waiting at the same time.
+
+        With fewer, two workers could wait in different ops for ever.
+        """
         self._ops.order_iterations(graph)
         if (needed := len(self._chain_ends.get(graph, ()))) < 2:
             return
@@ -104,21 +110,24 @@ class PythonWorkers(Collective):
     ) -> list[tf.Tensor]:
         """Returns tensors of the same types as `tensors`."""
         # NumPy has no bfloat16 of its own, and float32 holds it exactly.
-        sent = [tf.cast(t, tf.float32) if t.dtype == tf.bfloat16 else t for t in tensors]
+        sent = [
+            tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor
+            for tensor in tensors
+        ]
         types = [tensor.dtype.base_dtype for tensor in sent]
         with self._ops.building(kind, "PyFunc") as (name, number):
             key = _FIRST_OP_KEY + number * len(KINDS) + KINDS.index(kind)
             call = functools.partial(_call, function, self._transport, key)
             results = tf.nest.flatten(tf.numpy_function(call, sent, types, name=name))
         if kind != BROADCAST:
-            self._count(results[0].op)
+            self._track_chain(results[0].op)
         pairs = zip(results, tensors, strict=True)
         return [tf.cast(result, tensor.dtype.base_dtype) for result, tensor in pairs]
 
-    def _count(self, op: tf.Operation) -> None:
-        """Ops that follow each other in a chain never wait at the same time."""
+    def _track_chain(self, op: tf.Operation) -> None:
+        """Records the op as the end of its chain. The ops of one chain never wait at once."""
         ends = self._chain_ends.setdefault(graph_ops.outermost_graph(), [])
-        before = [each.name for each in op.control_inputs if each.name in ends]
+        before = [earlier.name for earlier in op.control_inputs if earlier.name in ends]
         if before and not op.graph.building_function:
             ends.remove(before[0])
         ends.append(op.name)
@@ -126,7 +135,7 @@ class PythonWorkers(Collective):
 
 def _call(function: Callable[..., Any], transport: Transport, key: int, *values: Any) -> Any:
     # TensorFlow passes a scalar as a NumPy scalar, or as bytes.
-    given = (np.asarray(v, object if isinstance(v, bytes) else None) for v in values)
+    given = (np.asarray(value, object if isinstance(value, bytes) else None) for value in values)
     return function(transport, key, *given)
 
 

@@ -48,9 +48,9 @@ class Round:
     id: RoundId
     # This worker's part for each rank, once it has come to the round.
     outgoing: Sequence[Bytes] = ()
-    # What the subclass has made of each peer's message.
+    # What the subclass's `_read` has returned for each peer's message.
     arrivals: dict[int, Any] = dataclasses.field(default_factory=dict)
-    # For each worker that has come: whether its parts are all the same one.
+    # The values of `is_gather` that the workers have announced, which must agree.
     kinds: set[bool] = dataclasses.field(default_factory=set)
     # The longest part that any worker has left to send, in this round and later ones.
     longest: int = 0
@@ -71,7 +71,8 @@ class Transport(abc.ABC):
         """`on_arrival` is called whenever this worker is about to wait for the others."""
         self.rank, self.size = rank, size
         self.peers = [peer for peer in range(size) if peer != rank]
-        self._timeout_secs, self._on_arrival = timeout_secs, on_arrival
+        self._timeout_secs = timeout_secs
+        self._on_arrival = on_arrival
         self._lock = threading.Lock()
         self._epoch = 0
         self._numbers: collections.Counter[int] = collections.Counter()
@@ -81,7 +82,7 @@ class Transport(abc.ABC):
         self._poller: Round | None = None
         # The last epoch in which each worker has stopped, which is infinite once it has left.
         self._stopped = [-1.0] * size
-        self._farewell: Round | None = None
+        self._leaving_round: Round | None = None
         # Set once a wait has timed out, after which no other is tried.
         self._stall: WorkerLost | None = None
 
@@ -107,19 +108,19 @@ class Transport(abc.ABC):
 
     def leave(self) -> None:
         """Breaks off the others' rounds with this rank, for good."""
-        if self._farewell is None:
+        if self._leaving_round is None:
             with self._lock:
-                self._farewell = self._announce(_LEAVING, [NO_BYTES] * self.size)
-            self._wait(Round(self._farewell.id, result=[]))  # Only until the messages are out.
+                self._leaving_round = self._announce(_LEAVING, [NO_BYTES] * self.size)
+            self._wait(Round(self._leaving_round.id, result=[]))  # Only until the messages are out.
 
     def have_all_left(self) -> bool:
         """Leaves, and waits until the others have. Returns False if that times out."""
         self.leave()
-        assert self._farewell is not None
-        self._wait(self._farewell)
+        assert self._leaving_round is not None
+        self._wait(self._leaving_round)
         return self._stall is None
 
-    # A subclass has these. All but `_idle` are called with the lock held.
+    # A subclass implements these. All but `_idle` are called with the lock held.
 
     @abc.abstractmethod
     def _send(self, round: Round, header: bytes) -> None:
@@ -145,7 +146,8 @@ class Transport(abc.ABC):
         """Returns when it is worth polling again."""
 
     def _transfer(self, key: int, parts: Sequence[Bytes], *, is_gather: bool) -> list[Bytes]:
-        step, longest = max(1, ROUND_BYTES // self.size), max(map(len, parts))
+        step = max(1, ROUND_BYTES // self.size)
+        longest = max(map(len, parts))
         received = []
         for start in itertools.count(0, step):
             self._on_arrival()
@@ -179,7 +181,8 @@ class Transport(abc.ABC):
         peer, epoch, key, number, longest, is_gather = _HEADER.unpack_from(message)
         round = self._join(peer, RoundId(epoch, key, number), longest, is_gather)
         round.arrivals[peer] = self._read(peer, message[_HEADER.size :])
-        for affected in list(self._rounds.values()) if key < 0 else [round]:
+        affected_rounds = list(self._rounds.values()) if key < 0 else [round]
+        for affected in affected_rounds:
             self._advance(affected)
 
     def _join(self, rank: int, round_id: RoundId, longest: int, is_gather: bool) -> Round:
@@ -196,7 +199,7 @@ class Transport(abc.ABC):
         if not round.outgoing or round.is_moving or round.result is not None:
             return
         if len(round.arrivals) < len(self.peers):
-            if (peer := self._deserter(round)) is not None:
+            if (peer := self._stopped_peer(round)) is not None:
                 self._finish(round, WorkerLost(f"Worker {peer} has left the others."))
         elif len(round.kinds) > 1:
             cause = "The workers' tensors differ in size. All must build the same model."
@@ -207,8 +210,8 @@ class Transport(abc.ABC):
             round.is_moving = True
             self._move_data(round)
 
-    def _deserter(self, round: Round) -> int | None:
-        """A peer that will never come to the round."""
+    def _stopped_peer(self, round: Round) -> int | None:
+        """Returns a peer that has stopped, and so will never announce the round."""
         if round.id.key in (_FAILED, _LEAVING):
             return None
         since = math.inf if round.id.key == _REGROUPING else round.id.epoch

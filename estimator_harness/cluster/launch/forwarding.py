@@ -17,7 +17,12 @@ _TENSORFLOW_TOPICS = """
     PLUGGABLE PROFILER ROCM RUN_HANDLER SET_ONEDNN SYNC TABLE TRT USE XLA
 """
 _JOB_PREFIXES = (
-    *("HOROVOD_", "MPI4PY_", "NCCL_", "OMP_", "XLA_", "TF2_BEHAVIOR"),
+    "HOROVOD_",
+    "MPI4PY_",
+    "NCCL_",
+    "OMP_",
+    "XLA_",
+    "TF2_BEHAVIOR",
     *(f"TF_{topic}_" for topic in _TENSORFLOW_TOPICS.split()),
 )
 _SECRET_WORD = re.compile(r"(^|_)(AUTH|CREDENTIAL|KEY|PASS|PASSWD|PASSWORD|SECRET|TOKEN)S?(_|$)")
@@ -41,7 +46,7 @@ _STORE_PREFIXES = {
 
 
 def variables_for(payload: Any) -> dict[str, str]:
-    """A store's credentials go only with a job that names a bucket in that store."""
+    """Returns the variables to send. A store's credentials go only with a job that uses it."""
     schemes = set(re.findall(r"\b(s3|gs)://", json.dumps(payload).lower()))
     store_prefixes = tuple(prefix for scheme in schemes for prefix in _STORE_PREFIXES[scheme])
     return {

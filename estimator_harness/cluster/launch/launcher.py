@@ -82,21 +82,22 @@ def _start(
     variables = None
     with contextlib.ExitStack() as stack:
         if shares_stdout and host is None:
-            stack.callback(os.close, stdout := os.dup(1))
+            stdout = os.dup(1)
+            stack.callback(os.close, stdout)
             descriptors = [*descriptors, stdout]
             variables = {**os.environ, STDOUT_VARIABLE: str(stdout)}
         return subprocess.Popen(
             command if host is None else remote.command_on(host, command),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=_screen(),
+            stderr=_stderr_descriptor(),
             env=variables,
             start_new_session=True,  # Ctrl-C reaches the launcher alone.
             pass_fds=descriptors,
         )
 
 
-def _screen() -> int | None:
+def _stderr_descriptor() -> int | None:
     try:
         return sys.stderr.fileno()
     except (OSError, ValueError):  # A stream with no descriptor, as in a notebook.

@@ -16,16 +16,17 @@ import threading
 from typing import Any
 
 _STDOUT_VARIABLE = "ESTIMATOR_HARNESS_STDOUT"
-# For these, the relay's values count: mpirun may have brought those of another host.
-_OF_THE_RELAY = ("HOME", "TMPDIR", "PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "PYTHONHASHSEED")
+# The relay's values of these win, since mpirun may have brought those of another host.
+_RELAY_VARIABLES = ("HOME", "TMPDIR", "PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "PYTHONHASHSEED")
 
 
 def _start(order: dict[str, Any], streams: list[int]) -> subprocess.Popen[bytes]:
-    relays = order["variables"]
-    variables = relays | dict(os.environ) | {k: relays[k] for k in _OF_THE_RELAY if k in relays}
+    from_relay = order["variables"]
+    overrides = {name: from_relay[name] for name in _RELAY_VARIABLES if name in from_relay}
+    variables = from_relay | dict(os.environ) | overrides
     for index, stream in enumerate(streams):
         os.set_inheritable(stream, index > 2)
-    if streams[3:]:
+    if len(streams) > 3:
         variables[_STDOUT_VARIABLE] = str(streams[3])
     return subprocess.Popen(
         order["command"],
@@ -62,7 +63,7 @@ def main() -> None:
         connection.recv(1)
     with contextlib.suppress(OSError):
         os.killpg(worker.pid, signal.SIGKILL)
-    sys.exit(worker.wait() != 0)
+    sys.exit(1 if worker.wait() else 0)
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ def _wait_for(readable: socket.socket | None) -> None:
 
 
 def _accept() -> socket.socket:
-    """Only this user can enter the socket's folder."""
+    """Waits for the rank to connect, on a socket in a folder that only this user can enter."""
     with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as server:
         os.chdir(folder)  # A socket's whole path may have only 107 bytes.
         server.bind("relay")
@@ -42,13 +42,14 @@ def _accept() -> socket.socket:
 
 
 def main() -> None:
-    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):  # Those are the workers'.
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):  # The workers handle these.
         signal.signal(number, signal.SIG_IGN)
     order = {"command": sys.argv[1:], "folder": os.getcwd(), "variables": dict(os.environ)}
     stdout = os.environ.get(STDOUT_VARIABLE)
+    streams = [0, 1, 2, int(stdout)] if stdout else [0, 1, 2]
     with _accept() as connection:
         _tell_launcher(is_started=True)
-        socket.send_fds(connection, [b"\n"], [0, 1, 2, *([int(stdout)] if stdout else [])])
+        socket.send_fds(connection, [b"\n"], streams)
         connection.sendall(json.dumps(order).encode() + b"\n")
         _wait_for(connection)
         _tell_launcher(exit_status=int(connection.recv(16) or 1))

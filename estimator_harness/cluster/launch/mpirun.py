@@ -1,4 +1,4 @@
-"""Has mpirun start the workers that our own launcher supervises.
+"""Starts the workers through mpirun, while our own launcher supervises them.
 
 mpirun gives a rank no pipe of its own to the launcher. So the launcher first starts a relay for
 each (mpi_relay.py), whose streams the rank then takes over (mpi_rank.py).
@@ -23,7 +23,7 @@ from estimator_harness.errors import RunError
 _BARE_PYTHON = (sys.executable, "-I", "-S")
 _POLL_SECS = 0.02
 _EXIT_SECS = 5
-# By these, mpirun would take the job around the launcher for its own.
+# With these, mpirun would mistake the job that the launcher runs in for its own.
 _OUTER_JOB = ("SLURM_", "PMI_", "PMIX_RANK", "PMIX_NAMESPACE", "PMIX_SERVER_", "OMPI_COMM_")
 # Settings of Open MPI and Intel MPI, as defaults that the user's environment overrides.
 _SETTINGS = {
@@ -52,7 +52,7 @@ _HYDRA_PREFIXES = ("KRB5", "FI_", "UCX_", "HYDRA_", "I_MPI_", "MPI_", "MPICH_", 
 
 
 def program() -> str | None:
-    """The one beside Python first, since mpi4py prefers the library of its own environment."""
+    """Finds mpirun, beside Python first, since mpi4py prefers its own environment's library."""
     folders = [os.path.dirname(sys.executable), *os.get_exec_path()]
     return shutil.which("mpirun", path=os.pathsep.join(folders))
 
@@ -70,7 +70,8 @@ def running(
     timeout_secs: float,
 ) -> Iterator[None]:
     """Yields once every relay has its rank. End the relays before leaving the block."""
-    deadline, is_hydra = time.monotonic() + timeout_secs, _is_hydra()
+    deadline = time.monotonic() + timeout_secs
+    is_hydra = _is_hydra()
 
     def has_relay_ended() -> bool:
         return any(relay.exit_status() is not None for relay in relays)
@@ -81,7 +82,8 @@ def running(
             f"Worker {rank} could not be started on {places[rank].hostname}. Check that Python and "
             "the harness have the same paths there, or raise worker_timeout_secs."
         )
-    rank_command = [*_BARE_PYTHON, mpi_rank.__file__, *(str(r.relay_folder) for r in relays)]
+    folders = [str(relay.relay_folder) for relay in relays]
+    rank_command = [*_BARE_PYTHON, mpi_rank.__file__, *folders]
     with (
         _command(rank_command, places, remote_hosts, is_hydra) as command,
         tempfile.TemporaryFile("w+", errors="replace") as output,
@@ -117,7 +119,7 @@ def _wait(is_done: Callable[[], bool], has_failed: Callable[[], bool], deadline:
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:
-    """It ends by itself once its ranks have."""
+    """Waits for mpirun, which exits once its ranks have, and kills it if it doesn't."""
     for stop in (process.terminate, process.kill):
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(_EXIT_SECS)
@@ -131,7 +133,7 @@ def _is_hydra() -> bool:
 
 
 def _environment(remote_hosts: set[str], is_hydra: bool) -> dict[str, str]:
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(_OUTER_JOB)}
+    inherited = {name: text for name, text in os.environ.items() if not name.startswith(_OUTER_JOB)}
     if not remote_hosts:
         return _SETTINGS | _ON_ONE_HOST | inherited
     if is_hydra:
@@ -157,7 +159,9 @@ def _with_ssh_options(variables: dict[str, str], logins: list[tuple[str, str]]) 
 def _command(
     rank_command: list[str], places: Sequence[Place], remote_hosts: set[str], is_hydra: bool
 ) -> Iterator[list[str]]:
-    command = [str(program()), *([] if is_hydra else ["--oversubscribe", "--bind-to", "none"])]
+    command = [str(program())]
+    if not is_hydra:
+        command += ["--oversubscribe", "--bind-to", "none"]
     all_ranks = ["-n", str(len(places)), *rank_command]
     hostnames = itertools.groupby(place.hostname for place in places)
     hosts = [(name, len(list(same))) for name, same in hostnames]

@@ -29,13 +29,13 @@ class Pipe:
         return self._incoming.fileno()
 
     def send(self, **message: Any) -> None:
-        """The other end's death is left for the reader to notice."""
+        """Sends a message. If the other end has died, `receive` will notice."""
         with self._lock, contextlib.suppress(OSError, ValueError):
             self._outgoing.write(json.dumps(message).encode() + b"\n")
             self._outgoing.flush()
 
     def receive(self) -> dict[str, Any] | None:
-        """None once the other end has closed."""
+        """Returns the next message, or None once the other end has closed."""
         with contextlib.suppress(OSError):
             for line in self._incoming:
                 with contextlib.suppress(ValueError):  # A login's banner.
@@ -55,7 +55,7 @@ class Pipe:
 
 
 class Parent:
-    """The child's end. It takes the signals that the parent passes on, and puts questions to it."""
+    """A child's connection to its parent, which passes signals on and answers questions."""
 
     def __init__(self, pipe: Pipe, stop: StopSignal, on_death: Callable[[], None]) -> None:
         self._pipe = pipe
@@ -63,7 +63,7 @@ class Parent:
         threading.Thread(target=self._listen, args=[stop, on_death], daemon=True).start()
 
     def ask_search(self, step: int, metric: float) -> bool:
-        """It needs no time limit, since a child dies with its parent."""
+        """Waits for the verdict, with no time limit, since a child dies with its parent."""
         self._pipe.send(question=[step, metric])
         return self._verdicts.get()
 

@@ -15,7 +15,7 @@ LOOPBACK = "127.0.0.1"
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Place:
-    """With the fields of Horovod's SlotInfo. `cross` counts among those of one local rank."""
+    """A worker's place, as in Horovod's SlotInfo. `cross_*` count the workers of one local rank."""
 
     hostname: str
     rank: int
@@ -27,7 +27,7 @@ class Place:
 
 
 def places(hostnames: Sequence[str]) -> list[Place]:
-    """Takes each rank's host."""
+    """Returns each rank's place, given each rank's host."""
     local_sizes = collections.Counter(hostnames)
     on_host: collections.Counter[str] = collections.Counter()
     of_local_rank: collections.Counter[int] = collections.Counter()
@@ -50,14 +50,14 @@ def places(hostnames: Sequence[str]) -> list[Place]:
 
 
 def configured_places(config: Config) -> list[Place]:
-    entries = (
-        each.split(":") for each in (config.hosts or f"localhost:{config.workers}").split(",")
-    )
-    return places([name for name, slots in entries for _ in range(int(slots))][: config.workers])
+    hosts = config.hosts or f"localhost:{config.workers}"
+    entries = [entry.split(":") for entry in hosts.split(",")]
+    hostnames = [name for name, slots in entries for _ in range(int(slots))]
+    return places(hostnames[: config.workers])
 
 
 def remote_hosts(config: Config) -> set[str]:
-    own = {each.address for interface in psutil.net_if_addrs().values() for each in interface}
+    own = {nic.address for interface in psutil.net_if_addrs().values() for nic in interface}
     remote = set()
     for name in (entry.partition(":")[0] for entry in (config.hosts or "").split(",") if entry):
         try:
@@ -89,4 +89,4 @@ def address_towards(host: str) -> str:
 def interface_towards(host: str) -> str:
     own = address_towards(host)
     interfaces = psutil.net_if_addrs().items()
-    return next(name for name, all_own in interfaces if any(own == a.address for a in all_own))
+    return next(name for name, nics in interfaces if any(own == nic.address for nic in nics))

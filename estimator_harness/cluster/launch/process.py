@@ -16,13 +16,13 @@ class WorkerProcess:
     def __init__(self, rank: int, process: subprocess.Popen[bytes]) -> None:
         self.rank = rank
         self.last_heard = self.last_arrived = time.monotonic()
-        # How many collective operations it has come to.
+        # How many collective operations the worker has reached.
         self.arrivals = 0
-        # The worker's last word: how its part of the job ended.
+        # The worker's last message, which says how its part of the job ended.
         self.outcome: dict[str, Any] | None = None
-        # What it waits for a search's verdict on.
+        # The step and the metric on which the worker awaits a search's verdict.
         self.question: list[Any] | None = None
-        # From its relay, under mpirun: where that waits, whether the rank has come, and its end.
+        # Under mpirun, the relay reports its socket's folder, the rank's start and its exit.
         self.relay_folder: str | None = None
         self.is_started = False
         self._relayed_status: int | None = None
@@ -39,11 +39,12 @@ class WorkerProcess:
             return self._relayed_status
         status = self._process.poll()
         if status is not None:
-            self._reader.join(0.5)  # For its last word. A child of its own may hold the pipe.
+            # Waits for its last message, but not for ever: a child of the worker may hold the pipe.
+            self._reader.join(0.5)
         return status
 
     def close(self) -> None:
-        self._pipe.close_outgoing()  # Which is what ends a worker on another host.
+        self._pipe.close_outgoing()  # This ends a worker on another host.
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
@@ -52,7 +53,8 @@ class WorkerProcess:
         for message in self._pipe:
             self.last_heard = time.monotonic()
             if message.get("arrivals", self.arrivals) != self.arrivals:
-                self.arrivals, self.last_arrived = message["arrivals"], self.last_heard
+                self.arrivals = message["arrivals"]
+                self.last_arrived = self.last_heard
             for fields in message.get("records", ()):
                 logs.handle_forwarded(fields)
             if "question" in message:

@@ -29,7 +29,7 @@ def _login(host: str) -> list[str]:
 
 
 def check_logins(hosts: Iterable[str], timeout_secs: float) -> None:
-    """A failed login would otherwise look like a killed worker, and be tried again in vain."""
+    """Tries the logins first, since a failed one would be retried like a killed worker."""
     with concurrent.futures.ThreadPoolExecutor(_PARALLEL_LOGINS) as pool:
         list(pool.map(lambda host: _check_login(host, timeout_secs), sorted(hosts)))
 

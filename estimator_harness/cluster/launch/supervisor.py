@@ -27,7 +27,7 @@ _PASSED_ON = {"invalid": InvalidHP, "usage": UsageError, "disk": StorageError}
 
 
 class WorkerKilled(RunError):
-    """A worker ended without a word, as under SIGKILL. Starting again may help."""
+    """A worker ended without reporting an outcome, as under SIGKILL. A restart may help."""
 
 
 def outcome_of(error: BaseException | None, *, is_peer_failure: bool = False) -> dict[str, Any]:
@@ -63,7 +63,7 @@ def supervise(
             workers[0].send(verdict=ask_search(*question))
         statuses = [worker.exit_status() for worker in workers]
         _raise_failure(workers, statuses)
-        lost = next((each for each in workers if _kind(each) == "lost"), None)
+        lost = next((worker for worker in workers if _kind(worker) == "lost"), None)
         has_ended = None not in statuses
         if lost is not None and lost.outcome is not None:
             peer_deadline = peer_deadline or time.monotonic() + _PEER_FAILURE_SECS
@@ -71,7 +71,7 @@ def supervise(
                 raise WorkerKilled(f"Worker {lost.rank} lost the others:\n{lost.outcome['text']}")
         elif has_ended:
             break
-        running = [each for each, status in zip(workers, statuses, strict=True) if status is None]
+        running = [workers[rank] for rank, status in enumerate(statuses) if status is None]
         if frozen := _frozen_ranks(running, timeout_secs):
             raise RunError(
                 f"Worker {', '.join(map(str, frozen))} is frozen: the job has waited for it for "
@@ -85,22 +85,22 @@ def supervise(
 
 
 def _frozen_ranks(workers: list[WorkerProcess], timeout_secs: float) -> list[int]:
-    """Those with no heartbeat, or else those that the others have long been waiting for.
+    """Returns the ranks with no heartbeat, or else those that the others have long waited for.
 
     Horovod has a check of its own for the second, but on Gloo it never fires.
     """
     now = time.monotonic()
     silent_since = now - max(timeout_secs, _MIN_SILENCE_SECS)
-    if silent := [each.rank for each in workers if each.last_heard < silent_since]:
+    if silent := [worker.rank for worker in workers if worker.last_heard < silent_since]:
         return silent
-    if any(each.last_arrived > now - timeout_secs for each in workers):
+    if any(worker.last_arrived > now - timeout_secs for worker in workers):
         return []
-    furthest = max((each.arrivals for each in workers), default=0)
-    return [each.rank for each in workers if each.arrivals < furthest]
+    furthest = max((worker.arrivals for worker in workers), default=0)
+    return [worker.rank for worker in workers if worker.arrivals < furthest]
 
 
 def _kind(worker: WorkerProcess) -> str | None:
-    return worker.outcome and worker.outcome["kind"]  # type: ignore[return-value]
+    return worker.outcome["kind"] if worker.outcome else None
 
 
 def _raise_failure(workers: list[WorkerProcess], statuses: list[int | None]) -> None:
