@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import numpy.typing as npt
 import tensorflow as tf
 
 from estimator_harness.api import keras_compile, reducers, slot_size
@@ -35,7 +36,7 @@ class TrialContext(DeterminedCalls):
         workers = setup.collective
         self.distributed = Distributed(workers.rank, workers.size, workers.local_rank, workers)
 
-    def __deepcopy__(self, memo: Any) -> "TrialContext":
+    def __deepcopy__(self, memo: object) -> "TrialContext":
         return self  # Estimator copies its `params`, which may hold the context.
 
     def get_hparam(self, name: str) -> Any:
@@ -60,25 +61,28 @@ class TrialContext(DeterminedCalls):
         return self._config.global_batch_size() // aggregation_frequency(self._config)
 
     def get_per_slot_batch_size(self) -> int:
-        """The global batch size over `accumulate_steps` and, without `auto_wrap`, the workers.
+        """Returns the global batch size divided by `accumulate_steps`.
 
-        The model_fn gets the global batch in training, and so there it is the global batch size.
+        Without `auto_wrap`, it is divided by the number of workers too. In training, the model_fn
+        sees the global batch, and so there this returns the global batch size.
         """
         size = self._config.per_slot_batch_size()
         is_shared = size < self._config.global_batch_size()
         return slot_size.current(size, is_shared=is_shared, may_be_kept=not active_input_call())
 
     def wrap_optimizer(self, optimizer: _Optimizer) -> _Optimizer:
-        """Has an optimizer, or a function that makes one, heed the loss scale and the tables."""
+        """Makes an optimizer, or a function that returns one, work with loss scaling and tables."""
         self._setup.calls.has_wrapped_optimizer = True
         return optimizers.wrap(optimizer)
 
     def wrap_model(self, model: _Model) -> _Model:
-        """Has a Keras model's `compile` checked and recorded, for the harness to finish."""
+        """Checks and records a Keras model's `compile` call, which the harness then completes."""
         keras_compile.record_compile(model)
         return model
 
-    def gradients(self, loss: tf.Tensor, variables: Sequence[tf.Variable]) -> list[Any]:
+    def gradients(
+        self, loss: tf.Tensor, variables: Sequence[tf.Variable]
+    ) -> list[gradient_path.Gradient]:
         """Like `tf.gradients`, but with the loss scale, for a model that clips them."""
         variables = tf.nest.flatten(variables)
         pairs = gradient_path.take(
@@ -112,7 +116,7 @@ class TrialContext(DeterminedCalls):
         self,
         metric: Any,
         reducer: Callable[[list[Any]], Any] | reducers.MetricReducer,
-        numpy_dtype: Any,
+        numpy_dtype: npt.DTypeLike,
     ) -> tuple[tf.Tensor, tf.Operation]:
         """Returns an entry for `eval_metric_ops` that is reduced over all batches and workers.
 

@@ -1,4 +1,4 @@
-"""What a trial gets for Determined's sake: further calls, and an experiment file's conventions."""
+"""The context calls and the conventions that a trial written for Determined expects."""
 
 import copy
 import dataclasses
@@ -11,21 +11,22 @@ from typing import Any, NoReturn
 import tensorflow as tf
 
 from estimator_harness.api.setup import TrialSetup
+from estimator_harness.compat.tf_types import EvalSpec
 from estimator_harness.config.schema import Config
 from estimator_harness.errors import UsageError
 
 
 def aggregation_frequency(config: Config) -> int:
-    """How many of Determined's batches make one step. A model of its own counts those."""
+    """How many of Determined's batches make one step. A Determined model counts in batches."""
     return int(config.determined.get("optimizations", {}).get("aggregation_frequency") or 1)
 
 
-def validation_steps(setup: TrialSetup, eval_spec: Any) -> int | None:
+def validation_steps(setup: TrialSetup, eval_spec: EvalSpec) -> int | None:
     return setup.calls.fit_validation_steps or steps_of(setup.config, eval_spec)
 
 
-def steps_of(config: Config, eval_spec: Any) -> int | None:
-    """Determined takes an EvalSpec's `steps` at its word, even the default of 100."""
+def steps_of(config: Config, eval_spec: EvalSpec) -> int | None:
+    """Determined uses an EvalSpec's `steps` as it is, even the default of 100."""
     return eval_spec.steps if config.determined else None
 
 
@@ -102,7 +103,7 @@ class DeterminedCalls:
         return {**unset, **experiment, "hyperparameters": self._hparams, "data": self._data}
 
     def get_trial_id(self) -> int:
-        """A number that follows from the run's path: good for a scratch folder's name."""
+        """Returns a number derived from the run's path, which suits a scratch folder's name."""
         return zlib.crc32(os.fsencode(self._setup.run_location or self._setup.run_path)) >> 1
 
     def get_experiment_id(self) -> int:
@@ -124,7 +125,7 @@ class DeterminedCalls:
         shuffle: bool | None = None,
         validation_steps: int | None = None,
     ) -> None:
-        """For a Keras trial. Only `shuffle` and `validation_steps` change anything."""
+        """Configures a Keras trial. Only `shuffle` and `validation_steps` have an effect."""
         if class_weight is not None:
             raise UsageError(
                 "configure_fit got a class_weight, but `fit` is never called. Have the training "

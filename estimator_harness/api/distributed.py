@@ -24,16 +24,16 @@ class Distributed:
         return self  # Estimator copies its `params`, which may hold this.
 
     def allgather(self, stuff: _Value) -> list[_Value]:
-        """Every worker's value, by rank. It must pickle."""
+        """Returns every worker's value, by rank. The value must pickle."""
         return vars(self)["_collective"].all_gather_object("context.distributed", stuff)
 
     def gather(self, stuff: _Value) -> list[_Value] | None:
-        """The same, but None on every worker except rank 0."""
+        """Returns every worker's value on rank 0, and None on the others."""
         values = self.allgather(stuff)
         return None if self.rank else values
 
     def broadcast(self, stuff: _Value) -> _Value:
-        """Rank 0's value."""
+        """Returns rank 0's value."""
         return self.allgather(stuff)[0]
 
     # Determined's spellings.

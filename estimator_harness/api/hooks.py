@@ -1,4 +1,4 @@
-"""A session hook that hears of validations, and whose state survives a restart."""
+"""A session hook that is told of validations, and whose state survives a restart."""
 
 from typing import Any
 

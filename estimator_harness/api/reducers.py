@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import tensorflow as tf
 
 from estimator_harness.cluster.collective import Collective
@@ -68,7 +69,9 @@ def in_graph(graph: tf.Graph) -> list[ReducedMetric]:
     return _by_graph.setdefault(graph, [])
 
 
-def make_metric(metric: Any, reducer: Any, numpy_dtype: Any) -> tuple[tf.Tensor, tf.Operation]:
+def make_metric(
+    metric: Any, reducer: Any, numpy_dtype: npt.DTypeLike
+) -> tuple[tf.Tensor, tf.Operation]:
     if not isinstance(reducer, MetricReducer):
         if isinstance(reducer, type) or not callable(reducer):
             raise UsageError(
@@ -83,7 +86,7 @@ def make_metric(metric: Any, reducer: Any, numpy_dtype: Any) -> tuple[tf.Tensor,
 
     def update(*values: Any) -> None:
         # Copied, since TensorFlow reuses the memory; `[()]` turns a 0-d array into a scalar.
-        state.update(tf.nest.pack_sequence_as(layout, [np.array(each)[()] for each in values]))
+        state.update(tf.nest.pack_sequence_as(layout, [np.array(value)[()] for value in values]))
 
     update_op = tf.numpy_function(update, tf.nest.flatten(metric), [])
     value = tf.numpy_function(lambda: np.asarray(state.result(), dtype.as_numpy_dtype), [], dtype)

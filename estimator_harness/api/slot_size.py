@@ -9,7 +9,7 @@ import functools
 import itertools
 import operator
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 _MAX_DEPTH = 5
@@ -18,13 +18,15 @@ _MAX_ITEMS = 1000
 _factor: contextvars.ContextVar[int] = contextvars.ContextVar("slot_size_factor", default=1)
 
 
-def _following(function: Callable[[Any, Any], Any], *, is_reflected: bool = False) -> Any:
+def _scalable(function: Callable[[int, int], int], *, is_reflected: bool = False) -> Any:
+    """Returns an arithmetic method of SlotSize whose result can be scaled too."""
+
     def method(self: "SlotSize", other: Any) -> Any:
         if not isinstance(other, int):
             return NotImplemented
-        order = -1 if is_reflected else 1
-        own = function(*(int(self), int(other))[::order])
-        return SlotSize(own, lambda n: function(*(self.times(n), _times(other, n))[::order]))
+        order = -1 if is_reflected else 1  # A reflected method swaps its operands.
+        value = function(*(int(self), int(other))[::order])
+        return SlotSize(value, lambda n: function(*(self.times(n), _times(other, n))[::order]))
 
     return method
 
@@ -39,16 +41,19 @@ class SlotSize(int):
         size.times = times or (lambda n: value * n)
         return size
 
-    def __deepcopy__(self, memo: Any) -> "SlotSize":
+    def __deepcopy__(self, memo: object) -> "SlotSize":
         return self
 
     def __reduce__(self) -> Any:
         return int, (int(self),)
 
-    __add__, __radd__ = _following(operator.add), _following(operator.add, is_reflected=True)
-    __sub__, __rsub__ = _following(operator.sub), _following(operator.sub, is_reflected=True)
-    __mul__, __rmul__ = _following(operator.mul), _following(operator.mul, is_reflected=True)
-    __floordiv__ = _following(operator.floordiv)
+    __add__ = _scalable(operator.add)
+    __radd__ = _scalable(operator.add, is_reflected=True)
+    __sub__ = _scalable(operator.sub)
+    __rsub__ = _scalable(operator.sub, is_reflected=True)
+    __mul__ = _scalable(operator.mul)
+    __rmul__ = _scalable(operator.mul, is_reflected=True)
+    __floordiv__ = _scalable(operator.floordiv)
 
 
 def _times(value: int, factor: int) -> int:
@@ -56,7 +61,7 @@ def _times(value: int, factor: int) -> int:
 
 
 def current(per_slot: int, *, is_shared: bool, may_be_kept: bool) -> int:
-    """`is_shared` says that a step has more than one such batch."""
+    """Returns the size for the calling code. `is_shared` says that a step has several batches."""
     if _factor.get() > 1 or not (is_shared and may_be_kept):
         return per_slot * _factor.get()
     return SlotSize(per_slot)
@@ -64,22 +69,26 @@ def current(per_slot: int, *, is_shared: bool, may_be_kept: bool) -> int:
 
 @contextlib.contextmanager
 def multiplied(factor: int, *holders: Any) -> Iterator[None]:
-    """For code that sees `factor` batches as one, and may find the size through `holders`."""
+    """Multiplies the size by `factor` in the block, also where `holders` have kept a copy."""
     with contextlib.ExitStack() as undo:
         undo.callback(_factor.reset, _factor.set(factor))
-        for size, store in _kept_sizes(holders) if factor > 1 else ():
-            undo.callback(store, size)
-            store(size.times(factor))
+        if factor > 1:
+            for size, store in _kept_sizes(holders):
+                undo.callback(store, size)
+                store(size.times(factor))
         yield
 
 
-def _kept_sizes(holders: Any) -> Iterator[tuple[SlotSize, Callable[[int], None]]]:
-    """Each kept size, with a function that puts another in its place."""
-    level, seen = list(holders), set[int]()
+def _kept_sizes(holders: Iterable[object]) -> Iterator[tuple[SlotSize, Callable[[int], None]]]:
+    """Yields each kept size, with a function that stores another in its place."""
+    level = list(holders)
+    seen: set[int] = set()
     for _ in range(_MAX_DEPTH):
-        found = [(x, store) for each in level for x, store in _members(each, seen)]
-        yield from ((x, store) for x, store in found if isinstance(x, SlotSize) and store)
-        level = [x for x, _ in found]
+        members = [member for holder in level for member in _members(holder, seen)]
+        for value, store in members:
+            if isinstance(value, SlotSize) and store:
+                yield value, store
+        level = [value for value, _ in members]
 
 
 def _members(holder: Any, seen: set[int]) -> Iterator[tuple[Any, Any]]:
@@ -96,8 +105,8 @@ def _members(holder: Any, seen: set[int]) -> Iterator[tuple[Any, Any]]:
                 yield cell.cell_contents, functools.partial(setattr, cell, "cell_contents")
     elif issubclass(kind, dict | list):
         items = dict.items(holder) if issubclass(kind, dict) else enumerate(holder)
-        for key, each in itertools.islice(items, _MAX_ITEMS):
-            yield each, functools.partial(holder.__setitem__, key)
+        for key, item in itertools.islice(items, _MAX_ITEMS):
+            yield item, functools.partial(holder.__setitem__, key)
     else:
         with contextlib.suppress(AttributeError, TypeError):
             yield from _members(object.__getattribute__(holder, "__dict__"), seen)

@@ -29,14 +29,14 @@ class EstimatorTrial(abc.ABC):
     def build_validation_spec(self) -> tf.estimator.EvalSpec: ...
 
     def build_extra_validation_specs(self) -> dict[str, tf.estimator.EvalSpec]:
-        """Names of further sets to validate on. Their metrics are called NAME/METRIC."""
+        """Returns further sets to validate on, by name. Their metrics are called NAME/METRIC."""
         return {}
 
     def build_serving_input_receiver_fns(self) -> dict[str, Callable[..., Any]]:
-        """Names of exports, each with its serving input function."""
+        """Returns the serving input function of each export, by the export's name."""
         return {}
 
     @staticmethod
     def _process_settings() -> contextlib.AbstractContextManager[None]:
-        """What a family of trials needs in force while one is built and run."""
+        """Returns the process-wide settings that this kind of trial is built and run under."""
         return contextlib.nullcontext()

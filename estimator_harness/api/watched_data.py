@@ -21,9 +21,10 @@ class WatchedData(dict[Any, Any]):
     def __init__(
         self, values: Any = (), uses: set[tuple[KeyPath, Use]] | None = None, path: KeyPath = ()
     ) -> None:
-        """Adds to `uses`. Like any dict's type it can also be called without, as `tf.nest` does."""
+        """Adds accesses to `uses`, which is optional since `tf.nest` calls this like `dict`."""
         super().__init__(values)
-        self._uses, self._path = set() if uses is None else uses, path
+        self._uses = set() if uses is None else uses
+        self._path = path
         # `**data` lists the keys and then looks each up, which is no sign of interest in it.
         self._just_listed: set[Any] = set()
         for key, value in super().items():

@@ -1,4 +1,4 @@
-"""How large a config may be. Aliases and merge keys count as all that they stand for."""
+"""How large a config may be. An alias or a merge key counts as what it expands to."""
 
 import dataclasses
 

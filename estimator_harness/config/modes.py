@@ -13,20 +13,20 @@ _LOW = (
     *("crossentropy", "nll", "wer"),
 )
 _MODES = dict.fromkeys(_HIGH, "max") | dict.fromkeys(_LOW, "min")
-# What may follow the word that tells, as in `f1_score` or `accuracy_top_5`.
+# Words that may follow the deciding one, as in `f1_score` or `accuracy_top_5`.
 _SUFFIXES = ("score", "rate", "top", "k")
 _REVERSING = {"neg", "negative", "negated", "minus", "inv", "inverse", "delta"}
 
 
 def usual(metric: str) -> str | None:
-    """By the name's last word. What follows `@`, `at` or `per` is only a condition."""
+    """Returns the mode that the name's last word implies, before any `@`, `at` or `per`."""
     name = re.split(r"@|[_ ](?:at|per)[_ ]", metric.lower())[0]
     words = [word for word in re.findall(r"[a-z][a-z0-9]*", name) if word not in _SUFFIXES]
     return _MODES.get(words[-1]) if words and _REVERSING.isdisjoint(words) else None
 
 
 def required(metric: str) -> str:
-    """For a config that gives no mode."""
+    """Returns the mode that the name implies, or raises. It is for a config that gives none."""
     if mode := usual(metric):
         return mode
     raise UsageError(

@@ -11,7 +11,11 @@ from typing import Any
 
 from estimator_harness.errors import UsageError, suggest
 
-INT, FLOAT, LOG, CATEGORICAL = TYPES = ("int", "float", "log", "categorical")
+INT = "int"
+FLOAT = "float"
+LOG = "log"
+CATEGORICAL = "categorical"
+TYPES = (INT, FLOAT, LOG, CATEGORICAL)
 KEYS = frozenset({"type", "min", "max", "values", "count"})
 MAX_GRID_POINTS = 100_000
 _MAX_INT = 2**53
@@ -80,7 +84,7 @@ def find(hyperparameters: Mapping[Any, Any]) -> list[Range]:
 
 
 def grid_size(ranges: list[Range]) -> int:
-    size = math.prod(each.grid_size for each in ranges)
+    size = math.prod(one_range.grid_size for one_range in ranges)
     if size > MAX_GRID_POINTS:
         raise UsageError(
             f"The grid has {size:,} points, and the limit is {MAX_GRID_POINTS:,}. Give its ranges "
@@ -90,10 +94,12 @@ def grid_size(ranges: list[Range]) -> int:
 
 
 def values_of(ranges: Iterable[Range], drawn: Mapping[str, Any]) -> dict[str, Any]:
-    """`drawn` has a number for each range: its value, or the index of one."""
+    """Returns each range's value. `drawn` holds the value, or its index in a categorical range."""
     return {
-        each.name: each.values[drawn[each.name]] if each.values else drawn[each.name]
-        for each in ranges
+        one_range.name: one_range.values[drawn[one_range.name]]
+        if one_range.values
+        else drawn[one_range.name]
+        for one_range in ranges
     }
 
 
@@ -117,7 +123,8 @@ def _is_meant_as_range(value: Any) -> bool:
 
 
 def _candidates(container: Any, prefix: str = "") -> Iterator[tuple[str, dict[Any, Any]]]:
-    for key, value in container.items() if isinstance(container, dict) else enumerate(container):
+    items = container.items() if isinstance(container, dict) else enumerate(container)
+    for key, value in items:
         if _is_meant_as_range(value):
             yield f"{prefix}{key}", value
         elif isinstance(value, dict | list):
@@ -129,8 +136,9 @@ def _parse(name: str, fields: dict[Any, Any]) -> Range:
     if kind not in TYPES:
         raise _refusal(name, f"has the type {kind!r:.40}; use one of {', '.join(TYPES)}")
     needed = {"values"} if kind == CATEGORICAL else {"min", "max"}
-    allowed = {"type", "count", *needed} - ({"count"} if kind == CATEGORICAL else set())
-    for key in fields.keys() - allowed:
+    allowed = {"type", "values"} if kind == CATEGORICAL else {"type", "min", "max", "count"}
+    if unknown := fields.keys() - allowed:
+        key = next(iter(unknown))
         hint = suggest(_FOREIGN_KEYS.get(key, str(key)), allowed)
         raise UsageError(
             f"The {kind} range hyperparameters.{name} can't have the key '{key}'.{hint} A mapping "
@@ -143,13 +151,13 @@ def _parse(name: str, fields: dict[Any, Any]) -> Range:
             raise _refusal(name, "needs a list of `values`, such as [16, 32]")
         return Range(name, kind, values=tuple(fields["values"]))
     low, high, count = fields["min"], fields["max"], fields.get("count")
-    if not all(type(each) in (int, float) and abs(each) < 1e300 for each in (low, high)):
+    if not all(type(bound) in (int, float) and abs(bound) < 1e300 for bound in (low, high)):
         raise _refusal(name, "needs finite numbers as `min` and `max`")
     if low > high:
         raise _refusal(name, f"has its min, {low}, above its max, {high}")
     if kind == LOG and low <= 0:
         raise _refusal(name, "needs a min above 0: give the values themselves, as in min: 1e-4")
-    if kind == INT and not all(each == int(each) and abs(each) < _MAX_INT for each in (low, high)):
+    if kind == INT and not all(end == int(end) and abs(end) < _MAX_INT for end in (low, high)):
         raise _refusal(name, "needs whole numbers below 2^53 as `min` and `max`")
     if count is not None and (type(count) is not int or count < 1):
         raise _refusal(name, "needs a whole number of at least 1 as its `count`")

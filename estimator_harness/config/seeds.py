@@ -29,5 +29,5 @@ def narrow(seed: int, purpose: str) -> int:
 
 
 def shown(seed: int) -> int | str:
-    """What a message may say of a seed. It tells two drawn seeds apart."""
+    """Returns what a message may show: a chosen seed, or the checksum of a drawn one."""
     return f"drawn, with checksum {narrow(seed, 'checksum'):08x}" if is_drawn(seed) else seed

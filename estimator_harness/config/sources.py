@@ -37,7 +37,8 @@ def read(source: Source | None) -> dict[Any, Any]:
 
 
 def merge(sources: Iterable[Source | None]) -> Merged:
-    merged, pending = Merged(), [read(source) for source in sources]
+    merged = Merged()
+    pending = [read(source) for source in sources]
     experiments = [
         index for index, values in enumerate(pending) if experiment.is_experiment(values)
     ]
@@ -46,8 +47,9 @@ def merge(sources: Iterable[Source | None]) -> Merged:
             continue
         if index in experiments:
             translation = experiment.translate(values, _pinned_batch_size(pending[index + 1 :]))
-            values, merged.notes = translation.values, translation.notes
-        merged.values = _merge(merged.values, values)
+            values = translation.values
+            merged.notes = translation.notes
+        merged.values = _merge_configs(merged.values, values)
     return merged
 
 
@@ -79,7 +81,7 @@ def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
         for name in {**old, **new}:
             path = f"{key}.{name}" if key else str(name)
             yield from differences(old.get(name, _Unset()), new.get(name, _Unset()), path)
-    elif old != new and repr(old) != repr(new):  # NaN equals itself only in print.
+    elif old != new and repr(old) != repr(new):  # NaN differs from itself, but its repr doesn't.
         yield f"{key}: {old!r:.200} -> {new!r:.200}"
 
 
@@ -88,20 +90,20 @@ class _Unset:
         return "unset"
 
 
-def _merge(earlier: dict[Any, Any], later: dict[Any, Any]) -> dict[Any, Any]:
+def _merge_configs(earlier: dict[Any, Any], later: dict[Any, Any]) -> dict[Any, Any]:
     merged = dict(earlier)
     for key, value in later.items():
-        merged[key] = _merged(merged.get(key), value, has_ranges=key == "hyperparameters")
+        merged[key] = _merge_values(merged.get(key), value, has_ranges=key == "hyperparameters")
     return merged
 
 
-def _merged(earlier: Any, later: Any, *, has_ranges: bool) -> Any:
+def _merge_values(earlier: Any, later: Any, *, has_ranges: bool) -> Any:
     if not isinstance(later, dict) or (has_ranges and _replaces(earlier, later)):
         return later
     if isinstance(earlier, list) and has_ranges and ranges.names({"": earlier}):
         by_place = {str(index): item for index, item in enumerate(earlier)}
         if later.keys() <= by_place.keys():  # As in --set=hyperparameters.units.0=8
-            return list(_merged(by_place, later, has_ranges=True).values())
+            return list(_merge_values(by_place, later, has_ranges=True).values())
     if not isinstance(earlier, dict):
         return later
     merged = dict(earlier)
@@ -109,7 +111,7 @@ def _merged(earlier: Any, later: Any, *, has_ranges: bool) -> Any:
     numbered = {str(key): key for key in earlier if has_ranges and ranges.is_range(earlier[key])}
     for name, value in later.items():
         key = numbered.get(name, name)
-        merged[key] = _merged(merged.get(key), value, has_ranges=has_ranges)
+        merged[key] = _merge_values(merged.get(key), value, has_ranges=has_ranges)
     return merged
 
 
@@ -123,7 +125,7 @@ def _plain(value: Any, path: tuple[Any, ...], size: Size) -> Any:
     """Copies a value as the plain types that a run can record, within the limits."""
     if len(path) > MAX_DEPTH:
         raise UsageError(f"Config key '{path[0]}' is nested more than {MAX_DEPTH} levels deep.")
-    size.add(1, sum(len(each) for each in (value, *path[-1:]) if isinstance(each, str)))
+    size.add(1, sum(len(text) for text in (value, *path[-1:]) if isinstance(text, str)))
     if hasattr(value, "dtype") and hasattr(value, "tolist"):  # NumPy
         value = value.tolist()
     if isinstance(value, Mapping):

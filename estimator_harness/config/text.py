@@ -35,11 +35,8 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
         ) from None
     except RecursionError:
         raise UsageError(f"{source} is nested too deeply.") from None
-    except (
-        ValueError,
-        KeyError,
-        IndexError,
-    ) as error:  # An explicit tag on a value of another kind.
+    except (ValueError, KeyError, IndexError) as error:
+        # These come from an explicit tag on a value of another kind.
         raise UsageError(f"{source} has a value that can't be read: {error}.") from None
 
 
@@ -75,7 +72,8 @@ def read_file(path: Path, *, is_limited: bool = True) -> dict[Any, Any]:
             f"{path} is larger than 1 MiB, the limit for a config. Keep large values in a file "
             "of their own, and put its path under 'data'."
         )
-    values = (_parse_json if path.suffix.lower() == ".json" else parse_yaml)(text, str(path))
+    parse = _parse_json if path.suffix.lower() == ".json" else parse_yaml
+    values = parse(text, str(path))
     if not isinstance(values, dict | None):
         raise UsageError(
             f"{path} must hold a mapping, with lines such as 'max_steps: 1000', "

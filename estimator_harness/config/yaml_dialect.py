@@ -28,15 +28,20 @@ _SCALAR = re.compile("|".join(f"(?P<{tag}>{pattern})" for tag, pattern in _PATTE
 
 def reader() -> YAML:
     yaml = YAML(typ="safe", pure=True)
-    yaml.Resolver, yaml.Composer, yaml.Constructor = _Resolver, _Composer, _Constructor
+    yaml.Resolver = _Resolver
+    yaml.Composer = _Composer
+    yaml.Constructor = _Constructor
     return yaml
 
 
 def writer(*, allow_unicode: bool) -> YAML:
     yaml = YAML(typ="safe", pure=True)
-    yaml.Resolver, yaml.Representer = _CautiousResolver, _Representer
-    yaml.default_flow_style, yaml.sort_base_mapping_type_on_output = False, False  # type: ignore[assignment]
-    yaml.allow_unicode, yaml.width = allow_unicode, 2**31
+    yaml.Resolver = _CautiousResolver
+    yaml.Representer = _Representer
+    yaml.default_flow_style = False
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    yaml.allow_unicode = allow_unicode
+    yaml.width = 2**31
     return yaml
 
 
@@ -49,14 +54,15 @@ class _Resolver(resolver.VersionedResolver):
 
 
 class _CautiousResolver(_Resolver):
-    """Has text quoted wherever this or any other YAML reader could take it for something else."""
+    """Quotes text wherever this or any other YAML reader could take it for something else."""
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         tag = super().resolve(kind, value, implicit)
         is_plain_text = kind is nodes.ScalarNode and implicit[0] and tag == _TAG + "str"
-        for _, other, pattern, _ in resolver.implicit_resolvers if is_plain_text else ():
-            if len(value) > 1 and pattern.match(value):
-                return Tag(suffix=other)
+        if is_plain_text and len(value) > 1:
+            for _, other, pattern, _ in resolver.implicit_resolvers:
+                if pattern.match(value):
+                    return Tag(suffix=other)
         return tag
 
 
@@ -69,7 +75,8 @@ class _Composer(composer.Composer):
         self._anchored_sizes: dict[str, tuple[int, int]] = {}
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        event, size = self.parser.peek_event(), self._size
+        event = self.parser.peek_event()
+        size = self._size
         if isinstance(event, events.AliasEvent):
             size.add(*self._anchored_sizes.get(event.anchor, (0, 0)))
             return super().compose_node(parent, index)
@@ -85,7 +92,7 @@ class _Composer(composer.Composer):
 
 
 def _refuse_duplicate_keys(mapping: nodes.MappingNode) -> None:
-    """The library's own check passes over a mapping that has a merge key."""
+    """Refuses a repeated key, which ruamel.yaml allows in a mapping that has a merge key."""
     lines: dict[tuple[Any, str], int] = {}
     for key, _ in mapping.value:
         if not isinstance(key, nodes.ScalarNode):
@@ -110,5 +117,5 @@ class _Representer(representer.SafeRepresenter):
         return True
 
 
-def _error(node: Any, problem: str) -> MarkedYAMLError:
+def _error(node: nodes.Node, problem: str) -> MarkedYAMLError:
     return MarkedYAMLError(problem=problem, problem_mark=node.start_mark)

@@ -1,4 +1,4 @@
-"""In the place of `determined.estimator`."""
+"""Takes the place of `determined.estimator`."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -31,7 +31,7 @@ def _v1_behavior() -> Iterator[None]:
         yield
     finally:
         if not was_on:
-            tf.compat.v1.reset_default_graph()  # Or eager execution would refuse to come back.
+            tf.compat.v1.reset_default_graph()  # Otherwise eager execution can't be turned back on.
             tf.compat.v1.enable_v2_behavior()
 
 

@@ -7,18 +7,19 @@ with GradientPath(...).active() as path:
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from estimator_harness.cluster.collective import Collective
 from estimator_harness.compat.private.optimizers import ScaleSetting
+from estimator_harness.compat.tf_types import Variable
 from estimator_harness.errors import UsageError
 from estimator_harness.gradients.loss_scale import LossScale, all_finite, state_variable
 from estimator_harness.graphs import ancestry
 
-# Gradients, each with its variable. A gradient is a tensor, IndexedSlices or None.
-Pairs = list[tuple[Any, Any]]
+Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices | None
+Pairs: TypeAlias = list[tuple[Gradient, Variable]]
 
 _active: contextvars.ContextVar["GradientPath | None"] = contextvars.ContextVar(
     "gradient_path", default=None
@@ -43,7 +44,7 @@ def take(
     return path.take(compute, has_own_scale) if path else list(compute(None))
 
 
-def is_shard(variable: Any) -> bool:
+def is_shard(variable: Variable) -> bool:
     """Whether a variable holds this worker's part of a table, whose gradient is its own."""
     return getattr(variable, "is_shard", False)
 
@@ -55,11 +56,12 @@ class GradientPath:
         self.workers = collective.size
         self.scales_in_function = False
         # The loss scale in force, ours or a stock optimizer's.
-        self.reported_scale: Any = None
+        self.reported_scale: Variable = None
         self._collective = collective
         self.scale_setting = scale_setting
         self._scale: LossScale | None = None
-        # For the ops that give a scaled loss's gradients: whether all that came with it are finite.
+        # For each op that gives an unscaled gradient, a flag that says whether all gradients taken
+        # with it are finite.
         self._is_finite: dict[tf.Operation, tf.Tensor] = {}
 
     @contextlib.contextmanager
@@ -99,7 +101,9 @@ class GradientPath:
         pairs = _converted(given)
         is_scaled = not has_own_scale and self.scale_setting() is not None
         if is_scaled and not all(
-            self._finite_flags([pair]) for pair in pairs if pair[0] is not None
+            self._finite_flags([(gradient, variable)])
+            for gradient, variable in pairs
+            if gradient is not None
         ):
             raise UsageError(
                 "The optimizer got gradients that went round the loss scale, and small ones would "
@@ -124,18 +128,21 @@ class GradientPath:
     def _watch(self, pairs: Pairs, scale: tf.Tensor | None) -> Pairs:
         """Takes our own scale out of the gradients, and notes whether they are finite."""
         with tf.name_scope("harness_gradients"):
-            pairs = [(None if x is None else _divided(x, scale), variable) for x, variable in pairs]
-            present = [pair for pair in pairs if pair[0] is not None]
+            pairs = [
+                (None if gradient is None else _divided(gradient, scale), variable)
+                for gradient, variable in pairs
+            ]
+            present = [(gradient, variable) for gradient, variable in pairs if gradient is not None]
             if present:
                 has_shards = any(is_shard(variable) for _, variable in present)
-                is_finite = self._agree_on_finite([x for x, _ in present], has_shards)
+                is_finite = self._agree_on_finite([gradient for gradient, _ in present], has_shards)
                 parts = (part for gradient, _ in present for part in _parts_of(gradient))
                 self._is_finite.update((part.op, is_finite) for part in parts)
         return pairs
 
-    def _agree_on_finite(self, gradients: Iterable[Any], has_shards: bool) -> tf.Tensor:
+    def _agree_on_finite(self, gradients: Iterable[Gradient], has_shards: bool) -> tf.Tensor:
         # A table's gradient may overflow in one worker's shard alone.
-        is_finite = all_finite([_parts_of(each)[0] for each in gradients])
+        is_finite = all_finite([_parts_of(gradient)[0] for gradient in gradients])
         if has_shards and self.workers > 1:
             is_finite = tf.equal(
                 self._collective.all_reduce(tf.cast(is_finite, tf.int32)), self.workers
@@ -168,12 +175,12 @@ def _is_in_function() -> bool:
     return tf.compat.v1.get_default_graph().building_function
 
 
-def _parts_of(gradient: Any) -> list[tf.Tensor]:
+def _parts_of(gradient: tf.Tensor | tf.IndexedSlices) -> list[tf.Tensor]:
     is_sparse = isinstance(gradient, tf.IndexedSlices)
     return [gradient.values, gradient.indices] if is_sparse else [gradient]
 
 
-def _divided(gradient: Any, scale: tf.Tensor | None) -> Any:
+def _divided(gradient: tf.Tensor | tf.IndexedSlices, scale: tf.Tensor | None) -> Gradient:
     if isinstance(gradient, tf.IndexedSlices):
         values = _divided(gradient.values, scale)
         return tf.IndexedSlices(values, tf.identity(gradient.indices), gradient.dense_shape)
@@ -181,13 +188,12 @@ def _divided(gradient: Any, scale: tf.Tensor | None) -> Any:
 
 
 def _converted(pairs: Iterable[Any]) -> Pairs:
-    return [
-        (
-            each if isinstance(each, tf.IndexedSlices | None) else tf.convert_to_tensor(each),
-            variable,
-        )
-        for each, variable in pairs
-    ]
+    converted = []
+    for gradient, variable in pairs:
+        if not isinstance(gradient, tf.IndexedSlices | None):
+            gradient = tf.convert_to_tensor(gradient)
+        converted.append((gradient, variable))
+    return converted
 
 
 def _unless_overflowed(is_finite: tf.Tensor, update: Callable[[], Any]) -> tf.Operation:

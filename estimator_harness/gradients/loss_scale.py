@@ -8,7 +8,7 @@ from estimator_harness.compat.private.optimizers import ScaleSetting
 
 
 class LossScale:
-    """Its state is in ordinary variables, and so in every checkpoint."""
+    """Keeps its state in ordinary variables, so that every checkpoint holds it."""
 
     def __init__(self, setting: ScaleSetting) -> None:
         self._setting = setting

@@ -2,19 +2,20 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import tensorflow as tf
 
+from estimator_harness.compat.tf_types import Optimizer
 from estimator_harness.errors import UsageError
 from estimator_harness.gradients.gradient_path import Pairs, is_shard
 from estimator_harness.graphs import ancestry
 from estimator_harness.logs import logger
 
+_CLIPPING_OPTIONS = ("clipnorm", "global_clipnorm", "clipvalue")
 _NORMS = frozenset({"Sum", "L2Loss", "Mean", "Max", "EuclideanNorm"})
 
 
-def check_update(optimizer: Any, pairs: Pairs, *, has_own_scale: bool) -> None:
+def check_update(optimizer: Optimizer, pairs: Pairs, *, has_own_scale: bool) -> None:
     """Refuses what would make a table's training depend on the number of workers."""
     for gradient, variable in pairs:
         if gradient is None or not is_shard(variable):
@@ -25,9 +26,7 @@ def check_update(optimizer: Any, pairs: Pairs, *, has_own_scale: bool) -> None:
                 f"The table '{name}' has a dense gradient, as from a penalty on all its rows, but "
                 "a worker has only its shard. Put the penalty on the vectors that are looked up."
             )
-        if any(
-            getattr(optimizer, each, None) for each in ("clipnorm", "global_clipnorm", "clipvalue")
-        ):
+        if any(getattr(optimizer, option, None) for option in _CLIPPING_OPTIONS):
             raise _no_clipping(name)
         if has_own_scale:
             raise UsageError(
@@ -54,8 +53,8 @@ def _no_clipping(name: str) -> UsageError:
 
 
 @contextlib.contextmanager
-def warning_of_sweeps(optimizer: Any, pairs: Pairs) -> Iterator[None]:
-    """Warns if the ops made meanwhile compute anything that is the size of a whole shard."""
+def warning_of_sweeps(optimizer: Optimizer, pairs: Pairs) -> Iterator[None]:
+    """Warns if the ops made in the block compute anything that is the size of a whole shard."""
     shards = [
         variable for gradient, variable in pairs if is_shard(variable) and gradient is not None
     ]
@@ -65,9 +64,10 @@ def warning_of_sweeps(optimizer: Any, pairs: Pairs) -> Iterator[None]:
     if not shards:
         return
     new_ops = set(graph.get_operations()[before:])
-    initializers = ancestry.ancestors(each.initializer for each in tf.compat.v1.global_variables())
+    variables = tf.compat.v1.global_variables()
+    initializers = ancestry.ancestors(variable.initializer for variable in variables)
     inputs = (tensor for op in new_ops - initializers for tensor in op.inputs)
-    shapes = {tuple(each.shape) for each in inputs if each.shape.rank == 2}
+    shapes = {tuple(tensor.shape) for tensor in inputs if tensor.shape.rank == 2}
     dense = [variable for _, variable in pairs if not is_shard(variable)]
     # The other use of this op, to sum a gradient's duplicate rows, takes a Unique's second output.
     densifies = any(

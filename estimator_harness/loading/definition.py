@@ -11,33 +11,34 @@ from estimator_harness.api import determined
 from estimator_harness.api.setup import TrialSetup
 from estimator_harness.api.trial import EstimatorTrial
 from estimator_harness.compat.private import estimators
+from estimator_harness.compat.tf_types import Estimator, EvalSpec, TrainSpec
 from estimator_harness.errors import UsageError
 
-# Which means the whole set, unless that is endless.
+# An EvalSpec with this default is validated on the whole set, unless that is endless.
 EVAL_SPEC_DEFAULT_STEPS = 100
 
 
 @dataclasses.dataclass(frozen=True)
 class Definition:
-    estimator: Any
-    train_spec: Any
-    eval_spec: Any
+    estimator: "tf.estimator.Estimator"
+    train_spec: TrainSpec
+    eval_spec: EvalSpec
     serving_fns: Mapping[str, Callable[..., Any]]
     # A number of batches that takes the place of the EvalSpec's. An input_fn may still set it.
     validation_steps: Callable[[], int | None]
     # Further names for the validation's metrics, each with the model's own name.
     metric_aliases: Mapping[str, str]
-    extra_eval_specs: Mapping[str, Any]
+    extra_eval_specs: Mapping[str, EvalSpec]
 
 
-def build_estimator(trial: EstimatorTrial) -> Any:
+def build_estimator(trial: EstimatorTrial) -> Estimator:
     estimator = _build(trial, "build_estimator", estimators.Estimator, "tf.estimator.Estimator")
     if estimators.uses_real_tpus(estimator):
         raise UsageError("A trial can't run on real TPUs. Pass use_tpu=False to the TPUEstimator.")
     return estimator
 
 
-def build_rest(trial: EstimatorTrial, estimator: Any, setup: TrialSetup) -> Definition:
+def build_rest(trial: EstimatorTrial, estimator: Estimator, setup: TrialSetup) -> Definition:
     specs = tf.estimator
     train_spec = _build(trial, "build_train_spec", specs.TrainSpec, "tf.estimator.TrainSpec")
     eval_spec = _build(trial, "build_validation_spec", specs.EvalSpec, "tf.estimator.EvalSpec")
@@ -66,7 +67,7 @@ def build_rest(trial: EstimatorTrial, estimator: Any, setup: TrialSetup) -> Defi
                 f"{method} returned {_describe(function)} for {name!r}, but must return a "
                 "function for each name. Return the function without calling it."
             )
-    names = [*definition.serving_fns, *(each.name for each in definition.eval_spec.exporters)]
+    names = [*definition.serving_fns, *(exporter.name for exporter in eval_spec.exporters)]
     for name in names:
         if not isinstance(name, str) or not re.fullmatch(r"[^./\0][^/\0]{0,199}", name):
             raise UsageError(f"The export name {name!r} can't be a folder's name. Choose another.")
@@ -75,7 +76,7 @@ def build_rest(trial: EstimatorTrial, estimator: Any, setup: TrialSetup) -> Defi
     return definition
 
 
-def _extra_eval_specs(trial: EstimatorTrial) -> dict[str, Any]:
+def _extra_eval_specs(trial: EstimatorTrial) -> dict[str, EvalSpec]:
     specs = _build(trial, "build_extra_validation_specs", Mapping, "dict of names to EvalSpecs")
     method = f"{type(trial).__name__}.build_extra_validation_specs"
     for name, spec in specs.items():

@@ -19,7 +19,7 @@ _folders: set[str] = set()
 # Each imported file's checksum at the time, by which an edit is seen.
 _checksums: dict[Path, str] = {}
 # The harness and the standard library.
-_NOT_THE_USERS = (Path(__file__).resolve().parents[1], Path(sysconfig.get_path("stdlib")).resolve())
+_LIBRARY_DIRS = (Path(__file__).resolve().parents[1], Path(sysconfig.get_path("stdlib")).resolve())
 # Installed packages, and the code that AutoGraph writes.
 _INSTALLED = re.compile(r"[/\\]((site|dist)-packages[/\\]|__autograph_generated_file)")
 
@@ -54,16 +54,16 @@ def local_sources(root: Path, *, skipped: Container[str] = ()) -> dict[str, str]
         given = vars(module).get("__file__") if isinstance(module, ModuleType) else None
         if name in ("__main__", "__mp_main__") or not isinstance(given, str):
             continue
-        if _is_the_users(given) and (file := file_of(module)):
+        if _is_user_code(given) and (file := file_of(module)):
             sources[os.path.relpath(file, real_path(root))] = checksum(file)
     return dict(sorted(sources.items()))
 
 
 @functools.cache  # TensorFlow brings thousands of modules, and a run asks about each several times.
-def _is_the_users(file: str) -> bool:
+def _is_user_code(file: str) -> bool:
     if _INSTALLED.search(file):
         return False
-    return not any(map(Path(file).resolve().is_relative_to, _NOT_THE_USERS))
+    return not any(map(Path(file).resolve().is_relative_to, _LIBRARY_DIRS))
 
 
 @contextlib.contextmanager
@@ -94,7 +94,7 @@ def own_search_path() -> Iterator[None]:
 
 
 def import_file(path: Path) -> ModuleType:
-    package = [*reversed(_enclosing_packages(path))]
+    package = _enclosing_packages(path)[::-1]
     root = path.parents[len(package)]
     for folder in (root, path.parent):
         _search_first(folder)
@@ -140,14 +140,15 @@ def _loaded_from(path: Path) -> ModuleType | None:
 def _search_first(folder: Path) -> None:
     """Puts a folder first on sys.path, and forgets other models' modules that would shadow it."""
     own = {entry.name.removesuffix(".py") for entry in folder.iterdir()}
-    others = [Path(each) for each in _folders if each != str(folder)]
+    others = [Path(other) for other in _folders if other != str(folder)]
     for name in [name for name in sys.modules if name.partition(".")[0] in own]:
-        file, top = file_of(sys.modules[name]), name.partition(".")[0]
+        file = file_of(sys.modules[name])
+        top = name.partition(".")[0]
         homes = [home for other in others for home in (other / top, other / f"{top}.py")]
         if file is not None and any(map(file.is_relative_to, homes)):
             del sys.modules[name]
     _folders.add(str(folder))
-    sys.path[:] = [str(folder), *(each for each in sys.path if each != str(folder))]
+    sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
     importlib.invalidate_caches()
 
 

@@ -30,7 +30,7 @@ class ModelSource:
     class_name: str | None = None
     given_class: type[EstimatorTrial] | None = None
     own_name: str | None = None
-    # In the place of the config.yaml beside a model_def.py.
+    # Takes the place of the config.yaml beside a model_def.py.
     own_config: Path | None = None
 
     @property
@@ -76,7 +76,7 @@ class ModelSource:
             ) from None
 
     def _pick_class(self, module: ModuleType) -> object:
-        trials = {name: each for name, each in vars(module).items() if _is_trial(each)}
+        trials = {name: value for name, value in vars(module).items() if _is_trial(value)}
         where = self.module_name or self.file
         if self.class_name:
             found: object = module
@@ -85,12 +85,12 @@ class ModelSource:
                     raise UsageError(f"{where} has no class '{name}'.{suggest(name, trials)}")
                 found = getattr(found, name)
             return found
-        ours = {each for each in trials.values() if not _is_harness_base(each)}
-        own = {each for each in ours if each.__module__ == module.__name__} or ours
-        candidates = {each for each in own if not inspect.isabstract(each)} or own
+        users = {cls for cls in trials.values() if not _is_harness_base(cls)}
+        own = {cls for cls in users if cls.__module__ == module.__name__} or users
+        candidates = {cls for cls in own if not inspect.isabstract(cls)} or own
         if not candidates:
             raise UsageError(f"{where} has no trial. Define a subclass of eh.EstimatorTrial in it.")
-        names = sorted(each.__name__ for each in candidates)
+        names = sorted(cls.__name__ for cls in candidates)
         if len(names) > 1:
             raise UsageError(
                 f"{where} has several trials: {', '.join(names)}. Name one: {where}:{names[0]}"
@@ -102,7 +102,10 @@ Model = str | os.PathLike[str] | type[EstimatorTrial] | ModelSource
 
 
 def locate(model: Model, entrypoint: str | None = None) -> ModelSource:
-    """`entrypoint`, as `module:Class`, chooses within a folder or a file that names no class."""
+    """Finds a model without importing it.
+
+    `entrypoint`, as `module:Class`, chooses within a folder or a file that names no class.
+    """
     if isinstance(model, ModelSource):
         return model
     if not isinstance(model, str | os.PathLike):
@@ -115,7 +118,7 @@ def locate(model: Model, entrypoint: str | None = None) -> ModelSource:
     if entrypoint and not class_name:
         path, class_name = _at_entrypoint(path, entrypoint)
     installed = plugins.installed()
-    named = [each for each in installed if each.name == model]
+    named = [plugin for plugin in installed if plugin.name == model]
     # A plug-in wins over a folder of its name, which is often just its data or its runs.
     if named and not (class_name or (path / _MODEL_FILE).is_file()):
         return _plugin_source(named)
@@ -129,9 +132,9 @@ def locate(model: Model, entrypoint: str | None = None) -> ModelSource:
         return _file_source(importing.real_path(path), class_name or None)
     if class_name and path.suffix != ".py" and all(map(str.isidentifier, place.split("."))):
         if os.getcwd() not in sys.path:
-            sys.path.append(os.getcwd())  # As `python -m` would have it.
+            sys.path.append(os.getcwd())  # As `python -m` does.
         return _module_source(place, _module_file(place), class_name)
-    names = [each.name for each in installed]
+    names = [plugin.name for plugin in installed]
     raise UsageError(
         f"There is no model '{text}'.{suggest(text, names)} MODEL is a plug-in "
         f"({', '.join(names) or 'none is installed'}), a folder with a {_MODEL_FILE}, "
@@ -143,7 +146,8 @@ def _at_entrypoint(path: Path, entrypoint: str) -> tuple[Path, str]:
     module, _, class_name = entrypoint.partition(":")
     parts = module.split(".")
     if not path.is_dir():
-        return path, class_name if path.is_file() and path.stem == parts[-1] else ""
+        is_named = path.is_file() and path.stem == parts[-1]
+        return path, class_name if is_named else ""
     for file in (path.joinpath(*parts).with_suffix(".py"), path.joinpath(*parts, "__init__.py")):
         if file.is_file():
             open_context(file, entrypoint)
@@ -153,7 +157,9 @@ def _at_entrypoint(path: Path, entrypoint: str) -> tuple[Path, str]:
 
 def open_context(file: Path, entrypoint: str) -> None:
     """Lets a model import from the folder that its entrypoint starts in, as in Determined."""
-    depth = entrypoint.partition(":")[0].count(".") + (file.name == "__init__.py")
+    depth = entrypoint.partition(":")[0].count(".")
+    if file.name == "__init__.py":
+        depth += 1
     folders = importing.real_path(file).parents
     if 0 < depth < len(folders) and str(folders[depth]) not in sys.path:
         sys.path.append(str(folders[depth]))
@@ -161,8 +167,8 @@ def open_context(file: Path, entrypoint: str) -> None:
 
 def _plugin_source(named: list[plugins.Plugin]) -> ModelSource:
     plugin = named[0]
-    if len({each.target for each in named}) > 1:
-        choices = " or ".join(f"{each.target} ({each.package})" for each in named)
+    if len({rival.target for rival in named}) > 1:
+        choices = " or ".join(f"{rival.target} ({rival.package})" for rival in named)
         raise UsageError(f"Several packages add the model '{plugin.name}'. Name {choices}.")
     try:
         if plugin.module_and_class is None:
@@ -188,7 +194,8 @@ def _module_source(module_name: str, file: Path | None, class_name: str) -> Mode
 
 
 def _locate_class(trial_class: type[EstimatorTrial]) -> ModelSource:
-    name, module_name = trial_class.__qualname__, trial_class.__module__
+    name = trial_class.__qualname__
+    module_name = trial_class.__module__
     file = importing.file_of(sys.modules.get(module_name))
     if file is None or "<locals>" in name:
         source = ModelSource(None, file, None, name)

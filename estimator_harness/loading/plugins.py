@@ -15,7 +15,7 @@ _TARGET = re.compile(r"\s*(\w+(?:\.\w+)*)\s*(?::\s*(\w+(?:\.\w+)*))?\s*(?:\[.*\]
 class Plugin:
     name: str
     package: str
-    # As its entry point has it: `module:Class`.
+    # The entry point's value, which should be `module:Class`.
     target: str
 
     @property
@@ -42,7 +42,7 @@ class Plugin:
 
 
 def installed() -> list[Plugin]:
-    """By name. Two packages may use the same one."""
+    """Returns the plug-ins, sorted by name. Two packages may use the same name."""
     found: dict[tuple[str, str], Plugin] = {}
     for package in metadata.distributions():
         try:
@@ -58,7 +58,7 @@ def installed() -> list[Plugin]:
 
 
 def find_spec(module: str) -> machinery.ModuleSpec | None:
-    """Unlike importlib's, it runs no parent package."""
+    """Like `importlib.util.find_spec`, but without importing the parent packages."""
     top, *inner = module.split(".")
     try:
         spec = importlib.util.find_spec(top)

@@ -1,4 +1,4 @@
-"""The absl flags that a model defines for itself. They are part of what a run is of."""
+"""The absl flags that a model defines for itself. A run records them, like its config."""
 
 import contextlib
 import logging
@@ -18,7 +18,8 @@ def parse(arguments: Sequence[str]) -> None:
     for argument in arguments:
         name = argument.lstrip("-").partition("=")[0]
         if argument.startswith("-") and name in flags.FLAGS:
-            flags.FLAGS[name].unparse()  # Or a flag of several values would add to its old ones.
+            # Otherwise a flag with several values would add to its old ones.
+            flags.FLAGS[name].unparse()
     try:
         if arguments or not flags.FLAGS.is_parsed():
             _, *rest = flags.FLAGS(["estimator-harness", *arguments])
@@ -36,7 +37,7 @@ def as_recorded(values: dict[str, list[str]]) -> Iterator[None]:
     try:
         for name in saved:
             flags.FLAGS[name].unparse()
-        parse([argument for each in values.values() for argument in each])
+        parse([argument for arguments in values.values() for argument in arguments])
         yield
     finally:
         for name, fields in saved.items():
@@ -77,7 +78,7 @@ def start_logging() -> None:
 
 
 def help_text(*, full: bool) -> str:
-    modules = [name for name in flags.FLAGS.flags_by_module_dict() if full or _is_users(name)]
+    modules = [name for name in flags.FLAGS.flags_by_module_dict() if full or _is_user_module(name)]
     return "".join(map(flags.FLAGS.module_help, modules))
 
 
@@ -89,7 +90,7 @@ def _refusal(error: Exception) -> UsageError:
     return UsageError(f"{cause} See --help.")
 
 
-def _is_users(module: str) -> bool:
+def _is_user_module(module: str) -> bool:
     # A binary's own flags are filed under its path.
     return module.endswith(".py") or module.partition(".")[0] not in _LIBRARIES
 
@@ -99,18 +100,18 @@ def recorded() -> dict[str, list[str]]:
     return {
         flag.name: _arguments(flag)
         for module, flag in _changed()
-        if _is_users(module) and flag.name != "run_dir"
+        if _is_user_module(module) and flag.name != "run_dir"
     }
 
 
 def for_workers(given: Sequence[str]) -> list[str]:
     """The arguments that give another process the user's flags, and absl's for logging.
 
-    `given` are those for the model's import to define, which may or may not have happened.
+    `given` are for flags that the model defines, which may not have been imported yet.
     """
-    names = {each.lstrip("-").partition("=")[0] for each in given if each.startswith("-")}
+    names = {word.lstrip("-").partition("=")[0] for word in given if word.startswith("-")}
     logging_flags = flags.FLAGS.flags_by_module_dict().get("absl.logging", ())
-    passed = [flag for module, flag in _changed() if _is_users(module)]
+    passed = [flag for module, flag in _changed() if _is_user_module(module)]
     passed += [flag for flag in logging_flags if flag.present or flag.value != flag.default]
     others = (flag for flag in passed if not names & {flag.name, flag.short_name})
     return [*(argument for flag in others for argument in _arguments(flag)), *given]

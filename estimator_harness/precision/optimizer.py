@@ -1,10 +1,11 @@
 """Loss scaling for a model that never calls `compile`."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import tensorflow as tf
 
 from estimator_harness.compat.private import optimizers as stock
+from estimator_harness.compat.tf_types import Optimizer
 from estimator_harness.gradients import optimizers
 from estimator_harness.precision import policy
 
@@ -21,7 +22,7 @@ def configure_optimizer(
 
     Args:
         use_float16: Says that the model computes in float16.
-        use_graph_rewrite: Has TensorFlow turn a float32 model's GPU ops to float16.
+        use_graph_rewrite: Makes TensorFlow turn a float32 model's GPU ops to float16.
         loss_scale: "dynamic", or a fixed number.
     """
     setting = policy.parse_scale("dynamic" if loss_scale is None else loss_scale)
@@ -39,8 +40,10 @@ def configure_optimizer(
     return optimizers.wrap(optimizer)
 
 
-def _with_stock_scale(optimizer: Any, setting: stock.ScaleSetting, rewrite: bool) -> Any:
-    """Outside a run there is no gradient path, so TensorFlow's own wrappers do the scaling."""
+def _with_stock_scale(
+    optimizer: Optimizer, setting: stock.ScaleSetting, rewrite: bool
+) -> Optimizer:
+    """Wraps with TensorFlow's own loss scaling, since outside a run there is no gradient path."""
     v1 = tf.compat.v1.mixed_precision
     v1_scale = "dynamic" if setting.is_dynamic else setting.initial
     if not optimizers.is_optimizer(optimizer):

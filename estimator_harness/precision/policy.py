@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.compat.private.optimizers import ScaleSetting
+from estimator_harness.compat.tf_types import SessionConfig
 from estimator_harness.config.schema import Config
 from estimator_harness.errors import UsageError
 from estimator_harness.logs import logger
@@ -18,7 +19,7 @@ _KERAS_POLICIES = {"float32": "float32", "float16": "mixed_float16", "bfloat16":
 
 @dataclasses.dataclass
 class Precision:
-    keras_policy: Any = None
+    keras_policy: "tf.keras.mixed_precision.Policy | None" = None
     # The policy's loss scale, if the user chose it through us.
     policy_scale: ScaleSetting | None = None
     optimizer_scale: ScaleSetting | None = None
@@ -41,7 +42,7 @@ def compute_dtype() -> tf.DType:
 def set_mixed_precision_policy(
     dtype: tf.DType | str, loss_scale: str | float | None = None
 ) -> None:
-    """Has the Keras layers that are made from now on compute in `dtype`.
+    """Makes the Keras layers that are created from now on compute in `dtype`.
 
     Args:
         dtype: float16, bfloat16 or float32, or the name of one.
@@ -100,7 +101,8 @@ def applied(precision: Precision) -> Iterator[None]:
     """Puts `precision` in force, lets it take up any changes, and then restores the former."""
     global _current
     mixed = tf.keras.mixed_precision
-    former, former_policy = _current, mixed.global_policy()
+    former = _current
+    former_policy = mixed.global_policy()
     _current = precision
     _set_keras_policy(precision.keras_policy or former_policy)
     try:
@@ -129,18 +131,19 @@ def for_run(config: Config) -> Iterator[Precision]:
         if config.graph_rewrite:
             if compute_dtype() != tf.float32:
                 raise rewrite_conflict()
-            precision.graph_rewrite, precision.policy_scale = True, parse_scale(config.loss_scale)
+            precision.graph_rewrite = True
+            precision.policy_scale = parse_scale(config.loss_scale)
         yield precision
 
 
-def configure_session(session_config: Any) -> None:
+def configure_session(session_config: SessionConfig) -> None:
     if _current.graph_rewrite:
         options = session_config.graph_options.rewrite_options
         options.auto_mixed_precision = options.ON
 
 
 def warn_if_idle(ops: set[tf.Operation]) -> None:
-    """Says so if the precision that was asked for does nothing to the ops that give the loss."""
+    """Warns if the precision that was asked for does nothing to the ops that give the loss."""
     if _current.graph_rewrite:
         warn_if_no_gpu()
     dtype = compute_dtype()

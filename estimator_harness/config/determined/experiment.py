@@ -1,4 +1,4 @@
-"""A whole experiment file."""
+"""Translates a whole experiment file."""
 
 import dataclasses
 import re
@@ -41,7 +41,7 @@ def is_experiment(values: Mapping[Any, Any]) -> bool:
 
 
 def translate(values: dict[Any, Any], pinned_batch_size: Any = None) -> Translation:
-    """`pinned_batch_size` is a global_batch_size that a later source sets."""
+    """Translates an experiment. `pinned_batch_size` is a global_batch_size from a later source."""
     ignored: list[str] = []
     experiment = Section(values, "", ignored)
     experiment.ignore(_CLUSTER_KEYS)
@@ -57,7 +57,7 @@ def translate(values: dict[Any, Any], pinned_batch_size: Any = None) -> Translat
         pinned_batch_size or chosen.get("global_batch_size"),
         experiment.number("records_per_epoch", 0, at_least=0),
     )
-    config |= {"hyperparameters": chosen}
+    config["hyperparameters"] = chosen
     config |= searcher.translate(experiment.section("searcher"), lengths, chosen)
     config |= _periods(experiment, lengths, config["search"].get("min_steps"))
     config |= _placement_and_storage(experiment)
@@ -67,7 +67,9 @@ def translate(values: dict[Any, Any], pinned_batch_size: Any = None) -> Translat
     for name in KEYS:
         if experiment.has(name):
             own = experiment.take(name)
-            config[name] = config[name] | own if name == "search" and type(own) is dict else own
+            if name == "search" and type(own) is dict:
+                own = config[name] | own
+            config[name] = own
     experiment.finish()
     notes = [f"These keys of Determined's are ignored: {', '.join(ignored)}."] if ignored else []
     if frequency > 1:
@@ -109,7 +111,8 @@ def _periods(
 
 
 def _placement_and_storage(experiment: Section) -> dict[str, Any]:
-    resources, storage = experiment.section("resources"), experiment.section("checkpoint_storage")
+    resources = experiment.section("resources")
+    storage = experiment.section("checkpoint_storage")
     reproducibility = experiment.section("reproducibility")
     values = {
         "keep_best": storage.number("save_trial_best", 1, at_least=0),

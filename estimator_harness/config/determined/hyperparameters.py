@@ -52,5 +52,5 @@ def times(batch_size: Any, frequency: int) -> Any:
     (sizes,) = ranges.find({"global_batch_size": batch_size})
     if sizes.type not in (ranges.INT, ranges.CATEGORICAL):
         raise UsageError("Determined's global_batch_size must be an int or a categorical range.")
-    values = [times(each, frequency) for each in sizes.points(ranges.grid_size([sizes]))]
+    values = [times(size, frequency) for size in sizes.points(ranges.grid_size([sizes]))]
     return {"type": ranges.CATEGORICAL, "values": values}

@@ -24,7 +24,7 @@ class Lengths:
     records_per_epoch: int
 
     def steps(self, parent: Section, key: str) -> int | None:
-        """None for a length that is missing or 0. Like Determined, it rounds down."""
+        """Converts a length to steps, rounding down as Determined does. None if missing or 0."""
         length = parent.section(key)
         given = {unit: length.number(unit, at_least=0) for unit in _UNITS if length.has(unit)}
         length.finish()
@@ -70,7 +70,7 @@ def translate(searcher: Section, lengths: Lengths, hyperparameters: Any) -> dict
         search["max_trials"] = searcher.number("max_trials", at_least=1)
     if search["method"] == "asha":
         search |= _halving(searcher, name, max_steps, search["max_trials"])
-    # It is a cluster's capacity. search.parallel is this machine's.
+    # That is a cluster's capacity, whereas search.parallel is this machine's.
     searcher.ignore({"max_concurrent_trials"})
     values = {
         "metric": searcher.take("metric", "loss"),

@@ -25,7 +25,7 @@ class Section:
         return Section(self.take(key), self._prefix + key, self._ignored)
 
     def number(self, key: str, default: Any = None, *, at_least: int | None = None) -> Any:
-        """A whole number if `at_least` is given, and otherwise any finite one."""
+        """Takes a whole number if `at_least` is given, and otherwise any finite number."""
         value = self.take(key, default)
         is_number = type(value) in (int, float) and abs(value) < 1e300
         if at_least is None and is_number:
@@ -36,10 +36,10 @@ class Section:
         raise self.refusal(key, f"must be {wanted}, but is {_shown(value)}")
 
     def choice(self, key: str, *choices: Any) -> Any:
-        """The first choice is the default."""
+        """Takes one of `choices`, of which the first is the default."""
         value = self.take(key, choices[0])
         if value not in choices:
-            listed = ", ".join(str(each).lower() for each in choices)
+            listed = ", ".join(str(choice).lower() for choice in choices)
             raise self.refusal(key, f"must be one of {listed}, but is {_shown(value)}")
         return value
 
@@ -48,14 +48,15 @@ class Section:
         return key in self._left
 
     def ignore(self, keys: Collection[str] | None = None) -> None:
-        """Notes those of `keys`, or of all that are left, that the file sets."""
+        """Drops `keys`, or all keys that are left, and notes those that the file has set."""
         self._known += keys or ()
-        for key in [each for each in self._left if keys is None or each in keys]:
+        for key in [name for name in self._left if keys is None or name in keys]:
             del self._left[key]
             self._ignored.append(f"{self._prefix}{key}")
 
     def finish(self) -> None:
-        for key in self._left:
+        if self._left:
+            key = next(iter(self._left))
             raise UsageError(
                 f"The Determined experiment has the unknown key '{self._prefix}{key}'."
                 f"{suggest(str(key), self._known)} Take it out, or check its spelling."

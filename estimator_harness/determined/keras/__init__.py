@@ -1,4 +1,4 @@
-"""In the place of `determined.keras`."""
+"""Takes the place of `determined.keras`."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""In the place of `determined.keras.callbacks`. Only TensorBoard leaves a result as it is."""
+"""Takes the place of `determined.keras.callbacks`, of which only TensorBoard is accepted."""
 
 from typing import Any, NoReturn
 
@@ -10,7 +10,7 @@ __all__ = ["TensorBoard"]
 
 
 class TensorBoard(tf.keras.callbacks.TensorBoard):
-    """Is left out of a run, which writes its own events."""
+    """A callback that a run leaves out, since it writes its own events."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__()  # `profile_batch` would start the profiler at once.
