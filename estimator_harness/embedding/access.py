@@ -8,13 +8,15 @@ import numpy as np
 import tensorflow as tf
 
 from estimator_harness.compat.private.errors import gist
+from estimator_harness.compat.tf_types import Session
 from estimator_harness.embedding import initial
 from estimator_harness.embedding.table import DynamicShard, Shard, owners_of, scatter
 from estimator_harness.errors import UsageError
 from estimator_harness.storage import table_files
 from estimator_harness.storage.table_files import VECTORS, Array, Piece
 
-# On the calling thread: a validation calls from inside an op, which may hold the only other one.
+# Runs on the calling thread. A validation calls from inside an op, which may hold the pool's only
+# thread.
 _INLINE = tf.compat.v1.RunOptions(inter_op_thread_pool=-1)
 
 
@@ -33,19 +35,20 @@ class ShardAccess:
         shard.finish()
         self._own_rows = shard.rows_of(tf.gather(self._keys, self._own), insert=True)
         shard.finish()
-        self._reads = {name: each.sparse_read(self._rows) for name, each in self.columns.items()}
+        self._reads = {name: var.sparse_read(self._rows) for name, var in self.columns.items()}
         self._writes = {
-            name: scatter(each, self._rows, self._values) for name, each in self.columns.items()
+            name: scatter(column, self._rows, self._values) for name, column in self.columns.items()
         }
-        # Fed, or TensorFlow would work the result out beforehand, which takes a second copy.
+        # The size is fed. Otherwise TensorFlow would fold the result into a constant, a second
+        # copy.
         size = placeholder(tf.int64, [])
         self._reset = shard.reset_op(size), {size: shard.first_size}
         self._index = shard.index.export() if isinstance(shard, DynamicShard) else None
 
-    def peek(self, session: Any, keys: Array) -> Array:
+    def peek(self, session: Session, keys: Array) -> Array:
         return session.run(self._peek, {self._keys: keys}, _INLINE)
 
-    def start(self, session: Any, seed: int) -> None:
+    def start(self, session: Session, seed: int) -> None:
         """Gives the shard the values of a new run."""
         spec = self._spec
         session.run(*self._reset)
@@ -53,7 +56,10 @@ class ShardAccess:
             blocks = initial.blocks(spec, seed, spec.rows)
             self.put(
                 session,
-                ((np.arange(at, at + len(block)), {VECTORS: block}) for at, block in blocks),
+                (
+                    (np.arange(start, start + len(block)), {VECTORS: block})
+                    for start, block in blocks
+                ),
             )
         if spec.initial_rows is not None:
             self.put_vectors(session, *spec.initial_rows)
@@ -61,23 +67,26 @@ class ShardAccess:
             [slot.initializer for slot, value in self._shard.slots.items() if value is None]
         )
 
-    def put_vectors(self, session: Any, keys: Any, vectors: Any) -> None:
-        step, is_text = (
-            table_files.piece_rows(self._spec.dimension),
-            self._shard.key_dtype == tf.string,
-        )
+    def put_vectors(self, session: Session, keys: Any, vectors: Any) -> None:
+        step = table_files.piece_rows(self._spec.dimension)
+        is_text = self._shard.key_dtype == tf.string
         if len(keys) and isinstance(keys[0], str | bytes) != is_text:
             raise self._spec.error(
                 "has initial_rows with another kind of key than it is looked up by"
             )
-        keys, vectors = np.asarray(keys, object if is_text else np.int64), np.asarray(vectors)
+        keys = np.asarray(keys, object if is_text else np.int64)
+        vectors = np.asarray(vectors)
         starts = range(0, len(keys), step)
         self.put(
-            session, ((keys[at : at + step], {VECTORS: vectors[at : at + step]}) for at in starts)
+            session,
+            (
+                (keys[start : start + step], {VECTORS: vectors[start : start + step]})
+                for start in starts
+            ),
         )
 
-    def put(self, session: Any, pieces: Iterable[Piece]) -> None:
-        """Takes this worker's share of rows."""
+    def put(self, session: Session, pieces: Iterable[Piece]) -> None:
+        """Writes those of the rows that this worker owns."""
         for keys, columns in pieces:
             try:
                 own, rows = session.run([self._own, self._own_rows], {self._keys: keys})
@@ -93,13 +102,13 @@ class ShardAccess:
         )
         return same_keys and header.dimension == self._spec.dimension
 
-    def load(self, session: Any, saved: table_files.SavedTable) -> None:
+    def load(self, session: Session, saved: table_files.SavedTable) -> None:
         """Takes the columns that were saved, by any number of workers."""
         is_same_split = saved.header.workers == self._shard.workers
         columns = [name for name in saved.header.columns if name in self.columns]
         self.put(session, saved.pieces(columns, self._rank if is_same_split else None))
 
-    def restore(self, session: Any, checkpoint: Path) -> None:
+    def restore(self, session: Session, checkpoint: Path) -> None:
         saved = table_files.SavedTable(table_files.table_folder(checkpoint, self._spec.name))
         if not self.fits(saved):
             raise self._spec.error(f"has other keys or another size than the one in {checkpoint}")
@@ -109,11 +118,13 @@ class ShardAccess:
         )
         self.load(session, saved)
 
-    def save(self, session: Any, checkpoint: Path) -> None:
-        keys, count = None, len(range(self._rank, self._spec.rows, self._shard.workers))
+    def save(self, session: Session, checkpoint: Path) -> None:
+        keys = None
+        count = len(range(self._rank, self._spec.rows, self._shard.workers))
         if self._index is not None:
             unordered, rows = session.run(self._index)
-            keys, count = unordered[np.argsort(rows)], len(rows)
+            keys = unordered[np.argsort(rows)]
+            count = len(rows)
         header = table_files.ShardHeader(
             self._shard.workers,
             count,

@@ -8,26 +8,27 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.compat.private import columns
+from estimator_harness.compat.tf_types import FeatureColumn
 from estimator_harness.embedding import graph_tables, layers
 from estimator_harness.embedding.spec import TableSpec
 
 
 def embedding_column(
-    categorical_column: Any,
+    categorical_column: FeatureColumn,
     dimension: int,
     combiner: str = "mean",
     initializer: Any = None,
     *,
     name: str | None = None,
-) -> Any:
+) -> FeatureColumn:
     """Like `tf.feature_column.embedding_column`, with its table split across the workers.
 
     Args:
-        name: The table's. By default the categorical column's, and "_embedding".
+        name: The table's name. The default is the categorical column's, plus "_embedding".
     """
+    default_name = f"{categorical_column.name}_embedding"
     spec = TableSpec(
-        name=name
-        or re.sub(r"[^\w.-]", "_", f"{categorical_column.name}_embedding", flags=re.ASCII),
+        name=name or re.sub(r"[^\w.-]", "_", default_name, flags=re.ASCII),
         dimension=dimension,
         rows=categorical_column.num_buckets,
         is_dynamic=False,

@@ -17,8 +17,9 @@ _recording: contextvars.ContextVar["DeferredLookups | None"] = contextvars.Conte
 
 
 def lookup(spec: TableSpec, keys: tf.Tensor) -> tf.Tensor:
-    """The vectors of flat keys, wherever the call comes from."""
-    graph, deferred = tf.compat.v1.get_default_graph(), _recording.get()
+    """Returns the vectors of flat keys, in a model_fn or in a traced Keras model."""
+    graph = tf.compat.v1.get_default_graph()
+    deferred = _recording.get()
     if deferred is not None and deferred.graph is graph:
         return deferred.add(spec, keys)
     if graph.building_function and graph.name.endswith("_scratch_graph"):
@@ -39,8 +40,9 @@ def _stand_in(spec: TableSpec, keys: tf.Tensor) -> tf.Tensor:
 class DeferredLookups:
     @contextlib.contextmanager
     def recording(self, tape: tf.GradientTape | None = None) -> Iterator[None]:
-        # Afresh, since a function that makes variables is traced twice.
-        self.graph, self._tape = tf.compat.v1.get_default_graph(), tape
+        # Starts afresh, since a function that makes variables is traced twice.
+        self.graph = tf.compat.v1.get_default_graph()
+        self._tape = tape
         self._requests: list[tuple[TableSpec, tf.Tensor]] = []
         self.stand_ins: list[tf.Tensor] = []
         token = _recording.set(self)
@@ -51,7 +53,8 @@ class DeferredLookups:
 
     def add(self, spec: TableSpec, keys: tf.Tensor) -> tf.Tensor:
         self._requests.append((spec, keys))
-        self.stand_ins.append(vectors := _stand_in(spec, keys))
+        vectors = _stand_in(spec, keys)
+        self.stand_ins.append(vectors)
         if self._tape is not None and spec.trainable:
             self._tape.watch(vectors)
         return vectors
@@ -63,7 +66,7 @@ class DeferredLookups:
             internals.replace_input(copy_of(stand_in).op, 0, vectors)
 
     def pairs(self, gradients: Sequence[Any]) -> list[tuple[Any, tf.Variable]]:
-        """Takes the stand-ins' gradients on to the tables."""
+        """Backpropagates the stand-ins' gradients, and returns each table's with its variable."""
         reached = [index for index, gradient in enumerate(gradients) if gradient is not None]
         if not reached:
             return []
@@ -71,5 +74,6 @@ class DeferredLookups:
         assert found is not None
         names = dict.fromkeys(self._requests[index][0].name for index in reached)
         variables = [found.shards[name].variable for name in names]
-        ends, starts = ([each[index] for index in reached] for each in (self._vectors, gradients))
-        return list(zip(tf.gradients(ends, variables, starts), variables, strict=True))
+        vectors = [self._vectors[index] for index in reached]
+        upstream = [gradients[index] for index in reached]
+        return list(zip(tf.gradients(vectors, variables, upstream), variables, strict=True))

@@ -1,7 +1,7 @@
 """Sends keys to the workers that own them, and vectors and gradients back.
 
-A lookup only notes what it must send. Once the graph is whole, all that doesn't depend on each
-other is joined into one all-to-all, so that many tables take the rounds of one.
+A lookup only notes what it must send. Once the graph is complete, transfers that don't depend on
+each other are joined into one all-to-all, so that many tables take no more rounds than one.
 """
 
 import collections
@@ -18,7 +18,7 @@ from estimator_harness.graphs import ancestry
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Transfer:
-    # Flat, and in the order of the workers that they go to; and how many go to each.
+    # The flat values, sorted by the worker that they go to, and how many go to each worker.
     values: tf.Tensor
     counts: tf.Tensor
     # How many come from each worker, where that is already known.
@@ -74,7 +74,7 @@ class Exchange:
         octet_counts = tf.math.unsorted_segment_sum(lengths, owners, self._size)
         sizes = self._send(tf.cast(lengths, tf.int64), counts)
         text = self._send(tf.cast(octets, tf.int64), octet_counts)
-        characters = tf.gather(tf.constant([bytes([each]) for each in range(256)]), text.received)
+        characters = tf.gather(tf.constant([bytes([byte]) for byte in range(256)]), text.received)
         count = tf.size(sizes.received)
         of_key = tf.repeat(tf.range(count), sizes.received)
         joined = tf.strings.unsorted_segment_join(characters, of_key, count)
@@ -94,27 +94,29 @@ class Exchange:
         return transfer
 
     def connect(self, needed: set[tf.Operation]) -> list[tf.Tensor]:
-        """Builds the rounds. Returns what arrives in those of `needed`, the ops of every batch."""
+        """Builds the rounds. Returns what arrives for `needed`, the ops that every batch runs."""
         levels: dict[tf.Operation, int] = {}
         rounds = collections.defaultdict(list)
         for index, transfer in enumerate(self._transfers):
             sent = (transfer.values, transfer.counts, transfer.expected)
-            behind = ancestry.ancestors((x.op for x in sent if x is not None), stop_at=levels)
+            sources = [tensor.op for tensor in sent if tensor is not None]
+            behind = ancestry.ancestors(sources, stop_at=levels)
             level = 1 + max((levels[op] for op in behind if op in levels), default=0)
             levels[transfer.received.op] = levels[transfer.received_counts.op] = level
-            # One that only a summary or a hook asks for must not run with the rest.
+            # A transfer that only a summary or a hook asks for must not run with the rest.
             alone = None if transfer.received.op in needed else index
             rounds[level, transfer.values.dtype, alone].append(transfer)
         for transfers in rounds.values():
             self._join(transfers)
-        return [each.received for each in self._transfers if each.received.op in needed]
+        return [transfer.received for transfer in self._transfers if transfer.received.op in needed]
 
     def _join(self, transfers: Sequence[_Transfer]) -> None:
-        """Each worker gets a header of the transfers' counts, and then their values."""
-        size, parts = self._size, len(transfers)
-        counts = tf.stack([each.counts for each in transfers], 1)
+        """Joins transfers into one all-to-all, with a header of their counts for each worker."""
+        size = self._size
+        parts = len(transfers)
+        counts = tf.stack([transfer.counts for transfer in transfers], 1)
         headers = tf.unstack(tf.cast(counts, transfers[0].values.dtype), size)
-        pieces = [tf.split(each.values, each.counts, num=size) for each in transfers]
+        pieces = [tf.split(transfer.values, transfer.counts, num=size) for transfer in transfers]
         message = tf.concat(
             [piece for for_one in zip(headers, *pieces, strict=True) for piece in for_one], 0
         )
@@ -123,7 +125,7 @@ class Exchange:
             starts = tf.cumsum(lengths, exclusive=True)
             expected = tf.cast(tf.gather(arrived, starts[:, None] + tf.range(parts)), tf.int32)
         else:  # A float32 header is not exact beyond 2**24.
-            expected = tf.stack([each.expected for each in transfers], 1)
+            expected = tf.stack([transfer.expected for transfer in transfers], 1)
         sizes = tf.reshape(tf.concat([tf.fill([size, 1], parts), expected], 1), [-1])
         arrived_pieces = tf.split(arrived, sizes, num=size * (parts + 1))
         for index, transfer in enumerate(transfers):

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -11,6 +10,7 @@ import tensorflow as tf
 from estimator_harness.cluster.collective import Collective, OneWorker
 from estimator_harness.compat.private import internals
 from estimator_harness.compat.private.errors import OWN_CHECK
+from estimator_harness.compat.tf_types import EstimatorSpec, Session
 from estimator_harness.embedding import initial
 from estimator_harness.embedding.access import ShardAccess
 from estimator_harness.embedding.exchange import Exchange
@@ -23,6 +23,7 @@ from estimator_harness.graphs.copying import copy_on
 from estimator_harness.logs import logger
 from estimator_harness.parallel import table_lookups
 from estimator_harness.storage import table_files
+from estimator_harness.storage.checkpoint_folder import CheckpointFolder
 
 _ATTRIBUTE = "harness_tables"
 
@@ -59,7 +60,8 @@ class Tables:
     def lookup(self, spec: TableSpec, keys: tf.Tensor) -> tf.Tensor:
         """Returns the vectors of a flat tensor of int64 or string keys."""
         self.declare(spec)
-        keys = tf.compat.v1.placeholder_with_default(keys, [None])  # An op of its own to cut at.
+        # This gives the keys an op of their own, at which the graph can be cut.
+        keys = tf.compat.v1.placeholder_with_default(keys, [None])
         self._keys.append(keys)
         if not spec.is_dynamic:
             keys = _checked(spec, keys)
@@ -73,7 +75,7 @@ class Tables:
     def _gather(self, spec: TableSpec, keys: tf.Tensor) -> tf.Tensor:
         return self.shards[spec.name].gather(keys, insert=self.inserts)
 
-    def _refuse_own_saver(self, spec: Any) -> None:
+    def _refuse_own_saver(self, spec: EstimatorSpec) -> None:
         if spec.scaffold.saver or tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.SAVERS):
             raise UsageError(
                 "A model with sharded tables can't have a Saver of its own. Leave it out."
@@ -102,7 +104,7 @@ class TrainingTables(Tables):
         super().__init__(collective)
         self._seed = seed
         self.access: dict[str, ShardAccess] = {}
-        self.session: Any = None
+        self.session: Session = None
 
     def _make_shard(self, spec: TableSpec) -> Shard:
         workers = self.collective.size
@@ -112,8 +114,8 @@ class TrainingTables(Tables):
         look_up = functools.partial(super()._from_owners, spec)
         return table_lookups.marked(keys, look_up, self.collective.size)
 
-    def finish(self, spec: Any) -> None:
-        """Takes the shards out of the sight of Estimator's own initialising and saving."""
+    def finish(self, spec: EstimatorSpec) -> None:
+        """Hides the shards from Estimator's own initialising and saving."""
         if not self.shards:
             return
         self._refuse_own_saver(spec)
@@ -126,18 +128,18 @@ class TrainingTables(Tables):
                 logger.warning("No optimizer trains the table '%s'.", name)
             shard.find_slots()
             self.access[name] = ShardAccess(shard, self.collective.rank)
-        ours = {id(each) for access in self.access.values() for each in access.columns.values()}
+        ours = {id(column) for access in self.access.values() for column in access.columns.values()}
         ours |= {
-            id(each.index_saveable)
-            for each in self.shards.values()
-            if isinstance(each, DynamicShard)
+            id(shard.index_saveable)
+            for shard in self.shards.values()
+            if isinstance(shard, DynamicShard)
         }
         for key in (
             tf.compat.v1.GraphKeys.GLOBAL_VARIABLES,
             tf.compat.v1.GraphKeys.SAVEABLE_OBJECTS,
         ):
             collection = tf.compat.v1.get_collection_ref(key)
-            collection[:] = [each for each in collection if id(each) not in ours]
+            collection[:] = [item for item in collection if id(item) not in ours]
         ops = ancestry.ancestors(roots)
         for name, gradient_ops in self._exchange.gradient_ops.items():
             shards.check_unclipped(name, gradient_ops, ops)
@@ -146,9 +148,9 @@ class TrainingTables(Tables):
     @property
     def state(self) -> set[tf.Operation]:
         """The ops that hold the shards."""
-        indexes = [each.index for each in self.shards.values() if isinstance(each, DynamicShard)]
-        columns = [each for access in self.access.values() for each in access.columns.values()]
-        return {*(each.op for each in columns), *(each.resource_handle.op for each in indexes)}
+        indexes = [shard.index for shard in self.shards.values() if isinstance(shard, DynamicShard)]
+        columns = [column for access in self.access.values() for column in access.columns.values()]
+        return {column.op for column in columns} | {index.resource_handle.op for index in indexes}
 
     def signature(self) -> dict[str, str]:
         return {
@@ -157,7 +159,7 @@ class TrainingTables(Tables):
             for variable in access.columns.values()
         }
 
-    def start(self, session: Any, warm_prefix: str | None) -> None:
+    def start(self, session: Session, warm_prefix: str | None) -> None:
         """Fills the tables of a new run."""
         self.session = session
         for name, access in self.access.items():
@@ -167,29 +169,29 @@ class TrainingTables(Tables):
                 logger.info("Warm start %s the table %s.", verb, name)
 
     def _warm_start(self, name: str, prefix: str) -> bool:
-        access, spec = self.access[name], self.specs[name]
+        access = self.access[name]
+        spec = self.specs[name]
         checkpoint = Path(prefix).parent
         folder = table_files.table_folder(checkpoint, name)
-        if name in table_files.table_names(checkpoint) and access.fits(
-            saved := table_files.SavedTable(folder)
-        ):
-            access.load(self.session, saved)
-            return True
+        if name in table_files.table_names(checkpoint):
+            saved = table_files.SavedTable(folder)
+            if access.fits(saved):
+                access.load(self.session, saved)
+                return True
         # An ordinary variable of that name, as in the model before its table was sharded.
-        if not spec.is_dynamic and (name, [spec.rows, spec.dimension]) in tf.train.list_variables(
-            prefix
-        ):
+        shape = [spec.rows, spec.dimension]
+        if not spec.is_dynamic and (name, shape) in tf.train.list_variables(prefix):
             access.put_vectors(
                 self.session, np.arange(spec.rows), tf.train.load_variable(prefix, name)
             )
             return True
         return False
 
-    def save(self, session: Any, folder: Any) -> None:
+    def save(self, session: Session, folder: CheckpointFolder) -> None:
         for access in self.access.values():
             access.save(session, folder.root)
 
-    def restore(self, session: Any, folder: Any) -> None:
+    def restore(self, session: Session, folder: CheckpointFolder) -> None:
         self.session = session
         for access in self.access.values():
             access.restore(session, folder.root)
@@ -210,7 +212,7 @@ class BorrowedTables(Tables):
     def _gather(self, spec: TableSpec, keys: tf.Tensor) -> tf.Tensor:
         owner = self._owner
         peek = owner.access[spec.name].peek
-        # With the step as an input, or TensorFlow would look constant ids up once and for all.
+        # The step is an input. Otherwise TensorFlow would look constant ids up only once.
         inputs = [keys, tf.compat.v1.train.get_global_step()]
         vectors = tf.numpy_function(
             lambda own, _: peek(owner.session, own), inputs, tf.float32, stateful=False
@@ -232,10 +234,10 @@ class BorrowedTables(Tables):
         self._idle_fetches = copy_on(
             [readers, *arrivals], {**nothing, has_batch.op: tf.constant([0])}
         )
-        # Its value is used, or TensorFlow would leave the sum out.
+        # The assertion uses the sum's value, without which TensorFlow would leave the sum out.
         return tf.group(update, tf.raw_ops.Assert(condition=readers[0] > 0, data=[readers]))
 
-    def serve_others(self, session: Any) -> None:
+    def serve_others(self, session: Session) -> None:
         """After this worker's last batch: answers the lookups of those that have more."""
         while self._idle_fetches and session.run(self._idle_fetches)[0].any():
             pass
@@ -249,7 +251,7 @@ class LoadedTables(Tables):
             return DynamicShard(spec, 1, 0, shape=tf.TensorShape([None, spec.dimension]))
         return Shard(spec, 1)
 
-    def finish(self, spec: Any) -> Any:
+    def finish(self, spec: EstimatorSpec) -> EstimatorSpec:
         """Returns the EstimatorSpec with a Saver that finds the shards beside a checkpoint."""
         if not self.shards:
             return spec
@@ -264,20 +266,20 @@ class LoadedTables(Tables):
 
 
 class _TableSaver(tf.compat.v1.train.Saver):
-    """Saves as any Saver does, which is what an export needs."""
+    """Restores the shards from their own files, but saves as any Saver does, as an export needs."""
 
     def __init__(self, tables: list[Shard]) -> None:
         super().__init__(sharded=True)
         self._access = [ShardAccess(shard, 0) for shard in tables]
-        ours = {id(each.variable) for each in tables}
-        ours |= {id(each.index_saveable) for each in tables if isinstance(each, DynamicShard)}
+        ours = {id(table.variable) for table in tables}
+        ours |= {id(table.index_saveable) for table in tables if isinstance(table, DynamicShard)}
         saveables = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.SAVEABLE_OBJECTS)
         rest = [
-            each for each in tf.compat.v1.global_variables() + saveables if id(each) not in ours
+            item for item in tf.compat.v1.global_variables() + saveables if id(item) not in ours
         ]
         self._of_rest = tf.compat.v1.train.Saver(rest)
 
-    def restore(self, sess: Any, save_path: str) -> None:
+    def restore(self, sess: Session, save_path: str) -> None:
         self._of_rest.restore(sess, save_path)
         for access in self._access:
             access.restore(sess, Path(save_path).parent)

@@ -19,10 +19,8 @@ _POOL_ROWS = 1024
 
 
 def _seed(spec: TableSpec, run_seed: int) -> int:
-    return (
-        int.from_bytes(hashlib.sha256(f"{run_seed} {spec.name}".encode()).digest()[:3], "little")
-        + 1
-    )
+    digest = hashlib.sha256(f"{run_seed} {spec.name}".encode()).digest()
+    return int.from_bytes(digest[:3], "little") + 1
 
 
 def initializer_of(spec: TableSpec) -> Any:
@@ -30,11 +28,9 @@ def initializer_of(spec: TableSpec) -> Any:
         return tf.random_uniform_initializer(-0.05, 0.05)  # As Keras's Embedding has it.
     if isinstance(spec.initializer, np.ndarray):
         return tf.constant_initializer(spec.initializer)
-    return (
-        spec.initializer
-        if callable(spec.initializer)
-        else tf.keras.initializers.get(spec.initializer)
-    )
+    if callable(spec.initializer):
+        return spec.initializer
+    return tf.keras.initializers.get(spec.initializer)
 
 
 def blocks(spec: TableSpec, run_seed: int, rows: int) -> Iterator[tuple[int, np.ndarray[Any, Any]]]:
@@ -47,7 +43,8 @@ def blocks(spec: TableSpec, run_seed: int, rows: int) -> Iterator[tuple[int, np.
             raise spec.error(
                 f"can't start from a matrix of the shape {matrix.shape}; see initial_rows"
             )
-        yield from ((at, matrix[at : at + block_rows]) for at in range(0, rows, block_rows))
+        for start in range(0, rows, block_rows):
+            yield start, matrix[start : start + block_rows]
         return
     seed = _seed(spec, run_seed)
     with tf.Graph().as_default() as graph, internals.keras_seeds_from(random.Random(seed)):
@@ -58,18 +55,18 @@ def blocks(spec: TableSpec, run_seed: int, rows: int) -> Iterator[tuple[int, np.
         block *= _fan_correction(initializer, block_rows, rows, spec.dimension)
         _key_on(block, number)
     with tf.compat.v1.Session(graph=graph) as session:
-        for index, at in enumerate(range(0, rows, block_rows)):
-            yield at, session.run(block, {number: index})[: rows - at]
+        for index, start in enumerate(range(0, rows, block_rows)):
+            yield start, session.run(block, {number: index})[: rows - start]
 
 
 def _fan_correction(initializer: Any, block_rows: int, rows: int, dimension: int) -> float:
-    """Glorot's initialiser and its kin scale by the number of rows, and have seen a block's."""
+    """Rescales Glorot's initialiser and its like, which have seen a block's rows and not all."""
     more = {"fan_in": 0, "fan_avg": dimension}.get(getattr(initializer, "mode", ""))
     return 1.0 if more is None else math.sqrt((block_rows + more) / (rows + more))
 
 
 def _key_on(block: tf.Tensor, number: tf.Tensor) -> None:
-    """Makes each block draw its own numbers. A seeded initialiser would give all the same."""
+    """Makes each block draw its own numbers. A seeded initialiser would repeat one block."""
     ops = ancestry.ancestors([block.op])
     for op in ancestry.in_order(ops):
         if op.type == "StatelessRandomGetKeyCounter":
@@ -79,7 +76,7 @@ def _key_on(block: tf.Tensor, number: tf.Tensor) -> None:
 
 
 class VectorsByKey:
-    """For a table with no vocabulary: each value is one of the initialiser's, chosen by the key."""
+    """First values for a table with no vocabulary: the key picks each from a pool of draws."""
 
     def __init__(self, spec: TableSpec, run_seed: int) -> None:
         pool = np.concatenate([block for _, block in blocks(spec, run_seed, _POOL_ROWS)])
@@ -107,6 +104,6 @@ def constant_of(tensor: tf.Tensor) -> float | None:
         return None if first is None or second is None else first * second
     if op.type != "Const":
         return None
-    proto = op.get_attr("value")  # Not as an array, which might be gigabytes.
+    proto = op.get_attr("value")  # It stays a proto, since as an array it might take gigabytes.
     values = set(np.frombuffer(proto.tensor_content, np.float32)) | set(proto.float_val)
     return float(sum(values)) if len(values) < 2 else None

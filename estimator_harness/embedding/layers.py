@@ -37,11 +37,10 @@ def embed(spec: TableSpec, ids: Any, weights: Any, combiner: str | None) -> Any:
         return _shaped(vectors, tf.shape(ids), ids.shape)
 
     bags, count, arrange = _bags(ids)
-    scales = (
-        tf.ones_like(vectors[:, :1])
-        if weights is None
-        else tf.cast(_flat(weights), tf.float32)[:, None]
-    )
+    if weights is None:
+        scales = tf.ones_like(vectors[:, :1])
+    else:
+        scales = tf.cast(_flat(weights), tf.float32)[:, None]
     sums = tf.math.unsorted_segment_sum(
         vectors if weights is None else vectors * scales, bags, count
     )
@@ -102,7 +101,7 @@ class _TableLayer(tf.keras.layers.Layer):
 
     @property
     def trainable_weights(self) -> list[tf.Variable]:
-        """In a model_fn, after a call: this worker's shard."""
+        """This worker's shard, once the layer has been called in a model_fn."""
         found = graph_tables.in_graph()
         shard = found and found.shards.get(self._spec.name)
         return [shard.variable] if shard and self.trainable else []
@@ -117,7 +116,7 @@ class ShardedEmbedding(_TableLayer):
         combiner: "sum", "mean" or "sqrtn" over the last axis; None keeps a vector for each id.
         initializer: A TensorFlow or Keras initialiser, or a NumPy matrix.
         initial_rows: `(keys, vectors)` that a new run starts with.
-        dtype: Of the result; by default the precision in force. The table itself is float32.
+        dtype: The result's. The default is the precision in force. The table itself is float32.
     """
 
     def __init__(

@@ -23,9 +23,8 @@ class TableSpec:
     initial_rows: Any = dataclasses.field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.name, str) or not re.fullmatch(
-            r"[A-Za-z0-9][\w.-]{0,99}", self.name, re.ASCII
-        ):
+        pattern = r"[A-Za-z0-9][\w.-]{0,99}"
+        if not isinstance(self.name, str) or not re.fullmatch(pattern, self.name, re.ASCII):
             raise UsageError(
                 "A table's name is also a folder's, so it takes letters, digits, '_', '-' and "
                 f"'.', but this one is {self.name!r}."

@@ -30,7 +30,10 @@ def owners_of(keys: tf.Tensor, workers: int) -> tf.Tensor:
 
 
 class Shard:
-    """Of a table with a vocabulary. Row `id` is row `id // workers` of worker `id % workers`."""
+    """A shard of a table with a vocabulary.
+
+    Row `id` of the table is row `id // workers` of worker `id % workers`.
+    """
 
     key_dtype: Any = tf.int64
 
@@ -39,10 +42,11 @@ class Shard:
     ) -> None:
         self.spec = spec
         self.workers = workers
-        # The same on all workers, so that their graphs are. A last row may be spare.
+        # The size is the same on all workers, so that their graphs are too. A last row may be
+        # spare.
         self.size = math.ceil(spec.rows / workers)
         full = [self.size, int(spec.dimension)]
-        # In the variable scope, by which some models choose what an optimizer trains.
+        # The name is in the variable scope, by which some models choose what an optimizer trains.
         name = f"{tf.compat.v1.get_variable_scope().name}/{spec.name}".lstrip("/")
         try:
             tf.compat.v1.get_default_graph().get_operation_by_name(name)
@@ -82,8 +86,8 @@ class Shard:
         constants = {self.variable: 0.0, **self.slots}
         return tf.group(
             [
-                _assign(each, self._filled(rows, value))
-                for each, value in constants.items()
+                _assign(variable, self._filled(rows, value))
+                for variable, value in constants.items()
                 if value is not None
             ]
         )
@@ -97,7 +101,7 @@ class Shard:
 
 
 class DynamicShard(Shard):
-    """Of a table with no vocabulary: a hash table from keys to rows, which come in order of need.
+    """A shard of a table with no vocabulary, whose hash table gives new keys the next rows.
 
     Optimizers need a variable of a known shape, so it claims that of a full shard. What it really
     holds is the next power of two above its count of keys.
@@ -118,14 +122,13 @@ class DynamicShard(Shard):
             with tf.init_scope(), tf.compat.v1.get_default_graph().name_scope(None):
                 name = f"{self.spec.name}_index"
                 self.index = tf.lookup.experimental.MutableHashTable(dtype, tf.int64, -1, name)
-            self.index_saveable = tf.compat.v1.get_collection(
-                tf.compat.v1.GraphKeys.SAVEABLE_OBJECTS
-            )[-1]
+            saveables = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.SAVEABLE_OBJECTS)
+            self.index_saveable = saveables[-1]
         if dtype != self.key_dtype:
             raise self.spec.error("is looked up by both text and numbers. Use one kind of key")
 
     def rows_of(self, keys: tf.Tensor, *, insert: bool) -> tf.Tensor:
-        """The row of each key; -1 for one that is unknown."""
+        """Returns the row of each key, or -1 for one that is unknown."""
         self.use_keys(keys.dtype)
         if insert:
             # One after another, since each takes the next free rows.
@@ -151,13 +154,10 @@ class DynamicShard(Shard):
             f"The table '{self.spec.name}' is full: a worker has more than its {self.size} keys of "
             f"the capacity of {self.spec.rows}. Raise the capacity, and run the same command."
         )
-        with tf.control_dependencies(
-            [
-                tf.raw_ops.Assert(
-                    condition=needed <= self.size, data=[tf.constant(full)], name=OWN_CHECK
-                )
-            ]
-        ):
+        fits = tf.raw_ops.Assert(
+            condition=needed <= self.size, data=[tf.constant(full)], name=OWN_CHECK
+        )
+        with tf.control_dependencies([fits]):
             has_room = tf.no_op()
         self._waiting_for_room.append((has_room, count, needed))
         with tf.control_dependencies([has_room]):
@@ -205,5 +205,5 @@ def _assign(variable: tf.Variable, value: tf.Tensor) -> tf.Operation:
 
 
 def scatter(variable: tf.Variable, rows: tf.Tensor, vectors: tf.Tensor) -> tf.Operation:
-    # Raw, since the method also returns a read, which would copy the whole shard.
+    # The variable's method would also return a read, which would copy the whole shard.
     return tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=rows, updates=vectors)

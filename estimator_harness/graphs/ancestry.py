@@ -9,7 +9,7 @@ import tensorflow as tf
 from estimator_harness.compat.private import internals
 from estimator_harness.graphs.names import is_collective_op
 
-# Those that may keep state. The user has said of a PyFuncStateless that it keeps none.
+# Python ops that may keep state. With PyFuncStateless, the user has declared that there is none.
 PYTHON_OPS = frozenset({"PyFunc", "EagerPyFunc"})
 # The name of a Python op of the harness's own, whose result follows from its arguments alone.
 PURE_PYTHON = "harness_pure_python"
@@ -52,7 +52,9 @@ def ancestors(
         if op in stop_at:
             continue
         parents = [tensor.op for tensor in op.inputs]
-        for parent in parents + op.control_inputs if control else parents:
+        if control:
+            parents += op.control_inputs
+        for parent in parents:
             if parent not in found and not parent.name.startswith(BOOKKEEPING):
                 found.add(parent)
                 pending.append(parent)
@@ -76,7 +78,7 @@ def fed_by(
 def descendants(sources: Iterable[tf.Operation], ops: Iterable[tf.Operation]) -> set[tf.Operation]:
     """The sources, and those of `ops` that have one among their inputs, however far back."""
     return _descendants(
-        set(sources), ops, lambda op: (*(each.op for each in op.inputs), *op.control_inputs)
+        set(sources), ops, lambda op: (*(tensor.op for tensor in op.inputs), *op.control_inputs)
     )
 
 
@@ -128,14 +130,16 @@ def writers(ops: Iterable[tf.Operation]) -> dict[tf.Operation, list[tf.Operation
 
 
 def state_writers(ops: Iterable[tf.Operation]) -> dict[tf.Operation, list[tf.Operation]]:
-    """`writers`, for variables and mutable tables alone."""
-    return {state: each for state, each in writers(ops).items() if state.type.startswith(_STATE)}
+    """Like `writers`, but only for variables and mutable tables."""
+    return {state: found for state, found in writers(ops).items() if state.type.startswith(_STATE)}
 
 
 def initializers() -> set[tf.Operation]:
     """All ops that give the current graph's variables their first values."""
     variables = tf.compat.v1.global_variables() + tf.compat.v1.local_variables()
-    return ancestors(each.initializer for each in variables if each.initializer is not None)
+    return ancestors(
+        variable.initializer for variable in variables if variable.initializer is not None
+    )
 
 
 def op_types(ops: Iterable[tf.Operation]) -> set[str]:
@@ -150,19 +154,15 @@ def op_types(ops: Iterable[tf.Operation]) -> set[str]:
     return {kind for name, kind in named if kind not in PYTHON_OPS or not is_collective_op(name)}
 
 
-def calls_function(op: tf.Operation) -> bool:
-    return bool(internals.nodes_in_functions(op))
-
-
 def calls_python(ops: Iterable[tf.Operation]) -> bool:
     return bool(op_types(ancestors(ops)) & PYTHON_OPS)
 
 
 def control_inputs(op: tf.Operation) -> list[tf.Operation]:
-    """In an order that is the same in every process, which TensorFlow's own is not."""
+    """Returns them in an order that is the same in every process, unlike TensorFlow's own."""
     return in_order(op.control_inputs)
 
 
 def in_order(ops: Iterable[tf.Operation]) -> list[tf.Operation]:
-    """An order that is the same in every process, which a set's is not."""
+    """Sorts ops into an order that is the same in every process, unlike a set's."""
     return sorted(ops, key=lambda op: op.name)

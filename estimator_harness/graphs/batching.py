@@ -22,7 +22,7 @@ def _last_change(dataset: tf.Operation) -> tf.Operation:
 
 
 def ends_in_batching(dataset: tf.Operation) -> bool:
-    """If so, each tensor has its rows along the first axis."""
+    """Whether the last stage batches, so that each tensor has its rows along the first axis."""
     return "BatchDataset" in _last_change(dataset).type
 
 
@@ -36,17 +36,17 @@ def may_transpose_batches(dataset: tf.Operation) -> bool:
 
 
 def padding_values(dataset: tf.Operation) -> list[Any] | None:
-    """For each tensor, if the last stage is `padded_batch` or `bucket_by_sequence_length`."""
+    """Returns each tensor's padding, after `padded_batch` or `bucket_by_sequence_length`."""
     last = _last_change(dataset)
     if last.type == _PADDED:
         values = last.inputs[-1 - last.get_attr("N") : -1]
-        return [tf.get_static_value(each) for each in values]
+        return [tf.get_static_value(value) for value in values]
     if last.type != "GroupByWindowDataset":
         return None
     function = internals.function_definition(last.graph, last.get_attr("reduce_func").name)
     nodes = {node.name: node for node in function.node_def}
 
-    def source(name: str) -> Any:
+    def source(name: str) -> tf.compat.v1.NodeDef | None:
         node = nodes.get(name.partition(":")[0])
         return source(node.input[0]) if node is not None and node.op == "Identity" else node
 
@@ -56,6 +56,6 @@ def padding_values(dataset: tf.Operation) -> list[Any] | None:
     count = batch.attr["N"].i
     values = map(source, batch.input[2 + count : 2 + 2 * count])
     return [
-        tf.make_ndarray(each.attr["value"].tensor)[()] if each and each.op == "Const" else None
-        for each in values
+        tf.make_ndarray(value.attr["value"].tensor)[()] if value and value.op == "Const" else None
+        for value in values
     ]

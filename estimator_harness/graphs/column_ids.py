@@ -25,7 +25,7 @@ class FilledIds:
     ids: tf.Tensor
     # Each id's row, or None if each row has exactly one id.
     rows: tf.Tensor | None = None
-    # For each row, or None if none can be.
+    # Whether each row is empty, or None if no row can be.
     is_empty: tf.Tensor | None = None
     weights: tf.SparseTensor | None = None
 
@@ -40,7 +40,7 @@ class ColumnIds:
         self._one_per_row: set[tuple[str, ...]] = set()
 
     def as_sparse(self, ids: tf.Tensor) -> tf.SparseTensor:
-        """Takes one valid id for each row."""
+        """Returns the sparse matrix of `ids`, which holds one valid id for each row."""
         count = tf.size(ids, out_type=tf.int64)
         indices = tf.pad(tf.expand_dims(tf.range(count), 1), [[0, 0], [0, 1]])
         sparse = tf.SparseTensor(indices, ids, tf.stack([count, 1]))
@@ -48,7 +48,7 @@ class ColumnIds:
         return sparse
 
     def single(self, sparse: tf.SparseTensor) -> FilledIds | None:
-        """None unless the graph shows that no row has more than one id."""
+        """Returns one id for each row, or None unless the graph shows that no row has more."""
         if _names(sparse) in self._one_per_row or _is_cross_of_single_values(sparse):
             return FilledIds(sparse.values)
         try:
@@ -64,11 +64,12 @@ class ColumnIds:
 
 
 def filled(sparse: tf.SparseTensor, weights: tf.Tensor | None, combiner: str) -> FilledIds:
-    """For any sparse matrix. `weights` has a value for each of its ids."""
+    """Returns the filled ids of any sparse matrix. `weights` has a value for each of its ids."""
     indices, ids = sparse.indices, sparse.values
     if weights is not None or not _is_never_negative(ids):
         is_valid = ids >= 0
-        if weights is not None:  # Which also fails, as with stock, if their numbers differ.
+        # As with stock, this also fails if the numbers of ids and weights differ.
+        if weights is not None:
             is_valid &= tf.ones_like(weights, tf.bool) if combiner == "sum" else weights > 0
         kept = tf.reshape(tf.where(is_valid), [-1])
         indices, ids = tf.gather(indices, kept), tf.gather(ids, kept)
@@ -97,7 +98,7 @@ def _has_width_one(tensor: tf.Tensor) -> bool:
 
 
 def _is_cross_of_single_values(sparse: tf.SparseTensor) -> bool:
-    """A cross drops none of the values of a dense input, not even an empty string."""
+    """Whether it crosses dense columns of width 1. A cross drops no value of those, not even ""."""
     op = sparse.values.op
     if op.type != "SparseCross" or not (sparse.indices.op is sparse.dense_shape.op is op):
         return False
@@ -107,7 +108,8 @@ def _is_cross_of_single_values(sparse: tf.SparseTensor) -> bool:
 
 def _dense_source(sparse: tf.SparseTensor) -> tuple[tf.Tensor, tf.Tensor]:
     """The one-column matrix that a sparse tensor was made of, and the value that was left out."""
-    where, shape = sparse.indices.op, sparse.dense_shape
+    where = sparse.indices.op
+    shape = sparse.dense_shape
     if where.type != "Where" or where.inputs[0].op.type != "NotEqual":
         raise _Unrecognized
     dense, missing = where.inputs[0].op.inputs
@@ -131,9 +133,9 @@ def _for_each_row(
     """Repeats on all `values` what has been computed from those of `dense` at `indices`."""
     op = tensor.op
 
-    def repeated(each: tf.Tensor) -> tf.Tensor:
-        is_scalar = each.shape.rank == 0
-        return each if is_scalar else _for_each_row(each, indices, dense, values, copies)
+    def repeated(source: tf.Tensor) -> tf.Tensor:
+        is_scalar = source.shape.rank == 0
+        return source if is_scalar else _for_each_row(source, indices, dense, values, copies)
 
     if op.control_inputs:
         raise _Unrecognized

@@ -21,16 +21,16 @@ def needed_ops(
         op = pending.pop()
         if op not in found and not is_boundary(op):
             found[op] = None
-            pending += (*(each.op for each in op.inputs), *ancestry.control_inputs(op))
+            pending += (*(tensor.op for tensor in op.inputs), *ancestry.control_inputs(op))
     return list(found)
 
 
 def inputs_of(ops: Collection[tf.Operation]) -> tuple[list[tf.Tensor], list[tf.Operation]]:
     """The tensors and the control inputs that `ops` take from other ops."""
     inside = set(ops)
-    tensors = (each for op in ops for each in op.inputs if each.op not in inside)
-    controls = (each for op in ops for each in ancestry.control_inputs(op) if each not in inside)
-    return list({id(each): each for each in tensors}.values()), list(dict.fromkeys(controls))
+    tensors = (tensor for op in ops for tensor in op.inputs if tensor.op not in inside)
+    controls = (other for op in ops for other in ancestry.control_inputs(op) if other not in inside)
+    return list({id(tensor): tensor for tensor in tensors}.values()), list(dict.fromkeys(controls))
 
 
 def copy_ops(
@@ -39,7 +39,7 @@ def copy_ops(
     replace: Callable[[tf.Tensor], tf.Tensor],
     *,
     name: str,
-    edit: Callable[[tf.Operation, Any], None] = lambda op, node: None,
+    edit: Callable[[tf.Operation, tf.compat.v1.NodeDef], None] = lambda op, node: None,
 ) -> list[Any]:
     """Copies `ops` into the current graph, and returns the copies of `results`.
 
@@ -48,9 +48,12 @@ def copy_ops(
             other ops are left out.
         edit: May change an op's NodeDef.
     """
-    inside, number = set(ops), next(_copies)
-    outer = {id(x): x for x in inputs_of(ops)[0]}
-    outer.update((id(x), x) for x in results if isinstance(x, tf.Tensor) and x.op not in inside)
+    inside = set(ops)
+    number = next(_copies)
+    outer = {id(tensor): tensor for tensor in inputs_of(ops)[0]}
+    for result in results:
+        if isinstance(result, tf.Tensor) and result.op not in inside:
+            outer[id(result)] = result
     names = {key: f"harness_input_{index}" for index, key in enumerate(outer)}
     graph = next(iter(results)).graph
     definition = tf.compat.v1.GraphDef(versions=graph.graph_def_versions)
@@ -60,16 +63,18 @@ def copy_ops(
     for op in ops:
         definition.node.append(op.node_def)
         node = definition.node[-1]
-        node.input[:] = [names.get(id(each), each.name) for each in op.inputs]
-        node.input.extend(f"^{each.name}" for each in op.control_inputs if each in inside)
+        node.input[:] = [names.get(id(tensor), tensor.name) for tensor in op.inputs]
+        node.input.extend(f"^{control.name}" for control in op.control_inputs if control in inside)
         node.attr.pop("_class", None)
-        if "frame_name" in node.attr:  # Or the two loops would be taken for one.
+        if "frame_name" in node.attr:  # Otherwise the two loops would be taken for one.
             node.attr["frame_name"].s += f"/copy_{number}".encode()
         edit(op, node)
     return tf.graph_util.import_graph_def(
         definition,
         input_map={f"{names[key]}:0": replace(tensor) for key, tensor in outer.items()},
-        return_elements=[f"{names[id(x)]}:0" if id(x) in names else x.name for x in results],
+        return_elements=[
+            f"{names[id(result)]}:0" if id(result) in names else result.name for result in results
+        ],
         name=name,
     )
 
@@ -81,5 +86,5 @@ def copy_on(
 
     Feeding the values would not do: TensorFlow may still run what lies behind a fed tensor.
     """
-    ops = ancestry.in_order(needed_ops((each.op for each in results), inputs.__contains__))
+    ops = ancestry.in_order(needed_ops((result.op for result in results), inputs.__contains__))
     return copy_ops(ops, results, lambda tensor: inputs[tensor.op], name="copy")

@@ -23,7 +23,7 @@ _CPU_ONLY = frozenset(
 
 
 def make_runnable(graph: tf.Graph) -> None:
-    """For a graph that is finished, and has no session yet."""
+    """Changes a graph that is finished, and has no session yet."""
     _replace_clocks(graph)
     if tf.config.get_visible_devices("GPU"):
         move_off_the_gpu(graph)
@@ -39,9 +39,9 @@ def _replace_clocks(graph: tf.Graph) -> None:
 
 
 def move_off_the_gpu(graph: tf.Graph) -> None:
-    """An op that calls a function moves as a whole. A reference variable moves with its op."""
+    """Places the refused ops on the CPU, with their reference variables and whole functions."""
     for op in filter(_is_refused_on_a_gpu, graph.get_operations()):
-        variables = [each.op for each in op.inputs if each.dtype != each.dtype.base_dtype]
+        variables = [tensor.op for tensor in op.inputs if tensor.dtype != tensor.dtype.base_dtype]
         for moved in (op, *variables):
             internals.place_on_cpu(moved)
 

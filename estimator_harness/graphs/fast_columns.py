@@ -1,6 +1,6 @@
-"""Has feature columns build fewer ops, for the same variables, results and gradients.
+"""Makes feature columns build fewer ops, for the same variables, results and gradients.
 
-    with lowering.active():
+    with fast_columns.active():
         spec = model_fn(...)
 
 Each shortcut takes the arguments of a stock function, and returns None for any that it does not
@@ -14,6 +14,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.compat.patches import column_ops
+from estimator_harness.compat.tf_types import FeatureColumn, Variable
 from estimator_harness.graphs import column_ids, lookups
 from estimator_harness.graphs.column_ids import ColumnIds
 
@@ -39,7 +40,7 @@ def _is_matrix(sparse: Any) -> bool:
 
 def _lookup(
     known: ColumnIds,
-    table: Any,
+    table: Variable,
     ids: Any,
     sparse_weights: Any = None,
     *,
@@ -51,7 +52,7 @@ def _lookup(
     weights = None if sparse_weights is None else sparse_weights.values
     if not parts or not _is_matrix(ids) or combiner not in lookups.COMBINERS:
         return None
-    dtypes = {each.dtype.base_dtype for each in (*parts, weights) if each is not None}
+    dtypes = {operand.dtype.base_dtype for operand in (*parts, weights) if operand is not None}
     if dtypes != {tf.float32} or not parts[0].shape.is_fully_defined():
         return None
     with tf.compat.v1.name_scope(name):
@@ -64,18 +65,18 @@ def _lookup(
 
 
 def _sparse_reshape(sparse: Any, shape: Any) -> tf.SparseTensor | None:
-    """A linear model asks for `[its number of rows, -1]`, which a matrix has already."""
+    """Skips a linear model's reshape to `[rows, -1]`, which changes nothing in a matrix."""
     is_list = isinstance(shape, list) and len(shape) == 2 and isinstance(shape[1], int)
     return sparse if is_list and shape[1] == -1 and _is_matrix(sparse) else None
 
 
-def _bucket_ids(known: ColumnIds, column: Any, buckets: tf.Tensor) -> Any:
+def _bucket_ids(known: ColumnIds, column: FeatureColumn, buckets: tf.Tensor) -> Any:
     if tuple(column.source_column.shape) != (1,) or buckets.shape[1:] != [1]:
         return None
     return column_ops.without_weights(known.as_sparse(tf.reshape(buckets, [-1])))
 
 
-def _indicator(known: ColumnIds, _: Any, pair: Any, size: Any) -> tf.Tensor | None:
+def _indicator(known: ColumnIds, _: object, pair: Any, size: Any) -> tf.Tensor | None:
     is_plain = pair.weight_tensor is None and _is_matrix(pair.id_tensor)
     batch = known.single(pair.id_tensor) if is_plain else None
     if batch is None:
@@ -85,7 +86,7 @@ def _indicator(known: ColumnIds, _: Any, pair: Any, size: Any) -> tf.Tensor | No
     return tf.one_hot(ids, size)
 
 
-def _flatten(_: Any, column: Any, tensor: Any) -> tf.Tensor | None:
+def _flatten(_: object, column: FeatureColumn, tensor: Any) -> tf.Tensor | None:
     is_flat = isinstance(tensor, tf.Tensor) and tensor.shape.rank == 2
     is_flat = is_flat and tensor.shape.as_list()[1] == column.variable_shape.num_elements()
     # Not the feature itself, whose gradient would include that of its other uses.
@@ -93,7 +94,7 @@ def _flatten(_: Any, column: Any, tensor: Any) -> tf.Tensor | None:
 
 
 def _sum_repeated(values: tf.Tensor, indices: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor] | None:
-    """An optimizer need not add up the slices of ids that come straight from a Unique."""
+    """Skips an optimizer's summing of repeated ids, if the ids come straight from a Unique."""
     source = tf.convert_to_tensor(indices)
     while source.op.type in ("Identity", "Reshape"):
         source = source.op.inputs[0]
@@ -101,11 +102,11 @@ def _sum_repeated(values: tf.Tensor, indices: tf.Tensor) -> tuple[tf.Tensor, tf.
 
 
 def _fraction_of_zeros(variables: Any) -> tf.Tensor | None:
-    """For a linear model's summary, which stock builds with two conditionals a variable."""
+    """Builds a linear model's summary without stock's two conditionals for each variable."""
     variables = tf.nest.flatten(variables)
-    if not all(each.shape.num_elements() for each in variables):
+    if not all(variable.shape.num_elements() for variable in variables):
         return None
     with tf.compat.v1.name_scope("zero_fraction"):
-        size = sum(each.shape.num_elements() for each in variables)
-        zeros = size - tf.add_n([tf.math.count_nonzero(each) for each in variables])
+        size = sum(variable.shape.num_elements() for variable in variables)
+        zeros = size - tf.add_n([tf.math.count_nonzero(variable) for variable in variables])
         return tf.cast(zeros, tf.float32) / float(size)

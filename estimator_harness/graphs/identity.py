@@ -28,9 +28,9 @@ _IGNORED_ATTRIBUTES = {
     "debug_name",
     "config_proto",
 }
-# They give a table, an iterator or a queue its content, and are no ancestors of its readers.
+# These give a table, an iterator or a queue its content, but are no ancestors of its readers.
 _FILLS_A_RESOURCE = re.compile(r"InitializeTable|LookupTableImport|MakeIterator|QueueEnqueue")
-# By the start of an op's type, the inputs that say where it keeps data, or that it has drawn.
+# By the prefix of an op's type, the inputs that only say where it keeps its data.
 _STORAGE_INPUTS = {"CacheDataset": {"filename"}, "SnapshotDataset": {"path"}}
 _SEED_INPUTS = {"seed", "seed2", "seed_generator"}
 _READS_FILES = re.compile(r"File|Reader|(Record|Line|CSV|LMDB|Load|Sql)Dataset|^IO>")
@@ -40,7 +40,7 @@ _MAX_DATA_BYTES_OF_A_SETTING = 64
 @dataclasses.dataclass
 class PipelineIdentity:
     digest: str = ""
-    # Of its large constants alone, which is the same on every version of TensorFlow.
+    # The digest of its large constants alone, which is the same on every version of TensorFlow.
     data_digest: str = ""
     op_types: set[str] = dataclasses.field(default_factory=set)
     # The functions that its ops call. The digest knows nothing of them.
@@ -51,7 +51,10 @@ class PipelineIdentity:
 def of(
     roots: Iterable[tf.Operation], rename: Callable[[list[bytes]], list[bytes]] | None = None
 ) -> PipelineIdentity:
-    """If the pipeline reads files, `rename` gives what counts in place of a constant's strings."""
+    """Returns the identity of the pipeline that ends in `roots`.
+
+    If it reads files, `rename` gives the strings to hash in place of a constant's.
+    """
     roots = list(roots)
     if not roots:
         return PipelineIdentity()
@@ -62,7 +65,7 @@ def of(
     op_types = ancestry.op_types(ops)
     reads_files = any(map(_READS_FILES.search, op_types))
     rename = rename if reads_files else None
-    if not reads_files and any(re.match("Parse.*Example", each) for each in op_types):
+    if not reads_files and any(re.match("Parse.*Example", op_type) for op_type in op_types):
         rename = _all_in_fixed_order
     hasher = _Hasher(roots[0].graph, rename)
     digests = hasher.of_nodes({op.name: op.node_def for op in ops}, [op.name for op in roots], {})
@@ -77,7 +80,7 @@ def of(
 
 
 def in_fixed_order(record: bytes) -> bytes:
-    """Each process writes the features of an Example in an order of its own."""
+    """Serializes an Example again, since each process writes its features in another order."""
     try:  # An Example reads as the context of a SequenceExample.
         return tf.train.SequenceExample.FromString(record).SerializeToString(deterministic=True)
     except DecodeError:
@@ -85,7 +88,7 @@ def in_fixed_order(record: bytes) -> bytes:
 
 
 def _all_in_fixed_order(records: list[bytes]) -> list[bytes]:
-    return [in_fixed_order(each) for each in records]
+    return [in_fixed_order(record) for record in records]
 
 
 def _fillers(ops: set[tf.Operation]) -> set[tf.Operation]:
@@ -96,41 +99,48 @@ def _fillers(ops: set[tf.Operation]) -> set[tf.Operation]:
 
 class _Hasher:
     def __init__(self, graph: tf.Graph, rename: Callable[[list[bytes]], list[bytes]] | None):
-        self._graph, self._rename = graph, rename
+        self._graph = graph
+        self._rename = rename
         self._functions: dict[str, bytes] = {}
         self.data: set[bytes] = set()
         self.python_functions: list[Any] = []
         self.has_unseeded_ops = False
 
     def of_nodes(
-        self, nodes: Mapping[str, Any], wanted: list[str], given: Mapping[str, bytes]
+        self,
+        nodes: Mapping[str, tf.compat.v1.NodeDef],
+        wanted: list[str],
+        given: Mapping[str, bytes],
     ) -> list[bytes]:
         """Each node's digest covers all that it depends on. `given` are a function's arguments."""
-        digests, entered, pending = dict(given), set(), list(reversed(wanted))
+        digests = dict(given)
+        entered = set()
+        pending = list(reversed(wanted))
         while pending:
             name = pending[-1]
             if name in digests or name not in nodes:
                 pending.pop()
             elif name not in entered:
                 entered.add(name)
-                sources = (_source(each)[0] for each in reversed(_inputs(nodes[name])))
-                pending += (each for each in sources if each not in entered)
+                sources = (_source(reference)[0] for reference in reversed(_inputs(nodes[name])))
+                pending += (source for source in sources if source not in entered)
             else:
                 digests[name] = self._of_node(nodes[name], digests)
         return [digests.get(name, b"") for name in wanted]
 
-    def _of_node(self, node: Any, digests: Mapping[str, bytes]) -> bytes:
-        """The input that closes a loop has no digest yet, and counts as empty."""
+    def _of_node(self, node: tf.compat.v1.NodeDef, digests: Mapping[str, bytes]) -> bytes:
+        """Hashes one node. An input that closes a loop has no digest yet, and counts as empty."""
         values: list[bytes] = []
         controls: list[bytes] = []
         for reference in _inputs(node):
             name, output = _source(reference)
-            (controls if reference[0] == "^" else values).append(digests.get(name, b"") + output)
+            inputs = controls if reference.startswith("^") else values
+            inputs.append(digests.get(name, b"") + output)
         is_op = internals.is_registered(node.op)
         kind = node.op.encode() if is_op else self._of_function(node.op)
         return _hashed(kind, *self._attributes(node), *values, *sorted(controls))
 
-    def _attributes(self, node: Any) -> list[bytes]:
+    def _attributes(self, node: tf.compat.v1.NodeDef) -> list[bytes]:
         ignored = set(_IGNORED_ATTRIBUTES)
         if seeds.is_unseeded(node):
             self.has_unseeded_ops = True
@@ -140,8 +150,9 @@ class _Hasher:
         names = sorted(name for name in node.attr if name[0] != "_" and name not in ignored)
         return [name.encode() + self._of_value(node.attr[name]) for name in names]
 
-    def _of_value(self, value: Any) -> bytes:
-        if functions := [each.name for each in (value.func, *value.list.func) if each.name]:
+    def _of_value(self, value: tf.compat.v1.AttrValue) -> bytes:
+        references = (value.func, *value.list.func)
+        if functions := [reference.name for reference in references if reference.name]:
             return _hashed(*map(self._of_function, functions))
         if not value.HasField("tensor"):
             return value.SerializeToString(deterministic=True)
@@ -160,23 +171,28 @@ class _Hasher:
         if function is not None and name not in self._functions:
             self._functions[name] = b""  # It may call itself.
             signature = function.signature
-            given = {each.name: b"argument %d" % n for n, each in enumerate(signature.input_arg)}
-            results = [_source(function.ret[each.name]) for each in signature.output_arg]
+            arguments = enumerate(signature.input_arg)
+            given = {argument.name: b"argument %d" % index for index, argument in arguments}
+            results = [_source(function.ret[output.name]) for output in signature.output_arg]
             wanted = [*(node for node, _ in results), *sorted(function.control_ret.values())]
             digests = self.of_nodes({node.name: node for node in function.node_def}, wanted, given)
-            values, effects = digests[: len(results)], sorted(digests[len(results) :])
+            values = digests[: len(results)]
+            effects = sorted(digests[len(results) :])
             self._functions[name] = _hashed(*values, *(output for _, output in results), *effects)
         return self._functions.get(name, b"")
 
 
-def _inputs(node: Any) -> list[str]:
-    ignored = next((v for k, v in _STORAGE_INPUTS.items() if node.op.startswith(k)), set())
+def _inputs(node: tf.compat.v1.NodeDef) -> list[str]:
+    ignored = next(
+        (names for prefix, names in _STORAGE_INPUTS.items() if node.op.startswith(prefix)), set()
+    )
     if node.op.startswith(seeds.SEEDED_DATASETS) and seeds.is_unseeded(node):
         ignored = _SEED_INPUTS
     if not ignored:
         return list(node.input)
-    skipped = {n for n, name in enumerate(internals.input_names(node.op)) if name in ignored}
-    return [each for n, each in enumerate(node.input) if n not in skipped]
+    names = internals.input_names(node.op)
+    skipped = {index for index, name in enumerate(names) if name in ignored}
+    return [reference for index, reference in enumerate(node.input) if index not in skipped]
 
 
 def _source(reference: str) -> tuple[str, bytes]:

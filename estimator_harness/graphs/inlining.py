@@ -15,11 +15,13 @@ _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 
 
 def inlined(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """The same tensors in a graph without calls. If they need no call, that is their own graph."""
-    graph, ops = tensors[0].graph, ancestry.ancestors(tensors)
+    """Returns the same tensors in a graph without calls, which is their own if they need none."""
+    graph = tensors[0].graph
+    ops = ancestry.ancestors(tensors)
     if not any(op.type in _CALLS for op in ops):
         return list(tensors)
-    definition, needed = graph.as_graph_def(), {op.name for op in ops}
+    definition = graph.as_graph_def()
+    needed = {op.name for op in ops}
     inliner = _Inliner(graph, definition.library.function)
     for node in definition.node:
         if node.name in needed:
@@ -37,25 +39,26 @@ class _Inliner:
     def __init__(self, graph: tf.Graph, functions: Iterable[Any]) -> None:
         self._graph = graph
         self._functions = {function.signature.name: function for function in functions}
-        self._nodes: list[Any] = []
+        self._nodes: list[tf.compat.v1.NodeDef] = []
         # The tensor that stands for each output of a call.
         self.results: dict[str, str] = {}
 
-    def add(self, node: Any) -> None:
+    def add(self, node: tf.compat.v1.NodeDef) -> None:
         node.attr.pop("_class", None)  # It may name an op that is left out or renamed.
         if node.op in _CALLS:
             self._add_call(node)
         else:
             self._nodes.append(node)
 
-    def wired_nodes(self) -> list[Any]:
+    def wired_nodes(self) -> list[tf.compat.v1.NodeDef]:
         for node in self._nodes:
             node.input[:] = [self.results.get(_with_index(name), name) for name in node.input]
         return self._nodes
 
-    def _add_call(self, call: Any) -> None:
+    def _add_call(self, call: tf.compat.v1.NodeDef) -> None:
         function = self._functions[call.attr["f"].func.name]
-        signature, scope = function.signature, f"{call.name}/inlined/"
+        signature = function.signature
+        scope = f"{call.name}/inlined/"
         nodes, results = function_bodies.nodes_and_results(self._graph, function)
         arguments = {argument.name for argument in signature.input_arg}
         for argument, source in zip(signature.input_arg, call.input, strict=False):
@@ -75,7 +78,7 @@ class _Inliner:
             self.results[f"{call.name}:{index}"] = f"{name}:0"
 
     def _add_identity(self, name: str, dtype: int, inputs: list[str]) -> None:
-        attributes: Mapping[str, Any] = {"T": tf.compat.v1.AttrValue(type=dtype)}
+        attributes: Mapping[str, tf.compat.v1.AttrValue] = {"T": tf.compat.v1.AttrValue(type=dtype)}
         self._nodes.append(
             tf.compat.v1.NodeDef(name=name, op="Identity", input=inputs, attr=attributes)
         )

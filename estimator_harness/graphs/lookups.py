@@ -1,15 +1,17 @@
 """Embedding lookups with the result and the gradient of `safe_embedding_lookup_sparse`.
 
-The gradient has stock's very slices, with each id once and in stock's order, since clipping by a
+The gradient has exactly stock's slices, with each id once and in stock's order, since clipping by a
 global norm would see any other arrangement.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from estimator_harness.compat.patches import column_ops
 from estimator_harness.compat.private import internals
+from estimator_harness.compat.tf_types import Variable
 from estimator_harness.graphs.column_ids import FilledIds
 
 # Each combiner's op, and that of its gradient.
@@ -20,7 +22,7 @@ COMBINERS = {
 }
 
 
-def look_up(parts: list[Any], batch: FilledIds, combiner: str, max_norm: Any) -> tf.Tensor:
+def look_up(parts: list[Variable], batch: FilledIds, combiner: str, max_norm: Any) -> tf.Tensor:
     is_one_variable = len(parts) == 1 and type(parts[0]) is internals.ResourceVariable
     if not is_one_variable or max_norm is not None or batch.weights is not None:
         rows = tf.range(tf.size(batch.ids)) if batch.rows is None else batch.rows
@@ -33,7 +35,7 @@ def look_up(parts: list[Any], batch: FilledIds, combiner: str, max_norm: Any) ->
     return _zero_empty_rows(_combined(parts[0], batch, combiner), batch, in_gradient=True)
 
 
-def _one_per_row(table: Any, batch: FilledIds) -> tf.Tensor:
+def _one_per_row(table: Variable, batch: FilledIds) -> tf.Tensor:
     def slices(gradient: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         ids, places = tf.unique(batch.ids)
         if batch.is_empty is not None:  # The sum leaves a negative place out.
@@ -43,7 +45,7 @@ def _one_per_row(table: Any, batch: FilledIds) -> tf.Tensor:
     return _gather(table, batch.ids, slices)
 
 
-def _combined(table: Any, batch: FilledIds, combiner: str) -> tf.Tensor:
+def _combined(table: Variable, batch: FilledIds, combiner: str) -> tf.Tensor:
     forward, backward = COMBINERS[combiner]
     ids, places = tf.unique(batch.ids)
     # Given a gather of a Unique, TensorFlow's optimizer would copy the whole table at each step.
@@ -60,8 +62,10 @@ def _combined(table: Any, batch: FilledIds, combiner: str) -> tf.Tensor:
     return combined
 
 
-def _gather(table: Any, ids: tf.Tensor, slices: Any) -> tf.Tensor:
-    """`slices` turns the result's gradient into the values and the indices of the table's."""
+def _gather(
+    table: Variable, ids: tf.Tensor, slices: Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
+) -> tf.Tensor:
+    """Gathers rows. `slices` turns their gradient into the values and indices of the table's."""
     rows = tf.raw_ops.ResourceGather(resource=table.handle, indices=ids, dtype=table.dtype)
     rows.set_shape(ids.shape.concatenate(table.shape[1:]))
 

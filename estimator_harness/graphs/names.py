@@ -7,5 +7,5 @@ _COLLECTIVE = re.compile(r"(^|/)harness_(allreduce|allgather|broadcast|alltoall)
 
 
 def is_collective_op(name: str) -> bool:
-    """Whether an op's name is that of one which waits for the other workers."""
+    """Whether `name` is that of an op that waits for the other workers."""
     return bool(_COLLECTIVE.search(name))

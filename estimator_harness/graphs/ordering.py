@@ -15,7 +15,8 @@ def read_before_writing(variable: tf.Variable, ops: set[tf.Operation]) -> None:
     step, and otherwise the new one, as the threads happen to run.
     """
     writers = ancestry.writers(ops).get(variable.op, [])
-    sources, readers = [variable.op], set()
+    sources = [variable.op]
+    readers = set()
     while sources:
         source = sources.pop()
         for op in source.outputs[0].consumers():
@@ -32,14 +33,15 @@ def read_before_writing(variable: tf.Variable, ops: set[tf.Operation]) -> None:
 
 
 def initializers_after_warm_start() -> list[tf.Operation]:
-    """Those that start from a warm-started variable, and must run again once it has its value.
+    """Returns the initializers that read a warm-started variable, and so must run again.
 
     A moving average otherwise gets the cold value or the warm one, as the threads happen to run.
     """
     ops = ancestry.initializers()
     restored = ancestry.fed_by(lambda op: op.type == "RestoreV2", ops)
     initializers = {
-        each.op: ancestry.op_of(each.initializer) for each in tf.compat.v1.global_variables()
+        variable.op: ancestry.op_of(variable.initializer)
+        for variable in tf.compat.v1.global_variables()
     }
     warm = {variable for variable, op in initializers.items() if op in restored}
     checks = [op for op in ops if op.type in _IS_INITIALIZED and op.inputs[0].op in warm]
@@ -48,7 +50,7 @@ def initializers_after_warm_start() -> list[tf.Operation]:
 
 
 def _waits_only_for(op: tf.Operation, source: tf.Operation) -> bool:
-    others = [each.op for each in op.inputs if each.op is not source]
-    is_free = not any(each.control_inputs for each in (op, *others))
+    others = [tensor.op for tensor in op.inputs if tensor.op is not source]
+    is_free = not any(other.control_inputs for other in (op, *others))
     is_plain = op.graph.is_fetchable(op) and not op.type.endswith(("Switch", "Enter"))
-    return is_free and is_plain and all(each.type == "Const" for each in others)
+    return is_free and is_plain and all(other.type == "Const" for other in others)

@@ -1,7 +1,6 @@
 """What a tf.data pipeline is made of, and what keeps it from giving the same elements twice."""
 
 import re
-from typing import Any
 
 import tensorflow as tf
 
@@ -29,7 +28,7 @@ def options(pipeline: set[tf.Operation]) -> list[tf.data.Options]:
     return [datasets.parse_options(node.attr["serialized_options"].s) for node in nodes]
 
 
-def _dataset_nodes(pipeline: set[tf.Operation]) -> list[Any]:
+def _dataset_nodes(pipeline: set[tf.Operation]) -> list[tf.compat.v1.NodeDef]:
     nodes = [node for op in pipeline for node in internals.nodes_in_functions(op)]
     nodes += [op.node_def for op in pipeline if op.type != "Const"]
     return [node for node in nodes if datasets.is_dataset(node.op)]
@@ -60,14 +59,14 @@ def _changing_resources(pipeline: set[tf.Operation]) -> list[str]:
     resources = [op for op in pipeline if _MUTABLE.match(op.type)]
     if not resources:
         return []
-    graph, keys = resources[0].graph, tf.compat.v1.GraphKeys
+    graph = resources[0].graph
+    keys = tf.compat.v1.GraphKeys
     variables = [
         *graph.get_collection(keys.GLOBAL_VARIABLES),
         *graph.get_collection(keys.LOCAL_VARIABLES),
     ]
-    starters = [each.initializer for each in variables] + graph.get_collection(
-        keys.TABLE_INITIALIZERS
-    )
+    starters = [variable.initializer for variable in variables]
+    starters += graph.get_collection(keys.TABLE_INITIALIZERS)
     at_start = ancestry.ancestors(map(ancestry.op_of, starters))
     writers = ancestry.writers(set(graph.get_operations()) - at_start)
     return sorted(
@@ -80,7 +79,7 @@ def _changing_resources(pipeline: set[tf.Operation]) -> list[str]:
 def _changes(op: tf.Operation, resource: tf.Operation) -> bool:
     """Whether an op that may write to `resource` does so in the course of training."""
     sources = ancestry.ancestors([op], control=False)
-    if any(re.match("RestoreV2|.*Broadcast$", each.type) for each in sources):
+    if any(re.match("RestoreV2|.*Broadcast$", source.type) for source in sources):
         return False
     if "Table" in resource.type or datasets.is_dataset(op.type):  # Their reads count as writes.
         return any(map(_WRITES.match, ancestry.op_types([op])))
@@ -89,7 +88,7 @@ def _changes(op: tf.Operation, resource: tf.Operation) -> bool:
 
 def depends_on_timing(pipeline: set[tf.Operation]) -> bool:
     stages = [node for node in _dataset_nodes(pipeline) if _PARALLEL.search(node.op)]
-    is_sloppy = any(each.deterministic is False for each in options(pipeline))
+    is_sloppy = any(option.deterministic is False for option in options(pipeline))
     for node in stages:
         order = node.attr["deterministic"].s if "deterministic" in node.attr else b"default"
         if order == b"false" or (order == b"default" and is_sloppy):
@@ -103,7 +102,7 @@ def depends_on_timing(pipeline: set[tf.Operation]) -> bool:
 
 
 def _is_reordered_snapshot(op: tf.Operation) -> bool:
-    """The default functions deal enumerated elements out in turn, and collect them in turn."""
+    """Whether a snapshot has other functions than the default ones, which keep the order."""
     if op.type != "SnapshotDatasetV2":
         return False
     types = {node.op for node in internals.nodes_in_functions(op)}

@@ -11,9 +11,10 @@ _LIBRARIES = re.compile(
 
 
 def user_line(op: tf.Operation) -> str:
-    """Such as `model.py:12`, or the op's name if only libraries had a part in it."""
+    """Returns a place such as `model.py:12`, or the op's name if only libraries built it."""
     frames = list(op.traceback or ())
     # The frames before the model_fn's are those of the program that started the run.
-    starts = [index for index, each in enumerate(frames) if each.name == "_call_model_fn"]
-    own = [x for x in frames[max(starts, default=0) :] if not _LIBRARIES.search(x.filename)]
+    starts = [index for index, frame in enumerate(frames) if frame.name == "_call_model_fn"]
+    start = max(starts, default=0)
+    own = [frame for frame in frames[start:] if not _LIBRARIES.search(frame.filename)]
     return f"{own[-1].filename}:{own[-1].lineno}" if own else f"'{op.name}'"

@@ -33,32 +33,34 @@ def _stateless(name: str, *inputs: str, dtype: str | None = "dtype") -> _Builder
 
 
 def _shuffle(op: tf.Operation, key: tf.Tensor) -> tf.Tensor:
-    return tf.raw_ops.StatelessShuffle(value=op.inputs[0], key=_u64(key[:1]), **_counter(key))
+    return tf.raw_ops.StatelessShuffle(value=op.inputs[0], key=_as_uint64(key[:1]), **_counter(key))
 
 
-def _u64(tensor: tf.Tensor) -> tf.Tensor:
+def _as_uint64(tensor: tf.Tensor) -> tf.Tensor:
     return tf.bitcast(tensor, tf.uint64)
 
 
 def _counter(key: tf.Tensor) -> dict[str, tf.Tensor | int]:
     # The batch's number is the high half, so that the streams of two batches never overlap.
-    return {"counter": _u64(tf.stack([0, key[1]])), "alg": tf.random.Algorithm.PHILOX.value}
+    return {"counter": _as_uint64(tf.stack([0, key[1]])), "alg": tf.random.Algorithm.PHILOX.value}
 
 
 def _per_parameter(op: tf.Operation) -> tf.Tensor:
-    """The stateful gamma and Poisson ops append their parameter's shape; the stateless don't."""
+    """Appends the parameter's shape, as the stateful gamma and Poisson ops do by themselves."""
     shape, parameter = op.inputs
     return tf.concat([shape, tf.shape(parameter, out_type=shape.dtype)], 0)
 
 
 def _gamma(op: tf.Operation, key: tf.Tensor) -> tf.Tensor:
-    shape, alpha = _per_parameter(op), op.inputs[1]
+    shape = _per_parameter(op)
+    alpha = op.inputs[1]
     return tf.raw_ops.StatelessRandomGammaV2(shape=shape, seed=key, alpha=alpha)
 
 
 def _poisson(op: tf.Operation, key: tf.Tensor) -> tf.Tensor:
-    shape, rate, dtype = _per_parameter(op), op.inputs[1], op.outputs[0].dtype
-    return tf.raw_ops.StatelessRandomPoisson(shape=shape, seed=key, lam=rate, dtype=dtype)
+    shape = _per_parameter(op)
+    dtype = op.outputs[0].dtype
+    return tf.raw_ops.StatelessRandomPoisson(shape=shape, seed=key, lam=op.inputs[1], dtype=dtype)
 
 
 _EQUIVALENTS: dict[str, _Builder] = {
@@ -83,22 +85,27 @@ def is_random(op_type: str) -> bool:
 
 def replaceable(ops: Iterable[tf.Operation]) -> set[tf.Operation]:
     """The random ops that have a stateless equivalent."""
-    # In a loop, each turn would draw the same numbers.
+    # In a loop, every iteration would draw the same numbers.
     return {op for op in ops if op.type in _EQUIVALENTS and not internals.is_in_v1_loop(op)}
 
 
 def key_on_batch(ranks: dict[tf.Operation, int], batch: tf.Tensor, salt: tf.Tensor | None) -> None:
-    """Replaces ops with the draws of a rank. Feeding `salt` gives others for the same batch."""
+    """Replaces each op with a stateless one that is keyed on `batch` and the op's rank.
+
+    Feeding `salt` gives other draws for the same batch.
+    """
 
     def key(op: tf.Operation, rank: int) -> tf.Tensor:
         # From the op's seeds, not its name: ops that were given one seed still draw alike.
         identity = op.get_attr("seed"), op.get_attr("seed2"), rank
-        if secret_seeds.is_secret(op.get_attr("seed")):  # It takes both halves of the key.
+        # A secret seed goes into both halves of the key.
+        if secret_seeds.is_secret(op.get_attr("seed")):
             stream = secret_seeds.constant(derive_seed(*identity))
             offset = secret_seeds.constant(derive_seed(*identity, "offset"))
             position = tf.bitwise.bitwise_xor(batch, offset)
         else:
-            stream, position = tf.constant(derive_seed(*identity), tf.int64), batch
+            stream = tf.constant(derive_seed(*identity), tf.int64)
+            position = batch
         if salt is not None:
             stream = tf.bitwise.bitwise_xor(stream, salt)
         return tf.stack([stream, position])

@@ -10,7 +10,6 @@ import copy
 import hashlib
 import itertools
 from collections.abc import Container, Iterable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -22,7 +21,7 @@ _SHARD = "ShardDataset"
 _copies = itertools.count()
 
 
-def derive_seed(*identity: Any) -> int:
+def derive_seed(*identity: object) -> int:
     digest = hashlib.sha256(repr(identity).encode()).digest()
     return int.from_bytes(digest[:8], "little", signed=True)
 
@@ -54,17 +53,20 @@ class RandomStreams:
                     seed = tf.constant(derive_seed(op.name, own_rank), tf.int64)
                     internals.replace_input(op, _seed_input(op.type), seed)
             elif _random_nodes(op):
-                old, new = op.node_def, op.node_def
+                old = op.node_def
+                new = op.node_def  # Each read gives a copy.
                 self._reseed(new, own_rank)
-                for name in (name for name in old.attr if old.attr[name] != new.attr[name]):
-                    seeds.set_attribute(op, name, new.attr[name])
+                for name in old.attr:
+                    if old.attr[name] != new.attr[name]:
+                        seeds.set_attribute(op, name, new.attr[name])
 
-    def _reseed(self, node: Any, rank: int) -> None:
+    def _reseed(self, node: tf.compat.v1.NodeDef, rank: int) -> None:
         """Changes a NodeDef in place."""
         if _is_random(node):
             if _seeds_of(node) == (0, 0) and self._graph.seed is None:  # As a raw op has.
                 node.attr["seed"].i, node.attr["seed2"].i = seeds.of_an_unseeded_op(self._graph)
-            pair, earlier_uses = _seeds_of(node), 0
+            pair = _seeds_of(node)
+            earlier_uses = 0
             if seeds.is_unseeded(node):
                 earlier_uses = self._uses[pair]
                 self._uses[pair] += 1
@@ -122,15 +124,15 @@ def unshare_noisy_datasets(root: tf.Operation) -> None:
     visit(root)
 
 
-def _is_random(node: Any) -> bool:
+def _is_random(node: tf.compat.v1.NodeDef) -> bool:
     return "seed2" in node.attr and internals.is_stateful(node.op)
 
 
-def _seeds_of(node: Any) -> tuple[int, int]:
+def _seeds_of(node: tf.compat.v1.NodeDef) -> tuple[int, int]:
     return node.attr["seed"].i, node.attr["seed2"].i
 
 
-def _random_nodes(op: tf.Operation) -> list[Any]:
+def _random_nodes(op: tf.Operation) -> list[tf.compat.v1.NodeDef]:
     """The op itself and those in its functions, as far as they draw or seed a dataset."""
     own = [op.node_def] if internals.is_stateful(op.type) else []
     inner = internals.nodes_in_functions(op)
@@ -143,7 +145,7 @@ def _seed_input(op_type: str) -> int:
     return internals.input_names(op_type).index("seed2")
 
 
-def _nodes_before_shard(nodes: Sequence[Any]) -> set[str]:
+def _nodes_before_shard(nodes: Sequence[tf.compat.v1.NodeDef]) -> set[str]:
     by_name = {node.name: node for node in nodes}
     found: set[str] = set()
     pending = [node.name for node in nodes if node.op == _SHARD]
@@ -151,5 +153,5 @@ def _nodes_before_shard(nodes: Sequence[Any]) -> set[str]:
         name = pending.pop()
         if name in by_name and name not in found:
             found.add(name)
-            pending += (each.lstrip("^").partition(":")[0] for each in by_name[name].input)
+            pending += (source.lstrip("^").partition(":")[0] for source in by_name[name].input)
     return found

@@ -39,7 +39,8 @@ def _tree(
     root: tf.Operation, sums: set[tf.Operation]
 ) -> tuple[list[tf.Operation], list[tf.Tensor]]:
     """The sums that serve `root` alone, with `root` itself, and the terms that they add up."""
-    tree, terms = [root], []
+    tree = [root]
+    terms = []
     for op in tree:
         for tensor in op.inputs:
             if tensor.op in sums and len(tensor.op.inputs) == 2 and _is_inner(tensor.op, sums):

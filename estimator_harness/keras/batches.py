@@ -10,7 +10,10 @@ import tensorflow as tf
 
 
 def standardized(value: Any) -> Any:
-    """Dicts and tuples of None, NumPy arrays, and sparse or ragged tensors. Call it eagerly."""
+    """Converts to dicts and tuples of None, arrays, and sparse or ragged tensors.
+
+    Call it eagerly.
+    """
     if value is None or isinstance(value, tf.RaggedTensor):
         return value
     if isinstance(value, tf.SparseTensor):
@@ -22,7 +25,7 @@ def standardized(value: Any) -> Any:
     if isinstance(value, tf.Tensor):  # `fit` leaves a tensor's type alone.
         return np.asarray(value)
     if isinstance(value, dict):
-        return {key: standardized(each) for key, each in value.items()}
+        return {key: standardized(item) for key, item in value.items()}
     if isinstance(value, list | tuple) and not _is_rows(value):
         return _tuple_like(value, map(standardized, value))
     return _as_floatx(np.asarray(value))
@@ -45,13 +48,13 @@ def _as_floatx(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
 
 
 def leaves(structure: Any) -> tuple[Any, ...]:
-    return tuple(each for each in tf.nest.flatten(structure) if each is not None)
+    return tuple(leaf for leaf in tf.nest.flatten(structure) if leaf is not None)
 
 
 def restructured(structure: Any, values: Sequence[Any]) -> Any:
     """The inverse of `leaves`."""
     given = iter(values)
-    return tf.nest.map_structure(lambda each: None if each is None else next(given), structure)
+    return tf.nest.map_structure(lambda leaf: None if leaf is None else next(given), structure)
 
 
 def completed(given: Any, batch: Any) -> tuple[Any, Any, Any]:
@@ -59,7 +62,7 @@ def completed(given: Any, batch: Any) -> tuple[Any, Any, Any]:
 
     def shaped(source: Any, value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: shaped(source[key], each) for key, each in value.items()}
+            return {key: shaped(source[key], item) for key, item in value.items()}
         if isinstance(value, tuple):
             return _tuple_like(value, map(shaped, source, value))
         return value[:, None] if hasattr(source, "to_frame") else value
@@ -70,19 +73,19 @@ def completed(given: Any, batch: Any) -> tuple[Any, Any, Any]:
         if not present:
             return x, y, None
         ones = tf.ones(tf.shape(present[0])[:1])
-        sample_weights = tuple(ones if each is None else each for each in sample_weights)
+        sample_weights = tuple(ones if weight is None else weight for weight in sample_weights)
     return x, y, sample_weights
 
 
 def hide_nones(structure: Any) -> Any:
     """Puts `()` for each None, which a graph's iterators don't handle in full."""
-    return tf.nest.map_structure(lambda each: () if each is None else each, structure)
+    return tf.nest.map_structure(lambda leaf: () if leaf is None else leaf, structure)
 
 
 def restore_nones(structure: Any) -> Any:
     if isinstance(structure, dict):
         restored = copy.copy(structure)
-        restored.update({key: restore_nones(each) for key, each in structure.items()})
+        restored.update({key: restore_nones(item) for key, item in structure.items()})
         return restored
     if isinstance(structure, tuple):
         return _tuple_like(structure, map(restore_nones, structure)) if structure else None
@@ -104,9 +107,8 @@ def take_rows(array: Any, rows: np.ndarray[Any, Any]) -> Any:
         return array[rows]
     # A view, so that a batch costs what its rows do.
     indices = np.asarray(memoryview(array.indices))
-    starts, ends = (
-        [bisect.bisect_left(indices[:, 0], row) for row in each] for each in (rows, rows + 1)
-    )
+    starts = [bisect.bisect_left(indices[:, 0], row) for row in rows]
+    ends = [bisect.bisect_left(indices[:, 0], row) for row in rows + 1]
     spans = tf.ragged.range(starts, ends, dtype=tf.int64)
     columns = tf.gather(array.indices, spans.values)[:, 1:]
     return tf.SparseTensor(

@@ -30,13 +30,14 @@ _ATOMS = (str, bytes, int, float, type(None), types.ModuleType)
 
 
 def is_from_library(value: Any) -> bool:
-    """Whether a class or a function is someone's other than the user's."""
+    """Whether a class or a function comes from a library, and not from the user."""
     return (getattr(value, "__module__", None) or "").partition(".")[0] in _LIBRARIES
 
 
 def owned_by(root: Any, is_own: Callable[[Any], bool]) -> list[Any]:
     """`root` and its attributes, also inside containers and objects that `is_own` accepts."""
-    found, pending = {}, [root]
+    found = {}
+    pending = [root]
     while pending:
         value = pending.pop()
         if id(value) not in found:
@@ -68,8 +69,8 @@ def graph_copy(
         convert: Returns what stands for an eager variable.
     """
     reached, holders = _walk(root)
-    own = [x for x in owned_by(root, is_own) if is_own(x) or isinstance(x, _CONTAINERS)]
-    pending = [id(each) for each in (*own, *filter(_is_eager, reached.values()))]
+    own = [part for part in owned_by(root, is_own) if is_own(part) or isinstance(part, _CONTAINERS)]
+    pending = [id(value) for value in (*own, *filter(_is_eager, reached.values()))]
     to_copy = set(pending)
     while pending:
         fresh = holders[pending.pop()] - to_copy
@@ -81,9 +82,9 @@ def graph_copy(
         # Functions and classes are known by their identity, so they are changed in place.
         bindings = [
             (bind, value)
-            for key, each in reached.items()
+            for key, holder in reached.items()
             if key in to_copy
-            for bind, value in _bindings(each)
+            for bind, value in _bindings(holder)
         ]
         for bind, value in bindings:
             if (new := copier.copy(value)) is not value:
@@ -93,8 +94,9 @@ def graph_copy(
 
 
 def _walk(root: Any) -> tuple[dict[int, Any], dict[int, set[int]]]:
-    """All that `root` leads to, and what holds each, by id."""
-    reached, pending = {id(root): root}, [root]
+    """Returns, by id, all objects that `root` leads to, and the ids of those that hold each."""
+    reached = {id(root): root}
+    pending = [root]
     holders = collections.defaultdict(set)
     while pending:
         value = pending.pop()
@@ -144,9 +146,9 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, _CONTAINERS):
         return list(value)
     if isinstance(value, type):
-        return [*value.__bases__, *(each for _, each in _bindings(value))]
+        return [*value.__bases__, *(held for _, held in _bindings(value))]
     if isinstance(value, types.FunctionType):
-        return [each for _, each in _bindings(value)]
+        return [held for _, held in _bindings(value)]
     if isinstance(value, types.MethodType):
         return [value.__func__, value.__self__]
     if isinstance(value, functools.partial):
@@ -180,8 +182,8 @@ def _bindings(value: Any) -> Iterator[tuple[Callable[[Any], None], Any]]:
 
 
 def _names_in(code: types.CodeType) -> list[str]:
-    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
-    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
+    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return [*code.co_names, *(name for nested in inner for name in _names_in(nested))]
 
 
 class _Copier:
@@ -209,15 +211,17 @@ class _Copier:
         if isinstance(value, types.MethodType):
             return types.MethodType(self.copy(value.__func__), self.copy(value.__self__))
         if isinstance(value, functools.partial):
-            keywords = {key: self.copy(each) for key, each in value.keywords.items()}
+            keywords = {key: self.copy(argument) for key, argument in value.keywords.items()}
             return functools.partial(self.copy(value.func), *map(self.copy, value.args), **keywords)
         if isinstance(value, eager.TfFunction):  # Its traces hold what they have captured.
             return tf.function(self.copy(value.python_function))
         if isinstance(value, eager.Reference):
             return eager.Reference(self.copy(value.deref()))
         result = self._copies[id(value)] = object.__new__(type(value))
-        for name, each in _attributes(value).items():
-            new = None if (new := self.copy(each)) is DROPPED else new
+        for name, attribute in _attributes(value).items():
+            new = self.copy(attribute)
+            if new is DROPPED:
+                new = None
             if name in getattr(value, "__dict__", ()):
                 vars(result)[name] = new
             else:
@@ -232,9 +236,12 @@ class _Copier:
         result = self._copies[id(given)] = copy.copy(value)
         result.clear()
         if isinstance(value, dict):
-            pairs = ((self.copy(key), self.copy(each)) for key, each in value.items())
-            result.update({key: each for key, each in pairs if each is not DROPPED})
+            pairs = ((self.copy(key), self.copy(item)) for key, item in value.items())
+            result.update({key: item for key, item in pairs if item is not DROPPED})
         else:
             items = [new for new in map(self.copy, value) if new is not DROPPED]
-            (result.update if isinstance(result, set) else result.extend)(items)
+            if isinstance(result, set):
+                result.update(items)
+            else:
+                result.extend(items)
         return result

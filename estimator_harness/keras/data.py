@@ -25,7 +25,10 @@ _SAMPLED_BATCHES = 8
 def to_dataset(
     load: Callable[[], Any], context: TrialContext, *, repeat: bool, shuffle: bool, is_built: bool
 ) -> tf.data.Dataset:
-    """`is_built` says that the model needs no sizes from the data to make its weights."""
+    """Returns the loader's data as a Dataset.
+
+    `is_built` says that the model needs no sizes from the data to make its weights.
+    """
     method = load.__name__
     with eager.explaining_captures(
         f"{method} uses a layer or a tensor that was made outside it, and so outside "
@@ -80,7 +83,7 @@ def _warn_of_unused_weights(data: Any) -> None:
 
 
 def _in_eager_mode(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """A session may call Python on the very thread that is in graph mode."""
+    """Makes `read` run eagerly, since a session may call it on the thread that is in graph mode."""
     return lambda index: read(index) if tf.executing_eagerly() else eagerly(lambda: read(index))
 
 
@@ -90,7 +93,7 @@ def _reading(read: Callable[[Any], Any], specs: Any) -> Callable[[tf.Tensor], An
 
     @_in_eager_mode
     def read_flat(indices: Any) -> list[Any]:
-        return [np.asarray(x) for x in tf.nest.flatten(read(indices), expand_composites=True)]
+        return [np.asarray(part) for part in tf.nest.flatten(read(indices), expand_composites=True)]
 
     def batch_of(indices: tf.Tensor) -> Any:
         dtypes = [spec.dtype for spec in flat_specs]
@@ -98,8 +101,8 @@ def _reading(read: Callable[[Any], Any], specs: Any) -> Callable[[tf.Tensor], An
             read_flat, [indices], dtypes, stateful=False, name=ancestry.PURE_PYTHON
         )
         shaped = [
-            tf.ensure_shape(x, spec.shape)
-            for x, spec in zip(tf.nest.flatten(flat), flat_specs, strict=True)
+            tf.ensure_shape(part, spec.shape)
+            for part, spec in zip(tf.nest.flatten(flat), flat_specs, strict=True)
         ]
         return tf.nest.pack_sequence_as(specs, shaped, expand_composites=True)
 
@@ -119,7 +122,8 @@ def _from_arrays(
         raise UsageError(f"The arrays from {method} differ in length: {sorted(lengths)}.")
     (count,) = lengths
     indices = tf.data.Dataset.range(count)
-    indices = indices.shuffle(max(count, 1)) if shuffle else indices
+    if shuffle:
+        indices = indices.shuffle(max(count, 1))
     indices = context.wrap_dataset(indices.repeat() if repeat else indices)
     specs = tuple(
         batches.spec_of(array, [None, *shape[1:]])
@@ -128,12 +132,17 @@ def _from_arrays(
     read = _reading(lambda rows: [batches.take_rows(array, rows) for array in arrays], specs)
     dataset = indices.batch(context.get_per_slot_batch_size()).map(read).prefetch(2)
     return dataset.map(
-        lambda *flat: _packed(batches.completed(given, batches.restructured(structure, flat))),
+        lambda *flat: _packed(batches.completed(given, batches.restructured(structure, flat)))
     )
 
 
 def _from_sequence(
-    sequence: Any, context: TrialContext, *, repeat: bool, shuffle: bool, is_built: bool
+    sequence: tf.keras.utils.Sequence,
+    context: TrialContext,
+    *,
+    repeat: bool,
+    shuffle: bool,
+    is_built: bool,
 ) -> tf.data.Dataset:
     if not len(sequence):
         raise UsageError(f"The Sequence {type(sequence).__name__} is empty.")
@@ -143,7 +152,7 @@ def _from_sequence(
 
     def spec_of(*arrays: Any) -> tf.TypeSpec:
         sizes = zip(*(array.shape[1:] for array in arrays), strict=True)
-        shape = [None, *(None if is_built or len(set(x)) > 1 else x[0] for x in sizes)]
+        shape = [None, *(None if is_built or len(set(seen)) > 1 else seen[0] for seen in sizes)]
         return batches.spec_of(arrays[0], shape)
 
     def sample() -> tuple[Any, Any, Any]:
@@ -169,10 +178,13 @@ def _from_sequence(
     def generate() -> Iterator[Any]:
         # Read here, so that no batch is still to be read when `on_epoch_end` changes the order.
         seed = seeding.for_numpy(setup_of(context).config.seed, "sequence")
-        random, workers = np.random.default_rng(seed), context.distributed
+        random = np.random.default_rng(seed)
+        workers = context.distributed
         turns = itertools.cycle(range(workers.size) if is_sharded else [workers.rank])
-        for _ in itertools.count() if repeat else range(1):
-            for index in random.permutation(len(sequence)) if shuffle else range(len(sequence)):
+        epochs = itertools.count() if repeat else range(1)
+        for _ in epochs:
+            order = random.permutation(len(sequence)) if shuffle else range(len(sequence))
+            for index in order:
                 if next(turns) == workers.rank:
                     yield read(index)
             sequence.on_epoch_end()
@@ -187,4 +199,4 @@ def _from_sequence(
 
 
 def _layout(batch: Any) -> Any:
-    return tf.nest.map_structure(lambda each: each is None, batch)
+    return tf.nest.map_structure(lambda leaf: leaf is None, batch)

@@ -13,6 +13,7 @@ from estimator_harness.api import keras_compile
 from estimator_harness.api.context import TrialContext, setup_of
 from estimator_harness.compat.private import estimators, keras_models
 from estimator_harness.compat.private import optimizers as stock
+from estimator_harness.compat.tf_types import KerasModel
 from estimator_harness.embedding.deferred import DeferredLookups
 from estimator_harness.errors import UsageError
 from estimator_harness.estimator.validation.graph import BATCH_WEIGHT
@@ -22,7 +23,8 @@ from estimator_harness.keras.optimizer import CompiledOptimizer
 from estimator_harness.logs import logger
 
 # The keys under which features can bring sample weights, as with `model_to_estimator`.
-FEATURES, SAMPLE_WEIGHTS = "features", "sample_weights"
+FEATURES = "features"
+SAMPLE_WEIGHTS = "sample_weights"
 
 _Modes = tf.estimator.ModeKeys
 
@@ -39,7 +41,7 @@ def to_estimator(model: tf.keras.Model, context: TrialContext) -> tf.estimator.E
     return KerasEstimator(_Bridge(model, optimizer))
 
 
-def _check(model: Any) -> None:
+def _check(model: KerasModel) -> None:
     keras_compile.check_model(model, "The model to convert")
     if not tf.executing_eagerly():
         raise UsageError(
@@ -77,7 +79,7 @@ class KerasEstimator(tf.estimator.Estimator):
 
 
 class _Bridge:
-    def __init__(self, model: Any, optimizer: CompiledOptimizer) -> None:
+    def __init__(self, model: KerasModel, optimizer: CompiledOptimizer) -> None:
         self._model = model
         self._optimizer = optimizer
 
@@ -93,7 +95,8 @@ class _Bridge:
         return tf.estimator.EstimatorSpec(mode, scaffold=scaffold, **fields)
 
     def _train(self, graph_variables: tracing.GraphVariables, batch: list[Any]) -> dict[str, Any]:
-        model, lookups = self._model, DeferredLookups()
+        model = self._model
+        lookups = DeferredLookups()
         loss = None
         trained: list[tf.Variable] = []
         if model.loss and batch[1] is None:
@@ -148,10 +151,10 @@ class _Bridge:
         loss, size = _with_lookups(step, batch, graph_variables)
         tf.compat.v1.add_to_collection(BATCH_WEIGHT, size)
         results = tracing.ImportedTrace(model.get_metrics_result, [], graph_variables).outputs
-        for name in sorted(returned - results.keys()):
+        if untracked := returned - results.keys():
             raise UsageError(
-                f"compute_metrics returns '{name}', which is of one batch alone. Keep it in a "
-                "tf.keras.metrics.Mean that is an attribute of the model."
+                f"compute_metrics returns '{min(untracked)}', which is of one batch alone. Keep it "
+                "in a tf.keras.metrics.Mean that is an attribute of the model."
             )
         # The traced loss waits for all of the step's updates.
         metrics = {name: (value, loss.op) for name, value in results.items() if name != "loss"}
@@ -161,31 +164,29 @@ class _Bridge:
         outputs = _with_lookups(lambda x: self._model.predict_step((x,)), [x], graph_variables)
         named = _named(outputs, self._model.output_names, "output")
         # Clients should not see the precision that the model computes in.
-        is_half = lambda tensor: tensor.dtype in (tf.float16, tf.bfloat16)  # noqa: E731
-        return {
-            "predictions": {
-                k: tf.cast(v, tf.float32) if is_half(v) else v for k, v in named.items()
-            }
+        predictions = {
+            name: tf.cast(tensor, tf.float32)
+            if tensor.dtype in (tf.float16, tf.bfloat16)
+            else tensor
+            for name, tensor in named.items()
         }
+        return {"predictions": predictions}
 
-    def receiver(self, input_fn: Callable[[], Any]) -> Any:
+    def receiver(self, input_fn: Callable[[], Any]) -> tf.estimator.export.ServingInputReceiver:
         """A serving input of raw tensors: the model's inputs, or else what its data holds."""
-        like, names = (
-            getattr(self._model, "input", None) if self._model.inputs else None,
-            self._model.input_names,
-        )
+        like = getattr(self._model, "input", None) if self._model.inputs else None
+        names = self._model.input_names
         if like is None:
             with tf.Graph().as_default():
                 data = input_fn()
             batch = getattr(data, "element_spec", data)
             like, _ = _unpacked(batch[0] if isinstance(batch, tuple) else batch)
 
-        def placeholder(each: Any) -> Any:
-            spec = getattr(each, "type_spec", each)
+        def placeholder(like_input: Any) -> Any:
+            spec = getattr(like_input, "type_spec", like_input)
             shape = [None, *spec.shape[1:]] if spec.shape.rank else None
-            is_sparse, is_ragged = (
-                isinstance(spec, t) for t in (tf.SparseTensorSpec, tf.RaggedTensorSpec)
-            )
+            is_sparse = isinstance(spec, tf.SparseTensorSpec)
+            is_ragged = isinstance(spec, tf.RaggedTensorSpec)
             if is_sparse or is_ragged:
                 return tf.keras.backend.placeholder(
                     shape, dtype=spec.dtype, sparse=is_sparse, ragged=is_ragged
@@ -200,7 +201,7 @@ class _Bridge:
 
 
 class _Served(dict[str, Any]):
-    """A receiver's features must be a flat dict, and a model's input may be any structure."""
+    """A flat dict, as a receiver's features must be, that also holds the model's nested input."""
 
     nested: Any
 

@@ -7,6 +7,7 @@ layers and subclassed models may lack, and the ops lie open to the loop like any
 
 import concurrent.futures
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ import tensorflow as tf
 
 from estimator_harness.compat.patches import eager, secret_seeds
 from estimator_harness.compat.private import keras_models
+from estimator_harness.compat.tf_types import KerasModel
 from estimator_harness.errors import UsageError
 from estimator_harness.keras import copying
 
@@ -27,23 +29,23 @@ def eagerly(function: Callable[[], _Result]) -> _Result:
         return pool.submit(secret_seeds.in_this_stream(function)).result()
 
 
-def variables_of(model: Any) -> list[tf.Variable]:
+def variables_of(model: KerasModel) -> list[tf.Variable]:
     """A model's weights, without the vocabularies that adapted lookup layers list among them."""
-    return [each for each in model.weights if isinstance(each, tf.Variable)]
+    return [weight for weight in model.weights if isinstance(weight, tf.Variable)]
 
 
 class GraphVariables:
     """The current graph's copies of a model's variables and lookup tables."""
 
     def __init__(
-        self, model: Any, *, step: tf.Variable, of_optimizer: Sequence[tf.Variable]
+        self, model: KerasModel, *, step: tf.Variable, of_optimizer: Sequence[tf.Variable]
     ) -> None:
         """The global step stands for `step`, and the optimizer's variables keep their names."""
         self._model = model
-        self._of_optimizer = {id(each.handle) for each in of_optimizer}
+        self._of_optimizer = {id(variable.handle) for variable in of_optimizer}
         self._variables = {id(step.handle): tf.compat.v1.train.get_or_create_global_step()}
         self._names: set[str] = set()
-        self._tables: dict[int, Any] = {}
+        self._tables: dict[int, tf.lookup.StaticHashTable] = {}
         self._trainable: list[tf.Variable] = []
         self.initial_values: dict[tf.Tensor, Any] = {}
 
@@ -55,34 +57,35 @@ class GraphVariables:
 
     @contextlib.contextmanager
     def named_as_in_model(self) -> Iterator[None]:
-        """For an optimizer that knows weights by their names, which are not unique in a model."""
+        """Names the copies as the model does, for an optimizer that knows weights by name.
+
+        Those names are not unique within a model.
+        """
         with contextlib.ExitStack() as stack:
-            for each in self._trainable:
-                stack.enter_context(eager.identified_as(self.of(each), each))
+            for weight in self._trainable:
+                stack.enter_context(eager.identified_as(self.of(weight), weight))
             yield
 
     def add(self, variables: Sequence[tf.Variable]) -> None:
         model = self._model
-        of_metrics = {id(v.handle): v for metric in model.metrics for v in metric.variables}
+        of_metrics = {id(var.handle): var for metric in model.metrics for var in metric.variables}
         # Eagerly, since in a graph a table's layer would list its shard too.
         weights = eagerly(lambda: variables_of(model))
         with keras_models.trainable_as_compiled(model):
             self._trainable = eagerly(lambda: model.trainable_variables)
-        self._of_optimizer -= {id(each.handle) for each in weights}
-        trainable = {id(each.handle) for each in self._trainable}
-        by_key = {id(each.handle): each for each in (*weights, *of_metrics.values(), *variables)}
-        new = {key: each for key, each in by_key.items() if key not in self._variables}
-        values = eagerly(lambda: [each.numpy() for each in new.values()])
+        self._of_optimizer -= {id(weight.handle) for weight in weights}
+        trainable = {id(weight.handle) for weight in self._trainable}
+        by_key = {id(var.handle): var for var in (*weights, *of_metrics.values(), *variables)}
+        new = {key: variable for key, variable in by_key.items() if key not in self._variables}
+        values = eagerly(lambda: [variable.numpy() for variable in new.values()])
         with tf.compat.v1.get_default_graph().name_scope(None):
             for (key, variable), value in zip(new.items(), values, strict=True):
                 initial: Any = value
                 collections: list[str] | None = [tf.compat.v1.GraphKeys.LOCAL_VARIABLES]
                 if key not in of_metrics:
                     # Fed, since constants would be copied with the graph and count towards 2 GB.
-                    initial, collections = (
-                        tf.compat.v1.placeholder(variable.dtype, variable.shape),
-                        None,
-                    )
+                    initial = tf.compat.v1.placeholder(variable.dtype, variable.shape)
+                    collections = None
                     self.initial_values[initial] = value
                 self._variables[key] = tf.compat.v1.Variable(
                     initial,
@@ -95,13 +98,14 @@ class GraphVariables:
                 )
 
     def _name_for(self, variable: tf.Variable) -> str:
-        """A weight's is the same in every graph, whatever other ops that has."""
+        """Returns a name that, for a weight, is the same in every graph, whatever its other ops."""
         stem = variable.name.rpartition(":")[0]
         if id(variable.handle) in self._of_optimizer:
             return stem  # The graph makes it unique, as it would for the optimizer's constructor.
         stem = stem if "/" in stem else f"weights/{stem}"
         names = (f"{stem}_{number}" if number else stem for number in itertools.count())
-        self._names.add(name := next(each for each in names if each not in self._names))
+        name = next(name for name in names if name not in self._names)
+        self._names.add(name)
         return f"{name}/"
 
     def captured(self, tensor: tf.Tensor) -> tf.Tensor:
@@ -114,11 +118,12 @@ class GraphVariables:
             self._tables[id(tensor)] = self._copy_table(tensor)
         return self._tables[id(tensor)].resource_handle
 
-    def _copy_table(self, handle: tf.Tensor) -> Any:
-        held = copying.reachable(self._model)  # A feature column's is deep inside its layer.
-        for table in (each for each in held if isinstance(each, tf.lookup.StaticHashTable)):
-            if table.resource_handle is handle:
-                keys, values = eagerly(lambda table=table: [x.numpy() for x in table.export()])  # type: ignore[misc]
+    def _copy_table(self, handle: tf.Tensor) -> tf.lookup.StaticHashTable:
+        # A feature column's table lies deep inside its layer.
+        held = copying.reachable(self._model)
+        for table in held:
+            if isinstance(table, tf.lookup.StaticHashTable) and table.resource_handle is handle:
+                keys, values = eagerly(functools.partial(_contents_of, table))
                 pairs = tf.lookup.KeyValueTensorInitializer(
                     keys, values, table.key_dtype, table.value_dtype
                 )
@@ -128,6 +133,10 @@ class GraphVariables:
             "The Keras model uses a resource that is neither a variable nor a StaticHashTable that "
             "it holds, and so can't be carried into an Estimator. Do that step before the model."
         )
+
+
+def _contents_of(table: tf.lookup.StaticHashTable) -> list[Any]:
+    return [tensor.numpy() for tensor in table.export()]
 
 
 class ImportedTrace:
@@ -140,20 +149,20 @@ class ImportedTrace:
         graph_variables: GraphVariables,
     ) -> None:
         specs = tf.nest.map_structure(
-            lambda each: None if each is None else tf.type_spec_from_value(each), list(arguments)
+            lambda argument: None if argument is None else tf.type_spec_from_value(argument),
+            list(arguments),
         )
         traced = eagerly(lambda: tf.function(function).get_concrete_function(*specs))
         graph_variables.add(traced.variables)
         given = tf.nest.flatten(list(arguments), expand_composites=True)
-        inputs = [each for each in given if each is not None]
+        inputs = [value for value in given if value is not None]
         inputs += map(graph_variables.captured, traced.captured_inputs)
         definition = traced.graph.as_graph_def()
         for node in definition.node:
-            node.attr.pop(
-                "_class", None
-            )  # Ties to the placeholders that the graph_variables replace.
+            # It may tie the op to a placeholder that a graph variable replaces.
+            node.attr.pop("_class", None)
         self._graph = tf.compat.v1.get_default_graph()
-        self._inputs = dict(zip((each.name for each in traced.inputs), inputs, strict=True))
+        self._inputs = dict(zip((tensor.name for tensor in traced.inputs), inputs, strict=True))
         with self._graph.name_scope("keras") as self._scope:
             pass
         tf.graph_util.import_graph_def(definition, self._inputs, name=self._scope)

@@ -79,7 +79,7 @@ def _check_callbacks(trial: KerasTrial) -> None:
     for name in ("keras_callbacks", "callbacks"):
         given = getattr(trial, name, None)
         callbacks = tf.nest.flatten((given() if callable(given) else given) or [])
-        if not all(isinstance(each, tf.keras.callbacks.TensorBoard) for each in callbacks):
+        if not all(isinstance(callback, tf.keras.callbacks.TensorBoard) for callback in callbacks):
             raise refusal_of_callbacks(f"{type(trial).__name__} has {name}")
         if callbacks:
             logger.warning("The TensorBoard callback is left out: the run writes its own events.")

@@ -43,7 +43,7 @@ class _Reading:
 
 
 class Checksums:
-    """It holds no object alive, and knows each by its id and its sample."""
+    """Remembers objects by their ids and samples, and so keeps none of them alive."""
 
     def __init__(self) -> None:
         self._readings: dict[int, _Reading] = {}
@@ -86,7 +86,7 @@ class Checksums:
 
 
 def checksum_of(value: Any) -> bytes:
-    """Equal for an object that has not changed. One that can't be read counts as unchanged."""
+    """Returns a checksum of an object's content. One that can't be read counts as unchanged."""
     if isinstance(value, np.memmap):  # Its file may be larger than the memory.
         value = _sampled(value)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
@@ -130,7 +130,7 @@ def _stride(count: int) -> int:
 
 
 def _table_checksum(table: Any) -> bytes:
-    """A table's pickle changes whenever pandas rearranges its blocks."""
+    """Hashes a pandas table by its rows, since its pickle changes when pandas rearranges blocks."""
     try:
         rows = sys.modules["pandas"].util.hash_pandas_object(table).to_numpy()
     except TypeError:  # A cell holds a list.
@@ -139,7 +139,7 @@ def _table_checksum(table: Any) -> bytes:
 
 
 def _position(reader: Any) -> bytes:
-    """A random value where the place is not known, so that it counts as changed."""
+    """Returns a reader's position. If that is unknown it is random, so as to count as changed."""
     if isinstance(reader, types.GeneratorType):
         state = inspect.getgeneratorstate(reader)
         return state.encode() if state in ("GEN_CREATED", "GEN_CLOSED") else os.urandom(8)

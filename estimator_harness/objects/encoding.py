@@ -34,9 +34,9 @@ _TEXT_TYPES: dict[str, tuple[type, Callable[[str], Any]]] = {
     "datetime": (datetime.datetime, datetime.datetime.fromisoformat),
     "date": (datetime.date, datetime.date.fromisoformat),
 }
-_MAPPINGS = {each.__name__: each for each in (dict, collections.OrderedDict, collections.Counter)}
-_COLLECTIONS = {each.__name__: each for each in (tuple, set, frozenset)}
-_BUILT_IN_CLASSES = {each.__name__: each for each in (list, dict, set, int, float, str, bool)}
+_MAPPINGS = {cls.__name__: cls for cls in (dict, collections.OrderedDict, collections.Counter)}
+_COLLECTIONS = {cls.__name__: cls for cls in (tuple, set, frozenset)}
+_BUILT_IN_CLASSES = {cls.__name__: cls for cls in (list, dict, set, int, float, str, bool)}
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 _OS_ERROR_FIELDS = ("errno", "strerror", "filename", "filename2")
 # What one item costs in the encoding, besides its text.
@@ -58,28 +58,32 @@ class Encoder:
         is_left_out: Callable[[Any], bool] = lambda _: False,
         movable_folder: str | None = None,
     ) -> None:
-        """
+        """Sets up an encoder.
+
         Args:
             known: The names, by id, of objects that the decoder has too.
             members: Tells which classes are the user's.
             is_left_out: Picks the objects that become None.
             movable_folder: Paths below it are decoded as paths below the decoder's.
         """
-        self._known, self._members = known or {}, members or Members(())
-        self._is_left_out, self._folder = is_left_out, movable_folder
+        self._known = known or {}
+        self._members = members or Members(())
+        self._is_left_out = is_left_out
+        self._folder = movable_folder
         self._seen: dict[int, tuple[int, Any]] = {}
-        self._room = 0.0
+        self._bytes_left = 0.0
 
     def encode(self, value: Any, max_bytes: float = float("inf")) -> Any:
-        count, self._room = len(self._seen), max_bytes
+        count = len(self._seen)
+        self._bytes_left = max_bytes
         try:
-            return self._any(value)
+            return self._value(value)
         except (CannotEncode, RecursionError) as error:
             while len(self._seen) > count:
                 self._seen.popitem()
             raise CannotEncode(error) from None
 
-    def _any(self, value: Any) -> Any:
+    def _value(self, value: Any) -> Any:
         kind = type(value)
         self._spend(_ITEM_BYTES)
         if kind in _JSON_TYPES:
@@ -114,7 +118,7 @@ class Encoder:
         if kind in _MAPPINGS.values():
             return [kind.__name__, self._pairs(value)]
         if kind is collections.defaultdict:
-            return ["defaultdict", self._any(value.default_factory), self._pairs(value)]
+            return ["defaultdict", self._value(value.default_factory), self._pairs(value)]
         if kind is collections.deque:
             return ["deque", value.maxlen, self._all(value)]
         if kind is np.ndarray:
@@ -126,7 +130,7 @@ class Encoder:
         if kind is datetime.timedelta:
             return ["timedelta", value.days, value.seconds, value.microseconds]
         if kind in (random.Random, np.random.RandomState, np.random.Generator):
-            return [kind.__name__, self._any(generator_state(value))]
+            return [kind.__name__, self._value(generator_state(value))]
         for name, (text_type, _) in _TEXT_TYPES.items():
             if kind is text_type:
                 return [name, str(value)]
@@ -137,19 +141,19 @@ class Encoder:
     def _instance(self, value: Any) -> list[Any]:
         kind = type(value)
         if isinstance(value, enum.Enum):
-            return ["enum", self._any(kind), value.name]
+            return ["enum", self._value(kind), value.name]
         if isinstance(value, tuple) and hasattr(kind, "_fields"):
-            return ["namedtuple", self._any(kind), self._all(value)]
+            return ["namedtuple", self._value(kind), self._all(value)]
         if isinstance(value, BaseException):
             names = _OS_ERROR_FIELDS if isinstance(value, OSError) else ()
-            fields = {name: each for name in names if (each := getattr(value, name)) is not None}
+            fields = {name: field for name in names if (field := getattr(value, name)) is not None}
             fields |= {**vars(value), "args": value.args}
-            return ["error", self._any(kind), self._pairs(fields)]
+            return ["error", self._value(kind), self._pairs(fields)]
         attributes = self._members.of(value) if _is_plain(kind, self._members) else None
         if attributes is None:
             raise CannotEncode(kind.__name__)
         del attributes["class"]
-        return ["instance", self._any(kind), self._pairs(attributes)]
+        return ["instance", self._value(kind), self._pairs(attributes)]
 
     def _class_name(self, cls: type) -> list[str]:
         if _find_class(cls.__module__, cls.__qualname__, self._members) is not cls:
@@ -159,25 +163,25 @@ class Encoder:
     def _array(self, array: np.ndarray) -> list[Any]:
         if array.dtype == object:
             return ["objects", list(array.shape), self._all(array.flat)]
-        if array.dtype.hasobject or array.nbytes > self._room:
+        if array.dtype.hasobject or array.nbytes > self._bytes_left:
             raise CannotEncode("ndarray")
         file = io.BytesIO()
         np.lib.format.write_array(file, array, allow_pickle=False)
         return ["array", self._base64(file.getvalue())]
 
     def _all(self, values: Any) -> list[Any]:
-        return [self._any(each) for each in values]
+        return [self._value(value) for value in values]
 
     def _pairs(self, mapping: Mapping[Any, Any]) -> list[Any]:
-        return [[self._any(key), self._any(value)] for key, value in list(mapping.items())]
+        return [[self._value(key), self._value(value)] for key, value in list(mapping.items())]
 
     def _base64(self, data: bytes | bytearray) -> str:
         self._spend(len(data))
         return base64.b64encode(data).decode()
 
     def _spend(self, count: int) -> None:
-        self._room -= count
-        if self._room < 0:
+        self._bytes_left -= count
+        if self._bytes_left < 0:
             raise CannotEncode("too large")
 
 
@@ -191,17 +195,18 @@ class Decoder:
         members: Members | None = None,
         movable_folder: str = "",
     ) -> None:
-        self._known, self._members = known or {}, members or Members(())
+        self._known = known or {}
+        self._members = members or Members(())
         self._folder = movable_folder
         self._seen: list[Any] = []
 
     def decode(self, data: Any) -> Any:
         try:
-            return self._any(data)
+            return self._value(data)
         except (LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
             raise ValueError(f"{type(error).__name__}: {error}") from None
 
-    def _any(self, data: Any) -> Any:
+    def _value(self, data: Any) -> Any:
         match data:
             case ["known", name]:
                 return self._known.get(name)  # An edited script may have lost it.
@@ -227,7 +232,7 @@ class Decoder:
         return data
 
     def _note(self, number: int, value: Any) -> Any:
-        """A container is noted before it is filled, since it may hold itself."""
+        """Records a container before it is filled, since it may hold itself."""
         self._seen[number] = value
         return value
 
@@ -238,18 +243,18 @@ class Decoder:
             case ["deque", limit, items]:
                 return self._extended(note(collections.deque(maxlen=limit)), items)
             case [name, items] if name in _COLLECTIONS:
-                return _COLLECTIONS[name](map(self._any, items))
+                return _COLLECTIONS[name](map(self._value, items))
             case [name, pairs] if name in _MAPPINGS:
                 return self._filled(note(_MAPPINGS[name]()), pairs)
             case ["defaultdict", factory, pairs]:
-                return self._filled(note(collections.defaultdict(self._any(factory))), pairs)
+                return self._filled(note(collections.defaultdict(self._value(factory))), pairs)
             case [name, text] if name in _TEXT_TYPES:
                 return _TEXT_TYPES[name][1](text)
             case ["array", text]:
                 file = io.BytesIO(base64.b64decode(text))
                 return np.lib.format.read_array(file, allow_pickle=False)
             case ["objects", shape, items]:
-                return np.fromiter(map(self._any, items), object, len(items)).reshape(shape)
+                return np.fromiter(map(self._value, items), object, len(items)).reshape(shape)
             case ["bytearray", text]:
                 return bytearray(base64.b64decode(text))
             case ["range", *bounds]:
@@ -257,16 +262,16 @@ class Decoder:
             case ["timedelta", *lengths]:
                 return datetime.timedelta(*lengths)
             case ["Random" | "RandomState" | "Generator" as name, state]:
-                return _new_generator(name, self._any(state))
+                return _new_generator(name, self._value(state))
             case ["class", [module, name]] if cls := _find_class(module, name, self._members):
                 return cls
-        return self._instance(parts[0], self._any(parts[1]), parts[2], note)
+        return self._instance(parts[0], self._value(parts[1]), parts[2], note)
 
     def _instance(self, form: str, cls: Any, content: Any, note: Callable[[Any], Any]) -> Any:
         if form == "enum" and issubclass(cls, enum.Enum):
             return cls[content]
         if form == "namedtuple" and issubclass(cls, tuple):
-            return tuple.__new__(cls, map(self._any, content))
+            return tuple.__new__(cls, map(self._value, content))
         if form == "error" and issubclass(cls, BaseException):
             error = note(cls.__new__(cls))
             for name, value in self._filled({}, content).items():
@@ -281,13 +286,13 @@ class Decoder:
         raise ValueError(f"{cls} can't be made from stored data")
 
     def _extended(self, sequence: Any, items: list[Any]) -> Any:
-        sequence.extend(map(self._any, items))
+        sequence.extend(map(self._value, items))
         return sequence
 
     def _filled(self, mapping: Any, pairs: list[Any]) -> Any:
         for encoded_key, value in pairs:
-            key = self._any(encoded_key)
-            mapping[key] = self._any(value)
+            key = self._value(encoded_key)
+            mapping[key] = self._value(value)
         return mapping
 
 
@@ -325,7 +330,7 @@ def _is_plain(cls: type, members: Members) -> bool:
 
 
 def _find_class(module: str, name: str, members: Members) -> type | None:
-    """Only among the modules that are loaded, and the classes that stored data may name."""
+    """Finds a class in the loaded modules, if stored data is allowed to name it."""
     found: Any = sys.modules.get(module)
     for part in name.split("."):
         found = getattr(found, "__dict__", {}).get(part)

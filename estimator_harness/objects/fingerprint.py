@@ -26,7 +26,7 @@ _MAX_REMEMBERED = 10_000
 
 
 class Fingerprints:
-    """It reads a large object once, and afterwards knows it by its id and a sample."""
+    """Reads a large object only once, and afterwards recognizes it by its id and a sample."""
 
     def __init__(self) -> None:
         self._large: dict[tuple[int, bytes], bytes] = {}
@@ -38,7 +38,8 @@ class Fingerprints:
         rename: Callable[[str], str] = str,
         with_settings: bool = False,
     ) -> str:
-        """
+        """Returns the digest of `roots`.
+
         Args:
             rename: Gives the text that counts in place of a string, which may be a path.
             with_settings: Whether the numbers in a library's object count, as in an optimizer.
@@ -67,8 +68,10 @@ class _Digest:
         rename: Callable[[str], str],
         with_settings: bool,
     ) -> None:
-        self._members, self._of_large = members, of_large
-        self._rename, self._with_settings = rename, with_settings
+        self._members = members
+        self._of_large = of_large
+        self._rename = rename
+        self._with_settings = with_settings
         self._seen: dict[int, tuple[bytes, Any]] = {}
 
     def of(self, value: Any, depth: int) -> bytes:
@@ -94,7 +97,7 @@ class _Digest:
         if isinstance(value, types.ModuleType):
             return [value.__name__.rpartition(".")[2]]
         if (members := self._members.of(value)) is not None:
-            pairs = [(self.of(name, depth), self.of(each, depth)) for name, each in members.items()]
+            pairs = [(self.of(name, depth), self.of(held, depth)) for name, held in members.items()]
             return [*self._code(value), *pairs]
         is_data = isinstance(value, (*CONTAINERS, np.ndarray)) or checksums.is_table(value)
         if is_data:
@@ -114,18 +117,18 @@ class _Digest:
     def _own_flags(self, values: flags.FlagValues) -> dict[str, Any]:
         by_module = values.flags_by_module_dict()
         # absl names the main module after its file.
-        modules = [each for each in by_module if self._members.is_users(each) or "/" in each]
-        modules += [each for each in by_module if each.endswith(".py")]
+        modules = [name for name in by_module if self._members.is_users(name) or "/" in name]
+        modules += [name for name in by_module if name.endswith(".py")]
         return {flag.name: flag.value for module in modules for flag in by_module[module]}
 
     def _of_library_object(self, value: Any) -> dict[str, Any]:
-        """Its arrays and its file, and the user's functions that TensorFlow has wrapped in it."""
+        """Returns its arrays, its file, and the functions that TensorFlow has wrapped in it."""
         if type(value).__name__ == "HParams":
             return dict(value.values())
         if type(value).__module__.startswith("pyarrow"):
             return {"content": checksums.checksum_of(value)}
         fields = getattr(value, "__dict__", {})
-        found = {name: each for name, each in fields.items() if self._counts(each)}
+        found = {name: field for name, field in fields.items() if self._counts(field)}
         if type(value).__module__.startswith("h5py"):
             found["file"] = getattr(getattr(value, "file", None), "filename", None)
         return found
@@ -134,11 +137,14 @@ class _Digest:
         if callable(field) or isinstance(field, np.ndarray) or checksums.is_table(field):
             return True
         values = field.values() if type(field) is dict else [field]
-        return self._with_settings and all(isinstance(each, int | float) for each in values)
+        return self._with_settings and all(isinstance(value, int | float) for value in values)
 
 
 def _day_of_a_clock_reading(value: Any) -> int | None:
-    """A script notes when it started, to print its progress. It may also pick its data by that."""
+    """Returns the day, if the value looks like a reading of the clock.
+
+    A script may note when it started just to print its progress, or to pick its data by date.
+    """
     if isinstance(value, datetime.datetime) and value.microsecond:
         return value.toordinal()
     if type(value) is float and 1e9 < value < 4e9 and not value.is_integer():
@@ -147,10 +153,10 @@ def _day_of_a_clock_reading(value: Any) -> int | None:
 
 
 def _instructions(code: types.CodeType) -> list[Any]:
-    """Without line numbers, so that a function that has only moved is the same."""
+    """Returns the code without its line numbers, so that moving a function changes nothing."""
     constants = [
-        _instructions(each) if isinstance(each, types.CodeType) else _ordered(each)
-        for each in code.co_consts
+        _instructions(constant) if isinstance(constant, types.CodeType) else _ordered(constant)
+        for constant in code.co_consts
     ]
     return [code.co_code, code.co_names, constants]
 

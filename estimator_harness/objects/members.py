@@ -27,12 +27,14 @@ CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
 NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 
 _NEVER_THE_USERS = ("tensorflow", "tensorflow_estimator", "tf_keras", "keras", "estimator_harness")
-# A container is looked at item by item unless it has more items, and more values below it.
-_MAX_ITEMS, _MAX_VALUES = 64, 2000
+# A container is followed item by item, unless it exceeds both of these: its own items, and all
+# the values below it.
+_MAX_ITEMS = 64
+_MAX_VALUES = 2000
 
 
 class Members:
-    """The user's code is the script, its local modules, and the packages of its callbacks."""
+    """Looks into the user's code: the script, its local modules and its callbacks' packages."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self._roots = list(roots)
@@ -41,7 +43,7 @@ class Members:
             self._add_package(root.__module__)
 
     def of(self, holder: Any) -> dict[Any, Any] | None:
-        """Returns None for an object that is not looked into."""
+        """Returns an object's members by name, or None if it is not looked into."""
         if isinstance(holder, tf.estimator.EvalSpec):  # Its input_fn may share the training's data.
             return {"hooks": holder.hooks, "exporters": holder.exporters}
         if isinstance(holder, CONTAINERS):
@@ -63,7 +65,7 @@ class Members:
             found = _attributes(holder)
             if isinstance(holder, tf.compat.v1.estimator.Estimator):
                 # During a call, the harness shadows some of its methods.
-                found = {n: v for n, v in found.items() if not hasattr(type(holder), n)}
+                found = {name: found[name] for name in found if not hasattr(type(holder), name)}
             return {**found, "class": type(holder)}
         return None
 
@@ -111,7 +113,11 @@ class Members:
         return is_known and has_attributes and not is_message
 
     def _variables(self, function: types.FunctionType) -> dict[str, Any]:
-        """A library's function has only its closure, in which a decorator keeps the user's."""
+        """Returns the values that a function refers to.
+
+        Of a library's function, only the closure counts, where a decorator keeps the user's
+        function.
+        """
         found = {}
         for name, cell in _cells(function).items():
             with contextlib.suppress(ValueError):  # It has not been assigned yet.
@@ -129,7 +135,7 @@ class Members:
     def _module_attributes(
         self, path: str, module: Any, names: tuple[str, ...]
     ) -> Iterator[tuple[str, Any]]:
-        """Those that a function may mean by `module.name`, if the module is the user's."""
+        """Yields the attributes of a user's module that a function may mean by `module.name`."""
         if not isinstance(module, types.ModuleType) or not self.is_users(module.__name__):
             return
         for name in names:
@@ -168,9 +174,10 @@ def _items(container: Any) -> dict[Any, Any] | None:
 
 def _attributes(holder: Any) -> dict[str, Any]:
     found = dict(getattr(holder, "__dict__", {}))
-    for name in () if isinstance(holder, type) else _slots(type(holder)):
-        with contextlib.suppress(AttributeError):
-            found[name] = object.__getattribute__(holder, name)
+    if not isinstance(holder, type):
+        for name in _slots(type(holder)):
+            with contextlib.suppress(AttributeError):
+                found[name] = object.__getattribute__(holder, name)
     return {
         name: value
         for name, value in found.items()
@@ -180,7 +187,7 @@ def _attributes(holder: Any) -> dict[str, Any]:
 
 def _slots(cls: type) -> list[str]:
     members = itertools.chain.from_iterable(vars(base).items() for base in cls.__mro__)
-    return [name for name, each in members if isinstance(each, types.MemberDescriptorType)]
+    return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
 
 
 def _cells(function: types.FunctionType) -> dict[str, types.CellType]:
@@ -188,7 +195,8 @@ def _cells(function: types.FunctionType) -> dict[str, types.CellType]:
 
 
 def _assign_variable(function: types.FunctionType, name: str, value: Any) -> None:
-    cells, (first, *attributes) = _cells(function), name.split(".")
+    cells = _cells(function)
+    first, *attributes = name.split(".")
     if name.startswith("(attribute) "):
         vars(function)[name.removeprefix("(attribute) ")] = value
     elif attributes:

@@ -27,7 +27,7 @@ from estimator_harness.objects.checksums import Checksums, checksum_of
 from estimator_harness.objects.encoding import CannotEncode, Decoder, Encoder
 from estimator_harness.objects.members import SCALARS, Members, label
 
-# Of the changes to one object.
+# The limit for the encoded changes to one object.
 MAX_BYTES = 2**24
 _MAX_DEPTH = 24
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
@@ -47,7 +47,7 @@ Changes = list[list[Any]]
 @dataclasses.dataclass
 class _Object:
     value: Any
-    # What it held at the start, or else its checksum then and its length.
+    # Its members at the start or, if it is not looked into, its checksum and its length then.
     members: dict[Any, Any] | None = None
     checksum: bytes | None = None
     length: int = 0
@@ -65,14 +65,20 @@ class ObjectState:
         checksums: Checksums | None = None,
         movable_folder: str = "",
     ) -> None:
-        """`kind` is that of the call. `checksums` knows which large objects such calls leave."""
+        """Takes a snapshot of the objects that `roots` lead to.
+
+        `kind` is the kind of call. `checksums` knows which large objects such calls leave
+        unchanged.
+        """
         self._roots: dict[str, Any] = {}
         counts: collections.Counter[str] = collections.Counter()
         for root in roots:
             name = type(root).__name__
             self._roots[f"{name}:{counts[name]}"] = root
             counts[name] += 1
-        self._kind, self._checksums, self._folder = kind, checksums or Checksums(), movable_folder
+        self._kind = kind
+        self._checksums = checksums or Checksums()
+        self._folder = movable_folder
         self._members = Members(self._roots.values())
         self._objects = self._find_objects()
         # The names of what has changed and could not be saved.
@@ -80,21 +86,23 @@ class ObjectState:
 
     def include_new_objects(self) -> None:
         """Names the objects that have been made since the start. All of their state is saved."""
-        former = {id(each.value): each for each in self._objects.values()}
+        former = {id(tracked.value): tracked for tracked in self._objects.values()}
         self._objects = self._find_objects()
         for path, found in self._objects.items():
             if id(found.value) in former:
                 self._objects[path] = former[id(found.value)]
             elif found.members is not None:
-                found.members, found.has_changed = {}, True
+                found.members = {}
+                found.has_changed = True
             elif _can_be_refilled(found.value):
-                found.has_changed, found.length = True, 0
+                found.has_changed = True
+                found.length = 0
 
     def has_changed(self) -> bool:
         return bool(self.changes() or self.unsaved)
 
     def changes(self, *, is_final: bool = False) -> Changes:
-        known = {id(each.value): path for path, each in self._objects.items()}
+        known = {id(tracked.value): path for path, tracked in self._objects.items()}
         encoder = Encoder(
             known=known,
             members=self._members,
@@ -102,9 +110,9 @@ class ObjectState:
             movable_folder=self._folder,
         )
         found = []
-        for path, each in self._objects.items():
+        for path, tracked in self._objects.items():
             try:
-                own_changes = self._changes_of(each)
+                own_changes = self._changes_of(tracked)
             except CannotEncode:
                 self._note_unsaved(path)
                 continue
@@ -113,13 +121,13 @@ class ObjectState:
                     found.append([action, path, encoder.encode((name, value), MAX_BYTES)])
                 except CannotEncode:
                     self._note_unsaved(f"{path}.{name}" if action == "assign" else path)
-            if is_final and each.checksum is not None and not each.has_changed:
-                self._checksums.trust(each.value, self._kind)
+            if is_final and tracked.checksum is not None and not tracked.has_changed:
+                self._checksums.trust(tracked.value, self._kind)
         return found
 
     def apply(self, changes: Changes) -> None:
-        """A change to an object that an edited script no longer has is left out."""
-        known = {path: each.value for path, each in self._objects.items()}
+        """Applies changes, except those to objects that an edited script no longer has."""
+        known = {path: tracked.value for path, tracked in self._objects.items()}
         decoder = Decoder(known=known, members=self._members, movable_folder=self._folder)
         for action, path, encoded in changes:
             try:
@@ -134,14 +142,15 @@ class ObjectState:
         holder = self._roots.get(path.partition(".")[0])
         rest = path.partition(".")[2]
         while members := self._members.of(holder):
-            labels = {label(holder, name, n): name for n, name in enumerate(members)}
+            labels = {label(holder, name, position): name for position, name in enumerate(members)}
             if rest in labels and _refill(members[labels[rest]], value):
                 return
-            step = max((each for each in labels if rest.startswith(f"{each}.")), default=None)
+            step = max((prefix for prefix in labels if rest.startswith(f"{prefix}.")), default=None)
             if step is None:
                 self._members.assign(holder, labels.get(rest, rest), value)
                 return
-            holder, rest = members[labels[step]], rest.removeprefix(f"{step}.")
+            holder = members[labels[step]]
+            rest = rest.removeprefix(f"{step}.")
 
     def _find_objects(self) -> dict[str, _Object]:
         found: dict[str, _Object] = {}
@@ -153,65 +162,71 @@ class ObjectState:
                 continue
             seen.add(id(value))
             members = self._members.of(value) if depth < _MAX_DEPTH else None
-            found[path] = each = _Object(value, members)
+            found[path] = tracked = _Object(value, members)
             if members is not None:
                 for position, (name, member) in enumerate(members.items()):
                     pending.append((f"{path}.{label(value, name, position)}", member, depth + 1))
             elif isinstance(value, io.IOBase) or not is_transient(value):
-                each.checksum = self._checksums.before(value, self._kind)
-                each.length = len(value) if isinstance(value, list) else 0
+                tracked.checksum = self._checksums.before(value, self._kind)
+                tracked.length = len(value) if isinstance(value, list) else 0
         return found
 
-    def _changes_of(self, each: _Object) -> list[tuple[str, Any, Any]]:
-        """Each is an action, with the name and the value that it takes."""
-        value = each.value
-        if each.members is None:
-            if each.checksum is None or not self._note_other_content(each):
+    def _changes_of(self, tracked: _Object) -> list[tuple[str, Any, Any]]:
+        """Returns an object's changes, each as an action with its name and its value."""
+        value = tracked.value
+        if tracked.members is None:
+            if tracked.checksum is None or not self._note_other_content(tracked):
                 return []
-            kept = each.length if _has_only_grown(each) else 0
+            kept = tracked.length if _has_only_grown(tracked) else 0
             return [("refill", kept, _content(value, kept))]
         if isinstance(value, _FROZEN):
             return []
         if isinstance(value, list | collections.deque):
-            return self._changes_of_sequence(each, list(each.members.values()))
+            return self._changes_of_sequence(tracked, list(tracked.members.values()))
         now = dict(value.items()) if isinstance(value, dict) else self._members.of(value) or {}
-        former = each.members
-        each.changed |= {n for n in now if not _is_same(former.get(n, _MISSING), now[n])}
-        each.changed |= former.keys() - now.keys()
+        former = tracked.members
+        tracked.changed |= {key for key in now if not _is_same(former.get(key, _MISSING), now[key])}
+        tracked.changed |= former.keys() - now.keys()
         if not isinstance(value, dict):
-            each.changed -= _FIXED_MEMBERS
+            tracked.changed -= _FIXED_MEMBERS
         assigned = [
             ("assign", name, member)
             for name, member in now.items()
-            if name in each.changed and self._is_state(name) and self._is_state(member)
+            if name in tracked.changed and self._is_state(name) and self._is_state(member)
         ]
-        removed = [("remove", name, None) for name in each.changed if name not in now]
-        is_reordered = isinstance(value, dict) and not _starts_with(list(now), list(former))
-        return [*removed, *assigned, *([("order", None, list(now))] if is_reordered else [])]
+        removed = [("remove", name, None) for name in tracked.changed if name not in now]
+        changes = [*removed, *assigned]
+        if isinstance(value, dict) and not _starts_with(list(now), list(former)):
+            changes.append(("order", None, list(now)))
+        return changes
 
-    def _changes_of_sequence(self, each: _Object, former: list[Any]) -> list[tuple[str, Any, Any]]:
-        items = list(each.value)
+    def _changes_of_sequence(
+        self, tracked: _Object, former: list[Any]
+    ) -> list[tuple[str, Any, Any]]:
+        items = list(tracked.value)
         has_same_start = _starts_with(items, former)
         if not has_same_start:
-            each.changed.add("start")
-        each.has_changed |= not has_same_start or len(items) > len(former)
-        kept = 0 if each.changed else len(former)
-        return [("refill", kept, items[kept:])] if each.has_changed else []
+            tracked.changed.add("start")
+        tracked.has_changed |= not has_same_start or len(items) > len(former)
+        kept = 0 if tracked.changed else len(former)
+        return [("refill", kept, items[kept:])] if tracked.has_changed else []
 
-    def _note_other_content(self, each: _Object) -> bool:
-        if not each.has_changed:
-            each.has_changed = self._checksums.after(each.value, self._kind) != each.checksum
-        return each.has_changed
+    def _note_other_content(self, tracked: _Object) -> bool:
+        if not tracked.has_changed:
+            checksum = self._checksums.after(tracked.value, self._kind)
+            tracked.has_changed = checksum != tracked.checksum
+        return tracked.has_changed
 
-    def _apply(self, each: _Object, action: str, name: Any, value: Any) -> None:
-        target = each.value
-        each.has_changed = True
+    def _apply(self, tracked: _Object, action: str, name: Any, value: Any) -> None:
+        target = tracked.value
+        tracked.has_changed = True
         if action == "assign":
-            each.changed.add(name)
+            tracked.changed.add(name)
             self._members.assign(target, name, value)
         elif action == "remove":
-            each.changed.add(name)
-            (target if isinstance(target, dict) else vars(target)).pop(name, None)
+            tracked.changed.add(name)
+            members = target if isinstance(target, dict) else vars(target)
+            members.pop(name, None)
         elif action == "order":
             for key in value:
                 with contextlib.suppress(KeyError):
@@ -226,8 +241,9 @@ class ObjectState:
             raise ValueError("It has another type or shape.")
 
     def _is_state(self, value: Any) -> bool:
-        """A tensor that a hook has just made is not. It makes another when it begins again."""
-        return not is_transient(value) or any(value is e.value for e in self._objects.values())
+        """False for a new transient object, such as a tensor, which a hook will make again."""
+        known = (tracked.value for tracked in self._objects.values())
+        return not is_transient(value) or any(value is other for other in known)
 
     def _note_unsaved(self, path: str) -> None:
         name = next(part for part in reversed(path.split(".")) if not part.isdecimal())
@@ -257,8 +273,8 @@ def _starts_with(items: list[Any], start: list[Any]) -> bool:
     return len(items) >= len(start) and all(map(_is_same, start, items))
 
 
-def _has_only_grown(each: _Object) -> bool:
-    return each.length > 0 and checksum_of(each.value[: each.length]) == each.checksum
+def _has_only_grown(tracked: _Object) -> bool:
+    return tracked.length > 0 and checksum_of(tracked.value[: tracked.length]) == tracked.checksum
 
 
 def _can_be_refilled(value: Any) -> bool:
@@ -267,14 +283,14 @@ def _can_be_refilled(value: Any) -> bool:
 
 
 def _content(value: Any, skipped: int) -> Any:
-    """A copy, since the object itself would be encoded as its name."""
+    """Returns a copy of the content, since the object itself would be encoded as its name."""
     if isinstance(value, list | collections.deque):
         return list(value)[skipped:]
     if isinstance(value, _GENERATORS):
         return encoding.generator_state(value)
     if isinstance(value, np.ndarray):
         return value.view(np.ndarray)
-    kind = next((each for each in (dict, set, bytearray) if isinstance(value, each)), None)
+    kind = next((cls for cls in (dict, set, bytearray) if isinstance(value, cls)), None)
     if kind is None:
         raise CannotEncode(type(value).__name__)
     return kind(value)
