@@ -12,15 +12,16 @@ class Accumulation:
     """Outside the loop, the ops that depend on `index` compute the worker's first slice."""
 
     def __init__(self, rank: int, turns: int) -> None:
-        self._first, self._turns = rank * turns, turns
+        self._first = rank * turns
+        self._turns = turns
         self.index = tf.compat.v1.placeholder_with_default(self._first, [])
-        # The ops that run once in a step, because they have effects or are of all slices.
+        # The ops that run only once in a step, because they have effects or combine all slices.
         self.once: set[tf.Operation] = set()
         # Those that run in each turn, whether or not they depend on the slice.
         self.in_each_turn = {self.index.op}
         # The end of each loop, and the ops whose values it reads as they are at that time.
         self._loops: dict[tf.Operation, set[tf.Operation]] = {}
-        # What all the loops give.
+        # The outputs of all the loops.
         self.totals: list[tf.Tensor] = []
 
     def __call__(
@@ -28,13 +29,12 @@ class Accumulation:
     ) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
         """Adds up the terms of all turns, and joins their pieces."""
         results = [*terms, *pieces]
-        needed = copying.needed_ops((each.op for each in results), self.once.__contains__)
+        needed = copying.needed_ops((result.op for result in results), self.once.__contains__)
         sources = [op for op in needed if op in self.in_each_turn or op.type in ENTERS]
         varying = ancestry.descendants(sources, needed)
         body = [op for op in needed if op in varying and op is not self.index.op]
-        if any(ancestry.op_types([op]) & ancestry.PYTHON_OPS for op in body) or (
-            ancestry.state_writers(body)
-        ):
+        calls_python = any(ancestry.op_types([op]) & ancestry.PYTHON_OPS for op in body)
+        if calls_python or ancestry.state_writers(body):
             raise UsageError(
                 "With accumulate_steps, a branch or a loop of the model runs once for each part of "
                 "a batch, but this one changes a variable or calls Python. Do that outside it, or "
@@ -54,8 +54,8 @@ class Accumulation:
             ]
             return [index + 1, *added, *joined]
 
-        empties = [tf.zeros([], each.dtype) for each in terms]
-        empties += [tf.zeros([0], each.dtype) for each in pieces]
+        empties = [tf.zeros([], term.dtype) for term in terms]
+        empties += [tf.zeros([0], piece.dtype) for piece in pieces]
         with tf.control_dependencies(controls):
             _, *totals = graph_building.functional_while(
                 lambda index, *_: index < self._first + self._turns,
@@ -63,16 +63,16 @@ class Accumulation:
                 [tf.constant(self._first), *empties],
                 [tf.TensorShape([]), *[tf.TensorShape(None)] * len(results)],
             )
-        self.once.update(each.op for each in totals)
+        self.once.update(total.op for total in totals)
         self._loops[totals[0].op] = set(map(_aliased, inputs))
         self.totals += totals
         return totals[: len(terms)], totals[len(terms) :]
 
     def hold_back_updates(self, step: list[tf.Tensor | tf.Operation]) -> None:
-        """A later loop computes the model again, so it must find the variables as they were."""
+        """Delays updates until the last loop, which must see the variables as they were."""
         if len(self._loops) < 2:
             return
-        later = ancestry.descendants((each.op for each in self.totals), ancestry.ancestors(step))
+        later = ancestry.descendants((total.op for total in self.totals), ancestry.ancestors(step))
         updates = ancestry.state_writers(later)
         for loop, variables in self._loops.items():
             early = ancestry.ancestors([loop])
@@ -88,13 +88,13 @@ class Accumulation:
 
 
 def _aliased(tensor: tf.Tensor) -> tf.Operation:
-    """An Identity of a variable hands on its memory, and not its value."""
+    """Looks behind Identity ops, which hand on a variable's memory and not its value."""
     while tensor.op.type in ("Identity", "RefIdentity"):
         tensor = tensor.op.inputs[0]
     return tensor.op
 
 
 def _appended(total: tf.Tensor, piece: tf.Tensor) -> tf.Tensor:
-    """The first total is empty, and has not the shape of a piece's rows."""
+    """Appends a piece. The first total is empty, and must be given the shape of a piece's rows."""
     shape = tf.concat([tf.shape(total)[:1], tf.shape(piece)[1:]], 0)
     return tf.concat([tf.reshape(total, shape), piece], 0)

@@ -21,7 +21,8 @@ def formula_for(op: tf.Operation) -> Callable[..., Sequence[tf.Tensor]] | None:
 class _Channels:
     def __init__(self, op: tf.Operation, images: tf.Tensor) -> None:
         layout = op.get_attr("data_format").decode()
-        self._rank, self._axis = len(layout), layout.index("C")
+        self._rank = len(layout)
+        self._axis = layout.index("C")
         self._others = [axis for axis in range(self._rank) if axis != self._axis]
         self.count = tf.cast(tf.reduce_prod(tf.gather(tf.shape(images), self._others)), tf.float32)
 
@@ -40,7 +41,8 @@ def _forward(
     old_mean: tf.Tensor,
     old_variance: tf.Tensor,
 ) -> list[tf.Tensor]:
-    channels, values = _Channels(op, images), tf.cast(images, tf.float32)
+    channels = _Channels(op, images)
+    values = tf.cast(images, tf.float32)
     mean = channels.total(values) / channels.count
     centered = values - channels.spread(mean)
     variance = channels.total(tf.square(centered)) / channels.count
@@ -49,10 +51,12 @@ def _forward(
     averages = [mean, variance * channels.count / tf.maximum(channels.count - 1, 1)]
     if (weight := op.get_attr("exponential_avg_factor")) != 1:
         olds = old_mean, old_variance
-        averages = [(1 - weight) * x + weight * y for x, y in zip(olds, averages, strict=True)]
+        averages = [
+            (1 - weight) * old + weight * new for old, new in zip(olds, averages, strict=True)
+        ]
     # The last ones are what the gradient's op gets.
     outputs = [tf.cast(normalized, images.dtype), *averages, mean, variance, tf.zeros([])]
-    return [tf.identity(each) for each in outputs[: len(op.outputs)]]
+    return [tf.identity(output) for output in outputs[: len(op.outputs)]]
 
 
 def _backward(
@@ -64,7 +68,8 @@ def _backward(
     variance: tf.Tensor,
     *_: tf.Tensor,
 ) -> list[tf.Tensor]:
-    channels, gradient = _Channels(op, images), tf.cast(gradient, tf.float32)
+    channels = _Channels(op, images)
+    gradient = tf.cast(gradient, tf.float32)
     centered = tf.cast(images, tf.float32) - channels.spread(mean)
     inverse = tf.math.rsqrt(variance + op.get_attr("epsilon"))
     of_offset = channels.total(gradient)

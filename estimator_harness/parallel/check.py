@@ -13,6 +13,7 @@ import tensorflow as tf
 from estimator_harness.cluster.collective import Collective
 from estimator_harness.compat.private import errors as tf_errors
 from estimator_harness.compat.private import internals
+from estimator_harness.compat.tf_types import Session
 from estimator_harness.errors import WorkerLost
 from estimator_harness.graphs import ancestry, copying, provenance, random_ops
 from estimator_harness.graphs.names import is_collective_op
@@ -22,9 +23,11 @@ from estimator_harness.parallel.global_batch import BatchValues, Feeds, GlobalBa
 from estimator_harness.parallel.layouts import Partial, Rows
 from estimator_harness.parallel.split_graph import Proposal, SplitGraph
 
-# Of the difference's norm, relative to the tensor's.
-_TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-3, 5e-2
-# A gradient that should be zero is rounding alone, so it is held against the largest one.
+# These bound the norm of the difference, relative to the tensor's own norm.
+_TOLERANCE = 1e-3
+_TOLERANCE_IN_16_BITS = 5e-2
+# A gradient that should be zero holds only rounding errors, so it is measured against the largest
+# one.
 _SHARE_OF_LARGEST = 1e-2
 # If the batch can't be made smaller and its activations take more, only the forward pass is run.
 _MAX_BYTES = 2**30
@@ -54,35 +57,41 @@ class Check:
         slices: int,
         is_compressed: bool,
     ) -> None:
-        self._batch, self._collective, self._slices = batch, collective, slices
-        inputs = [each for tensors in batch.tensors for each in tensors]
-        is_fixed = any(x[0].shape.rank and x[0].shape[0] for x in batch.tensors)
+        self._batch = batch
+        self._collective = collective
+        self._slices = slices
+        inputs = [tensor for tensors in batch.tensors for tensor in tensors]
+        is_fixed = any(tensors[0].shape.rank and tensors[0].shape[0] for tensors in batch.tensors)
         self._may_shrink = not is_fixed and proposal.axis == 0
         compared = {loss: split.flat.value(loss), **_exchanged(split, proposal, step_ops)}
-        forward, facts = ancestry.ancestors([loss], control=False), proposal.plan.facts
+        forward = ancestry.ancestors([loss], control=False)
+        facts = proposal.plan.facts
         if not self._may_shrink and _activation_bytes(proposal) > _MAX_BYTES:
-            compared = {x: value for x, value in compared.items() if x.op in forward}
-        self._compared, self.has_passed = list(compared), False
+            compared = {tensor: value for tensor, value in compared.items() if tensor.op in forward}
+        self._compared = list(compared)
+        self.has_passed = False
         self._are_gradients = [
-            x.dtype.is_floating and x.op not in forward and isinstance(facts[value].layout, Partial)
-            for x, value in compared.items()
+            tensor.dtype.is_floating
+            and tensor.op not in forward
+            and isinstance(facts[value].layout, Partial)
+            for tensor, value in compared.items()
         ]
         has_halves = any(
-            x.dtype in (tf.float16, tf.bfloat16) for op in step_ops for x in op.outputs
+            tensor.dtype in (tf.float16, tf.bfloat16) for op in step_ops for tensor in op.outputs
         )
         self._tolerance = _TOLERANCE_IN_16_BITS if has_halves or is_compressed else _TOLERANCE
 
-        own = [each.tensors[0] for each in batch.fields] if batch.runs_on_own_rows else []
-        self._whole_inputs = [tf.compat.v1.placeholder(x.dtype, x.shape) for x in inputs]
-        self._own_inputs = [tf.compat.v1.placeholder(x.dtype, x.shape) for x in own]
+        own = [field.tensors[0] for field in batch.fields] if batch.runs_on_own_rows else []
+        self._whole_inputs = _placeholders_like(inputs)
+        self._own_inputs = _placeholders_like(own)
         given = dict(zip([*inputs, *own], [*self._whole_inputs, *self._own_inputs], strict=True))
-        self._other_inputs = [tf.compat.v1.placeholder(x.dtype, x.shape) for x in batch.others]
+        self._other_inputs = _placeholders_like(batch.others)
         given.update(zip(batch.others, self._other_inputs, strict=True))
         self._plain = _without_effects(self._compared, given, has_collectives=False)
-        twins = [split.twin(each) for each in compared.values()]
+        twins = [split.twin(value) for value in compared.values()]
         self._split = _without_effects(twins, given, has_collectives=True)
 
-    def mismatch(self, session: Any, values: BatchValues, feeds: Feeds) -> str | None:
+    def mismatch(self, session: Session, values: BatchValues, feeds: Feeds) -> str | None:
         """Returns what is wrong, in a clause. All workers call it, and get the same answer."""
         count = self._batch.count_rows(values.whole)
         candidates = [values.whole]
@@ -103,13 +112,14 @@ class Check:
         return None
 
     def _feeds(self, whole: list[Arrays], own: list[Arrays] | None) -> dict[tf.Tensor, Any]:
-        feeds = dict(zip(self._whole_inputs, (x for each in whole for x in each), strict=True))
+        flat = [array for arrays in whole for array in arrays]
+        feeds = dict(zip(self._whole_inputs, flat, strict=True))
         rank, size = self._collective.rank, self._collective.size
         for index, tensor in enumerate(self._own_inputs):
             feeds[tensor] = own[index][0] if own else whole[index][0][rank::size]
         return feeds
 
-    def _compare(self, session: Any, feeds: Feeds, expected: Sequence[Any]) -> str | None:
+    def _compare(self, session: Session, feeds: Feeds, expected: Sequence[Any]) -> str | None:
         try:
             cause = self._difference(expected, session.run(self._split, feeds))
             return next(
@@ -125,7 +135,8 @@ class Check:
             return f"a trial on slices has failed ({next(filter(None, causes), 'no cause given')})"
 
     def _difference(self, expected: Sequence[Any], found: Sequence[Any]) -> str | None:
-        sums = (_norm(x) for x, is_sum in zip(expected, self._are_gradients, strict=True) if is_sum)
+        pairs = zip(expected, self._are_gradients, strict=True)
+        sums = (_norm(array) for array, is_gradient in pairs if is_gradient)
         floor = _SHARE_OF_LARGEST * max(sums, default=0)
         for index, (plain, split) in enumerate(zip(expected, found, strict=True)):
             least = floor if index else 0  # The first is the loss.
@@ -135,13 +146,14 @@ class Check:
         self.has_passed = True
         return None
 
-    def _agree(self, plain: Any, split: Any, least_norm: float) -> bool:
+    def _agree(self, plain: np.ndarray, split: np.ndarray, least_norm: float) -> bool:
         if plain.shape != split.shape:
             return False
         if plain.dtype.kind in "OSb":
             return bool(np.sum(plain != split) <= self._tolerance * plain.size)
         kind = plain.dtype if plain.dtype in (np.float64, np.complex64, np.complex128) else "f"
-        plain, split = plain.astype(kind, copy=False), split.astype(kind, copy=False)
+        plain = plain.astype(kind, copy=False)
+        split = split.astype(kind, copy=False)
         # 16-bit floats overflow at other places, while a loss scale is still coming down.
         if self._tolerance == _TOLERANCE and (np.isfinite(plain) & ~np.isfinite(split)).any():
             return False
@@ -150,8 +162,12 @@ class Check:
         return gap <= self._tolerance * max(_norm(plain), least_norm)
 
 
+def _placeholders_like(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    return [tf.compat.v1.placeholder(tensor.dtype, tensor.shape) for tensor in tensors]
+
+
 def _norm(values: Any) -> float:
-    """Of those that are finite."""
+    """Returns the norm of the finite values."""
     sizes = np.abs(np.ravel(values)).astype(np.float64)
     return float(np.linalg.norm(sizes[np.isfinite(sizes)]))
 
@@ -189,25 +205,27 @@ def _activation_bytes(proposal: Proposal) -> int:
 def _without_effects(
     results: Sequence[Any], inputs: dict[tf.Tensor, tf.Tensor], *, has_collectives: bool
 ) -> list[tf.Tensor]:
-    sources = {each.op for each in inputs}
-    needed = copying.needed_ops((each.op for each in results), sources.__contains__)
-    used = {*results, *(each for op in needed for each in op.inputs)}
+    sources = {tensor.op for tensor in inputs}
+    needed = copying.needed_ops((result.op for result in results), sources.__contains__)
+    used = {*results, *(tensor for op in needed for tensor in op.inputs)}
     idle = {op for op in needed if _has_effects(op) and not is_collective_op(op.name)}
     for op in needed:
         is_foreign = is_collective_op(op.name) and not has_collectives
-        gives_values = any(x in used and x.dtype == x.dtype.base_dtype for x in op.outputs)
+        gives_values = any(out in used and out.dtype == out.dtype.base_dtype for out in op.outputs)
         if is_foreign or (op in idle and gives_values):
             raise Unverifiable(provenance.user_line(op))
     # A copy of a random op has a generator of its own, which starts where the other copy's does.
     fresh = (op for op in needed if random_ops.is_random(op.type) or "Enter" in op.type)
     changed = ancestry.descendants([*sources, *idle, *fresh], needed)
 
-    def edit(op: tf.Operation, node: Any) -> None:
+    def edit(op: tf.Operation, node: tf.compat.v1.NodeDef) -> None:
         if op not in idle:
             return
-        is_relay = any(each in used for each in op.outputs)
-        parents = {*(each.op for each in op.inputs), *op.control_inputs} - sources
-        node.input[int(is_relay) :] = [f"^{x.name}" for x in ancestry.in_order(parents & changed)]
+        is_relay = any(tensor in used for tensor in op.outputs)
+        parents = {*(tensor.op for tensor in op.inputs), *op.control_inputs} - sources
+        # A relay keeps its first input, and both kinds keep their order among the changed ops.
+        controls = [f"^{parent.name}" for parent in ancestry.in_order(parents & changed)]
+        node.input[1 if is_relay else 0 :] = controls
         node.op = "RefIdentity" if is_relay else "NoOp"
         node.ClearField("attr")
         if is_relay:
@@ -215,7 +233,7 @@ def _without_effects(
 
     ops = [op for op in needed if op in changed]
     return copying.copy_ops(
-        ops, results, lambda x: inputs.get(x, x), name="harness_trial", edit=edit
+        ops, results, lambda tensor: inputs.get(tensor, tensor), name="harness_trial", edit=edit
     )
 
 
@@ -224,7 +242,7 @@ def _has_effects(op: tf.Operation) -> bool:
         return False
     if random_ops.is_random(op.type):
         return internals.is_in_v1_loop(op)  # Its turns draw in no fixed order.
-    if any(each.dtype != each.dtype.base_dtype for each in internals.written_inputs(op)):
+    if any(tensor.dtype != tensor.dtype.base_dtype for tensor in internals.written_inputs(op)):
         return not op.type.startswith("Ref")
-    stateful = (each for each in ancestry.op_types([op]) if internals.is_stateful(each))
-    return not all(each.startswith(_HARMLESS) for each in stateful)
+    stateful = (op_type for op_type in ancestry.op_types([op]) if internals.is_stateful(op_type))
+    return not all(op_type.startswith(_HARMLESS) for op_type in stateful)

@@ -28,7 +28,11 @@ class Container:
         self.contents = _Contents(name, [self])
 
     def unite(self, other: "Container | None") -> None:
-        """None stands for one from an op without a rule, whose elements are whole."""
+        """Merges the contents.
+
+        None stands for a container from an op without a rule. The elements of such a container are
+        whole.
+        """
         if other is None:
             self.keep_whole()
         elif other.contents is not self.contents:
@@ -62,9 +66,9 @@ class Container:
 class _Use:
     """What an op does with a container, by the numbers of its inputs and outputs."""
 
-    # Whether it makes one. Otherwise its first input is one.
+    # Whether it makes a container. Otherwise its first input is one.
     is_new: bool = False
-    # Whether its first output is one.
+    # Whether its first output is the container.
     returns_it: bool = False
     writes: int | None = None
     reads: int | None = None
@@ -85,8 +89,12 @@ _USES = {
     "StackPopV2": _Use(reads=0),
     "EmptyTensorList": _Use(is_new=True, returns_it=True, element_shape=0),
     "TensorListReserve": _Use(is_new=True, returns_it=True, element_shape=0),
-    "TensorListFromTensor": _Use(True, True, writes=0, is_stacked=True, element_shape=1),
-    "TensorListScatterV2": _Use(True, True, writes=0, is_stacked=True, element_shape=2),
+    "TensorListFromTensor": _Use(
+        is_new=True, returns_it=True, writes=0, is_stacked=True, element_shape=1
+    ),
+    "TensorListScatterV2": _Use(
+        is_new=True, returns_it=True, writes=0, is_stacked=True, element_shape=2
+    ),
     "TensorListScatterIntoExistingList": _Use(returns_it=True, writes=1, is_stacked=True),
     "TensorListPushBack": _Use(returns_it=True, writes=1),
     "TensorListPopBack": _Use(returns_it=True, reads=1, element_shape=1),
@@ -117,15 +125,17 @@ class Containers:
         self._made: dict[Node, Container] = {}
 
     def decide(self, op: OpView) -> Decision | None:
-        """None for a container that comes from an op without a rule."""
-        node, use = op.node, _USES.get(op.type, _Use(returns_it=True))
+        """Decides how the op runs. None if its container comes from an op without a rule."""
+        node = op.node
+        use = _USES.get(op.type, _Use(returns_it=True))
         container = op.inputs[0].container if op.inputs else None
         if use.is_new:
             container = self._made.setdefault(node, Container(f"held {node.number}"))
         if container is None:
             return None
-        for other in op.inputs[1:] if op.type in _ON_LISTS else ():
-            container.unite(other.container)
+        if op.type in _ON_LISTS:
+            for other in op.inputs[1:]:
+                container.unite(other.container)
         if use.writes is not None:
             written = op.inputs[use.writes]
             container.write(node, _unstacked(written) if use.is_stacked else written)
@@ -134,7 +144,7 @@ class Containers:
         layout = rows.on_axis(rows.axis + 1) if rows and use.is_stacked else rows
 
         wanted: list[Wanted] = [None] * len(node.inputs)
-        outputs = [Fact(static_dims(each)) for each in node.outputs]
+        outputs = [Fact(static_dims(tensor)) for tensor in node.outputs]
         if use.returns_it:
             outputs[0] = dataclasses.replace(outputs[0], container=container)
         if use.writes is not None:
@@ -169,9 +179,10 @@ def _unstacked(fact: Fact) -> Fact:
 
 
 def _without_shapes(node: Node) -> dict[str, tf.compat.v1.AttrValue]:
-    unknown, value = tf.TensorShape(None).as_proto(), tf.compat.v1.AttrValue
+    unknown = tf.TensorShape(None).as_proto()
     if node.type in ("TensorArrayV3", "TensorArrayGatherV3"):
-        return {"element_shape": value(shape=unknown)}
+        return {"element_shape": tf.compat.v1.AttrValue(shape=unknown)}
     if node.type == "OptionalGetValue":
-        return {"output_shapes": value(list=value.ListValue(shape=[unknown]))}
+        shapes = tf.compat.v1.AttrValue.ListValue(shape=[unknown])
+        return {"output_shapes": tf.compat.v1.AttrValue(list=shapes)}
     return {}

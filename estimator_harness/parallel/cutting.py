@@ -11,7 +11,7 @@ from estimator_harness.parallel.rules.signature import UNIT, Signature
 from estimator_harness.parallel.sizes import ONE, Dims, Size, product
 
 # A slice's mean is weighted by its share of the rows.
-_COMBINED_BY = {"Mean": "Sum", **{each: each for each in ("Sum", "Max", "Min", "All", "Any")}}
+_COMBINED_BY = {"Mean": "Sum", "Sum": "Sum", "Max": "Max", "Min": "Min", "All": "All", "Any": "Any"}
 
 
 def by_signature(op: OpView, signature: Signature) -> Decision:
@@ -25,7 +25,7 @@ def by_signature(op: OpView, signature: Signature) -> Decision:
         raise NoRule
     outputs = []
     for value, own in zip(op.node.outputs, signature.outputs, strict=True):
-        derived = None if own is None else [lengths.get(each) for each in own]
+        derived = None if own is None else [lengths.get(own_label) for own_label in own]
         shape = tf.TensorShape(None) if "keep_dims" in signature.attributes else None
         dims = static_dims(value, shape_values.result_dims(op) or derived, shape=shape)
         layout: Layout = None
@@ -39,7 +39,8 @@ def by_signature(op: OpView, signature: Signature) -> Decision:
         return Decision(tuple(wanted), tuple(outputs))
     for index, labels in signature.inputs.items():
         if label in labels:
-            axis, dims = labels.index(label), op.inputs[index].dims
+            axis = labels.index(label)
+            dims = op.inputs[index].dims
             is_broadcast = signature.broadcasts and dims is not None and dims[axis] == ONE
             wanted[index] = None if is_broadcast else rows.on_axis(axis)
     for index, labels in signature.shapes.items():
@@ -49,22 +50,22 @@ def by_signature(op: OpView, signature: Signature) -> Decision:
 
 
 def _cut(op: OpView, signature: Signature) -> tuple[Hashable, Rows | None]:
-    """The label to cut along, and how. It spares the inputs that would be costly to gather."""
-    outputs = [each for each in signature.outputs if each is not None]
+    """Chooses the label to cut along, and how, so as not to gather the costly inputs."""
+    outputs = [labels for labels in signature.outputs if labels is not None]
     options = []
     for index, labels in signature.inputs.items():
         rows = op.rows(index)
         if rows is None or (label := labels[rows.axis]) is None or label in signature.uncut:
             continue
-        leaves_partial = any(label not in each for each in outputs)
+        leaves_partial = any(label not in output for output in outputs)
         if signature.reduction or not leaves_partial:
             options.append((op.inputs[index].is_light, leaves_partial, index, label, rows))
     if not options:
         return None, None
-    *_, label, rows = min(options, key=lambda each: each[:3])
+    *_, label, rows = min(options, key=lambda option: option[:3])
     # Another partition may turn out to have one row, and to be broadcast against the batch's.
-    alike = (x for *_, other, x in options if other == label and x.matches(rows))
-    return label, next((each for each in alike if each.partition.source is None), rows)
+    alike = (layout for *_, other, layout in options if other == label and layout.matches(rows))
+    return label, next((layout for layout in alike if layout.partition.source is None), rows)
 
 
 def _lengths(
@@ -78,11 +79,12 @@ def _lengths(
     lengths: dict[Hashable, Size] = {UNIT: ONE}
     for label, sizes in seen.items():
         if signature.broadcasts:
-            sizes = [each for each in sizes if each != ONE] or [ONE]
-        if numbers := [each for each in sizes if not each.unknowns]:
+            sizes = [size for size in sizes if size != ONE] or [ONE]
+        if numbers := [size for size in sizes if not size.unknowns]:
             lengths[label] = numbers[0]
         elif rows and label == cut:
-            lengths[label] = next((x for x in sizes if x.divided_by(rows.partition.rows)), sizes[0])
+            multiples = (size for size in sizes if size.divided_by(rows.partition.rows))
+            lengths[label] = next(multiples, sizes[0])
         elif len(set(sizes)) == 1 or not signature.broadcasts:
             lengths[label] = sizes[0]
     lengths.pop(None, None)
@@ -90,8 +92,9 @@ def _lengths(
 
 
 def reshape(op: OpView) -> Decision:
-    """Rows stay apart if what lies before them in memory, and what lies behind, stays there."""
-    rows, value = op.rows(0), op.node.outputs[0]
+    """Keeps rows apart if the axes before them in memory, and those behind, stay on their sides."""
+    rows = op.rows(0)
+    value = op.node.outputs[0]
     dims = static_dims(value, shape_values.result_dims(op))
     if rows is None or dims is None:
         raise NoRule
@@ -118,7 +121,7 @@ def reshape(op: OpView) -> Decision:
 
 
 def _has_a_number(*sizes: Size) -> bool:
-    return any(each.number for each in sizes)
+    return any(size.number for size in sizes)
 
 
 def _with_length(dims: Dims, rows: Rows) -> Dims:

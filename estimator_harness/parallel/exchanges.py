@@ -24,7 +24,7 @@ class Term:
 
 
 def widened(tensor: tf.Tensor) -> tf.Tensor:
-    """A long sum would lose too much in 16 bits."""
+    """Casts a 16-bit float to float32, since a long sum would lose too much."""
     return tf.cast(tensor, tf.float32) if tensor.dtype in _HALVES else tensor
 
 
@@ -37,7 +37,7 @@ class Exchanges:
         self._last: list[tf.Tensor] = []
 
     def all_gather_now(self, tensor: tf.Tensor) -> tf.Tensor:
-        """For a tensor that is the same in all of a worker's slices."""
+        """Gathers a tensor that is the same in all of a worker's slices, outside any round."""
         (joined,) = self._in_turn(lambda: self._collective.all_gather([tensor]), is_nested=False)
         return joined
 
@@ -45,7 +45,8 @@ class Exchanges:
         self, terms: Sequence[Term], pieces: Sequence[tf.Tensor], *, is_nested: bool = False
     ) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
         """Returns the sum of each term, and each piece joined along its first axis."""
-        sums, joined = [each.tensor for each in terms], list(pieces)
+        sums = [term.tensor for term in terms]
+        joined = list(pieces)
         if self._accumulate:
             sums, joined = self._accumulate(sums, joined)
         if self._collective.size == 1:
@@ -64,10 +65,10 @@ class Exchanges:
     def _all_reduce(
         self, terms: list[tf.Tensor], dtype: tf.DType, is_nested: bool
     ) -> list[tf.Tensor]:
-        flat = [tf.reshape(each, [-1]) for each in terms]
+        flat = [tf.reshape(term, [-1]) for term in terms]
         sent = tf.cast(tf.concat(flat, 0), dtype)
         (total,) = self._in_turn(lambda: [self._collective.all_reduce(sent)], is_nested)
-        sizes = tf.stack([tf.size(each) for each in terms])
+        sizes = tf.stack([tf.size(term) for term in terms])
         parts = tf.split(tf.cast(total, terms[0].dtype), sizes, num=len(terms))
         return [tf.reshape(part, tf.shape(term)) for part, term in zip(parts, terms, strict=True)]
 
@@ -79,6 +80,8 @@ class Exchanges:
         return list(self._last)
 
     def branch_off(self, last: list[tf.Tensor] | None = None) -> list[tf.Tensor]:
-        """Returns the end of the chain so far, and has the next ops follow `last` instead."""
-        former, self._last = self._last, self._last if last is None else last
+        """Returns the end of the chain so far, and makes the next ops follow `last` instead."""
+        former = self._last
+        if last is not None:
+            self._last = last
         return former

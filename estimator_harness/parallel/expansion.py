@@ -47,9 +47,10 @@ class Expander:
         build = self._builder(op)
         if build is None:
             return None
-        scratch, first = self._scratch, self._scratch.version
+        scratch = self._scratch
+        first = scratch.version
         with scratch.as_default(), scratch.name_scope(op.name.rpartition("/")[2]):
-            controls = [self._stand_in_op(each) for each in ancestry.control_inputs(op)]
+            controls = [self._stand_in_op(control) for control in ancestry.control_inputs(op)]
             with tf.control_dependencies(controls):
                 arguments = [
                     tf.identity(self._stand_in(tensor, own.shape))
@@ -63,7 +64,7 @@ class Expander:
             self._aliases[old] = graph_building.describe_like(new, old)
         self._last_ops[op] = last
         parts = scratch.get_operations()[first:]
-        return [each for each in parts if not self._is_stand_in(each)]
+        return [part for part in parts if not self._is_stand_in(part)]
 
     def _builder(self, op: tf.Operation) -> Callable[..., _Results] | None:
         kind = op.type.removeprefix("Stateless").removeprefix("Stateful")
@@ -71,10 +72,10 @@ class Expander:
             return lambda op, arguments, start: self._call(op.get_attr("f"), arguments, start)
         if kind == "If" and _is_flag(op.inputs[0]):
             return self._branches
-        if kind == "While" and self._function(op.get_attr("cond")).signature.output_arg[0].type == (
-            tf.bool
-        ):
-            return self._loop
+        if kind == "While":
+            condition = self._function(op.get_attr("cond"))
+            if condition.signature.output_arg[0].type == tf.bool:
+                return self._loop
         formula = _FORMULAS.get(op.type) or batch_norm.formula_for(op)
         return formula and functools.partial(_by_formula, formula)
 
@@ -91,16 +92,19 @@ class Expander:
     def _is_stand_in(self, op: tf.Operation) -> bool:
         return op in self._last_ops or (op.type == "Placeholder" and op.outputs[0] in self._aliases)
 
-    def _function(self, reference: Any) -> Any:
+    def _function(self, reference: tf.compat.v1.NameAttrList) -> Any:
         return internals.function_definition(self._graph, reference.name)
 
     def _call(
-        self, reference: Any, arguments: Sequence[tf.Tensor], pivot: tf.Operation
+        self,
+        reference: tf.compat.v1.NameAttrList,
+        arguments: Sequence[tf.Tensor],
+        pivot: tf.Operation,
     ) -> _Results:
-        """A function's ops, of which those without inputs wait for `pivot`."""
+        """Writes out a function's ops. Those without inputs wait for `pivot`."""
         function = self._function(reference)
         nodes, results = function_bodies.nodes_and_results(self._graph, function)
-        names = [each.name for each in function.signature.input_arg]
+        names = [argument.name for argument in function.signature.input_arg]
         for node in nodes:
             node.attr.pop("_class", None)
             if not node.input and node.name not in names:
@@ -110,7 +114,7 @@ class Expander:
         effects = sorted(function.control_ret.values())
         *found, own_pivot = tf.graph_util.import_graph_def(
             definition,
-            input_map={f"{name}:0": each for name, each in zip(names, arguments, strict=True)},
+            input_map={f"{name}:0": tensor for name, tensor in zip(names, arguments, strict=True)},
             return_elements=[*results, *effects, *names, _PIVOT],
             name="body",
         )
@@ -119,16 +123,16 @@ class Expander:
             self._last_ops[placeholder] = argument.op
         done = tf.group(pivot, *found[len(results) : len(results + effects)])
         with tf.control_dependencies([done] if effects else []):
-            return [tf.identity(each) for each in found[: len(results)]], done
+            return [tf.identity(result) for result in found[: len(results)]], done
 
     def _branches(
         self, op: tf.Operation, arguments: Sequence[tf.Tensor], start: tf.Operation
     ) -> _Results:
         predicate, *arguments = arguments
-        switches = [_switch(each, predicate) for each in (predicate, *arguments)]
+        switches = [_switch(tensor, predicate) for tensor in (predicate, *arguments)]
         sides = []
         for side, name in enumerate(("else_branch", "then_branch")):
-            pivot, *own = (tf.identity(each[side]) for each in switches)
+            pivot, *own = (tf.identity(switch[side]) for switch in switches)
             results, done = self._call(op.get_attr(name), own, pivot.op)
             with tf.control_dependencies([done]):
                 sides.append([tf.identity(pivot), *results])
@@ -138,9 +142,11 @@ class Expander:
     def _loop(
         self, op: tf.Operation, arguments: Sequence[tf.Tensor], start: tf.Operation
     ) -> _Results:
-        body, frame = op.get_attr("body"), f"harness_loop_{next(self._frames)}"
+        body = op.get_attr("body")
+        frame = f"harness_loop_{next(self._frames)}"
         unchanged = _unchanged_arguments(self._function(body))
-        current, back_edges = [], {}
+        current = []
+        back_edges = {}
         for index, (argument, output) in enumerate(zip(arguments, op.outputs, strict=True)):
             value = _raw.Enter(
                 data=argument,
@@ -177,12 +183,13 @@ def _is_flag(tensor: tf.Tensor) -> bool:
 
 def _switch(data: tf.Tensor, predicate: tf.Tensor) -> list[tf.Tensor]:
     sides = _raw.Switch(data=data, pred=predicate)
-    return [graph_building.describe_like(each, data) for each in sides]
+    return [graph_building.describe_like(side, data) for side in sides]
 
 
 def _unchanged_arguments(body: Any) -> set[int]:
-    """Those that a loop's body returns as it got them."""
-    sources = {f"{x.name}:output:0": x.input[0] for x in body.node_def if x.op == "Identity"}
+    """Returns the indices of the arguments that a loop's body returns as it got them."""
+    identities = [node for node in body.node_def if node.op == "Identity"]
+    sources = {f"{node.name}:output:0": node.input[0] for node in identities}
     found = set()
     signature = body.signature
     for index, result in enumerate(signature.output_arg):
@@ -206,12 +213,12 @@ def _by_formula(
 
 
 def _shapes(op: tf.Operation, *tensors: tf.Tensor) -> list[tf.Tensor]:
-    return [_raw.Shape(input=each, out_type=op.outputs[0].dtype) for each in tensors]
+    return [_raw.Shape(input=tensor, out_type=op.outputs[0].dtype) for tensor in tensors]
 
 
 # Ops that have no rule of their own, because simpler ones say the same.
 _FORMULAS: dict[str, Callable[..., Sequence[tf.Tensor]]] = {
-    "IdentityN": lambda op, *tensors: [tf.identity(each) for each in tensors],
+    "IdentityN": lambda op, *tensors: [tf.identity(tensor) for tensor in tensors],
     "ShapeN": _shapes,
     "Size": lambda op, tensor: [_raw.Prod(input=_shapes(op, tensor)[0], axis=0)],
     "OnesLike": lambda op, x: [_raw.Fill(dims=_raw.Shape(input=x), value=tf.ones([], x.dtype))],

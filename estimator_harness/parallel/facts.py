@@ -24,7 +24,7 @@ class NoRule(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Fact:
-    # Those of the whole tensor, or None if not even its rank is known.
+    # The whole tensor's dimensions, or None if not even its rank is known.
     dims: Dims | None
     layout: Layout = None
     # The flat values of a small integer tensor.
@@ -44,7 +44,7 @@ class Decision:
     outputs: tuple[Fact, ...]
     # Whether it computes on a slice.
     is_sliced: bool = False
-    # Those that differ in the op on a slice.
+    # The attributes that differ in the op on a slice.
     attributes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # Set if that op gives a slice's shape, from which the whole tensor's is worked out.
     gives_shape_of: ShapeOfSlice | None = None
@@ -76,15 +76,17 @@ class OpView:
         self, node: Node, facts: Mapping[Value, Fact], row_lengths: Mapping[Size, Rows]
     ) -> None:
         """`row_lengths` has the unknown lengths that are known to count rows."""
-        self.node, self.type, self.attribute = node, node.type, node.attribute
+        self.node = node
+        self.type = node.type
+        self.attribute = node.attribute
         self.row_lengths = row_lengths
         self._facts = facts
-        self.inputs = [facts[each] for each in node.inputs]
+        self.inputs = [facts[value] for value in node.inputs]
 
     def source(self, index: int) -> tuple["OpView", int]:
         """The op that gives an input, and the number of that output."""
         value = self.node.inputs[index]
-        if any(each not in self._facts for each in value.node.inputs):
+        if any(source not in self._facts for source in value.node.inputs):
             raise NoRule
         return OpView(value.node, self._facts, self.row_lengths), value.index
 
@@ -135,6 +137,6 @@ class OpView:
 
 
 def numbers(sizes: Sequence[Size]) -> list[int]:
-    if any(each.unknowns for each in sizes):
+    if any(size.unknowns for size in sizes):
         raise NoRule
-    return [each.factor for each in sizes]
+    return [size.factor for size in sizes]

@@ -13,7 +13,7 @@ Arrays = list[_Array]
 
 
 class CannotJoin(Exception):
-    """Its text completes a sentence about the field."""
+    """A field's parts can't be joined. The message completes a sentence about the field."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +32,8 @@ class Dense:
         if shape.rank is None:
             return [shape]
         dims = shape.as_list()
-        dims[self.axis] = dims[self.axis] and dims[self.axis] * parts
+        if dims[self.axis]:
+            dims[self.axis] *= parts
         return [tf.TensorShape(dims)]
 
     def count(self, arrays: Arrays) -> int | None:
@@ -43,11 +44,11 @@ class Dense:
 
     def concat(self, parts: Sequence[Arrays]) -> Arrays:
         arrays = [part[0].swapaxes(0, self.axis) for part in parts]
-        shapes = sorted({each.shape[1:] for each in arrays})
+        shapes = sorted({array.shape[1:] for array in arrays})
         if len(shapes) > 1:
             if self.padding is None:
                 raise CannotJoin(f"has rows of the shapes {shapes[0]} and {shapes[-1]}")
-            arrays = [_padded(each, np.max(shapes, 0), self.padding) for each in arrays]
+            arrays = [_padded(array, np.max(shapes, 0), self.padding) for array in arrays]
         return [np.concatenate(arrays).swapaxes(0, self.axis)]
 
 
@@ -73,7 +74,7 @@ class Sparse:
 
     def joined_shapes(self, parts: int) -> list[tf.TensorShape]:
         rank = self.shape.rank
-        return [tf.TensorShape(each) for each in ([None, rank], [None], [rank])]
+        return [tf.TensorShape(dims) for dims in ([None, rank], [None], [rank])]
 
     def count(self, arrays: Arrays) -> int | None:
         return int(arrays[2][0]) if arrays[2].size else None
@@ -90,7 +91,10 @@ class Sparse:
     def concat(self, parts: Sequence[Arrays]) -> Arrays:
         indices, values, shapes = zip(*parts, strict=True)
         starts = np.cumsum([0, *(shape[0] for shape in shapes)])
-        moved = [np.column_stack([x[:, 0] + at, x[:, 1:]]) for x, at in zip(indices, starts)]  # noqa: B905
+        moved = [
+            np.column_stack([part[:, 0] + start, part[:, 1:]])
+            for part, start in zip(indices, starts[:-1], strict=True)
+        ]
         shape = np.array([starts[-1], *np.max(shapes, 0)[1:]])
         return [np.concatenate(moved), np.concatenate(values), shape]
 
@@ -105,7 +109,7 @@ class Ragged:
         return tf.RaggedTensor.from_nested_row_splits(tensors[0], tensors[1:], validate=False)
 
     def joined_shapes(self, parts: int) -> list[tf.TensorShape]:
-        return [tf.TensorShape([None]).concatenate(each.shape[1:]) for each in self.tensors]
+        return [tf.TensorShape([None]).concatenate(tensor.shape[1:]) for tensor in self.tensors]
 
     def count(self, arrays: Arrays) -> int | None:
         return len(arrays[1]) - 1
@@ -120,7 +124,7 @@ class Ragged:
 
     def concat(self, parts: Sequence[Arrays]) -> Arrays:
         values, *levels = zip(*parts, strict=True)
-        lengths = (np.concatenate([np.diff(each) for each in level]) for level in levels)
+        lengths = (np.concatenate([np.diff(splits) for splits in level]) for level in levels)
         return [np.concatenate(values), *map(_splits_of, lengths)]
 
 

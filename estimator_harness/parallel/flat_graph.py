@@ -53,7 +53,7 @@ class Node:
     inputs: list[Value]
     controls: list["Node"]
     outputs: list[Value] = dataclasses.field(default_factory=list)
-    # Those of its outputs: an Enter is in its loop, and an Exit is not.
+    # The frame and the branches of its outputs. So an Enter is in its loop, and an Exit is not.
     frame: Frame = ()
     branches: frozenset[_Branch] = frozenset()
     is_from_batch: bool = False
@@ -75,7 +75,7 @@ class FlatGraph:
         self._expander = Expander(tf.compat.v1.get_default_graph())
         self._origins: dict[tf.Operation, tf.Operation] = {}
         self._open_merges: list[Node] = []
-        self.batch = [self._add(each.op, [], []).outputs[0] for each in batch]
+        self.batch = [self._add(tensor.op, [], []).outputs[0] for tensor in batch]
         for value in self.batch:
             value.node.is_from_batch = True
         for op in ops:
@@ -97,29 +97,27 @@ class FlatGraph:
         pending = [root]
         while pending:
             op = pending[-1]
-            if op in self._nodes:
+            if op in self._nodes or self._expander.is_expanded(op):
                 pending.pop()
                 continue
-            if self._expander.is_expanded(op):
-                pending.pop()
-                continue
-            tensors = [self._expander.resolve(each) for each in op.inputs]
+            tensors = [self._expander.resolve(tensor) for tensor in op.inputs]
             if op.type in MERGES:
-                tensors = [each for each in tensors if each.op.type not in BACK_EDGES]
-            controls = [self._expander.last_op(each) for each in ancestry.control_inputs(op)]
-            parents = (*(each.op for each in tensors), *controls)
-            if missing := [each for each in parents if each not in self._nodes]:
+                tensors = [tensor for tensor in tensors if tensor.op.type not in BACK_EDGES]
+            controls = [self._expander.last_op(control) for control in ancestry.control_inputs(op)]
+            parents = (*(tensor.op for tensor in tensors), *controls)
+            if missing := [parent for parent in parents if parent not in self._nodes]:
                 pending += reversed(missing)
                 continue
             pending.pop()
-            inputs = [self._nodes[each.op].outputs[each.value_index] for each in tensors]
-            self._add_or_expand(op, inputs, [self._nodes[each] for each in controls])
+            inputs = [self._nodes[tensor.op].outputs[tensor.value_index] for tensor in tensors]
+            self._add_or_expand(op, inputs, [self._nodes[control] for control in controls])
 
     def _add_or_expand(self, op: tf.Operation, inputs: list[Value], controls: list[Node]) -> None:
         parts = None
-        if any(each.node.is_from_batch for each in inputs):
-            is_nested = any(each.is_nested for each in (*(x.node for x in inputs), *controls))
-            parts = self._expander.expand(op, [each.tensor for each in inputs], is_nested)
+        if any(value.node.is_from_batch for value in inputs):
+            parents = [*(value.node for value in inputs), *controls]
+            is_nested = any(parent.is_nested for parent in parents)
+            parts = self._expander.expand(op, [value.tensor for value in inputs], is_nested)
         if parts is None:
             self._add(op, inputs, controls)
             return
@@ -131,19 +129,21 @@ class FlatGraph:
         origin = self._origins.get(op, op)
         node = Node(op, op.type, origin, len(self.nodes), inputs, controls)
         node.outputs = [Value(node, index, tensor) for index, tensor in enumerate(op.outputs)]
-        parents = [*(each.node for each in inputs), *controls]
-        node.is_from_batch = any(each.is_from_batch for each in parents)
-        node.frame = max((each.frame for each in parents), key=len, default=())
-        sides = [*map(_branches_of, inputs), *(each.branches for each in controls)]
+        parents = [*(value.node for value in inputs), *controls]
+        node.is_from_batch = any(parent.is_from_batch for parent in parents)
+        node.frame = max((parent.frame for parent in parents), key=len, default=())
+        sides = [*map(_branches_of, inputs), *(control.branches for control in controls)]
         join = frozenset.intersection if node.type in MERGES else frozenset.union
         node.branches = join(*sides) if sides else frozenset()
         if node.type in ENTERS:
             node.frame = (*node.frame, node.attribute("frame_name"))
         if node.type in EXITS:
             node.frame = node.frame[:-1]
-            node.branches = frozenset(x for x in node.branches if len(x[0]) <= len(node.frame))
+            node.branches = frozenset(
+                branch for branch in node.branches if len(branch[0]) <= len(node.frame)
+            )
         if node.type in MERGES and len(inputs) < len(op.inputs):
-            node.is_from_batch = True  # Its next value may be.
+            node.is_from_batch = True  # The value that comes round the loop may be from the batch.
             self._open_merges.append(node)
         self._nodes[op] = node
         self.nodes.append(node)
@@ -154,7 +154,7 @@ class FlatGraph:
             merge = self._open_merges.pop()
             for tensor in merge.op.inputs:
                 self._visit(self._expander.resolve(tensor).op)
-            merge.inputs = [self.value(each) for each in merge.op.inputs]
+            merge.inputs = [self.value(tensor) for tensor in merge.op.inputs]
 
 
 def _branches_of(value: Value) -> frozenset[_Branch]:

@@ -15,12 +15,12 @@ class Frames:
         self._entered: dict[tuple[tf.Tensor, _Frame], tf.Tensor] = {}
 
     def connect(self, new_ops: list[tf.Operation]) -> None:
-        """Takes ops in the order of their making. Each is in the innermost loop of its inputs."""
+        """Takes ops in the order of their creation. Each is in the innermost loop of its inputs."""
         for op in new_ops:
             inputs = list(op.inputs)
-            parents = (*(each.op for each in inputs), *op.control_inputs)
-            frame = max((self._frames.get(each, ()) for each in parents), key=len, default=())
-            for index, tensor in enumerate(inputs if frame else ()):
+            parents = (*(tensor.op for tensor in inputs), *op.control_inputs)
+            frame = max((self._frames.get(parent, ()) for parent in parents), key=len, default=())
+            for index, tensor in enumerate(inputs):
                 if len(self._frames.get(tensor.op, ())) < len(frame):
                     internals.replace_input(op, index, self._enter(tensor, frame))
             if op.type in ENTERS:

@@ -29,7 +29,10 @@ class Reading(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class BatchValues:
-    """For each field."""
+    """The values of one read of the global batch.
+
+    `own` and `whole` have an entry for each field.
+    """
 
     # What this worker has read first.
     own: list[Arrays]
@@ -50,7 +53,9 @@ class GlobalBatch:
         per_slot_size: int | None,
     ) -> None:
         """`batch` has the features and the labels that one read of the input gives."""
-        self._collective, self._reading, self.reads_per_step = collective, reading, reads_per_step
+        self._collective = collective
+        self._reading = reading
+        self.reads_per_step = reads_per_step
         # How many batches of the input make one step's.
         self.parts = reads_per_step * (collective.size if reading is Reading.SHARDS else 1)
         # Whether the plain graph has its batch only if a run feeds it.
@@ -67,13 +72,13 @@ class GlobalBatch:
             id(leaf): self._field(name, leaf, padding)
             for (name, leaf), padding in zip(named, paddings, strict=False)
         }
-        self.fields = [each for each in found.values() if each]
+        self.fields = [field for field in found.values() if field]
         self.others = _other_tensors(batch, self.fields)
         # For each field, the tensors that a run may feed, and those that the model gets.
         self._inlets: list[list[tf.Tensor]] = []
         self.tensors: list[list[tf.Tensor]] = []
         with tf.name_scope("harness_batch"):
-            given = {key: self._hand_over(each) for key, each in found.items() if each}
+            given = {key: self._hand_over(field) for key, field in found.items() if field}
         self.value = tf.nest.map_structure(lambda leaf: given.get(id(leaf), leaf), batch)
 
     @property
@@ -83,10 +88,10 @@ class GlobalBatch:
             self._reading is Reading.SHARDS and self.reads_per_step == 1 and bool(self.fields)
         )
         return is_joined and all(
-            isinstance(each, Dense)
-            and each.axis == 0
-            and each.tensors[0].shape[1:].is_fully_defined()
-            for each in self.fields
+            isinstance(field, Dense)
+            and field.axis == 0
+            and field.tensors[0].shape[1:].is_fully_defined()
+            for field in self.fields
         )
 
     def _field(self, name: str, leaf: Any, padding: Any) -> Field | None:
@@ -98,18 +103,19 @@ class GlobalBatch:
         is_data = isinstance(leaf, tf.Tensor) and leaf.dtype not in (tf.resource, tf.variant)
         if is_data and leaf.shape.rank != 0:
             return Dense(name, [leaf], self._axis_of_rows(name, leaf.shape), padding)
-        tensors = [x for x in tf.nest.flatten(leaf, True) if isinstance(x, tf.Tensor)]
+        tensors = [part for part in tf.nest.flatten(leaf, True) if isinstance(part, tf.Tensor)]
         if self.needs_feeding and any(map(ancestry.reads_input, ancestry.ancestors(tensors))):
             raise self._refusal(f"{name} has no rows")
-        self.is_readable &= all(each.dtype not in (tf.resource, tf.variant) for each in tensors)
+        self.is_readable &= all(tensor.dtype not in (tf.resource, tf.variant) for tensor in tensors)
         return None
 
     def _axis_of_rows(self, name: str, shape: tf.TensorShape) -> int:
-        """A `map` after the batching may have made a tensor time-major."""
+        """Finds the axis, since a `map` after the batching may have made a tensor time-major."""
         if self.parts == 1 or self._is_batched:
             return 0
-        dims, size = [None, None] if shape.rank is None else shape.as_list(), self._per_slot_size
-        fitting = [axis for axis, each in enumerate(dims) if each in (None, size)]
+        dims = [None, None] if shape.rank is None else shape.as_list()
+        size = self._per_slot_size
+        fitting = [axis for axis, length in enumerate(dims) if length in (None, size)]
         if not self._may_be_transposed:
             return fitting[0] if fitting and size else 0
         if len(dims) > 1 and len(fitting) != 1:
@@ -122,23 +128,23 @@ class GlobalBatch:
             # The default, of the wrong size, only shows which ops the batch comes from.
             shapes = field.joined_shapes(self.parts)
             inlets = [
-                _with_default(_with_default(x, None), shape)
-                for x, shape in zip(inlets, shapes, strict=True)
+                _with_default(_with_default(inlet, None), shape)
+                for inlet, shape in zip(inlets, shapes, strict=True)
             ]
         self._inlets.append(inlets)
         # An op that waits for a fed tensor's op would run it, and so read another batch.
-        self.tensors.append([tf.identity(each) for each in inlets])
+        self.tensors.append([tf.identity(inlet) for inlet in inlets])
         return field.assemble(self.tensors[-1])
 
     def is_read_by(self, ops: set[tf.Operation]) -> bool:
-        return any(each.op in ops for tensors in self._inlets for each in tensors)
+        return any(tensor.op in ops for tensors in self._inlets for tensor in tensors)
 
     def read(self, run: Callable[..., Any], feeds: Feeds, *, is_alone: bool = False) -> BatchValues:
         """Takes the next batch from the input, with a session's `run`.
 
         All workers call it, unless one `is_alone`. Its own rows then stand in for the others'.
         """
-        fetches = [each.tensors for each in self.fields], self.others
+        fetches = [field.tensors for field in self.fields], self.others
         reads = [run(fetches, feeds) for _ in range(self.reads_per_step)]
         own = [[list(map(np.asarray, arrays)) for arrays in read] for read, _ in reads]
         everyone = [own]
@@ -147,9 +153,8 @@ class GlobalBatch:
         elif self._reading is Reading.SHARDS:
             everyone = self._collective.all_gather_object("batch", own)
         elif self._reading is Reading.RANK_0:
-            everyone = self._collective.all_gather_object(
-                "batch", [] if self._collective.rank else own
-            )[:1]
+            sent = own if self._collective.rank == 0 else []
+            everyone = self._collective.all_gather_object("batch", sent)[:1]
         if self.parts == 1:
             return BatchValues(own[0], everyone[0][0], reads[0][1])
         joined = [self._join(turn, in_turns=True) for turn in zip(*everyone, strict=True)]
@@ -162,7 +167,7 @@ class GlobalBatch:
         if None in counts:
             raise self._refusal("its tensors differ in their numbers of rows")
         self._check_rows_come_first(parts[0])
-        order = fields.in_turns([each or 0 for each in counts]) if in_turns else None
+        order = fields.in_turns([count or 0 for count in counts]) if in_turns else None
         joined = []
         for field, arrays in zip(self.fields, zip(*parts, strict=True), strict=True):
             try:
@@ -173,7 +178,7 @@ class GlobalBatch:
         return joined
 
     def _check_rows_come_first(self, values: list[Arrays]) -> None:
-        """A generator's time-major batches show only in their sizes."""
+        """Refuses a generator's time-major batches, which show only in their sizes."""
         size = self._per_slot_size
         for field, (array, *_) in zip(self.fields, values, strict=True):
             if size and isinstance(field, Dense) and not (self._is_batched or field.axis):
@@ -182,17 +187,17 @@ class GlobalBatch:
                     raise self._refusal(f"{field.name} has its rows along its second axis")
 
     def count_rows(self, values: list[Arrays]) -> int | None:
-        """None unless all fields have equally many."""
-        counts = {field.count(each) for field, each in zip(self.fields, values, strict=True)}
+        """Returns the number of rows, or None unless all fields have equally many."""
+        counts = {field.count(arrays) for field, arrays in zip(self.fields, values, strict=True)}
         return counts.pop() if len(counts) == 1 else None
 
     def first_rows(self, values: list[Arrays], count: int) -> list[Arrays]:
         rows = np.arange(count)
-        return [field.take(each, rows) for field, each in zip(self.fields, values, strict=True)]
+        return [field.take(arrays, rows) for field, arrays in zip(self.fields, values, strict=True)]
 
     def feeds(self, values: BatchValues) -> dict[tf.Tensor, Any]:
-        """With these a run does not read the input."""
-        sources = zip((each.tensors for each in self.fields), values.own, strict=True)
+        """Returns the feeds with which a run takes `values`, and does not read the input."""
+        sources = zip((field.tensors for field in self.fields), values.own, strict=True)
         inlets = zip(self._inlets, values.whole, strict=True)
         return {
             tensor: array
@@ -205,7 +210,7 @@ class GlobalBatch:
         if not self.are_copies:
             return
         digest = hashlib.sha256()
-        for array in (each for arrays in values.whole for each in arrays):
+        for array in (array for arrays in values.whole for array in arrays):
             is_text = array.dtype == object
             digest.update(repr(array.tolist()).encode() if is_text else array.tobytes())
         if len(set(self._collective.all_gather_object("batch's digest", digest.digest()))) > 1:
@@ -229,13 +234,15 @@ DIFFERENT_BATCHES = (
 
 
 def _other_tensors(batch: Any, known: list[Field]) -> list[tf.Tensor]:
-    """What else a read gives. Unless a run is fed these too, it may read a second batch."""
-    given = [x for x in tf.nest.flatten(batch, True) if isinstance(x, tf.Tensor)]
+    """Returns a read's tensors outside `known`. A run that is not fed these may read again."""
+    given = [part for part in tf.nest.flatten(batch, True) if isinstance(part, tf.Tensor)]
     readers = ancestry.in_order(filter(ancestry.reads_input, ancestry.ancestors(given)))
-    tensors = {id(x): x for x in (*given, *(x for op in readers for x in op.outputs))}
-    for tensor in (x for field in known for x in field.tensors):
-        tensors.pop(id(tensor), None)
-    return [x for x in tensors.values() if x.dtype not in (tf.resource, tf.variant)]
+    outputs = [tensor for op in readers for tensor in op.outputs]
+    tensors = {id(tensor): tensor for tensor in (*given, *outputs)}
+    for field in known:
+        for tensor in field.tensors:
+            tensors.pop(id(tensor), None)
+    return [tensor for tensor in tensors.values() if tensor.dtype not in (tf.resource, tf.variant)]
 
 
 def _with_default(tensor: tf.Tensor, shape: tf.TensorShape | None) -> tf.Tensor:
@@ -249,5 +256,5 @@ def _named_leaves(batch: Any) -> list[tuple[str, Any]]:
         for key in keys:
             name = f"{kind}s' tensor" if key is None else f"{kind} '{key}'"
             leaves = tf.nest.flatten(part if key is None else part[key])
-            named += [(name, each) for each in leaves if each is not None]
+            named += [(name, leaf) for leaf in leaves if leaf is not None]
     return named

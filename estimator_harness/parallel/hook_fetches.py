@@ -18,13 +18,16 @@ from estimator_harness.parallel.split_graph import Element, SplitGraph
 
 # The number of a node, and of its output or -1, which are the same on all workers.
 _Key = tuple[int, int]
-# What is first asked for in one step is one chain of exchanges. A step can run this many.
+# The fetches that are first asked for in one step make one chain of exchanges. A step can run this
+# many chains.
 _MAX_CHAINS = 4
 
 
 class HookFetches:
     def __init__(self, graph: tf.Graph, split: SplitGraph, collective: Collective) -> None:
-        self._graph, self._split, self._collective = graph, split, collective
+        self._graph = graph
+        self._split = split
+        self._collective = collective
         # For each part that has been built, the number of its chain.
         self._built: dict[_Key, int] = {}
         # For each element, the model's parts that it needs and the hook's own ops in between.
@@ -32,9 +35,10 @@ class HookFetches:
         self._twins: dict[Element, Element] = {}
 
     def reserve(self) -> None:
-        """An engine readies a session for the collective ops that it has seen. These never run."""
-        for _ in range(_MAX_CHAINS if self._collective.size > 1 else 0):
-            self._collective.all_reduce(tf.zeros([]))
+        """Builds ops that never run, so that the engine prepares the session for later chains."""
+        if self._collective.size > 1:
+            for _ in range(_MAX_CHAINS):
+                self._collective.all_reduce(tf.zeros([]))
 
     def agree(self, fetches: Any, feeds: Feeds) -> tuple[list[Element], dict[str, Element]] | None:
         """Returns what else this worker must fetch, and what stands for each of its fetches.
@@ -42,10 +46,11 @@ class HookFetches:
         It returns None if a hook feeds a tensor from the batch, which takes the plain graph.
         """
         elements = list(self._elements(fetches))
-        parts = [part for each in elements for part in self._need(each)[0]]
-        is_plain = any(self._is_from_batch(each) for each in self._elements(list(feeds)))
-        unbuilt = [each for each in parts if _key(each) not in self._built]
-        is_plain |= any(_node(x).is_nested for x in unbuilt) or not self._split.can_add(unbuilt)
+        parts = [part for element in elements for part in self._need(element)[0]]
+        is_plain = any(self._is_from_batch(element) for element in self._elements(list(feeds)))
+        unbuilt = [part for part in parts if _key(part) not in self._built]
+        has_nested = any(_node(part).is_nested for part in unbuilt)
+        is_plain |= has_nested or not self._split.can_add(unbuilt)
         everyone = self._collective.all_gather_object(
             "hooks' fetches", (is_plain, [*map(_key, parts)])
         )
@@ -55,20 +60,20 @@ class HookFetches:
         chain = len(self._built)
         if len({self._built.get(key, chain) for key in keys}) > _MAX_CHAINS:
             return None
-        new = [each for each in elements if each not in self._twins]
+        new = [element for element in elements if element not in self._twins]
         if new or not self._built.keys() >= set(keys):
             with internals.adding_ops(self._graph):
                 self._split.add([self._part(key) for key in keys if key not in self._built])
                 self._built = dict.fromkeys(keys, chain) | self._built
-                self._twins.update((each, self._twin(each)) for each in new)
+                self._twins.update((element, self._twin(element)) for element in new)
         others = [self._split.twin(self._part(key)) for key in keys]
-        twins = {x.name: self._twins[x] for x in elements if self._twins[x] is not x}
-        return [ancestry.op_of(each) for each in others], twins
+        twins = {old.name: self._twins[old] for old in elements if self._twins[old] is not old}
+        return [ancestry.op_of(other) for other in others], twins
 
     def _elements(self, structure: Any) -> Iterator[Element]:
-        for each in tf.nest.flatten(structure, expand_composites=True):
+        for fetch in tf.nest.flatten(structure, expand_composites=True):
             with contextlib.suppress(KeyError, TypeError, ValueError):  # The session will say why.
-                yield self._graph.as_graph_element(each)
+                yield self._graph.as_graph_element(fetch)
 
     def _is_from_batch(self, element: Element) -> bool:
         is_known = ancestry.op_of(element) in self._split.flat
@@ -78,25 +83,29 @@ class HookFetches:
         if element not in self._needs:
             own = copying.needed_ops([ancestry.op_of(element)], self._split.flat.__contains__)
             tensors, controls = copying.inputs_of(own)
-            sources = [*filter(self._is_from_batch, [*tensors, *controls] if own else [element])]
+            candidates = [*tensors, *controls] if own else [element]
+            sources = list(filter(self._is_from_batch, candidates))
             changed = ancestry.descendants(map(ancestry.op_of, sources), own)
-            parts = [self._split.part(each) for each in sources]
+            parts = [self._split.part(source) for source in sources]
             self._needs[element] = parts, [op for op in own if op in changed]
         return self._needs[element]
 
     def _twin(self, element: Element) -> Element:
-        def twin(each: Any) -> Any:
-            return self._split.twin(self._split.part(each)) if self._is_from_batch(each) else each
+        def twin(source: Element) -> Element:
+            if self._is_from_batch(source):
+                return self._split.twin(self._split.part(source))
+            return source
 
         own = self._need(element)[1]
         if not own:
             return twin(element)
-        with tf.control_dependencies([twin(each) for each in copying.inputs_of(own)[1]]):
+        with tf.control_dependencies([twin(control) for control in copying.inputs_of(own)[1]]):
             return copying.copy_ops(own, [element], twin, name="harness_hook")[0]
 
     def _part(self, key: _Key) -> Value | Node:
-        node = self._split.flat.nodes[key[0]]
-        return node if key[1] < 0 else node.outputs[key[1]]
+        number, index = key
+        node = self._split.flat.nodes[number]
+        return node if index < 0 else node.outputs[index]
 
 
 def _node(part: Value | Node) -> Node:

@@ -8,16 +8,20 @@ from estimator_harness.parallel.sizes import Dims, Size
 
 
 def join(facts: Sequence[Fact], name: str) -> Fact:
-    """The layout is one to which each of them can be brought. `name` is for new unknowns."""
-    containers = [each.container for each in facts]
+    """Returns what holds for all of `facts`, in a layout to which each can be brought.
+
+    `name` is the prefix of new unknowns.
+    """
+    containers = [fact.container for fact in facts]
     container = next(filter(None, containers), None)
-    for other in containers if container else ():
-        container.unite(other)  # type: ignore[union-attr]
+    if container:
+        for other in containers:
+            container.unite(other)
     layout = _layout(facts)
     return Fact(
-        dims=_common([each.dims for each in facts], f"{name}[]"),
+        dims=_common([fact.dims for fact in facts], f"{name}[]"),
         layout=layout,
-        elements=None if layout else _common([each.elements for each in facts], f"{name}#"),
+        elements=None if layout else _common([fact.elements for fact in facts], f"{name}#"),
         container=container,
         is_light=layout is None,
     )
@@ -25,22 +29,24 @@ def join(facts: Sequence[Fact], name: str) -> Fact:
 
 def _common(options: Sequence[Dims | None], name: str) -> Dims | None:
     first = options[0]
-    if first is None or any(each is None or len(each) != len(first) for each in options):
+    if first is None or any(option is None or len(option) != len(first) for option in options):
         return None
     return tuple(
-        size if all(each and each[at] == size for each in options) else Size.unknown(f"{name}{at}")
-        for at, size in enumerate(first)
+        size
+        if all(option and option[axis] == size for option in options)
+        else Size.unknown(f"{name}{axis}")
+        for axis, size in enumerate(first)
     )
 
 
 def _layout(facts: Sequence[Fact]) -> Layout:
-    cut = sorted((each for each in facts if each.layout), key=lambda each: each.is_light)
+    cut = sorted((fact for fact in facts if fact.layout), key=lambda fact: fact.is_light)
     if not cut:
         return None
     leader = cut[0]
     layout = leader.layout
     if isinstance(layout, Partial):
-        fits = layout.reduction == "Sum" and all(each.layout == layout for each in cut)
+        fits = layout.reduction == "Sum" and all(fact.layout == layout for fact in cut)
         return layout if fits else None
     assert isinstance(layout, Rows) and leader.dims is not None
 

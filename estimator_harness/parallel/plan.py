@@ -1,7 +1,7 @@
 """Decides for each op of the plain graph whether it runs on slices, and how its tensors lie.
 
 An op runs on slices only if a rule says that it treats rows apart. Any other gets whole inputs.
-To cut its result again is always right, so where to do that is a mere guess at what pays.
+Cutting its result again is always correct, so where to do that is only a guess at what pays.
 """
 
 import collections
@@ -35,7 +35,7 @@ _MAX_PASSES = 20
 
 
 class CannotSplit(Exception):
-    """Its text is the cause."""
+    """The step can't run on slices. The message is the cause."""
 
 
 def is_costly(node: Node) -> bool:
@@ -63,9 +63,10 @@ class Plan:
         self._row_lengths: dict[Size, Rows] = {}
         self._fixed_lengths: dict[Size, Rows] = {}
         self._forward = _data_ancestors([loss.node])
-        self._before_costly = _data_ancestors([x for x in graph.nodes if is_costly(x) or x.frame])
+        costly = [node for node in graph.nodes if is_costly(node) or node.frame]
+        self._before_costly = _data_ancestors(costly)
         self._of_update: set[Node] = set()
-        self._uses = collections.Counter(x for node in graph.nodes for x in node.inputs)
+        self._uses = collections.Counter(value for node in graph.nodes for value in node.inputs)
         self._entering: dict[Node, list[Fact]] = {}
         self._seen: dict[Node, list[Fact | None]] = {}
         self._cuts_lookups = cuts_lookups
@@ -80,7 +81,7 @@ class Plan:
         # For each op that marks a lookup, the keys of that lookup.
         self._keys_of: dict[Node, Value] = {}
         self._vectors: set[Node] = set()
-        for lookup in (each for each in lookups if each.keys in graph):
+        for lookup in (lookup for lookup in lookups if lookup.keys in graph):
             marks = [op for op in (lookup.keys, lookup.vectors, *lookup.gradients) if op in graph]
             keys = graph.node(lookup.keys).inputs[0]
             self._keys_of.update(dict.fromkeys(map(graph.node, marks), keys))
@@ -88,15 +89,17 @@ class Plan:
         self.lookup_marks = self._keys_of.keys() - self._vectors
         # These hold other values on each worker, so they are neither cut nor joined.
         self._private = set(self.lookup_marks)
-        for node in graph.nodes if lookups else ():
-            if node not in self._vectors and any(x.node in self._private for x in node.inputs):
-                self._private.add(node)
+        if lookups:
+            for node in graph.nodes:
+                has_private_input = any(value.node in self._private for value in node.inputs)
+                if has_private_input and node not in self._vectors:
+                    self._private.add(node)
 
     def _pass(self, nodes: list[Node]) -> bool:
         """Returns whether another pass is needed."""
         has_changed = has_cycles = False
         for node in nodes:
-            inputs = [self.facts.get(each) for each in node.inputs]
+            inputs = [self.facts.get(value) for value in node.inputs]
             is_cyclic = node.type in MERGES or containers.is_container_op(node)
             has_cycles |= is_cyclic
             if node in self._batch or (self._seen.get(node) == inputs and not is_cyclic):
@@ -104,7 +107,8 @@ class Plan:
             self._seen[node] = inputs
             decision = self._decide(node)
             if decision != self.decisions.get(node):
-                has_changed, self.decisions[node] = True, decision
+                has_changed = True
+                self.decisions[node] = decision
                 self.facts.update(zip(node.outputs, decision.outputs, strict=True))
                 for fact in decision.outputs:
                     self._note_length(fact)
@@ -142,7 +146,7 @@ class Plan:
             else:
                 if decision.is_sliced and (weighed := self._weighed(op, decision)):
                     return weighed
-                whole = [each.dims for each in decision.outputs]
+                whole = [output.dims for output in decision.outputs]
         return self._on_whole_tensors(op, whole)
 
     def _is_of_update(self, op: OpView) -> bool:
@@ -176,7 +180,7 @@ class Plan:
         return cutting.by_signature(op, RULES[op.type](op))
 
     def _weighed(self, op: OpView, decision: Decision) -> Decision | None:
-        """None if the op is cheaper on whole tensors than with an exchange after it."""
+        """Returns the decision, or None if whole tensors cost less than a later exchange."""
         cut = (
             fact
             for fact, wanted in zip(op.inputs, decision.wanted, strict=True)
@@ -184,17 +188,18 @@ class Plan:
         )
         # A second copy of an op that reads a variable could run after the update.
         is_light = not (is_costly(op.node) or any(map(_is_variable, op.node.inputs)))
-        is_light = is_light and all(each.is_light for each in (*cut, *decision.outputs))
-        if is_light and any(isinstance(each.layout, Partial) for each in decision.outputs):
+        is_light = is_light and all(fact.is_light for fact in (*cut, *decision.outputs))
+        if is_light and any(isinstance(output.layout, Partial) for output in decision.outputs):
             return None
         outputs = (
-            dataclasses.replace(each, is_light=is_light or not each.layout)
-            for each in decision.outputs
+            dataclasses.replace(output, is_light=is_light or not output.layout)
+            for output in decision.outputs
         )
         return dataclasses.replace(decision, outputs=tuple(outputs))
 
     def _on_whole_tensors(self, op: OpView, dims: list[Dims | None] | None = None) -> Decision:
-        node, outputs = op.node, []
+        node = op.node
+        outputs = []
         for value in node.outputs:
             array = shape_values.evaluate(op, value.index)
             if array is not None:
@@ -211,7 +216,8 @@ class Plan:
 
     def _guess(self, op: OpView, value: Value, fact: Fact) -> Rows | None:
         """Where to cut a whole tensor, if at all."""
-        node, dtype = op.node, value.tensor.dtype
+        node = op.node
+        dtype = value.tensor.dtype
         is_data = dtype not in (tf.variant, tf.resource) and dtype == dtype.base_dtype
         if not (fact.dims and is_data and node.is_from_batch):
             return None
@@ -221,16 +227,18 @@ class Plan:
             if rows := self._row_lengths.get(length):
                 return rows.on_axis(axis)
         length = fact.dims[0]
-        has_rows = any(op.rows(x) or op.inputs[x].dims is None for x in range(len(op.inputs)))
+        has_rows = any(isinstance(given.layout, Rows) or given.dims is None for given in op.inputs)
         if length in self._fixed_lengths and (has_rows or node in self._forward):
             return self._fixed_lengths[length].on_axis(0)
-        is_distinct = node.type.startswith("Unique")  # Those are few, and needed whole.
+        # Distinct values are few, and are needed whole.
+        is_distinct = node.type.startswith("Unique")
         if length.unknowns and has_rows and node in self._forward:
             return None if node.is_nested or is_distinct else Rows(0, Partition(length, value))
         return None
 
     def _shape(self, op: OpView) -> Decision:
-        fact, (source,) = op.inputs[0], op.node.inputs
+        fact = op.inputs[0]
+        (source,) = op.node.inputs
         is_cheap = fact.is_light and not (
             self.decisions[source.node].is_sliced and source.tensor.dtype.is_floating
         )
@@ -249,14 +257,15 @@ class Plan:
         node = op.node
         if node.type not in (*_LINEAR, *_SUMS):
             return None
-        given, dtype = node.inputs[0].tensor.dtype, node.outputs[0].tensor.dtype
+        given = node.inputs[0].tensor.dtype
+        dtype = node.outputs[0].tensor.dtype
         if not (dtype.is_floating or (given.is_integer and dtype == tf.int64)):  # It may round.
             return None
         terms = node.inputs if node.type in _SUMS else node.inputs[:1]
-        layouts = {self.facts[each].layout for each in terms}
+        layouts = {self.facts[term].layout for term in terms}
         if node.frame:  # As where a loop starts to add up a gradient.
             layouts.discard(None)
-        elif any(self._uses[each] > 1 for each in terms):
+        elif any(self._uses[term] > 1 for term in terms):
             return None
         layout = layouts.pop() if len(layouts) == 1 else None
         if not isinstance(layout, Partial) or layout.reduction != "Sum":
@@ -266,7 +275,8 @@ class Plan:
         return Decision(wanted, (Fact(dims, layout),), is_sliced=True)
 
     def _relay(self, op: OpView) -> Decision:
-        node, fact = op.node, op.inputs[0]
+        node = op.node
+        fact = op.inputs[0]
         is_of_loop = node.type in ("Exit", "NextIteration") or (
             node.type == "Switch" and node.inputs[1].node.type == "LoopCond"
         )
@@ -275,16 +285,16 @@ class Plan:
             fact = Fact(fact.dims)
         wanted = (fact.layout, None) if node.type in SWITCHES else (fact.layout,)
         outputs = [
-            dataclasses.replace(fact, dims=static_dims(each, fact.dims)) for each in node.outputs
+            dataclasses.replace(fact, dims=static_dims(value, fact.dims)) for value in node.outputs
         ]
         return Decision(wanted, tuple(outputs), is_sliced=fact.layout is not None)
 
     def _merge(self, node: Node) -> Decision:
-        entering = [self.facts[x] for x in node.inputs if x.node.type not in BACK_EDGES]
+        entering = [self.facts[value] for value in node.inputs if value.node.type not in BACK_EDGES]
         # What came round the loop is out of date if it started from something else.
         is_current = self._entering.get(node) == entering
         self._entering[node] = entering
-        facts = [self.facts[each] for each in node.inputs] if is_current else entering
+        facts = [self.facts[value] for value in node.inputs] if is_current else entering
         if not is_current and len(entering) < len(node.inputs):
             self.decisions.pop(node, None)  # So that there is another pass.
         value, index = node.outputs
@@ -294,9 +304,10 @@ class Plan:
         return Decision(wanted, (fact, Fact(static_dims(index))), fact.layout is not None)
 
     def _convert_before_loops(self, nodes: list[Node]) -> None:
-        """TensorFlow wants nothing between a loop's Merge and its inputs."""
+        """Converts ahead of a loop, since nothing may come between its Merge and the inputs."""
         for merge in nodes:
-            if merge.type in MERGES and any(x.node.type in BACK_EDGES for x in merge.inputs):
+            sources = (value.node.type for value in merge.inputs)
+            if merge.type in MERGES and any(source in BACK_EDGES for source in sources):
                 fact = self.facts[merge.outputs[0]]
                 for value in merge.inputs:
                     self.facts[value] = fact
@@ -304,7 +315,8 @@ class Plan:
                     self.decisions[value.node] = Decision((fact.layout,), (fact,), is_sliced)
 
     def _lookup_mark(self, op: OpView) -> Decision:
-        node, keys = op.node, self.facts[self._keys_of[op.node]]
+        node = op.node
+        keys = self.facts[self._keys_of[node]]
         rows = keys.layout if self._cuts_lookups and isinstance(keys.layout, Rows) else None
         if node in self._vectors:
             dims = static_dims(node.outputs[0], [keys.dims[0] if keys.dims else None, None])
@@ -322,9 +334,10 @@ def _is_variable(value: Value) -> bool:
 
 
 def _data_ancestors(nodes: list[Node]) -> set[Node]:
-    found, pending = set(nodes), list(nodes)
+    found = set(nodes)
+    pending = list(nodes)
     while pending:
-        fresh = {each.node for each in pending.pop().inputs} - found
+        fresh = {value.node for value in pending.pop().inputs} - found
         found |= fresh
         pending += fresh
     return found

@@ -3,6 +3,7 @@
 An op whose inputs are the plain graph's own is not copied.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -42,7 +43,8 @@ class Rewrite:
         exchanges: Exchanges,
         accumulation: Accumulation | None,
     ) -> None:
-        """
+        """Prepares to build the ops of one slice.
+
         Args:
             own_batch: This worker's rows of the inputs, if it has not read the whole batch.
             batch_size: The value of `BATCH`.
@@ -50,9 +52,13 @@ class Rewrite:
             index: This slice's number.
         """
         self.tasks = Tasks(plan)
-        self._plan, self._graph = plan, index.graph
-        self._batch_size, self._deal, self._index = batch_size, deal, index
-        self._exchanges, self._accumulation = exchanges, accumulation
+        self._plan = plan
+        self._graph = index.graph
+        self._batch_size = batch_size
+        self._deal = deal
+        self._index = index
+        self._exchanges = exchanges
+        self._accumulation = accumulation
         self._frames = Frames()
         self._ops: dict[Task, tf.Operation] = {}
         self._outputs: dict[Task, Sequence[tf.Tensor]] = {}
@@ -71,20 +77,23 @@ class Rewrite:
         compressed: Iterable[Task] = (),
         guard: tuple[tf.Tensor, Callable[[tf.Tensor], tf.Operation]] | None = None,
     ) -> None:
-        """
+        """Builds what `roots` need, one round of exchanges at a time.
+
         Args:
             compressed: The exchanges that may travel as float16.
             guard: A term for the first round, and what checks its sum before the step goes on.
         """
         rounds = self.tasks.in_rounds(roots, self._outputs)
-        for exchange in (x for tasks in rounds for x in tasks if isinstance(x, Exchange)):
-            for (
-                loop
-            ) in exchange.node.frame:  # The turns' collective ops must not overtake each other.
-                self._parallel_iterations.setdefault(loop, 1)
+        for task in itertools.chain.from_iterable(rounds):
+            if isinstance(task, Exchange):
+                # The collective ops of a loop's iterations must not overtake each other.
+                for loop in task.node.frame:
+                    self._parallel_iterations.setdefault(loop, 1)
         with self._graph.name_scope("harness_split/"):
             for number, tasks in enumerate(rounds):
-                first = [x for x in tasks if isinstance(x, Exchange) and starts_round(x)]
+                first = [
+                    task for task in tasks if isinstance(task, Exchange) and starts_round(task)
+                ]
                 if first:
                     self._exchange(first, set(compressed), guard if number == 1 else None)
                 count = self._graph.version
@@ -118,7 +127,8 @@ class Rewrite:
             return kept_if(tf.equal(self._index, 0), whole)
         if isinstance(wanted, ShapeOfSlice):
             return self._slices_of(wanted.rows.partition).shape_of_slice(whole, wanted)
-        dims, partition = self._plan.facts[value].dims, wanted.partition
+        dims = self._plan.facts[value].dims
+        partition = wanted.partition
         is_simple = wanted.outer == wanted.inner == ONE and bool(dims)
         is_simple = is_simple and dims is not None and dims[wanted.axis] == partition.rows
         return self._slices_of(partition).take(whole, wanted, has_one_per_row=is_simple)
@@ -136,20 +146,24 @@ class Rewrite:
         return self._slices[key]
 
     def _compute(self, task: Compute) -> None:
-        node, decision = task.node, self.tasks.decision(task)
-        controls = [self.op(each) for each in node.controls]
+        node = task.node
+        decision = self.tasks.decision(task)
+        controls = [self.op(control) for control in node.controls]
         if (dims := self.tasks.known_shape(node)) is not None:
             shape = self._shape(dims, node.outputs[0].tensor.dtype)
-            with tf.control_dependencies(controls):
-                shape = tf.identity(shape) if controls else shape
+            if controls:
+                with tf.control_dependencies(controls):
+                    shape = tf.identity(shape)
             self._note(task, shape.op, [shape])
             return
         pairs = self.tasks.inputs(task)
         back_edges = [i for i, (value, _) in enumerate(pairs) if value.node.type in BACK_EDGES]
         ready = [None if i in back_edges else self.tensor(*pair) for i, pair in enumerate(pairs)]
-        inputs = [next(x for x in ready if x is not None) if t is None else t for t in ready]
+        # Any other input stands in for a back edge, until `build` closes the loop.
+        present = [tensor for tensor in ready if tensor is not None]
+        inputs = [present[0] if tensor is None else tensor for tensor in ready]
         if dims := self.tasks.constant_shape(task):
-            inputs.append(tf.constant([x.factor for x in dims], node.inputs[1].tensor.dtype))
+            inputs.append(tf.constant([dim.factor for dim in dims], node.inputs[1].tensor.dtype))
 
         if self._is_unchanged(task, inputs, controls):
             op = node.op
@@ -192,26 +206,31 @@ class Rewrite:
         same_inputs = all(new is old for new, old in zip(inputs, node.op.inputs, strict=False))
         return same_inputs and (not controls or set(controls) == set(node.op.control_inputs))
 
-    def _loop_attributes(self, node: Node) -> dict[str, Any]:
+    def _loop_attributes(self, node: Node) -> dict[str, tf.compat.v1.AttrValue]:
         if node.type not in ENTERS:
             return {}
-        loop, value = node.frame[-1], tf.compat.v1.AttrValue
+        loop = node.frame[-1]
         turns = self._parallel_iterations.setdefault(loop, node.attribute("parallel_iterations"))
-        return {"frame_name": value(s=loop + b"/split"), "parallel_iterations": value(i=turns)}
+        return {
+            "frame_name": tf.compat.v1.AttrValue(s=loop + b"/split"),
+            "parallel_iterations": tf.compat.v1.AttrValue(i=turns),
+        }
 
     def _shape(self, dims: Dims, dtype: tf.DType) -> tf.Tensor:
         if (dims, dtype) not in self._shapes:
             size: Any = self._batch_size
-            sizes = [math.prod([size] * len(each.unknowns), start=each.factor) for each in dims]
+            sizes = [math.prod([size] * len(dim.unknowns), start=dim.factor) for dim in dims]
             self._shapes[dims, dtype] = tf.cast(tf.convert_to_tensor(sizes, tf.int32), dtype)
         return self._shapes[dims, dtype]
 
     def _note(self, task: Task, op: tf.Operation, outputs: Sequence[tf.Tensor]) -> None:
-        self._ops[task], self._outputs[task] = op, outputs
-        node, accumulation = task.node, self._accumulation
+        self._ops[task] = op
+        self._outputs[task] = outputs
+        node = task.node
+        accumulation = self._accumulation
         if accumulation is None:
             return
-        has_rows = any(self._plan.facts[each].layout for each in node.outputs)
+        has_rows = any(self._plan.facts[value].layout for value in node.outputs)
         is_input = node.is_from_batch and not (node.inputs or node.controls)
         if isinstance(task, Exchange) or is_input:
             accumulation.once.add(op)
@@ -219,7 +238,8 @@ class Rewrite:
             accumulation.in_each_turn.add(op)
         elif not task.is_sliced and _has_effects(node):
             accumulation.once.add(op)
-        elif node.type.startswith("Stateless") and has_rows:  # Not all masks at once in memory.
+        # This keeps the random masks of all slices from being in memory at once.
+        elif node.type.startswith("Stateless") and has_rows:
             accumulation.in_each_turn.add(op)
 
     def _exchange(
@@ -251,9 +271,10 @@ class Rewrite:
                 task: tf.identity(tf.cast(total, task.value.tensor.dtype))
                 for task, total in zip(terms, sums, strict=True)
             }
-            joined = [tf.identity(each) for each in joined]
+            joined = [tf.identity(piece) for piece in joined]
         for task, whole in zip(pieces, joined, strict=True):
-            layout, dims = self._plan.facts[task.value].layout, self._plan.facts[task.value].dims
+            layout = self._plan.facts[task.value].layout
+            dims = self._plan.facts[task.value].dims
             if isinstance(layout, Rows):
                 slices = self._slices_of(layout.partition)
                 results[task] = slices.from_sent(whole, layout, len(dims or ()))

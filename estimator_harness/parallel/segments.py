@@ -12,11 +12,12 @@ from estimator_harness.parallel.sizes import ONE, Size
 from estimator_harness.parallel.slices import Dealing, kept_if
 
 _COMBINERS = ("SparseSegmentSum", "SparseSegmentMean", "SparseSegmentSqrtN")
-OPS = (*_COMBINERS, *(f"{each}Grad" for each in _COMBINERS))
+OPS = (*_COMBINERS, *(f"{combiner}Grad" for combiner in _COMBINERS))
 
 
 def decide(op: OpView) -> Decision:
-    node, (value,) = op.node, op.node.outputs
+    node = op.node
+    (value,) = node.outputs
     dims = static_dims(value, [None, *op.dims(0)[1:]])
     if node.is_nested or dims is None:
         raise NoRule

@@ -31,7 +31,8 @@ def evaluate(op: OpView, index: int) -> _Array | None:
         return None
     try:
         result = _EVALUATORS[op.type](op)
-    except (NoRule, IndexError, ValueError):  # The last two: a mistake in a branch that never runs.
+    # The last two come from a mistake in a branch that never runs.
+    except (NoRule, IndexError, ValueError):
         return None
     array = np.array(result[index] if op.type == "Unpack" else result, object)
     return array if array.size <= MAX_ELEMENTS else None
@@ -54,14 +55,14 @@ def result_dims(op: OpView) -> list[Size | None] | None:
 
 
 def _reshaped(dims: Dims | None, target: Dims) -> list[Size | None]:
-    given = product(each for each in target if each != MINUS_ONE)
+    given = product(size for size in target if size != MINUS_ONE)
     rest = None if dims is None else product(dims).divided_by(given)
-    return [rest if each == MINUS_ONE else each for each in target]
+    return [rest if size == MINUS_ONE else size for size in target]
 
 
 def _of_numbers(values: Any) -> _Array:
     values = np.asarray(values)
-    return np.array([Size(int(each)) for each in values.flat], object).reshape(values.shape)
+    return np.array([Size(int(value)) for value in values.flat], object).reshape(values.shape)
 
 
 def _add(first: Size, second: Size) -> Size | None:
@@ -103,14 +104,16 @@ def _strided_slice(op: OpView) -> Any:
         elif has("shrink_axis", place):
             index.append(begin)
         else:
-            ends = None if has("begin", place) else begin, None if has("end", place) else end
-            index.append(slice(*ends, stride))
+            start = None if has("begin", place) else begin
+            stop = None if has("end", place) else end
+            index.append(slice(start, stop, stride))
     return op.array(0)[tuple(index)]
 
 
 def _slice(op: OpView) -> Any:
     spans = zip(op.ints(1), op.ints(2), strict=True)
-    return op.array(0)[tuple(slice(at, None if size < 0 else at + size) for at, size in spans)]
+    index = tuple(slice(begin, None if size < 0 else begin + size) for begin, size in spans)
+    return op.array(0)[index]
 
 
 def _stitch(op: OpView) -> Any:

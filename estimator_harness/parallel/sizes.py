@@ -26,7 +26,7 @@ class Size:
         return Size(factor, tuple(sorted(self.unknowns + other.unknowns)) if factor else ())
 
     def divided_by(self, other: "Size") -> "Size | None":
-        """None unless the division is certain to leave no remainder."""
+        """Returns the quotient, or None unless the division is certain to leave no remainder."""
         if not other.factor or self.factor % other.factor:
             return None
         unknowns = collections.Counter(self.unknowns)
@@ -36,7 +36,9 @@ class Size:
         return Size(self.factor // other.factor, tuple(sorted(unknowns.elements())))
 
 
-ZERO, ONE, MINUS_ONE = Size(0), Size(1), Size(-1)
+ZERO = Size(0)
+ONE = Size(1)
+MINUS_ONE = Size(-1)
 
 Dims = tuple[Size, ...]
 

@@ -20,15 +20,15 @@ class Dealing:
     total: tf.Tensor
     start: tf.Tensor
     count: tf.Tensor
-    # None for 1.
+    # None stands for 1.
     stride: tf.Tensor | None = None
     # Whether its results count, or None if they always do.
     counts: tf.Tensor | None = None
 
     @classmethod
     def evenly(cls, total: tf.Tensor, index: tf.Tensor, slices: int) -> "Dealing":
-        """Consecutive rows. The first slice has some, if there are any."""
-        start, end = ((total * each + (slices - 1)) // slices for each in (index, index + 1))
+        """Deals each slice consecutive rows. The first slice gets some, if there are any."""
+        start, end = ((total * number + (slices - 1)) // slices for number in (index, index + 1))
         known = tf.get_static_value(total)
         if known is not None and known >= slices:
             return cls(total, start, end - start)
@@ -42,7 +42,10 @@ class Dealing:
 
     @classmethod
     def as_read(cls, counts: tf.Tensor, rank: int, workers: int) -> "Dealing":
-        """Of the workers' own batches: in turns, as `Dataset.shard` deals, if their sizes allow."""
+        """Makes each worker's own batch its slice.
+
+        The rows are dealt in turns, as by `Dataset.shard`, if the batches' sizes allow that.
+        """
         total = tf.reduce_sum(counts)
         in_turns = tf.reduce_all(tf.equal(counts, (total - tf.range(workers) - 1) // workers + 1))
         return cls(
@@ -53,7 +56,7 @@ class Dealing:
         )
 
     def unless_as_long_as(self, other: "Dealing") -> "Dealing":
-        """Equally long partitions must be dealt alike."""
+        """Takes on `other` if the totals are equal, since equal partitions must be dealt alike."""
         is_same = tf.equal(self.total, other.total)
         return Dealing(
             self.total,
@@ -65,7 +68,7 @@ class Dealing:
 
 
 class Slices:
-    """For the tensors of one partition."""
+    """Takes and joins the slices of the tensors of one partition."""
 
     def __init__(self, dealing: Dealing) -> None:
         self.dealing = dealing
@@ -87,17 +90,21 @@ class Slices:
         return tf.cast(self.dealing.count, tf.float64) / tf.cast(self.dealing.total, tf.float64)
 
     def take(self, whole: tf.Tensor, rows: Rows, *, has_one_per_row: bool) -> tf.Tensor:
-        """An axis of length 1, which an op would broadcast, is repeated."""
+        """Takes this slice's rows.
+
+        An axis of length 1, which an op would broadcast, is repeated.
+        """
         if has_one_per_row:
             return tf.raw_ops.GatherV2(params=whole, indices=self._positions, axis=rows.axis)
-        length, total = tf.shape(whole)[rows.axis], self.dealing.total
+        length = tf.shape(whole)[rows.axis]
+        total = self.dealing.total
         outer, inner = _blocks(rows, tf.maximum(length // tf.maximum(total, 1), 1))
         starts = (tf.range(outer)[:, None] * total + self._positions) * inner
         indices = tf.minimum(tf.reshape(starts[:, :, None] + tf.range(inner), [-1]), length - 1)
         return tf.raw_ops.GatherV2(params=whole, indices=indices, axis=rows.axis)
 
     def shape_of_slice(self, shape: tf.Tensor, wanted: ShapeOfSlice) -> tf.Tensor:
-        """A -1 stays what it is."""
+        """Converts a whole tensor's shape to this slice's. A -1 is kept."""
         own, total = self._factors_for(wanted, shape.dtype)
         return tf.maximum(shape // tf.maximum(total, 1) * own, -1)
 
@@ -109,20 +116,22 @@ class Slices:
         key = shape.rows.axis, shape.rank, dtype
         if key not in self._factors:
             own, total = (
-                tf.cast(tf.one_hot(shape.rows.axis, shape.rank, each, 1), dtype)
-                for each in (self.dealing.count, self.dealing.total)
+                tf.cast(tf.one_hot(shape.rows.axis, shape.rank, length, 1), dtype)
+                for length in (self.dealing.count, self.dealing.total)
             )
             self._factors[key] = own, total
         return self._factors[key]
 
     def counted(self, partial: tf.Tensor) -> tf.Tensor:
-        """Zeros, for a slice whose results don't count."""
+        """Returns `partial`, or zeros if this slice's results don't count."""
         return partial if self.dealing.counts is None else kept_if(self.dealing.counts, partial)
 
     def to_send(self, own: tf.Tensor, rows: Rows, rank: int) -> tf.Tensor:
-        """A slice with its rows along the first axis, where an all-gather joins them."""
+        """Moves a slice's rows to the first axis, along which an all-gather joins them."""
         if not self._is_in_sending_order(rows):
-            shape, axis, count = tf.shape(own), rows.axis, self.dealing.count
+            shape = tf.shape(own)
+            axis = rows.axis
+            count = self.dealing.count
             outer, inner = _blocks(rows, shape[axis] // tf.maximum(count, 1))
             own = tf.reshape(
                 own, tf.concat([shape[:axis], [outer, count, inner], shape[axis + 1 :]], 0)
@@ -149,7 +158,7 @@ class Slices:
 
 
 def kept_if(condition: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
-    """Otherwise zeros, even for values that are not finite."""
+    """Returns `values` if `condition` holds, and else zeros, even if they are not finite."""
     weight = tf.cast(condition, values.dtype)
     return tf.raw_ops.MulNoNan(x=values, y=weight) if values.dtype.is_floating else values * weight
 
@@ -159,7 +168,7 @@ def _or_one(value: tf.Tensor | None) -> tf.Tensor | int:
 
 
 def _blocks(rows: Rows, per_row: tf.Tensor) -> tuple[tf.Tensor | int, tf.Tensor | int]:
-    """`outer` and `inner`, given their product."""
+    """Returns `rows.outer` and `rows.inner` as values, given their product."""
     if outer := rows.outer.number:
         return outer, tf.maximum(per_row // outer, tf.minimum(per_row, 1))
     inner = rows.inner.factor

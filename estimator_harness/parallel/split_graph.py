@@ -1,8 +1,8 @@
 """The graph that computes a step on slices, with a twin for each part of the plain graph."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias
 
 import tensorflow as tf
 
@@ -23,8 +23,9 @@ from estimator_harness.parallel.slices import Dealing
 from estimator_harness.parallel.tasks import BATCH, Compute, Exchange, Task, Tasks
 
 Element: TypeAlias = tf.Tensor | tf.Operation
-# How many of a batch's tensors, and of their rows, show in each step that workers read alike.
-_SAMPLED_TENSORS, _SAMPLED_ROWS = 3, 4
+# Each step compares this many of a batch's tensors, and of their rows, among the workers.
+_SAMPLED_TENSORS = 3
+_SAMPLED_ROWS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,32 +39,31 @@ class Proposal:
 
     @property
     def tasks(self) -> list[Task]:
-        return [task for each in self.rounds for task in each]
+        return [task for tasks in self.rounds for task in tasks]
 
     @property
     def exchanges(self) -> list[Exchange]:
-        return [each for each in self.tasks if isinstance(each, Exchange)]
+        return [task for task in self.tasks if isinstance(task, Exchange)]
 
     @property
     def split_share(self) -> float:
-        """Of the products and convolutions, which stand for the work."""
+        """The share of the products and convolutions, which stand for the work, that is split."""
         costly = [
-            each.is_sliced
-            for each in self.tasks
-            if isinstance(each, Compute) and each.node.is_from_batch and is_costly(each.node)
+            task.is_sliced
+            for task in self.tasks
+            if isinstance(task, Compute) and task.node.is_from_batch and is_costly(task.node)
         ]
         return sum(costly) / len(costly) if costly else float(bool(self.exchanges))
 
     @property
     def obstacle(self) -> str:
         """Names the first op that takes rows and gives none, in a clause."""
-        nodes = (x.node for x in self.tasks if isinstance(x, Compute) and not x.is_sliced)
-        for node in sorted(nodes, key=lambda each: each.number):
-            takes_rows = any(isinstance(self.plan.facts[x].layout, Rows) for x in node.inputs)
+        facts = self.plan.facts
+        whole = (task for task in self.tasks if isinstance(task, Compute) and not task.is_sliced)
+        for node in sorted((task.node for task in whole), key=lambda node: node.number):
+            takes_rows = any(isinstance(facts[value].layout, Rows) for value in node.inputs)
             is_shape = node.type in ("Shape", "Rank")
-            if takes_rows and not (
-                is_shape or any(self.plan.facts[x].layout for x in node.outputs)
-            ):
+            if takes_rows and not (is_shape or any(facts[value].layout for value in node.outputs)):
                 return f"{provenance.user_line(node.origin)} needs all rows at once"
         return "the model takes no batch of known rank from its input_fn"
 
@@ -72,17 +72,19 @@ class SplitGraph:
     def __init__(
         self, batch: GlobalBatch, model_ops: Sequence[tf.Operation], step: Sequence[Element]
     ) -> None:
-        """Only plans. `step` has the loss, and then whatever else a step runs."""
-        self._batch, self._step = batch, step
-        inputs = [each for tensors in batch.tensors for each in tensors]
-        used = ancestry.descendants((each.op for each in inputs), model_ops)
+        """Prepares to plan, and builds no ops. `step` has the loss, and then all else that runs."""
+        self._batch = batch
+        self._step = step
+        inputs = [tensor for tensors in batch.tensors for tensor in tensors]
+        used = ancestry.descendants((tensor.op for tensor in inputs), model_ops)
         roots = [*(op for op in model_ops if op in used), *map(ancestry.op_of, step)]
         self.flat = FlatGraph(inputs, roots)
 
     def propose(self, *, accumulates: bool) -> Proposal:
         best = self._propose(0, accumulates)
         if best.split_share < 0.5 and not self._batch.needs_feeding:
-            return max(best, self._propose(1, accumulates), key=lambda each: each.split_share)
+            time_major = self._propose(1, accumulates)
+            return max(best, time_major, key=lambda proposal: proposal.split_share)
         return best
 
     def _propose(self, axis: int, accumulates: bool) -> Proposal:
@@ -95,13 +97,14 @@ class SplitGraph:
             cuts_lookups=not accumulates,
         )
         tasks = Tasks(plan)
-        return Proposal(plan, axis, tasks.in_rounds(self._task(tasks, x) for x in self._step))
+        roots = (self._task(tasks, element) for element in self._step)
+        return Proposal(plan, axis, tasks.in_rounds(roots))
 
     def _batch_facts(self, wanted_axis: int) -> dict[Value, Fact]:
         facts = {}
         for field, tensors in zip(self._batch.fields, self._batch.tensors, strict=True):
-            values = [self.flat.value(each) for each in tensors]
-            facts.update({each: Fact(static_dims(each)) for each in values})
+            values = [self.flat.value(tensor) for tensor in tensors]
+            facts.update({value: Fact(static_dims(value)) for value in values})
             dims = facts[values[0]].dims
             if isinstance(field, Dense) and dims:
                 axis = field.axis or min(wanted_axis, len(dims) - 1)
@@ -127,7 +130,8 @@ class SplitGraph:
     def build(
         self, proposal: Proposal, collective: Collective, *, accumulate_steps: int, compress: bool
     ) -> None:
-        self._proposal, self._collective = proposal, collective
+        self._proposal = proposal
+        self._collective = collective
         self._slices = collective.size * accumulate_steps
         accumulation = None
         with self._step[0].graph.name_scope("harness_split/"):
@@ -146,11 +150,12 @@ class SplitGraph:
             exchanges=self._exchanges,
             accumulation=accumulation,
         )
-        compressed = [x for x in proposal.rounds[-1] if compress and self._is_gradient(x)]
-        roots = [self._task(self._rewrite.tasks, each) for each in self._step]
+        compressed = [task for task in proposal.rounds[-1] if compress and self._is_gradient(task)]
+        roots = [self._task(self._rewrite.tasks, element) for element in self._step]
         self._rewrite.build(roots, compressed=compressed, guard=guard)
         if accumulation:
-            accumulation.hold_back_updates([self.twin(self.part(each)) for each in self._step])
+            twins = [self.twin(self.part(element)) for element in self._step]
+            accumulation.hold_back_updates(twins)
         self._end_of_step = self._exchanges.branch_off()
         self._totals = accumulation.totals if accumulation else []
         self._totals_of_step = len(self._totals)
@@ -164,8 +169,10 @@ class SplitGraph:
 
     def _measure_batch(self) -> tuple[dict[Value, tf.Tensor], tf.Tensor | None]:
         """This worker's own rows, if it keeps them, and the batch's size if it varies."""
-        facts, self._as_read = self._proposal.plan.facts, None
-        own, lengths = {}, []
+        facts = self._proposal.plan.facts
+        self._as_read: Dealing | None = None
+        own = {}
+        lengths = []
         for field, (tensor, *_) in zip(self._batch.fields, self._batch.tensors, strict=True):
             value = self.flat.value(tensor)
             if self._batch.runs_on_own_rows:
@@ -190,14 +197,15 @@ class SplitGraph:
         even = Dealing.evenly(total, self._index, self._slices)
         return even.unless_as_long_as(self._as_read) if self._as_read else even
 
-    def _guard(self) -> tuple[tf.Tensor, Any]:
-        """A fingerprint of a few rows, whose sum shows whether all slices have the same."""
-        values = [x[1 if len(x) == 3 else 0] for x in self._batch.tensors]
-        values = [each for each in values if each.shape.rank]
-        values.sort(key=lambda each: -(each.shape[1:].num_elements() or 1))
+    def _guard(self) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Operation]]:
+        """Returns a fingerprint of a few rows, and a check of its sum over the slices."""
+        # A sparse field has its indices first, and then its values.
+        values = [tensors[1 if len(tensors) == 3 else 0] for tensors in self._batch.tensors]
+        values = [value for value in values if value.shape.rank]
+        values.sort(key=lambda value: -(value.shape[1:].num_elements() or 1))
         prints = [
-            tf.fingerprint(tf.reshape(each[:_SAMPLED_ROWS], [1, -1]))
-            for each in values[:_SAMPLED_TENSORS]
+            tf.fingerprint(tf.reshape(value[:_SAMPLED_ROWS], [1, -1]))
+            for value in values[:_SAMPLED_TENSORS]
         ]
         own = tf.cast(tf.concat(prints or [[0]], 0), tf.float32)
 
@@ -209,15 +217,20 @@ class SplitGraph:
         return own, check
 
     def can_add(self, parts: Iterable[Value | Node]) -> bool:
-        """A loop over a worker's slices can't end in the middle of a branch."""
+        """False if the loop over a worker's slices would have to end inside a branch."""
         if self._slices == self._collective.size:
             return True
         rounds = self._rewrite.tasks.in_rounds(self._tasks_for(parts))
-        return not any(isinstance(x, Exchange) and x.node.is_nested for r in rounds for x in r)
+        return not any(
+            isinstance(task, Exchange) and task.node.is_nested for tasks in rounds for task in tasks
+        )
 
     def _tasks_for(self, parts: Iterable[Value | Node]) -> list[Task]:
         tasks = self._rewrite.tasks
-        return [tasks.for_node(x) if isinstance(x, Node) else tasks.for_value(x) for x in parts]
+        return [
+            tasks.for_node(part) if isinstance(part, Node) else tasks.for_value(part)
+            for part in parts
+        ]
 
     def add(self, parts: Iterable[Value | Node]) -> None:
         """Builds more than a step needs. All workers must ask for the same, in the same order."""
@@ -225,12 +238,12 @@ class SplitGraph:
         self._rewrite.build(self._tasks_for(parts))
 
     def to_compute_first(self, twins: Sequence[Element]) -> list[tf.Tensor]:
-        """The loops that only these need. Beside the step, they might see its new weights."""
+        """Returns the loops that only `twins` need. Beside the step, they could see new weights."""
         if len(self._totals) == self._totals_of_step:
             return []
         needed = ancestry.ancestors(twins)
-        extra = (each for each in self._totals[self._totals_of_step :] if each.op in needed)
-        return [each for each in extra if not ancestry.state_writers(ancestry.ancestors([each]))]
+        extra = (total for total in self._totals[self._totals_of_step :] if total.op in needed)
+        return [total for total in extra if not ancestry.state_writers(ancestry.ancestors([total]))]
 
     def part(self, element: Element) -> Value | Node:
         flat = self.flat

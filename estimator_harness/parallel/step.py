@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from estimator_harness.cluster.collective import Collective
 from estimator_harness.compat.private import internals
+from estimator_harness.compat.tf_types import Session
 from estimator_harness.errors import UsageError
 from estimator_harness.graphs import ancestry, provenance
 from estimator_harness.logs import logger
@@ -39,8 +40,11 @@ class ParallelStep:
         first_step: int,
     ) -> None:
         """`step` has the loss, and then whatever else each step runs."""
-        self._batch, self._collective, self._loss = batch, collective, step[0]
-        self._accumulate_steps, self._compress = accumulate_steps, compress
+        self._batch = batch
+        self._collective = collective
+        self._loss = step[0]
+        self._accumulate_steps = accumulate_steps
+        self._compress = compress
         self._first_step = first_step
         self._plain_ops = ancestry.ancestors(step)
         # Why every worker computes each whole batch, if it does.
@@ -63,7 +67,8 @@ class ParallelStep:
         self._agree(cause)
 
     def _build(self, step: Sequence[Element], summary: tf.Tensor | None) -> None:
-        split, proposal = self._split, self._proposal
+        split = self._split
+        proposal = self._proposal
         if not proposal.split_share:
             raise CannotSplit(proposal.obstacle)
         if self._accumulate_steps > 1:
@@ -74,7 +79,7 @@ class ParallelStep:
             accumulate_steps=self._accumulate_steps,
             compress=self._compress,
         )
-        self._twins = {each: split.twin(split.part(each)) for each in step}
+        self._twins = {element: split.twin(split.part(element)) for element in step}
         self._hook_fetches = HookFetches(self._loss.graph, split, self._collective)
         if summary is None or summary.op not in split.flat:
             return
@@ -85,15 +90,14 @@ class ParallelStep:
             raise CannotSplit("a summary needs all rows inside a tf.cond or a loop")
 
     def _agree(self, cause: str | None) -> None:
-        """Workers whose model_fns have built different graphs could not exchange anything."""
-        outline = (
-            None
-            if cause
-            else [(x.node.origin.name, x.value.name) for x in self._proposal.exchanges]
-        )
+        """Makes all workers use whole batches if one has a cause to, or their graphs differ."""
+        outline = None
+        if not cause:
+            exchanges = self._proposal.exchanges
+            outline = [(exchange.node.origin.name, exchange.value.name) for exchange in exchanges]
         everyone = self._collective.all_gather_object("plan", (cause, outline))
-        cause = next((each for each, _ in everyone if each), None)
-        if cause is None and any(each != outline for _, each in everyone):
+        cause = next((their_cause for their_cause, _ in everyone if their_cause), None)
+        if cause is None and any(other != outline for _, other in everyone):
             cause = "the workers have built different graphs"
         if cause:
             self._keep_whole(cause)
@@ -107,11 +111,17 @@ class ParallelStep:
     def _keep_whole(self, cause: str) -> None:
         self._cause = cause
         if self._collective.size > 1:
-            text = "Every worker computes each whole batch, because %s. The result is that of one "
-            logger.warning(text + "worker, and comes no sooner.", cause)
+            logger.warning(
+                "Every worker computes each whole batch, because %s. The result is that of one "
+                "worker, and comes no sooner.",
+                cause,
+            )
         else:
-            text = "Each step computes its whole batch at once, because %s. The result is the "
-            logger.warning(text + "same, and accumulate_steps saves no memory.", cause)
+            logger.warning(
+                "Each step computes its whole batch at once, because %s. The result is the "
+                "same, and accumulate_steps saves no memory.",
+                cause,
+            )
 
     @property
     def is_split(self) -> bool:
@@ -119,7 +129,7 @@ class ParallelStep:
 
     @property
     def split_share(self) -> float:
-        """Of the step's products and convolutions."""
+        """The share of the step's products and convolutions that run on slices."""
         return self._proposal.split_share if self.is_split else 0.0
 
     @property
@@ -143,13 +153,13 @@ class ParallelStep:
         return not (is_fed or self._is_due(step))
 
     def _is_due(self, step: int) -> bool:
-        # By the step's number, since a step that is fed may differ in its last bit.
+        # This goes by the step's number, since a step that is fed may differ in its last bit.
         is_turn = self._needs_check or (step - self._first_step) % CHECK_EVERY == 0
         return is_turn and (self._batch.is_readable or self._batch.needs_feeding)
 
     def run(
         self,
-        session: Any,
+        session: Session,
         step: int,
         fetches: Mapping[str, Any],
         hook_fetches: Any = None,
@@ -171,21 +181,21 @@ class ParallelStep:
             feeds = {**self._batch.feeds(values), **feeds}
         others, aliases = agreed if agreed and self.is_split else ([], {})
         if agreed and self.is_split:
-            fetches = {name: self.twin(each) for name, each in fetches.items()}
+            fetches = {name: self.twin(fetch) for name, fetch in fetches.items()}
             feeds.update(self._computed_first(session, [*others, *fetches.values()], feeds))
         with internals.aliased(session.graph, aliases):
             results = session.run([fetches, hook_fetches or {}, others], feeds, **arguments)
         return results[0], results[1]
 
-    def _computed_first(self, session: Any, fetches: list[Any], feeds: Feeds) -> Feeds:
-        key = tuple(each for each in fetches if isinstance(each, tf.Tensor | tf.Operation))
+    def _computed_first(self, session: Session, fetches: list[Any], feeds: Feeds) -> Feeds:
+        key = tuple(fetch for fetch in fetches if isinstance(fetch, tf.Tensor | tf.Operation))
         if key not in self._firsts:
             self._firsts[key] = self._split.to_compute_first(key)
         firsts = self._firsts[key]
         return dict(zip(firsts, session.run(firsts, feeds), strict=True)) if firsts else {}
 
-    def _run_check(self, session: Any, values: BatchValues, feeds: Feeds | None) -> None:
-        """`feeds` is None in a step that takes the plain graph anyway."""
+    def _run_check(self, session: Session, values: BatchValues, feeds: Feeds | None) -> None:
+        """Compares slices with the whole batch. `feeds` is None if the step is plain anyway."""
         self._needs_check = False
         self._batch.check_is_same(values)
         if not self.is_split or feeds is None:
@@ -193,7 +203,8 @@ class ParallelStep:
         if self._differ_in_length(values):
             self._keep_whole("the tensors of a batch differ in their numbers of rows")
             return
-        start, is_first = time.monotonic(), self._check is None
+        start = time.monotonic()
+        is_first = self._check is None
         if is_first and self._is_checkable:
             self._make_check()
         if self._check and (cause := self._check.mismatch(session, values, feeds)):
@@ -227,12 +238,12 @@ class ParallelStep:
             self._is_checkable = False
             logger.info("Slices are not compared with whole batches: %s can't run twice.", place)
 
-    def save(self, session: Any, folder: Any) -> None:
+    def save(self, session: Session, folder: Any) -> None:
         slices = [self._collective.size, self._accumulate_steps]
         folder.write_json(_FILE, {"slices": slices, "cause": self._cause})
 
-    def restore(self, session: Any, folder: Any) -> None:
-        """A resumed run goes on in the way that the checks so far have settled."""
+    def restore(self, session: Session, folder: Any) -> None:
+        """Restores what the checks so far have decided, so that a resumed run goes on alike."""
         saved = folder.read_json(_FILE)
         is_known = saved.get("slices") == [self._collective.size, self._accumulate_steps]
         is_known, cause = self._collective.broadcast_object("split", (is_known, saved.get("cause")))
@@ -242,7 +253,7 @@ class ParallelStep:
 
 
 def _check_can_accumulate(proposal: Proposal) -> None:
-    nested = [each for each in proposal.exchanges if each.node.is_nested]
+    nested = [exchange for exchange in proposal.exchanges if exchange.node.is_nested]
     if nested:
         raise UsageError(
             f"accumulate_steps computes a batch in parts, but {_place(nested[0])} needs all its "

@@ -28,7 +28,8 @@ def in_graph(graph: tf.Graph) -> list[Lookup]:
 def marked(keys: tf.Tensor, look_up: Callable[[tf.Tensor], tf.Tensor], workers: int) -> tf.Tensor:
     """Returns `look_up(keys)`, whose gradient is summed over the workers."""
     keys = tf.identity(keys)
-    in_graph(keys.graph).append(lookup := Lookup(keys.op))
+    lookup = Lookup(keys.op)
+    in_graph(keys.graph).append(lookup)
 
     @tf.custom_gradient
     def mark(vectors: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:

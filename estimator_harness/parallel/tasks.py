@@ -70,8 +70,9 @@ class Tasks:
         if node.type != "Shape" or node.is_nested or not node.is_from_batch:
             return None
         dims = self._plan.facts[node.inputs[0]].dims
-        is_known = dims is not None and all(set(x.unknowns) <= set(BATCH.unknowns) for x in dims)
-        return dims if is_known else None
+        if dims is None or not all(set(dim.unknowns) <= set(BATCH.unknowns) for dim in dims):
+            return None
+        return dims
 
     def constant_shape(self, task: Compute) -> Dims | None:
         """For a Reshape on a slice, a target that needs no computing."""
@@ -82,7 +83,7 @@ class Tasks:
             return None
         axis = fact.layout.axis
         dims = (*fact.dims[:axis], MINUS_ONE, *fact.dims[axis + 1 :])
-        return dims if all(each.number for each in dims) else None
+        return dims if all(dim.number for dim in dims) else None
 
     def inputs(self, task: Compute) -> list[tuple[Value, Wanted]]:
         if self.known_shape(task.node) is not None:
@@ -96,7 +97,8 @@ class Tasks:
             layouts = [self._plan.facts[task.value].layout]
             yield Compute(task.node, True)
         else:
-            inputs, decision = self.inputs(task), self.decision(task)
+            inputs = self.inputs(task)
+            decision = self.decision(task)
             yield from (self.for_value(value, wanted) for value, wanted in inputs)
             yield from map(self.for_node, task.node.controls)
             layouts = [wanted for _, wanted in inputs]
@@ -109,31 +111,36 @@ class Tasks:
         """Each round but the first starts with its exchanges. A task follows what it needs."""
         needs = self._collect(roots, done)
         rounds = dict.fromkeys(needs, 0)
-        # No turn of a loop ends before all its inputs have come, so it is of one round.
+        # No iteration of a loop ends before all its inputs have come, so a loop is in one round.
         of_loops: dict[Frame, int] = {}
-        most, has_changed = sum(map(starts_round, needs)), True
+        max_round = sum(map(starts_round, needs))
+        has_changed = True
         while has_changed:
             has_changed = False
             for task, needed in needs.items():
                 node = task.node
-                number = max((rounds.get(each, 0) for each in needed), default=0)
-                number += isinstance(task, Exchange) and not node.is_nested
+                number = max((rounds.get(need, 0) for need in needed), default=0)
+                if starts_round(task):
+                    number += 1
                 is_exit = node.type in EXITS and isinstance(task, Compute)
                 if loop := (node.inputs[0].node if is_exit else node).frame[:1]:
                     has_changed |= number > of_loops.get(loop, 0)
                     number = of_loops[loop] = max(number, of_loops.get(loop, 0))
                 has_changed |= number > rounds[task] and bool(of_loops)
                 rounds[task] = number
-                if number > most:
+                if number > max_round:
                     place = provenance.user_line(node.origin)
                     raise CannotSplit(f"a loop waits for {place}, which waits for that loop")
         ordered: list[list[Task]] = [[] for _ in range(max(rounds.values(), default=0) + 1)]
-        for task in sorted(needs, key=lambda each: not starts_round(each)):
+        for task in sorted(needs, key=lambda task: not starts_round(task)):
             ordered[rounds[task]].append(task)
         return ordered
 
     def _collect(self, roots: Iterable[Task], done: Container[Task]) -> dict[Task, list[Task]]:
-        """What each task needs. It comes after those, unless they are a loop's back edges."""
+        """Returns what each task needs.
+
+        A task follows its needs, except for a loop's back edges.
+        """
         needs: dict[Task, list[Task]] = {}
         opened: dict[Task, list[Task]] = {}
         later = list(roots)[::-1]
@@ -147,9 +154,11 @@ class Tasks:
                     needs[task] = opened.pop(task)
                 else:
                     opened[task] = list(self._needs(task))
-                    for each in reversed(opened[task]):
-                        is_back_edge = each.node.type in BACK_EDGES
-                        (later if is_back_edge else pending).append(each)
+                    for need in reversed(opened[task]):
+                        if need.node.type in BACK_EDGES:
+                            later.append(need)
+                        else:
+                            pending.append(need)
         return needs
 
 

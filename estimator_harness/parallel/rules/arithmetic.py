@@ -28,8 +28,8 @@ _BROADCASTING = """
 
 
 def _elementwise(op: OpView) -> Signature:
-    """All inputs have one shape."""
-    rank = next((len(each.dims) for each in op.inputs if each.dims is not None), None)
+    """The rule for an op whose inputs all have one shape."""
+    rank = next((len(fact.dims) for fact in op.inputs if fact.dims is not None), None)
     if rank is None:
         raise NoRule
     return Signature(dict.fromkeys(range(len(op.inputs)), axes(rank)), [axes(rank)])
@@ -55,7 +55,7 @@ def _with_shape_attribute(op: OpView) -> Signature:
 
 
 def _select(op: OpView) -> Signature:
-    """Its condition may be a scalar, or have one value for each row."""
+    """The rule for Select, whose condition may be a scalar, or have one value for each row."""
     labels = axes(op.rank(1 if op.inputs[1].dims is not None else 2))
     return Signature({0: labels[: op.rank(0)], 1: labels, 2: labels}, [labels])
 
@@ -83,7 +83,7 @@ def _gradient_of_broadcast(op: OpView) -> Signature:
     """A sum over axes that only the step knows, which a Reshape then gives the operand's shape."""
     arguments, operand = op.source(1)
     consumers = op.node.outputs[0].tensor.consumers()
-    if any(each.type != "Reshape" for each in consumers):
+    if any(consumer.type != "Reshape" for consumer in consumers):
         raise NoRule
     dims, target = op.dims(0), arguments.sizes(operand)
     # A product of matrices broadcasts only the axes before theirs.
@@ -128,7 +128,8 @@ def _matmul(op: OpView) -> Signature:
 
 
 def _batch_matmul(op: OpView) -> Signature:
-    left, right = op.rank(0) - 2, op.rank(1) - 2
+    left = op.rank(0) - 2
+    right = op.rank(1) - 2
     batch = axes(max(left, right))
     inputs = {
         0: [*batch[len(batch) - left :], *("ki" if op.attribute("adj_x") else "ik")],

@@ -4,8 +4,9 @@ from estimator_harness.parallel import batch_norm
 from estimator_harness.parallel.facts import NoRule, OpView
 from estimator_harness.parallel.rules.signature import Rule, Signature, axes
 
-# An image, and a volume.
-_I, _V = "n...", "n...."
+# The labels of a batch of images, and of a batch of volumes.
+_IMAGES = "n..."
+_VOLUMES = "n...."
 
 
 def _fixed(equation: str, **fields: object) -> Rule:
@@ -42,30 +43,30 @@ def _pooling(rule: Rule) -> Rule:
 
 
 def _batch_norm(op: OpView) -> Signature:
-    """In training it is only ever cut by channels: `batch_norm` has the other case."""
-    x = op.attribute("data_format").decode()
+    """In training, this rule cuts only by channels. `batch_norm` writes out the other case."""
+    layout = op.attribute("data_format").decode()
     count = len(op.node.outputs)
     if not op.attribute("is_training"):
         if op.type in batch_norm.FORWARD:
-            return Signature.of(f"{x}->{x}" + ",-" * (count - 1), uncut="C")
-        return Signature.of(f"{x},{x}->{x},C,C,-,-", uncut="C", reduction="Sum")
-    others = x.replace("C", "")
+            return Signature.of(f"{layout}->{layout}" + ",-" * (count - 1), uncut="C")
+        return Signature.of(f"{layout},{layout}->{layout},C,C,-,-", uncut="C", reduction="Sum")
+    others = layout.replace("C", "")
     if op.type in batch_norm.BACKWARD:
-        return Signature.of(f"{x},{x},C,C,C->{x},C,C,-,-", uncut=others)
+        return Signature.of(f"{layout},{layout},C,C,C->{layout},C,C,-,-", uncut=others)
     if op.attribute("exponential_avg_factor") != 1:
         raise NoRule
-    return Signature.of(f"{x},C,C->{x},C,C,C,C" + ",-" * (count - 5), uncut=others)
+    return Signature.of(f"{layout},C,C->{layout},C,C,C,C" + ",-" * (count - 5), uncut=others)
 
 
 def _block_lstm_gradient(op: OpView) -> Signature:
-    inputs = ["-", "tnx", "nh", "nh", *"-----", *["tnh"] * 9]
-    outputs = ["tnx", "nh", "nh", "..", *"...."]
+    inputs = ["-", "tnx", "nh", "nh", "-", "-", "-", "-", "-", *["tnh"] * 9]
+    outputs = ["tnx", "nh", "nh", "..", ".", ".", ".", "."]
     equation = f"{','.join(inputs)}->{','.join(outputs)}"
     return Signature.of(equation, uncut="txh", reduction="Sum")
 
 
 def _lstm_cell_gradient(op: OpView) -> Signature:
-    inputs = ["nx", "nh", "nh", *"-----", *["nh"] * 8]
+    inputs = ["nx", "nh", "nh", "-", "-", "-", "-", "-", *["nh"] * 8]
     return Signature.of(f"{','.join(inputs)}->nh,n.,.,.,.", uncut="xh", reduction="Sum")
 
 
@@ -83,32 +84,33 @@ RULES: dict[str, Rule] = {
             *("ResizeBilinear", "ResizeBicubic", "ResizeNearestNeighbor", "ExtractImagePatches"),
             "ResizeNearestNeighborGrad",
         ),
-        _fixed(f"{_I}->{_I}"),
+        _fixed(f"{_IMAGES}->{_IMAGES}"),
     ),
-    **dict.fromkeys(("ResizeBilinearGrad", "ResizeBicubicGrad"), _fixed(f"{_I},{_I}->{_I}")),
-    "LRNGrad": _fixed(f"{_I},{_I},{_I}->{_I}"),
+    **dict.fromkeys(
+        ("ResizeBilinearGrad", "ResizeBicubicGrad"), _fixed(f"{_IMAGES},{_IMAGES}->{_IMAGES}")
+    ),
+    "LRNGrad": _fixed(f"{_IMAGES},{_IMAGES},{_IMAGES}->{_IMAGES}"),
     **dict.fromkeys(
         ("Conv2DBackpropInput", "DepthwiseConv2dNativeBackpropInput"),
-        _fixed(f"-,-,{_I}->{_I}", shapes={0: ["n", None, None, None]}),
+        _fixed(f"-,-,{_IMAGES}->{_IMAGES}", shapes={0: ["n", None, None, None]}),
     ),
     **dict.fromkeys(
         ("Conv2DBackpropFilter", "DepthwiseConv2dNativeBackpropFilter"),
-        _fixed(f"{_I},-,{_I}->....", reduction="Sum"),
+        _fixed(f"{_IMAGES},-,{_IMAGES}->....", reduction="Sum"),
     ),
-    "Conv3D": _fixed(f"{_V}->{_V}"),
-    "Conv3DBackpropInputV2": _fixed(f"-,-,{_V}->{_V}", shapes={0: ["n", *[None] * 4]}),
-    "Conv3DBackpropFilterV2": _fixed(f"{_V},-,{_V}->.....", reduction="Sum"),
-    **dict.fromkeys(("MaxPool", "AvgPool"), _pooling(_fixed(f"{_I}->{_I}"))),
-    **dict.fromkeys(("MaxPool3D", "AvgPool3D"), _pooling(_fixed(f"{_V}->{_V}"))),
-    "MaxPoolGrad": _pooling(_fixed(f"{_I},{_I},{_I}->{_I}")),
-    "MaxPool3DGrad": _pooling(_fixed(f"{_V},{_V},{_V}->{_V}")),
-    "AvgPoolGrad": _pooling(_fixed(f"-,{_I}->{_I}", shapes={0: ["n", None, None, None]})),
-    "AvgPool3DGrad": _pooling(_fixed(f"-,{_V}->{_V}", shapes={0: ["n", *[None] * 4]})),
+    "Conv3D": _fixed(f"{_VOLUMES}->{_VOLUMES}"),
+    "Conv3DBackpropInputV2": _fixed(f"-,-,{_VOLUMES}->{_VOLUMES}", shapes={0: ["n", *[None] * 4]}),
+    "Conv3DBackpropFilterV2": _fixed(f"{_VOLUMES},-,{_VOLUMES}->.....", reduction="Sum"),
+    **dict.fromkeys(("MaxPool", "AvgPool"), _pooling(_fixed(f"{_IMAGES}->{_IMAGES}"))),
+    **dict.fromkeys(("MaxPool3D", "AvgPool3D"), _pooling(_fixed(f"{_VOLUMES}->{_VOLUMES}"))),
+    "MaxPoolGrad": _pooling(_fixed(f"{_IMAGES},{_IMAGES},{_IMAGES}->{_IMAGES}")),
+    "MaxPool3DGrad": _pooling(_fixed(f"{_VOLUMES},{_VOLUMES},{_VOLUMES}->{_VOLUMES}")),
+    "AvgPoolGrad": _pooling(_fixed(f"-,{_IMAGES}->{_IMAGES}", shapes={0: ["n", None, None, None]})),
+    "AvgPool3DGrad": _pooling(_fixed(f"-,{_VOLUMES}->{_VOLUMES}", shapes={0: ["n", *[None] * 4]})),
     "LSTMBlockCell": _fixed("nx,nh,nh->" + ",".join(["nh"] * 7), uncut="xh"),
     "LSTMBlockCellGrad": _lstm_cell_gradient,
     **dict.fromkeys(
-        ("BlockLSTM", "BlockLSTMV2"),
-        _fixed("-,tnx,nh,nh->" + ",".join(["tnh"] * 7), uncut="txh"),
+        ("BlockLSTM", "BlockLSTMV2"), _fixed("-,tnx,nh,nh->" + ",".join(["tnh"] * 7), uncut="txh")
     ),
     **dict.fromkeys(("BlockLSTMGrad", "BlockLSTMGradV2"), _block_lstm_gradient),
     "GRUBlockCell": _fixed("nx,nh->nh,nh,nh,nh", uncut="xh"),

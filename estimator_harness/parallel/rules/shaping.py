@@ -35,7 +35,7 @@ def _squeeze(op: OpView) -> Signature:
 
 
 def _any_rank(op: OpView, count: int) -> int:
-    ranks = [len(each.dims) for each in op.inputs[:count] if each.dims is not None]
+    ranks = [len(fact.dims) for fact in op.inputs[:count] if fact.dims is not None]
     if not ranks:
         raise NoRule
     return ranks[0]
@@ -73,19 +73,24 @@ def _slice(op: OpView) -> Signature:
         cut = [op.source(1)[0].axis(0, len(dims))]
     else:
         spans = enumerate(zip(op.sizes(1), op.sizes(2), dims, strict=True))
-        cut = [axis for axis, (at, size, n) in spans if at != ZERO or size not in (MINUS_ONE, n)]
+        cut = [
+            axis
+            for axis, (begin, size, length) in spans
+            if begin != ZERO or size not in (MINUS_ONE, length)
+        ]
     labels = blanked(axes(len(dims)), cut)
     return Signature({0: labels}, [labels], shapes={2: labels})
 
 
 def _strided_labels(op: OpView, rank: int) -> tuple[list[Hashable], list[Hashable]]:
-    """Those of the tensor that is sliced, and those of the result."""
+    """Returns the labels of the tensor that is sliced, and those of the result."""
 
     def has(mask: str, place: int) -> bool:
         return bool(op.attribute(f"{mask}_mask") >> place & 1)
 
     begins, strides = op.sizes(1), op.sizes(3)
-    indexed = sum(not (has("ellipsis", x) or has("new_axis", x)) for x in range(len(begins)))
+    places = range(len(begins))
+    indexed = sum(not (has("ellipsis", place) or has("new_axis", place)) for place in places)
     source: list[Hashable] = []
     result: list[Hashable] = []
     for place, (begin, stride) in enumerate(zip(begins, strides, strict=True)):
@@ -116,7 +121,7 @@ def _strided_slice_gradient(op: OpView) -> Signature:
 
 
 def _pad(op: OpView) -> Signature:
-    labels = [axis if tuple(x) == (ZERO, ZERO) else None for axis, x in enumerate(op.array(1))]
+    labels = [axis if tuple(pad) == (ZERO, ZERO) else None for axis, pad in enumerate(op.array(1))]
     return Signature({0: labels}, [labels])
 
 
@@ -172,7 +177,8 @@ def _gather_nd(op: OpView) -> Signature:
 
 
 def _unsorted_segment_sum(op: OpView) -> Signature:
-    labels, depth = axes(op.rank(0)), op.rank(1)
+    labels = axes(op.rank(0))
+    depth = op.rank(1)
     return Signature({0: labels, 1: labels[:depth]}, [[None, *labels[depth:]]], reduction="Sum")
 
 

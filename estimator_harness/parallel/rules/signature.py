@@ -19,7 +19,7 @@ UNIT = "1"
 
 @dataclasses.dataclass(frozen=True)
 class Signature:
-    # By the input's number. One that is left out is whole.
+    # The labels by the input's number. An input that is left out is whole.
     inputs: Mapping[int, Labels]
     # None for an output that is only handed on to the op's gradient.
     outputs: Sequence[Labels | None]
@@ -36,16 +36,21 @@ class Signature:
 
     @classmethod
     def of(cls, equation: str, **fields: Any) -> "Signature":
-        """`.` is the label None, and `-` leaves a tensor out."""
-        inputs, outputs = (
-            [None if term == "-" else [None if x == "." else x for x in term] for term in terms]
-            for terms in (side.split(",") for side in equation.split("->"))
-        )
+        """Parses an equation, in which `.` is the label None, and `-` leaves a tensor out."""
+        left, right = equation.split("->")
+        inputs = [_parse_term(term) for term in left.split(",")]
+        outputs = [_parse_term(term) for term in right.split(",")]
         labelled = {index: labels for index, labels in enumerate(inputs) if labels is not None}
         return cls(labelled, outputs, **fields)
 
 
 Rule = Callable[[OpView], Signature]
+
+
+def _parse_term(term: str) -> Labels | None:
+    if term == "-":
+        return None
+    return [None if label == "." else label for label in term]
 
 
 def axes(rank: int) -> list[Hashable]:
