@@ -38,10 +38,12 @@ class Batcher:
             batches = self._batches(rows)
             results = [self._run(rows.take(batch)) for batch in batches]
             if all(
-                self._is_as_alone(rows, batches[at], results[at]) for at in {0, len(batches) - 1}
+                self._is_as_alone(rows, batches[index], results[index])
+                for index in {0, len(batches) - 1}
             ):
                 self._fit_to_memory(len(rows), results)
-                return {name: _in_order(batches, [r[name] for r in results]) for name in results[0]}
+                by_name = {name: [result[name] for result in results] for name in results[0]}
+                return {name: _in_order(batches, arrays) for name, arrays in by_name.items()}
             self._stop_batching("A row got another result in its batch than alone")
         return self._row_by_row.predict(rows)
 
@@ -62,7 +64,8 @@ class Batcher:
 
     def _run(self, batch: Rows) -> dict[str, Array]:
         """The outputs of one batch, each with an entry for each row."""
-        count, outputs = len(batch), {}
+        count = len(batch)
+        outputs = {}
         for name, array in self._signature(batch).items():
             layout = self._signature.analysis.layouts[name]
             is_single = (self._signature.fixed_batch_size or count) == 1
@@ -73,14 +76,17 @@ class Batcher:
         return outputs
 
     def _is_as_alone(self, rows: Rows, batch: Array, outputs: dict[str, Array]) -> bool:
-        """Checks the rules on a batch's last row. They, and not this, make batching safe."""
+        """Checks a batch's last row against that row alone.
+
+        This is only a spot check. It is the layout rules that make batching safe.
+        """
         if any(len(array) != len(batch) for array in outputs.values()):
             return False
         alone = self._run(rows.take(batch[-1:]))
         return all(are_close(array[-1:], alone[name], array) for name, array in outputs.items())
 
     def _fit_to_memory(self, count: int, results: list[dict[str, Array]]) -> None:
-        row_bytes = sum(array.nbytes for each in results for array in each.values()) // count
+        row_bytes = sum(array.nbytes for result in results for array in result.values()) // count
         fitting = min(_OUTPUT_BYTES // (row_bytes + 1), BATCH_ROWS * BATCHES_AT_ONCE)
         self.rows_at_once = self._size * max(1, fitting // self._size)
 

@@ -23,9 +23,9 @@ class BadCell(Exception):
 @dataclasses.dataclass(frozen=True)
 class Column:
     name: str
-    # `object` stands for text.
+    # The dtype `object` stands for text.
     dtype: np.dtype[Any]
-    # Of one row's value; None where any size will do.
+    # The shape of one row's value, with None where any size will do.
     shape: tuple[int | None, ...] | None
     is_required: bool = True
 
@@ -45,7 +45,7 @@ class Column:
             nested = np.array(value, dtype=object)
         except (ValueError, RecursionError):
             raise BadCell(f"it must be {self.expected}") from None
-        flat = np.array([self._scalar(each, from_text) for each in nested.ravel()], self.dtype)
+        flat = np.array([self._scalar(item, from_text) for item in nested.ravel()], self.dtype)
         return self._shaped(flat.reshape(nested.shape))
 
     def _parsed(self, text: str) -> Any:
@@ -66,7 +66,7 @@ class Column:
             if is_plain:
                 return text
             raise BadCell(f"{text!r:.60} is not a valid JSON list") from None
-        are_texts = all(type(x) in (str, int, list) or binary.is_encoded(x) for x in items)
+        are_texts = all(type(item) in (str, int, list) or binary.is_encoded(item) for item in items)
         return text if is_plain and not are_texts else items
 
     @property

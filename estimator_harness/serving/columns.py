@@ -49,11 +49,11 @@ def read(column: Column, chunk: Chunk) -> Values:
             arrays.append(column.read(cell, from_text=from_text))
         except BadCell as problem:
             raise chunk.error(index, f", column '{column.name}': {problem}.") from None
-    present = [each for each in arrays if each is not None]
+    present = [array for array in arrays if array is not None]
     return Values.of_lengths(
         np.concatenate([np.empty(0, column.dtype), *map(np.ravel, present)]),
-        [0 if each is None else each.size for each in arrays],
-        [each.shape for each in present] if _has_open_shape(column) else None,
+        [0 if array is None else array.size for array in arrays],
+        [array.shape for array in present] if _has_open_shape(column) else None,
     )
 
 
@@ -65,11 +65,14 @@ def _at_once(column: Column, cells: Cells, *, from_text: bool) -> Values:
     _require(not _has_open_shape(column))
     array = _decoded(_as_arrow(cells) if isinstance(cells, list) else cells)
     if isinstance(array, _LISTS):
-        flat, lengths = _decoded(array.flatten()), pc.list_value_length(array).fill_null(0)
+        flat = _decoded(array.flatten())
+        lengths = pc.list_value_length(array).fill_null(0)
         _require(not flat.null_count)
     else:
-        array = _without_blanks(column, array) if from_text else array
-        flat, lengths = array.drop_null(), array.is_valid().cast(pa.int8())
+        if from_text:
+            array = _without_blanks(column, array)
+        flat = array.drop_null()
+        lengths = array.is_valid().cast(pa.int8())
     counts = lengths.to_numpy()
     if column.size is not None:
         _require(np.isin(counts, [column.size] if column.is_required else [column.size, 0]).all())
@@ -80,7 +83,8 @@ def _as_arrow(cells: list[Any]) -> pa.Array:
     kinds = set(map(type, cells)) - {type(None)}
     if kinds == {list}:
         kinds = set(map(type, itertools.chain.from_iterable(filter(None, cells))))
-    _require(kinds in ({str}, {bool}) or kinds <= {int, float})  # Or true would become 1.0.
+    # Among numbers, true would become 1.0.
+    _require(kinds in ({str}, {bool}) or kinds <= {int, float})
     return pa.array(cells)
 
 
@@ -89,7 +93,8 @@ def _decoded(array: pa.Array) -> pa.Array:
 
 
 def _without_blanks(column: Column, texts: pa.Array) -> pa.Array:
-    trimmed, is_text = pc.utf8_trim_whitespace(texts), column.dtype == object
+    trimmed = pc.utf8_trim_whitespace(texts)
+    is_text = column.dtype == object
     if is_text and column.size != 1:
         _require(not pc.any(pc.starts_with(trimmed, "[")).as_py())
     if is_text and pc.any(pc.starts_with(trimmed, "{")).as_py():
@@ -103,7 +108,8 @@ def _cast(flat: pa.Array, dtype: np.dtype[Any], from_text: bool) -> Array:
     if not len(flat):
         return np.empty(0, dtype)
     if dtype.kind == "O":
-        flat = flat.cast(pa.string()) if pa.types.is_integer(flat.type) else flat
+        if pa.types.is_integer(flat.type):
+            flat = flat.cast(pa.string())
         _require(flat.type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()))
         return flat.cast(pa.large_binary()).to_numpy(zero_copy_only=False)
     if dtype.kind == "b":

@@ -20,7 +20,7 @@ class Feature:
     kind: Literal["dense", "sparse", "ragged"]
     # The parser's outputs: the values alone, with indices and shape, or with row splits.
     tensors: tuple[tf.Tensor, ...]
-    # Of one row's values. None if a row may have any number.
+    # The shape of one row's values, or None if a row may have any number.
     shape: tuple[int, ...] | None = None
     default: tf.Tensor | None = None
 

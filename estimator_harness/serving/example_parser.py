@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from estimator_harness.compat.tf_types import Session
 from estimator_harness.errors import UsageError
 from estimator_harness.graphs import ancestry
 from estimator_harness.serving import example_features
@@ -26,10 +27,11 @@ class ExampleParser:
         ops: Sequence[tf.Operation],
         outputs: Collection[tf.Tensor],
         source: tf.Tensor,
-        session: Any,
+        session: Session,
     ) -> None:
         """`source` is the session's input. `ops` and `outputs` may be in a copy of its graph."""
-        self._source, self._session = source, session
+        self._source = source
+        self._session = session
         self.features = [feature for op in ops for feature in example_features.of_parser(op)]
         by_name = collections.defaultdict(list)
         for feature in self.features:
@@ -46,7 +48,8 @@ class ExampleParser:
         }
         self.can_bypass = self._is_bypass_safe(ops, outputs)
         defaults = [feature.default for feature in self.features if feature.default is not None]
-        self._defaults = session.run({t.name: t for t in defaults}) if self.can_bypass else {}
+        by_tensor = {default.name: default for default in defaults}
+        self._defaults = session.run(by_tensor) if self.can_bypass else {}
         self._lengths: dict[str, tf.Tensor] = {}
         with session.graph.as_default():
             self._records = tf.compat.v1.placeholder(tf.string, [None])
@@ -58,7 +61,7 @@ class ExampleParser:
         later = ancestry.ancestors(outputs, stop_at=ops)
         settings = ancestry.ancestors(tensor for op in ops for tensor in op.inputs[1:])
         return (
-            all(each.kind == "sparse" or each.shape is not None for each in self.features)
+            all(feature.kind == "sparse" or feature.shape is not None for feature in self.features)
             and all(op.inputs[0].shape.rank == 1 for op in ops)
             and self._source.op not in later | settings
             and all(set(ops).isdisjoint(op.control_inputs) for op in later)
@@ -69,14 +72,14 @@ class ExampleParser:
         if rows.records is None:
             return rows.columns[name].lengths
         if name not in self._lengths:
-            dtype = next(each.values.dtype for each in self.features if each.name == name)
+            dtype = next(feature.values.dtype for feature in self.features if feature.name == name)
             with self._session.graph.as_default():
                 parsed = tf.io.parse_example(self._records, {name: tf.io.RaggedFeature(dtype)})
                 self._lengths[name] = parsed[name].row_lengths()
         return self._session.run(self._lengths[name], {self._records: rows.records})
 
     def results(self, rows: Rows) -> dict[tf.Tensor, Array]:
-        """What the ops would return. It saves serializing, which takes longer than most models."""
+        """Returns what the parsers would. Serializing rows takes longer than most models do."""
         feed: dict[tf.Tensor, Array] = {}
         for feature in self.features:
             values = rows.columns[feature.name]
@@ -89,7 +92,7 @@ class ExampleParser:
 
 
 def _column(name: str, features: list[Feature]) -> Column:
-    """One that meets the demands of every parser that reads the feature."""
+    """Returns a column that meets the demands of every parser that reads the feature."""
     dtypes = {feature.values.dtype for feature in features}
     shapes = [feature.shape for feature in features if feature.shape is not None]
     if len(dtypes) > 1 or len(set(map(math.prod, shapes))) > 1:
@@ -127,8 +130,8 @@ def serialized(rows: Rows) -> Array:
 def _example(rows: Rows, index: int) -> bytes:
     example = tf.train.Example()
     for name, values in rows.columns.items():
-        if (own := values.flat[values.offsets[index] : values.offsets[index + 1]]).size:
-            getattr(example.features.feature[name], _KINDS[own.dtype.kind]).value.extend(
-                own.tolist()
-            )
+        own = values.flat[values.offsets[index] : values.offsets[index + 1]]
+        if own.size:
+            value_list = getattr(example.features.feature[name], _KINDS[own.dtype.kind])
+            value_list.value.extend(own.tolist())
     return example.SerializeToString(deterministic=True)

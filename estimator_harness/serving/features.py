@@ -13,7 +13,7 @@ from estimator_harness.serving.rows import Array, Rows
 from estimator_harness.serving.signature import Signature
 from estimator_harness.serving.spelling import SpellingCheck
 
-# They only serve to suggest a name, and keys may differ in every row.
+# Ignored names only serve to suggest a spelling, and a file's keys may differ in every row.
 _MAX_IGNORED_NAMES = 1000
 
 
@@ -33,9 +33,11 @@ class FeatureReader:
         records = self._records(chunk)
         if records is not None and (chunk.records is None or not self._signature.parses_examples):
             return Rows(len(chunk), {}, records)
-        found, values = self._found[chunk.source], {}
+        found = self._found[chunk.source]
+        values = {}
         for column in self._signature.columns:
-            name, check = column.name, self._checks[column.name]
+            name = column.name
+            check = self._checks[name]
             if records is not None and name in found and not check.may_all_miss:
                 continue  # The model parses it, and there is nothing left to check.
             values[name] = columns.read(column, chunk)

@@ -2,7 +2,11 @@
 
 from pathlib import PurePath
 
-CSV, TSV, JSON_LINES, PARQUET, TFRECORDS = "CSV", "TSV", "JSON Lines", "Parquet", "TFRecords"
+CSV = "CSV"
+TSV = "TSV"
+JSON_LINES = "JSON Lines"
+PARQUET = "Parquet"
+TFRECORDS = "TFRecords"
 DELIMITED = (CSV, TSV)
 # Those that people type, and that spreadsheets save.
 TEXT = (CSV, TSV, JSON_LINES)
@@ -21,7 +25,7 @@ def is_gzipped(path: PurePath) -> bool:
 
 
 def ending(path: PurePath) -> str:
-    """The one before `.gz`, if the name has that."""
+    """Returns the name's suffix, or the one before `.gz`."""
     return (path.with_suffix("") if is_gzipped(path) else path).suffix.lower()
 
 

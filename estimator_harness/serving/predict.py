@@ -32,13 +32,18 @@ def predictions(
         takes_empty_rows=all(column.takes_empty_cell for column in signature.columns),
         max_rows=size * max(1, batching.BATCH_ROWS * batching.BATCHES_AT_ONCE // size),
     )
-    batcher, features, kept = batching.Batcher(signature), FeatureReader(signature), _Kept(keep)
+    batcher = batching.Batcher(signature)
+    features = FeatureReader(signature)
+    kept = _Kept(keep)
     for chunk in source.chunks(wanted):
-        rows, cells, start = features.rows_of(chunk), kept.cells_of(chunk), 0
+        rows = features.rows_of(chunk)
+        cells = kept.cells_of(chunk)
+        start = 0
         while start < len(rows):
             stop = min(start + batcher.rows_at_once, len(rows))
             for first, last, outputs in _predict(batcher, chunk, rows, start, stop):
-                yield Part(last - first, {k: v[first:last] for k, v in cells.items()}, outputs)
+                kept_cells = {name: column[first:last] for name, column in cells.items()}
+                yield Part(last - first, kept_cells, outputs)
             start = stop
     features.finish()
 
@@ -51,7 +56,7 @@ def _predict(
     except tf.errors.InvalidArgumentError as error:
         if stop - start == 1:
             raise chunk.error(start, f": the model refuses it: {gist(error)}.") from None
-    half = (start + stop) // 2  # Halved until the row is found.
+    half = (start + stop) // 2  # Halving finds the row that the model refuses.
     return _predict(batcher, chunk, rows, start, half) + _predict(batcher, chunk, rows, half, stop)
 
 

@@ -30,7 +30,8 @@ class RowByRow:
             )
 
     def _may_have_rows(self, name: str) -> bool:
-        output, layout = self._signature.outputs[name], self._signature.analysis.layouts[name]
+        output = self._signature.outputs[name]
+        layout = self._signature.analysis.layouts[name]
         if layout == Entries(ROWS):
             return True
         if isinstance(layout, Entries) and layout.axis.per_row is None:  # A list for each row.

@@ -18,7 +18,7 @@ class Values:
     # Row `i` has `flat[offsets[i] : offsets[i + 1]]`.
     flat: Array
     offsets: Array
-    # Of each row, for a raw input whose shape the signature leaves open.
+    # Each row's shape, for a raw input whose shape the signature leaves open.
     shapes: Sequence[tuple[int, ...]] | None = None
 
     @classmethod
@@ -55,7 +55,7 @@ class Rows:
 
     def part(self, start: int, stop: int) -> "Rows":
         stop = min(stop, self.count)
-        columns = {name: each.part(start, stop) for name, each in self.columns.items()}
+        columns = {name: values.part(start, stop) for name, values in self.columns.items()}
         records = None if self.records is None else self.records[start:stop]
         return Rows(stop - start, columns, records)
 
@@ -63,7 +63,7 @@ class Rows:
         chosen = np.asarray(indices)
         if (np.diff(chosen) == 1).all():  # A slice copies nothing.
             return self.part(int(chosen[0]), int(chosen[-1]) + 1)
-        columns = {name: each.take(chosen) for name, each in self.columns.items()}
+        columns = {name: values.take(chosen) for name, values in self.columns.items()}
         return Rows(len(chosen), columns, None if self.records is None else self.records[chosen])
 
 

@@ -20,10 +20,11 @@ _TRUTHS = ("true", "false")
 
 
 class SpellingCheck:
-    """Of one column, over the whole input. It says each thing once."""
+    """Checks one column over the whole input, and gives each warning only once."""
 
     def __init__(self, name: str, vocabulary: set[Any] | None) -> None:
-        self._name, self._vocabulary = name, vocabulary
+        self._name = name
+        self._vocabulary = vocabulary
         self._has_hit = False
         self._misses: list[Any] = []
         self._has_warned = False
@@ -82,7 +83,7 @@ class SpellingCheck:
         self._warn_once(f"{problem}. The model gets it as it is")
 
     def _warn_of_odd_spelling(self, values: Values) -> None:
-        """With no vocabulary, as in a hashed column, nothing shows which spelling is meant."""
+        """Warns of a likely slip where no vocabulary shows the right spelling, as with hashing."""
         for text in map(_shown, dict.fromkeys(values.flat.tolist())):
             if text != text.strip() and text.strip():
                 oddity = "has a space at its start or end"
@@ -107,6 +108,6 @@ def _shown(value: Any) -> Any:
 
 
 def _cleaned(text: str) -> str:
-    """Without what saving a file may change. Another letter case may be another word."""
+    """Drops what saving a file may change. Letter case stays, since it may mark another word."""
     text = unicodedata.normalize("NFC", text).strip()
     return text.lower() if text.lower() in _TRUTHS else text

@@ -6,6 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_harness.compat.tf_types import Session
+
 # Ops whose first output holds values of their first input, unchanged.
 _PASSING_ON = {
     *("Identity", "Reshape", "ExpandDims", "Squeeze", "EnsureShape"),
@@ -14,7 +16,7 @@ _PASSING_ON = {
 
 
 def by_column(
-    session: Any, ops: Iterable[tf.Operation], columns: Mapping[str, str]
+    session: Session, ops: Iterable[tf.Operation], columns: Mapping[str, str]
 ) -> dict[str, set[Any]]:
     """The keys of the tables in which `ops` look each column up.
 
@@ -33,7 +35,7 @@ def by_column(
         found = session.run({name: tables for name, tables in exports.items() if tables})
     except tf.errors.OpError:  # A table that is never filled.
         return {}
-    return {name: {key for each in found[name] for key in each.tolist()} for name in found}
+    return {name: {key for keys in found[name] for key in keys.tolist()} for name in found}
 
 
 def _origin(tensor: tf.Tensor) -> tf.Tensor:

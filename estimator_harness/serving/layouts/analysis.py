@@ -65,9 +65,11 @@ def analyze(
             node = node_of(op, op.inputs)
             found = _apply_rule(node)
             for index, tensor in enumerate(op.outputs):
-                layouts.setdefault(tensor.name, found[index] if found[index:] else node.unknown())
+                layout = found[index] if index < len(found) else node.unknown()
+                layouts.setdefault(tensor.name, layout)
 
-    results, obstacle = {}, None
+    results = {}
+    obstacle = None
     for name, tensor in outputs.items():
         node = node_of(tensor.op, [tensor])
         try:

@@ -103,7 +103,8 @@ def _sum(node: Node) -> list[Layout]:
 
 def _one_hot(node: Node) -> list[Layout]:
     node.require_others_shared(0)
-    axis, padded = node.op.get_attr("axis"), node.inputs[0]
+    axis = node.op.get_attr("axis")
+    padded = node.inputs[0]
     require(axis != 0)
     if isinstance(padded, Padded) and padded.fill == -1 and axis == -1:  # An indicator column.
         return [Padded(padded.width, node.constant(3).item())]

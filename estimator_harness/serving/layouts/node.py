@@ -45,7 +45,10 @@ class Conditions:
 
 @dataclasses.dataclass(frozen=True)
 class Node:
-    """Its methods take the index of an input, and raise `NoRule` if that is not as they need it."""
+    """An op with its inputs' layouts.
+
+    Its methods take the index of an input, and raise `NoRule` if that is not as they need it.
+    """
 
     op: tf.Operation
     inputs: Sequence[Layout]
@@ -63,7 +66,7 @@ class Node:
         if isinstance(layout, Padded):
             self.require_same(layout.width)
             return Entries(ROWS)
-        if isinstance(layout, Sizes) and not any(isinstance(x, Count) for x in layout.items):
+        if isinstance(layout, Sizes) and not any(isinstance(item, Count) for item in layout.items):
             self.require_same(*layout.items)
             return Shared()
         return layout
@@ -117,7 +120,8 @@ class Node:
 
     def sizes(self, index: int) -> tuple[Size, ...]:
         """The items of a shape, or of another integer scalar or short vector."""
-        layout, tensor = self.inputs[index], self.op.inputs[index]
+        layout = self.inputs[index]
+        tensor = self.op.inputs[index]
         if isinstance(layout, Sizes):
             return layout.items
         self.require_shared(index)

@@ -56,7 +56,8 @@ def _reshape(node: Node) -> list[Layout]:
         axis = node.counted_axis(1)
         require(axis.per_row)
         return [Entries(axis)]
-    layout, sizes = _only_column(node), node.sizes(1)
+    layout = _only_column(node)
+    sizes = node.sizes(1)
     require(sizes)
     first, *rest = sizes
     if first == 1 and rest and isinstance(rest[0], Count):
@@ -72,7 +73,8 @@ def _reshape(node: Node) -> list[Layout]:
     if layout.axis.per_row and first is not None and first == node.fixed_batch_size:
         return [_on_axis(layout, ROWS)]
     known = [size for size in rest if isinstance(size, int) and size > 0]
-    before, after = node.op.inputs[0].shape[1:].num_elements(), math.prod(known)
+    before = node.op.inputs[0].shape[1:].num_elements()
+    after = math.prod(known)
     require(first == -1 and known == rest and before)
     if before == after:
         return [layout]
@@ -95,7 +97,8 @@ def _squeeze(node: Node) -> list[Layout]:
 
 
 def _transpose(node: Node) -> list[Layout]:
-    layout, order = node.inputs[0], node.constant(1).tolist()
+    layout = node.inputs[0]
+    order = node.constant(1).tolist()
     if isinstance(layout, TransposedIndices) and order == [1, 0]:
         return [layout.indices]
     require(order[:1] == [0])
@@ -104,11 +107,13 @@ def _transpose(node: Node) -> list[Layout]:
 
 def _tile(node: Node) -> list[Layout]:
     if not node.is_shared(0):
-        layout, multiples = _moved(node), node.sizes(1)
+        layout = _moved(node)
+        multiples = node.sizes(1)
         require(multiples[:1] == (1,))
         node.require_same(*multiples)
         return [layout]
-    axis, length = node.counted_axis(1), node.op.inputs[0].shape[:1].num_elements()
+    axis = node.counted_axis(1)
+    length = node.op.inputs[0].shape[:1].num_elements()
     if length == 1:
         return [Entries(axis)]
     require(axis == ROWS and length)
@@ -133,7 +138,8 @@ def _pad(node: Node) -> list[Layout]:
 
 
 def _concat(node: Node) -> list[Layout]:
-    first, count = node.layout(0), len(node.inputs) - 1
+    first = node.layout(0)
+    count = len(node.inputs) - 1
     require(node.constant(count) % node.rank(0))
     axes = [node.of_kind(index, Entries).axis for index in range(1, count)]
     if not isinstance(first, Entries | Indices):
@@ -143,7 +149,8 @@ def _concat(node: Node) -> list[Layout]:
 
 
 def _pack(node: Node) -> list[Layout]:
-    first, dimension = _moved(node), node.op.get_attr("axis") % (node.rank(0) + 1)
+    first = _moved(node)
+    dimension = node.op.get_attr("axis") % (node.rank(0) + 1)
     axes = [node.of_kind(index, Entries).axis for index in range(1, len(node.inputs))]
     node.common_axis(first.axis, *axes)
     if isinstance(first, Positions):
@@ -167,7 +174,8 @@ def _split(node: Node) -> list[Layout]:
 
 
 def _slice(node: Node) -> list[Layout]:
-    layout, begin, size = _moved(node), node.sizes(1), node.sizes(2)
+    layout = _moved(node)
+    begin, size = node.sizes(1), node.sizes(2)
     require(begin[0] == 0 and size[0] in (-1, Count(layout.axis)))
     node.require_same(*begin[1:], *size[1:])
     return [layout]
@@ -215,7 +223,8 @@ def _gather(node: Node) -> list[Layout]:
         return [_moved(node)]
     if node.is_shared(0):  # An embedding's lookup.
         return [node.of_kind(1, Entries)]
-    data, positions = node.layout(0), node.of_kind(1, Positions)
+    data = node.layout(0)
+    positions = node.of_kind(1, Positions)
     if not isinstance(data, Entries | Positions | Indices):
         raise NoRule
     require(node.rank(1) == 1)
@@ -231,7 +240,8 @@ def _gather_nd(node: Node) -> list[Layout]:
 
 def _partition(node: Node) -> list[Layout]:
     """Splits ids among the parts of a partitioned variable."""
-    data, count = _moved(node), len(node.op.outputs)
+    data = _moved(node)
+    count = len(node.op.outputs)
     require(node.layout(1) == Entries(data.axis) and node.rank(1) == 1)
     whole = data.axis, node.op.inputs[1].name, count
     return [_on_axis(data, Axis((whole, part))) for part in range(count)]
@@ -239,7 +249,8 @@ def _partition(node: Node) -> list[Layout]:
 
 def _stitch(node: Node) -> list[Layout]:
     """Undoes `_partition`, if it gets all parts, each with the positions that it came from."""
-    count, axis = len(node.inputs) // 2, node.of_kind(0, Positions).into
+    count = len(node.inputs) // 2
+    axis = node.of_kind(0, Positions).into
     partition = node.op.inputs[0].op
     require(partition.type == "DynamicPartition")
     for part in range(count):

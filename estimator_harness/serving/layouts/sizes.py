@@ -19,7 +19,8 @@ from estimator_harness.serving.layouts.node import Node, NoRule, require, table
 
 
 def _shape_of(node: Node) -> tuple[Size, ...]:
-    layout, rank = node.inputs[0], node.rank(0)
+    layout = node.inputs[0]
+    rank = node.rank(0)
     static = node.op.inputs[0].shape.as_list()
     if isinstance(layout, Sizes):
         return (len(layout.items),) if rank else ()
@@ -101,7 +102,8 @@ def _strided_slice(node: Node) -> list[Layout]:
 
 
 def _gather(node: Node) -> list[Layout]:
-    sizes, places = node.sizes(0), node.constant(1)
+    sizes = node.sizes(0)
+    places = node.constant(1)
     require(places.ndim <= 1 and all(0 <= place < len(sizes) for place in places.ravel()))
     return [Sizes(tuple(sizes[place] for place in places.ravel()))]
 

@@ -20,7 +20,7 @@ from estimator_harness.serving.layouts.node import Node, require, table
 
 
 def _sparse_tensor(axis: Axis) -> list[Layout]:
-    """Of one that is as wide as its longest row."""
+    """Returns the layouts of a sparse tensor that is as wide as its longest row."""
     return [Indices(axis, ROWS), Entries(axis), Sizes((Count(ROWS), Longest(axis)))]
 
 
@@ -63,7 +63,8 @@ def _cross(node: Node) -> list[Layout]:
     count = node.op.get_attr("N")
     for index in range(count):
         _axis_of_sparse(node, index, count + index, 2 * count + index)
-    require(all(node.layout(i) == Entries(ROWS) for i in range(3 * count, len(node.inputs))))
+    dense = range(3 * count, len(node.inputs))
+    require(all(node.layout(index) == Entries(ROWS) for index in dense))
     return _sparse_tensor(Axis(node.op.name))
 
 
@@ -79,7 +80,8 @@ def _unique(node: Node) -> list[Layout]:
 
 
 def _reshape(node: Node) -> list[Layout]:
-    indices, before, after = node.of_kind(0, Indices), node.sizes(1), node.sizes(2)
+    indices = node.of_kind(0, Indices)
+    before, after = node.sizes(1), node.sizes(2)
     require(indices.into == ROWS and before[:1] == after[:1] == (Count(ROWS),))
     if len(before) == len(after) == 2 and after[1] in (before[1], -1):
         return [indices, Sizes(before)]
@@ -116,7 +118,8 @@ def _to_dense(node: Node) -> list[Layout]:
 
 
 def _ragged_to_dense(node: Node) -> list[Layout]:
-    axis, partition = node.of_kind(1, Entries).axis, node.op.get_attr("row_partition_types")
+    axis = node.of_kind(1, Entries).axis
+    partition = node.op.get_attr("row_partition_types")
     if partition == [b"ROW_SPLITS"]:
         axis = node.common_axis(node.of_kind(3, RowSplits).axis, axis)
     else:

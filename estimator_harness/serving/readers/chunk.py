@@ -40,7 +40,7 @@ class Chunk:
     cells: Callable[[str], Cells | None]
     # The file's own column names, as far as they are known.
     names: Collection[str]
-    # Of TFRecords, as they are serialized.
+    # The serialized records, for TFRecords.
     records: np.ndarray[Any, Any] | None = None
 
     def __len__(self) -> int:

@@ -56,7 +56,9 @@ def chunks(lines: Lines, file_format: str, wanted: Wanted) -> Iterator[Chunk]:
         )
     rows = _rows(lines, header, _split_lines(lines, header, _indices(places)), wanted)
     while True:
-        numbers, records, end = [], [], lines.characters + CHUNK_BYTES
+        numbers = []
+        records = []
+        end = lines.characters + CHUNK_BYTES
         for number, cells in itertools.islice(rows, wanted.max_rows):
             numbers.append(number)
             records.append(cells)
@@ -94,10 +96,12 @@ def _find_header(lines: Lines, file_format: str, wanted: Wanted) -> _Header:
     usual = "\t" if file_format == formats.TSV else ","
     hint = _EXCELS_HINT.fullmatch(next(filter(str.strip, head)))
     separators = hint[1] if hint else usual + _SEPARATORS.replace(usual, "")
-    found = [header for each in separators for header in _headers(head, each, wanted)]
+    found = [header for separator in separators for header in _headers(head, separator, wanted)]
     if not found:
         raise lines.error(1, "there is no header. Name the columns on the first line")
-    return max(found, key=lambda each: (each.found_features, -each.first_line, len(each.names)))
+    return max(
+        found, key=lambda header: (header.found_features, -header.first_line, len(header.names))
+    )
 
 
 def _headers(head: list[str], separator: str, wanted: Wanted) -> Iterator[_Header]:
@@ -108,13 +112,13 @@ def _headers(head: list[str], separator: str, wanted: Wanted) -> Iterator[_Heade
             start, end = end, reader.line_num
             if not "".join(cells).strip() or _EXCELS_HINT.fullmatch(head[start]):
                 continue
-            cells = [each.strip() for each in cells]
+            cells = [cell.strip() for cell in cells]
             try:
                 count = len(names.locate(wanted, cells).keys() & {*wanted.features, wanted.records})
-            except names.AmbiguousName:  # Which is reported once this is the header.
+            except names.AmbiguousName:  # That is reported if this line turns out to be the header.
                 count = len(wanted.features)
             _, *rest = next(csv.reader(head[start:end], delimiter=separator))
-            is_spaced = any(rest) and all(each[:1] in (" ", "") for each in rest)
+            is_spaced = any(rest) and all(cell[:1] in (" ", "") for cell in rest)
             yield _Header(cells, separator, is_spaced, start + 1, end, count)
             if count >= len(wanted.features):
                 return
@@ -122,7 +126,8 @@ def _headers(head: list[str], separator: str, wanted: Wanted) -> Iterator[_Heade
 
 def _split_lines(lines: Lines, header: _Header, wanted: Collection[int]) -> Iterator[_Row]:
     """Splits the lines below the header. `wanted` are the places of the cells that are used."""
-    separator, width = header.separator, len(header.names)
+    separator = header.separator
+    width = len(header.names)
     header_text = "".join(lines.head(1)[header.first_line - 1 : header.last_line])
     may_be_unquoted = separator in quoting.SEPARATORS and '"' not in header_text
     is_unquoted = may_be_unquoted and quoting.is_unquoted(
@@ -192,7 +197,8 @@ def _wrong_width(cells: list[str], header: _Header) -> str:
     if len(cells) < len(header.names):
         return problem
     problem += f". Put quotes around a cell that contains {header.separator!r}"
-    has_digits = any(a[-1:].isdigit() and b[:1].isdigit() for a, b in itertools.pairwise(cells))
+    neighbours = itertools.pairwise(cells)
+    has_digits = any(left[-1:].isdigit() and right[:1].isdigit() for left, right in neighbours)
     if header.separator == "," and has_digits:
         problem += ", and write numbers with no decimal comma or thousands separator"
     return problem

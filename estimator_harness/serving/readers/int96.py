@@ -32,7 +32,7 @@ def lossless_unit(source: str, path: Path, fields: Collection[str]) -> str:
             for micro, nano in zip(*leaves, strict=True):
                 if micro.type != nano.type:
                     micros, nanos = (
-                        x.drop_null().cast(pa.int64()).to_numpy() for x in (micro, nano)
+                        array.drop_null().cast(pa.int64()).to_numpy() for array in (micro, nano)
                     )
                     has_far_dates |= bool((abs(micros) > _FARTHEST_MICROSECONDS).any())
                     has_nanoseconds |= bool((micros * 1000 != nanos).any())  # Both wrap alike.

@@ -27,12 +27,15 @@ def chunks(lines: Lines, wanted: Wanted) -> Iterator[Chunk]:
         end = lines.characters + CHUNK_BYTES
         for index, (number, row) in enumerate(itertools.islice(objects, wanted.max_rows)):
             try:
-                places, values = locate(tuple(row)), list(row.values())
+                places = locate(tuple(row))
             except names.AmbiguousName as problem:
                 raise lines.error(number, str(problem)) from None
-            for name, at in places.items():
+            values = list(row.values())
+            for name, place in places.items():
                 columns[name][index] = (
-                    values[at] if isinstance(at, int) else [values[i] for i in at]
+                    values[place]
+                    if isinstance(place, int)
+                    else [values[position] for position in place]
                 )
             numbers.append(number)
             keys |= row
@@ -46,7 +49,7 @@ def chunks(lines: Lines, wanted: Wanted) -> Iterator[Chunk]:
             format=formats.JSON_LINES,
             unit="line",
             numbers=numbers,
-            cells={name: list(map(each.get, indices)) for name, each in columns.items()}.get,
+            cells={name: list(map(cells.get, indices)) for name, cells in columns.items()}.get,
             names=list(keys),
         )
 

@@ -25,9 +25,9 @@ class Lines:
         self._ahead: list[str] = []
 
     def head(self, count: int, characters: float = math.inf) -> list[str]:
-        """The lines up to the `count`-th that is not blank, or to that many characters.
+        """Returns the lines up to the `count`-th that is not blank, or to that many characters.
 
-        They stay to be read.
+        It does not consume them.
         """
         found = sum(bool(line.strip()) for line in self._ahead)
         size = sum(map(len, self._ahead))

@@ -16,12 +16,15 @@ class AmbiguousName(Exception):
 
 
 def folded(text: str) -> str:
-    """Without what differs by how it was typed: case, surrounding spaces, and accents' encoding."""
+    """Drops what depends on the typing: case, surrounding spaces, and the encoding of accents."""
     return unicodedata.normalize("NFC", text).strip().casefold()
 
 
 def locate(wanted: Wanted, names: Sequence[str]) -> Places:
-    """An exact name comes first. Another spelling counts unless it may be another feature's."""
+    """Finds each wanted column, by its exact name or else by a folded one.
+
+    A folded name does not count if it could also be another feature's.
+    """
     features = set(wanted.features)
     alike = collections.Counter(map(folded, features))
     exact = {name: index for index, name in enumerate(names)}
@@ -55,7 +58,7 @@ def locate(wanted: Wanted, names: Sequence[str]) -> Places:
 
 
 def check_header(source: str, wanted: Wanted, names: Sequence[str]) -> Places:
-    """A row may lack an optional feature, but a whole column that is missing is a mistake."""
+    """Locates the columns, and refuses a header that lacks one, even an optional feature's."""
     repeated = [name for name, count in collections.Counter(names).items() if name and count > 1]
     if repeated:
         raise UsageError(f"{source}: the column '{repeated[0]}' appears twice. Keep one.")
@@ -93,4 +96,6 @@ def hint(name: str, names: Iterable[str]) -> str:
 
 def listed(names: Collection[str], most: int = 12) -> str:
     shown = ", ".join(f"{name!r:.40}" for name in list(names)[:most])
-    return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")
+    if len(names) > most:
+        shown += f" and {len(names) - most:,} more"
+    return shown

@@ -38,7 +38,8 @@ def _needed(fields: _Fields) -> list[str]:
 
 
 def _chunks(source: str, file: pq.ParquetFile, fields: _Fields, wanted: Wanted) -> Iterator[Chunk]:
-    header, start = file.schema_arrow.names, 1
+    header = file.schema_arrow.names
+    start = 1
     for batch in file.iter_batches(_rows_per_chunk(file, wanted), columns=_needed(fields)):
         yield Chunk(
             source=source,
@@ -53,7 +54,8 @@ def _chunks(source: str, file: pq.ParquetFile, fields: _Fields, wanted: Wanted) 
 
 def _rows_per_chunk(file: pq.ParquetFile, wanted: Wanted) -> int:
     groups = map(file.metadata.row_group, range(file.num_row_groups))
-    row_bytes = max((g.total_byte_size // g.num_rows for g in groups if g.num_rows), default=0)
+    sizes = [group.total_byte_size // group.num_rows for group in groups if group.num_rows]
+    row_bytes = max(sizes, default=0)
     return max(1, min(wanted.max_rows, CHUNK_BYTES // (row_bytes + 1)))
 
 
@@ -63,4 +65,5 @@ def _column(batch: pa.RecordBatch, fields: _Fields, name: str) -> Cells | None:
         return None
     if isinstance(field, str):
         return batch.column(field)
-    return list(map(list, zip(*(batch.column(each).to_pylist() for each in field), strict=True)))
+    columns = [batch.column(element).to_pylist() for element in field]
+    return [list(row) for row in zip(*columns, strict=True)]

@@ -27,7 +27,7 @@ def is_unquoted(lines: Sequence[str], separator: str, width: int) -> bool:
 
 
 def doubt(lines: Sequence[str], separator: str, width: int, wanted: Collection[int]) -> str | None:
-    """Why the lines of a row with quoted cells may as well be meant as they stand, if they may."""
+    """Returns why a row's quote marks could as well be part of its text, or None."""
     if '"' not in lines[0]:
         return None
     first, last = _split(lines[0], separator), _split(lines[-1], separator)

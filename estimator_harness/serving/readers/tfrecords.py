@@ -11,6 +11,7 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from estimator_harness.compat.private.errors import gist
+from estimator_harness.compat.tf_types import Session
 from estimator_harness.errors import UsageError
 from estimator_harness.serving import formats
 from estimator_harness.serving.readers.chunk import CHUNK_BYTES, Chunk, Wanted
@@ -23,7 +24,8 @@ _TYPES = {
 
 
 def chunks(source: str, path: Path, wanted: Wanted, *, is_gzipped: bool) -> Iterator[Chunk]:
-    session = tf.compat.v1.Session(graph=tf.Graph())  # Not entered, since this is a generator.
+    # It is not entered, since this is a generator.
+    session = tf.compat.v1.Session(graph=tf.Graph())
     with session.graph.as_default():
         records = tf.data.TFRecordDataset(str(path), "GZIP" if is_gzipped else "")
     try:
@@ -38,7 +40,9 @@ def chunks(source: str, path: Path, wanted: Wanted, *, is_gzipped: bool) -> Iter
         session.close()
 
 
-def _chunks(source: str, session: Any, dataset: tf.data.Dataset, wanted: Wanted) -> Iterator[Chunk]:
+def _chunks(
+    source: str, session: Session, dataset: tf.data.Dataset, wanted: Wanted
+) -> Iterator[Chunk]:
     def next_of(elements: tf.data.Dataset) -> tf.Tensor:
         return tf.compat.v1.data.make_one_shot_iterator(elements).get_next()
 
@@ -46,7 +50,8 @@ def _chunks(source: str, session: Any, dataset: tf.data.Dataset, wanted: Wanted)
         first = session.run(next_of(dataset.batch(8)))
         rows = max(1, min(wanted.max_rows, CHUNK_BYTES // (max(map(len, first)) + 1)))
         batch = next_of(dataset.batch(rows).prefetch(1))
-    features, start = _Features(source, session), 1
+    features = _Features(source, session)
+    start = 1
     header = list({name: None for record in first for name in _features_of(record)})
     while True:
         records = session.run(batch)
@@ -78,8 +83,9 @@ def _mentioning(records: np.ndarray[Any, Any], name: str) -> Iterator[Any]:
 class _Features:
     """Parses a feature as the type that it has in the first record with a value for it."""
 
-    def __init__(self, source: str, session: Any) -> None:
-        self._source, self._session = source, session
+    def __init__(self, source: str, session: Session) -> None:
+        self._source = source
+        self._session = session
         self._parsed: dict[str, tuple[tf.RaggedTensor, pa.DataType]] = {}
         with session.graph.as_default():
             self._records = tf.compat.v1.placeholder(tf.string, [None])
@@ -99,7 +105,7 @@ class _Features:
 
     def _add_parser(self, records: np.ndarray[Any, Any], name: str) -> bool:
         examples = _mentioning(records, name)
-        kinds = (each[name].WhichOneof("kind") for each in examples if name in each)
+        kinds = (features[name].WhichOneof("kind") for features in examples if name in features)
         if (kind := next(filter(None, kinds), None)) is None:
             return False
         dtype, arrow_type = _TYPES[kind]
