@@ -2,15 +2,16 @@ package(default_visibility = ["//:__subpackages__"])
 
 # Each layer, with those that it imports. A test compares this with the code.
 LAYERS = {
-    "cli": ["api", "commands", "config", "loading", "loop", "report", "runs", "scripts", "storage"],
-    "testing": ["commands", "config", "loading", "runs"],
-    "commands": ["api", "cluster", "config", "estimator", "loading", "loop", "runs", "serving", "storage", "tuning"],
+    "cli": ["api", "commands", "config", "loading", "loop", "report", "scripts", "storage", "trials"],
+    "testing": ["commands", "config", "loading", "trials"],
+    "commands": ["api", "cluster", "config", "estimator", "loading", "loop", "runs", "serving", "storage", "trials", "tuning"],
     "scripts": ["api", "cluster", "config", "estimator", "gradients", "graphs", "loading", "loop", "objects", "runs", "storage"],
-    "tuning": ["cluster", "config", "loading", "runs", "storage"],
+    "tuning": ["cluster", "config", "loading", "runs", "storage", "trials"],
     "report": ["config", "storage"],
     "serving": ["graphs", "storage"],
     "determined": ["api", "keras"],
-    "runs": ["api", "cluster", "config", "estimator", "loading", "loop", "storage"],
+    "trials": ["api", "cluster", "config", "embedding", "estimator", "gradients", "graphs", "loading", "loop", "precision", "runs", "storage"],
+    "runs": ["cluster", "config", "loading", "storage"],
     "keras": ["api", "embedding", "estimator", "gradients", "graphs", "precision", "storage"],
     "estimator": ["api", "cluster", "config", "embedding", "gradients", "graphs", "loading", "loop", "objects", "parallel", "precision", "storage"],
     "loading": ["api"],

@@ -21,7 +21,7 @@ if _typing.TYPE_CHECKING:
     from estimator_harness.commands.train import train
     from estimator_harness.compat.tf1.mode import enable_tf1
     from estimator_harness.keras.trial import KerasTrial
-    from estimator_harness.runs.run import Run, load_run
+    from estimator_harness.trials.run import Run, load_run
 
 __all__ = [
     "EstimatorTrial",
@@ -50,11 +50,11 @@ _HOMES = {
     "EstimatorTrial": "api.trial",
     "KerasTrial": "keras.trial",
     "MetricReducer": "api.reducers",
-    "Run": "runs.run",
+    "Run": "trials.run",
     "RunHook": "api.hooks",
     "TrialContext": "api.context",
     "enable_tf1": "compat.tf1.mode",
-    "load_run": "runs.run",
+    "load_run": "trials.run",
     "main": "cli.main",
     "search": "commands.search",
     "train": "commands.train",

@@ -8,7 +8,7 @@ from estimator_harness.commands import check as _check
 from estimator_harness.commands.check import TrialCheck
 from estimator_harness.config.sources import Source as _Source
 from estimator_harness.loading.model_source import Model as _Model
-from estimator_harness.runs.request import Request as _Request
+from estimator_harness.trials.request import TrialRequest as _TrialRequest
 
 __all__ = ["TrialCheck", "check_trial"]
 
@@ -19,4 +19,4 @@ def check_trial(model: _Model, config: _Source | None = None) -> TrialCheck:
     It raises what `train` would. Whether the model resumes exactly, and whether it is ready for
     many workers, is in the result.
     """
-    return _check.check(_Request.resolve(model, [config], None))
+    return _check.check(_TrialRequest.resolve(model, [config], None))

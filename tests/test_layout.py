@@ -91,18 +91,17 @@ OTHER_FILES = (
     ),
     *(
         "scripts/script.py",
-        "scripts/file_watch.py",
-        "scripts/identity.py",
-        "scripts/input_files.py",
-        "scripts/results.py",
-        "scripts/bucket_paths.py",
+        "scripts/replay/file_watch.py",
+        "scripts/replay/identity.py",
+        "scripts/replay/input_files.py",
+        "scripts/replay/results.py",
         "scripts/write_guard.py",
         "commands/init.py",
         "commands/predict.py",
         "serving/readers/files.py",
     ),
-    *("runs/config_warnings.py", "runs/request.py"),
-    *("estimator/input/file_cache.py", "estimator/input/input_fns.py", "estimator/rebuild.py"),
+    *("trials/config_warnings.py", "trials/request.py"),
+    *("estimator/input/file_cache.py", "estimator/input/input_fns.py", "trials/rebuild.py"),
     "estimator/checkpointing/warm_start.py",
 )
 
@@ -115,6 +114,17 @@ def test_only_storage_touches_a_runs_files():
         if isinstance(node, ast.Call)
         and FILE_CALL.fullmatch(ast.unparse(node.func))
         and not name.startswith(("storage/", *OTHER_FILES))
+    ]
+    assert found == []
+
+
+def test_only_storage_knows_a_store():
+    found = [
+        f"{name}: {imported}"
+        for name, tree in modules()
+        for imported in imports_of(tree)
+        if re.match(r"estimator_harness\.storage\.(bucket|disk)\b", imported)
+        and not name.startswith("storage/")
     ]
     assert found == []
 

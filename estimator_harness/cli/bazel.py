@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from estimator_harness.cli import main
 from estimator_harness.errors import RunError, UsageError, suggest
 from estimator_harness.loading import model_source
-from estimator_harness.runs.run import load_run
+from estimator_harness.trials.run import load_run
 
 
 def run_target(launcher: str, target: dict[str, Any]) -> NoReturn:

@@ -23,12 +23,12 @@ from estimator_harness.config import sources
 from estimator_harness.errors import Interrupted, UsageError
 from estimator_harness.loading import plugins
 from estimator_harness.loading.model_source import Model
-from estimator_harness.runs import launch
-from estimator_harness.runs.request import Request
+from estimator_harness.scripts import script as scripts
 from estimator_harness.storage import metrics
-from estimator_harness.storage.bucket.mirror import fetched, is_bucket_url, local_path, location
 from estimator_harness.storage.search import SearchDirectory
 from estimator_harness.storage.status import status_of, trial_run_in
+from estimator_harness.storage.stores import fetched, is_bucket_url, local_path, location
+from estimator_harness.trials.request import TrialRequest
 
 
 def train(
@@ -45,8 +45,8 @@ def train(
     file.py:Class, package.module:Class, or an experiment file of Determined's. Flags that the
     model defines are passed on to it.
     """
-    request = Request.resolve(model, _sources(config, set), run_dir, user_flags)
-    _run_and_show(launch.run, request)
+    request = TrialRequest.resolve(model, _sources(config, set), run_dir, user_flags)
+    _run_and_show(TrialRequest.run, request)
 
 
 def search(
@@ -67,11 +67,11 @@ def search(
 
 
 def _sources(configs: Sequence[str], assignments: Sequence[str]) -> list[sources.Source | None]:
-    files = [fetched(each) if is_bucket_url(each) else each for each in configs]
+    files = [fetched(name) if is_bucket_url(name) else name for name in configs]
     return [*files, *map(sources.parse_assignment, assignments)]
 
 
-def _run_and_show(job: Callable[[Request], None], request: Request) -> None:
+def _run_and_show(job: Callable[[TrialRequest], None], request: TrialRequest) -> None:
     is_chief = request.is_chief
     try:
         job(request)
@@ -161,6 +161,38 @@ def predict(
         print(f"Wrote {count:,} rows to {location(target)}.", file=sys.stderr)
 
 
+def exec_(
+    script: str,
+    /,
+    *arguments: str,
+    tf1: bool = False,
+    managed: bool = False,
+    config: Sequence[str] = (),
+    set: Sequence[str] = (),
+    m: bool = False,
+    ends_the_process: bool = False,
+) -> int:
+    """Run an unedited Estimator script, with its own arguments.
+
+    --config and --set need --managed.
+    """
+    if (config or set) and not managed:
+        raise UsageError(
+            "exec's --config and --set need --managed. If they are the script's own flags, put "
+            "them after the script."
+        )
+    chosen = scripts.Script(script, arguments, is_module=m)
+    scripts.check(chosen)
+    if managed:
+        from estimator_harness.scripts import launch
+
+        return launch.run(chosen, tf1, config, set, ends_the_process=ends_the_process)
+    if tf1:
+        scripts.enable_tf1(chosen)
+    scripts.run(chosen)
+    return 0
+
+
 def list_() -> None:
     """List the models that installed packages add."""
     print(summaries.plugins(plugins.installed()))
@@ -178,7 +210,7 @@ def check(
     model: Model, /, *user_flags: str, config: Sequence[str] = (), set: Sequence[str] = ()
 ) -> None:
     """Try a model on a few steps, and say if it resumes exactly and is ready for workers."""
-    request = Request.resolve(model, _sources(config, set), None, user_flags)
+    request = TrialRequest.resolve(model, _sources(config, set), None, user_flags)
     print(summaries.check(check_job.check(request)))
 
 
@@ -203,9 +235,7 @@ _FUNCTIONS = (
     *(train, search, status, report, evaluate, export, predict),
     *(list_, init, check, doctor, install_horovod),
 )
-COMMANDS = {
-    command.name: command
-    for command in (
-        Command(each.__name__.rstrip("_").replace("_", "-"), each) for each in _FUNCTIONS
-    )
-}
+_COMMANDS = [Command(f.__name__.rstrip("_").replace("_", "-"), f) for f in _FUNCTIONS]
+# Those that a model's own binary has too.
+COMMANDS = {command.name: command for command in _COMMANDS}
+EXEC = Command("exec", exec_)

@@ -1,6 +1,7 @@
 """The two entry points: the `estimator-harness` command, and `eh.main` for a model's own binary."""
 
 import importlib
+import itertools
 import os
 import select
 import signal
@@ -12,13 +13,12 @@ from absl import flags
 
 from estimator_harness import signals, streams
 from estimator_harness.api.trial import EstimatorTrial
-from estimator_harness.cli import exec_arguments, parsing
-from estimator_harness.cli.commands import COMMANDS
+from estimator_harness.cli import parsing
+from estimator_harness.cli.commands import COMMANDS, EXEC
 from estimator_harness.compat import missing_names, versions
 from estimator_harness.errors import HarnessError, Interrupted, UsageError, suggest, user_traceback
 from estimator_harness.loading import user_flags
 from estimator_harness.loading.model_source import Model, locate
-from estimator_harness.scripts import script as scripts
 
 _PROGRAM = "estimator-harness"
 
@@ -80,7 +80,7 @@ def dispatch(
         print(f"{_PROGRAM} {versions.installed(_PROGRAM)}")
         return 0
     arguments = parsing.expand_flagfiles(arguments)
-    wants_help = bool(exec_arguments.HELP_FLAGS & set(arguments))
+    wants_help = bool(parsing.HELP_FLAGS & set(arguments))
     if trial and not wants_help:
         importlib.import_module("absl.logging")  # Which defines its flags.
         arguments = user_flags.take_from(arguments)
@@ -104,7 +104,7 @@ def dispatch(
     given, rest = command.parse(arguments)
     operands: list[object] = [trial] if takes_trial else []
     if command.operand and not takes_trial:
-        operand = next((each for each in rest if not each.startswith("-")), None)
+        operand = next((word for word in rest if not word.startswith("-")), None)
         if operand is None:
             command.check(given, rest)
             raise UsageError(f"{name} needs a {command.operand.upper()}. See: {name} --help")
@@ -118,32 +118,22 @@ def dispatch(
     return command.function(*operands, *rest, **given)
 
 
-def _exec(arguments: Sequence[str], is_whole_process: bool) -> int:
-    parsed = exec_arguments.parse(arguments)
-    if parsed is None:
-        print(exec_arguments.help_text(_PROGRAM))
+def _exec(arguments: Sequence[str], is_whole_process: bool) -> int | None:
+    given, rest = EXEC.parse(arguments)
+    unknown_flags = list(itertools.takewhile(lambda word: word.startswith("-"), rest))
+    if parsing.HELP_FLAGS.intersection(unknown_flags):
+        print(EXEC.help(_PROGRAM))
         return 0
-    scripts.check(parsed.script)
-    if not parsed.managed:
-        if parsed.tf1:
-            scripts.enable_tf1(parsed.script)
-        scripts.run(parsed.script)
-        return 0
-
-    from estimator_harness.scripts import launch, request
-
-    if is_whole_process:  # Before the config is read, which may come from a pipe.
-        launch.restart_with_fixed_hashes()
-    managed = launch.inherited_request() or request.ScriptRequest.resolve(
-        parsed.script, parsed.tf1, parsed.config_files, parsed.assignments
-    )
-    return launch.run(managed, ends_the_process=is_whole_process)
+    EXEC.check(given, unknown_flags)
+    if not rest:
+        raise UsageError("exec needs a script, or -m and a module. See: exec --help")
+    return EXEC.function(*rest, **given, ends_the_process=is_whole_process)
 
 
 def _overview(program: str, trial: Model | None) -> str:
     summaries = {name: command.summary for name, command in COMMANDS.items()}
     if trial is None:
-        summaries["exec"] = exec_arguments.SUMMARY
+        summaries["exec"] = EXEC.summary
     lines = [
         f"Usage: {program} {'[COMMAND]' if trial else 'COMMAND'} [ARGUMENT ...]\n",
         *(f"  {name:17}{summary}" for name, summary in summaries.items()),

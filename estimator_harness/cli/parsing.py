@@ -13,6 +13,8 @@ from absl import flags
 
 from estimator_harness.errors import UsageError, suggest
 
+HELP_FLAGS = {"-h", "--help", "-help", "--helpshort", "--helpfull"}
+
 _Define = Callable[..., Any]
 _FLAGS: dict[str, tuple[_Define, Any, str, str]] = {
     # name: how it is defined, its default, its value's name in the usage, its help
@@ -27,6 +29,9 @@ _FLAGS: dict[str, tuple[_Define, Any, str, str]] = {
     "output": (flags.DEFINE_string, None, "PATH", "Where to write."),
     "export": (flags.DEFINE_string, None, "NAME", "Which export. Default: the first."),
     "signature": (flags.DEFINE_string, None, "NAME", "Which signature. Default: serving_default."),
+    "tf1": (flags.DEFINE_boolean, False, "", "Give the script TensorFlow 1.15's interface."),
+    "managed": (flags.DEFINE_boolean, False, "", "Add exact resume and workers."),
+    "m": (flags.DEFINE_boolean, False, "", "SCRIPT is a module, as with `python -m`."),
     "mpi": (flags.DEFINE_boolean, False, "", "Build with MPI too, for mpirun."),
     "nccl": (flags.DEFINE_boolean, False, "", "Build with NCCL, for GPUs."),
 }
@@ -37,6 +42,7 @@ class Command:
     """A function's signature is its command's: an operand first, then a keyword for each flag.
 
     Between the two, `*user_flags` takes the model's flags, and `*more` takes further operands.
+    With `*arguments`, the flags end at the operand, and all that follows is passed on untouched.
     """
 
     name: str
@@ -48,36 +54,33 @@ class Command:
 
     @property
     def operand(self) -> str | None:
-        names = [each.name for each in self._parameters if each.kind is each.POSITIONAL_ONLY]
-        return names[0] if names else None
+        names = (p.name for p in self._parameters if p.kind is p.POSITIONAL_ONLY)
+        return next(names, None)
 
     @property
     def flags(self) -> dict[str, bool]:
         """Each flag's name, and whether it is required."""
-        keywords = [each for each in self._parameters if each.kind is each.KEYWORD_ONLY]
-        return {each.name: each.default is each.empty for each in keywords}
+        keywords = (p for p in self._parameters if p.kind is p.KEYWORD_ONLY and p.name in _FLAGS)
+        return {keyword.name: keyword.default is keyword.empty for keyword in keywords}
 
     @property
-    def takes_user_flags(self) -> bool:
-        return any(each.name == "user_flags" for each in self._parameters)
-
-    @property
-    def repeats_operand(self) -> bool:
-        return any(each.name == "more" for each in self._parameters)
+    def rest(self) -> str | None:
+        """The name of the parameter that takes the remaining arguments."""
+        return next((p.name for p in self._parameters if p.kind is p.VAR_POSITIONAL), None)
 
     @property
     def summary(self) -> str:
         return (inspect.getdoc(self.function) or "").partition("\n")[0]
 
     def help(self, program: str, *, has_operand: bool = True) -> str:
-        spelled = {name: f"--{name}={_FLAGS[name][2]}".rstrip("=") for name in self.flags}
-        words = (
-            [program, self.name, *[self.operand.upper()] * has_operand]
-            if self.operand
-            else [program, self.name]
-        )
-        words += ["..."] * self.repeats_operand
-        words += [text if self.flags[name] else f"[{text}]" for name, text in spelled.items()]
+        spelled = {name: _spelled(name) for name in self.flags}
+        options = [text if self.flags[name] else f"[{text}]" for name, text in spelled.items()]
+        operands = [self.operand.upper()] if self.operand and has_operand else []
+        if self.rest == "more":
+            operands.append("...")
+        words = [program, self.name, *operands, *options]
+        if self.rest == "arguments":
+            words = [program, self.name, *options, *operands, "[ARG ...]"]
         lines = [f"  {text:22}{_FLAGS[name][3]}" for name, text in spelled.items()]
         parts = [f"Usage: {' '.join(words)}", inspect.getdoc(self.function), "\n".join(lines)]
         return "\n\n".join(filter(None, parts))
@@ -85,6 +88,7 @@ class Command:
     def parse(self, arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
         """Returns the values of the flags that were given, and the other arguments."""
         values = flags.FlagValues()
+        values.set_gnu_getopt(self.rest != "arguments")
         for name in self.flags:
             define, default, _, text = _FLAGS[name]
             define(name, default, text, flag_values=values)
@@ -96,20 +100,26 @@ class Command:
 
     def check(self, given: dict[str, Any], rest: Sequence[str]) -> None:
         """Refuses what is missing, and what is left over and can't be a flag of the model's."""
+        takes_user_flags = self.rest == "user_flags"
         for argument in rest:
             name = argument.lstrip("-").partition("=")[0]
             is_typo = difflib.get_close_matches(name, self.flags, cutoff=0.85)
-            if argument.startswith("-") and (is_typo or not self.takes_user_flags):
-                hint = suggest(f"--{name}", (f"--{each}" for each in self.flags))
+            if argument.startswith("-") and (is_typo or not takes_user_flags):
+                hint = suggest(f"--{name}", (f"--{flag}" for flag in self.flags))
+                if self.rest == "arguments":
+                    hint += " The script's own flags go after it."
                 raise UsageError(f"{self.name} has no flag --{name}.{hint} See: {self.name} --help")
-        if rest and not (self.repeats_operand or (self.takes_user_flags and rest[0][:1] == "-")):
-            hint = (
-                f" Did you mean --set={rest[0]}?" if "set" in self.flags and "=" in rest[0] else ""
-            )
+        if rest and not (self.rest == "more" or (takes_user_flags and rest[0].startswith("-"))):
+            is_assignment = "set" in self.flags and "=" in rest[0]
+            hint = f" Did you mean --set={rest[0]}?" if is_assignment else ""
             raise UsageError(f"Unexpected argument '{rest[0]}'.{hint} See: {self.name} --help")
         for name, is_required in self.flags.items():
             if is_required and not given.get(name):
                 raise UsageError(f"{self.name} needs --{name}={_FLAGS[name][2]}.")
+
+
+def _spelled(flag: str) -> str:
+    return f"-{flag}" if len(flag) == 1 else f"--{flag}={_FLAGS[flag][2]}".rstrip("=")
 
 
 def expand_flagfiles(arguments: Sequence[str]) -> list[str]:

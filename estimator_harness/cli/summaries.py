@@ -8,9 +8,9 @@ from estimator_harness.commands.doctor import Diagnosis
 from estimator_harness.loading.plugins import Plugin
 from estimator_harness.loop import state
 from estimator_harness.storage import metrics
-from estimator_harness.storage.bucket.mirror import location
 from estimator_harness.storage.search import REJECTED, SearchDirectory, cause_in_short, describe
 from estimator_harness.storage.status import Status, trial_statuses
+from estimator_harness.storage.stores import location
 
 _ENDINGS = {
     state.EARLY_STOPPING: "stopped early",

@@ -5,18 +5,17 @@ from typing import Any
 
 from estimator_harness.cluster.collective import Collective
 from estimator_harness.compat import versions
-from estimator_harness.config.schema import Config
+from estimator_harness.config.schema import Config, Trait, keys_with
 from estimator_harness.config.sources import differences
 from estimator_harness.errors import UsageError
 
-# These may differ between hosts, since they don't change what the workers compute.
-_OWN_KEYS = ("threads", "worker_timeout_secs", "max_restarts")
 _PACKAGES = ("estimator-harness", "tensorflow")
 
 
 def check_config(collective: Collective, config: Config, unset: frozenset[str]) -> None:
     """Compares the workers' configs. An `unset` seed is left out, since all take rank 0's."""
-    values = {key: value for key, value in config.to_mapping().items() if key not in _OWN_KEYS}
+    own_keys = keys_with(Trait.PER_HOST)
+    values = {key: value for key, value in config.to_mapping().items() if key not in own_keys}
     if "seed" in unset:
         del values["seed"]
     fix = "Give every task the same config files and flags."

@@ -10,11 +10,12 @@ from estimator_harness.cluster.collective import DryRunCollective, OneWorker
 from estimator_harness.config import ranges
 from estimator_harness.config.schema import Config, EarlyStopping
 from estimator_harness.errors import HarnessError, Interrupted, user_traceback
-from estimator_harness.runs import launch, worker
-from estimator_harness.runs.request import Request
+from estimator_harness.runs.worker import Worker
 from estimator_harness.signals import StopSignal
 from estimator_harness.storage.directory import RunDirectory
 from estimator_harness.storage.status import Status, read_status
+from estimator_harness.trials import worker
+from estimator_harness.trials.request import TrialRequest
 
 STEPS, VALIDATION_BATCHES = 6, 2
 
@@ -34,10 +35,10 @@ class TrialCheck:
     warnings: list[str]
 
 
-def check(request: Request) -> TrialCheck:
+def check(request: TrialRequest) -> TrialCheck:
     """Raises what `train` would."""
     found = ranges.find(request.config.hyperparameters) if request.has_ranges else []
-    middles = {each.name: each.points(1)[0] for each in found}
+    middles = {span.name: span.points(1)[0] for span in found}
     config = request.config.replace(
         hyperparameters=ranges.pin(request.config.hyperparameters, middles),
         early_stopping=EarlyStopping(),
@@ -50,13 +51,13 @@ def check(request: Request) -> TrialCheck:
     with scratch.temporary_folder() as folder, logs.capture(to_screen=False) as log:
         first_step = _first_step(config)
 
-        def varied(name: str, **changes: Any) -> Request:
+        def varied(name: str, **changes: Any) -> TrialRequest:
             changed, directory = config.replace(**changes), folder / name
             return dataclasses.replace(request, config=changed, directory=RunDirectory(directory))
 
         def trained(name: str, steps: int) -> Status:
             short = varied(name, max_steps=first_step + steps)
-            launch.run(short)
+            short.run()
             return read_status(short.directory)
 
         straight = trained("straight", STEPS)
@@ -76,7 +77,7 @@ def check(request: Request) -> TrialCheck:
             problem = None
         except Exception as error:
             problem = str(error) if isinstance(error, HarnessError) else user_traceback(error)
-    warnings = [each for each in log.warnings if not any(cause in each for cause in causes)]
+    warnings = [text for text in log.warnings if not any(cause in text for cause in causes)]
     return TrialCheck(
         steps=straight.step - first_step,
         metrics=straight.metrics,
@@ -98,13 +99,15 @@ def _first_step(config: Config) -> int:
 
 def _weights(run: Status) -> dict[str, str]:
     checksums = RunDirectory(run.run_dir).checkpoints.checksums(run.step)
-    return {n: each for n, each in checksums.items() if n.startswith(("model.ckpt", "tables/"))}
+    return {
+        name: checksums[name] for name in checksums if name.startswith(("model.ckpt", "tables/"))
+    }
 
 
-def _dry_run(request: Request) -> None:
+def _dry_run(request: TrialRequest) -> None:
     """Goes as rank 0 of many workers would, up to its first step."""
     stop = StopSignal()
     stop.signal_number = signal.SIGINT
-    with contextlib.suppress(Interrupted), worker.owning(request.directory), logs.capture() as log:
-        worker.work(request, DryRunCollective(request.config.workers), stop, log)
+    with contextlib.suppress(Interrupted), logs.capture(), request.directory.locked():
+        request.work(Worker(collective=DryRunCollective(request.config.workers), stop=stop))
     request.check_can_be_imported("Workers")

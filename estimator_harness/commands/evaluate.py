@@ -13,10 +13,10 @@ from estimator_harness.config.schema import Config
 from estimator_harness.errors import UsageError, suggest
 from estimator_harness.loading.model_source import Model
 from estimator_harness.loop.state import Validation
-from estimator_harness.runs.reopening import reopened
 from estimator_harness.storage.checkpoints import Checkpoint
 from estimator_harness.storage.directory import RunDirectory
 from estimator_harness.storage.status import pinned_checkpoint
+from estimator_harness.trials.reopening import reopened
 
 _CHANGEABLE = ("data", "validation_steps")
 _ABSENT = object()

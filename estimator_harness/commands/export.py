@@ -6,10 +6,10 @@ from estimator_harness import logs
 from estimator_harness.errors import UsageError
 from estimator_harness.loading.model_source import Model
 from estimator_harness.loop.state import Validation
-from estimator_harness.runs.reopening import reopened
 from estimator_harness.storage import saved_models
 from estimator_harness.storage.directory import RunDirectory
 from estimator_harness.storage.status import pinned_checkpoint
+from estimator_harness.trials.reopening import reopened
 
 
 def export(
@@ -21,7 +21,7 @@ def export(
         pinned_checkpoint(directory, checkpoint) as pinned,
         reopened(directory, model, pinned) as (definition, setup),
     ):
-        from estimator_harness.estimator.exports import Exports
+        from estimator_harness.trials.exports import Exports
 
         exports = Exports(definition, setup.config.seed, output.absolute())
         if not exports.names:

@@ -9,8 +9,7 @@ from estimator_harness.errors import UsageError, suggest
 from estimator_harness.loading.importing import gc_frozen
 from estimator_harness.serving.readers.files import Input
 from estimator_harness.serving.writers import Output
-from estimator_harness.storage import saved_models
-from estimator_harness.storage.bucket import mirror
+from estimator_harness.storage import saved_models, stores
 from estimator_harness.storage.directory import RunDirectory
 from estimator_harness.storage.status import holds_run_or_search, read_status, trial_run_in
 
@@ -28,7 +27,7 @@ def predict(
 
     Each item of `keep` is a column's name, or several with commas between them.
     """
-    kept = list({name.strip(): None for each in keep for name in each.split(",") if name.strip()})
+    kept = list({name.strip(): None for item in keep for name in item.split(",") if name.strip()})
     folder = _saved_model(model_dir, export)
     with contextlib.ExitStack() as stack:
         source = stack.enter_context(contextlib.closing(Input(input_name)))
@@ -46,14 +45,14 @@ def predict(
 
 
 def _saved_model(model_dir: str, export: str | None) -> Path:
-    path = mirror.local_path(model_dir)
+    store, path = stores.resolve(model_dir)
     folder = saved_models.find(path)
     if folder is None:
-        inner = [] if holds_run_or_search(model_dir) else sorted(mirror.names_in(path))[:20]
+        inner = [] if holds_run_or_search(model_dir) else sorted(store.names_in(path))[:20]
         if name := next((name for name in inner if saved_models.find(path / name)), None):
             raise UsageError(
                 f"{model_dir} is neither a run nor a SavedModel. "
-                f"Did you mean {mirror.location(path / name)}?"
+                f"Did you mean {stores.location(path / name)}?"
             )
         return _choose_export(trial_run_in(model_dir), export)
     if export:
@@ -81,7 +80,7 @@ def _choose_export(directory: RunDirectory, name: str | None) -> Path:
         logs.logger.warning(
             "The run has trained further since this export, and gets a new one when it completes."
         )
-    folder = mirror.local_path(status.exports[name])
+    folder = stores.local_path(status.exports[name])
     if not saved_models.exists(folder):
         raise UsageError(f"The export in {status.exports[name]} is gone. Restore it from a backup.")
     return folder
@@ -93,5 +92,5 @@ def _check_is_no_input(output: Path | None, inputs: Sequence[Path]) -> None:
             output and output.is_file() and path.is_file() and output.samefile(path)
         ):
             raise UsageError(
-                f"The output {mirror.location(path)} is an input. Choose another file."
+                f"The output {stores.location(path)} is an input. Choose another file."
             )

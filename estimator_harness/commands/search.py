@@ -2,22 +2,22 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from estimator_harness import logs, signals
 from estimator_harness.compat import versions
 from estimator_harness.config import ranges, sources
 from estimator_harness.config.schema import MAX_TRIALS
-from estimator_harness.errors import Interrupted, UsageError
+from estimator_harness.errors import UsageError
 from estimator_harness.loading.model_source import Model
-from estimator_harness.runs import admission as run_admission
-from estimator_harness.runs import launch
-from estimator_harness.runs.request import Request, locate
-from estimator_harness.runs.run import Run, load_run
+from estimator_harness.runs import launch, lifecycle, resume
 from estimator_harness.storage import files
 from estimator_harness.storage import record as states
 from estimator_harness.storage.search import SearchDirectory, SearchRecord
+from estimator_harness.trials import admission as run_admission
+from estimator_harness.trials.request import TrialRequest, locate
+from estimator_harness.trials.run import Run, load_run
 from estimator_harness.tuning import admission, shares
 from estimator_harness.tuning.slot import Slot
 
@@ -41,9 +41,9 @@ def resolve(
     given: Sequence[sources.Source | None],
     run_dir: str | os.PathLike[str] | None,
     flag_arguments: Sequence[str] = (),
-) -> Request:
+) -> TrialRequest:
     """The model's search.yaml counts only if no other source has a range."""
-    read = [sources.read(each) for each in given]  # Once, since a file may be a pipe.
+    read = [sources.read(source) for source in given]  # Once, since a file may be a pipe.
     source, default_config = locate(model, read)
     values = sources.merge([default_config, *read]).values
     if not (ranges.names({"": values.get("hyperparameters")}) or values.get("determined")):
@@ -51,7 +51,7 @@ def resolve(
     read.append(_whole_grid(sources.merge([default_config, *read]).values))
     if run_dir is None:
         run_dir = os.path.join("runs", f"{source.name}-search")
-    return Request.resolve(model, read, run_dir, flag_arguments)
+    return TrialRequest.resolve(model, read, run_dir, flag_arguments)
 
 
 def _whole_grid(values: dict[Any, Any]) -> dict[str, Any]:
@@ -70,13 +70,14 @@ def _whole_grid(values: dict[Any, Any]) -> dict[str, Any]:
     return {"search": {"max_trials": size}}
 
 
-def run(request: Request) -> None:
+def run(request: TrialRequest) -> None:
     launch.refuse_in_a_worker()
     admission.check_request(request)
     directory, all_shares = SearchDirectory(request.directory.path), shares.divide(request.config)
-    launch.check_can_launch(request)
+    if request.launches_workers:
+        request.engine()  # Which raises if none can run here.
     run_admission.check_sources(request.config)
-    with signals.handled() as stop, logs.capture(), directory.claim():
+    with signals.handled() as stop, logs.capture(), directory.locked():
         directory.work_as(0)
         request, record = admission.admit(directory, request)
         config = request.config
@@ -99,14 +100,14 @@ def run(request: Request) -> None:
         admission.warn_of_surprises(config)
         with contextlib.ExitStack() as stack:
             stack.enter_context(files.explaining_full_disk(directory.path))
-            stack.enter_context(_recording_its_end(directory))
+            stack.enter_context(lifecycle.recording_failure(directory))
             if is_new:
                 directory.remove_all_trials()  # None has saved.
                 directory.write_record(ledger.record)
                 directory.write_config(config)
             slots = [
-                stack.enter_context(contextlib.closing(Slot(request, each, directory)))
-                for each in all_shares
+                stack.enter_context(contextlib.closing(Slot(request, share, directory)))
+                for share in all_shares
             ]
             model, *_ = map(_await_model, slots)
             if not is_new:
@@ -139,7 +140,7 @@ def _await_model(slot: Slot) -> states.ModelRecord:
 def _check_model(
     directory: SearchDirectory, old: states.ModelRecord, new: states.ModelRecord
 ) -> None:
-    run_admission.compare_models(directory, old, new)
+    resume.check_model(directory, old, new)
     if old.source_sha256 != new.source_sha256:
         logs.logger.warning("The model's file has been edited since the earlier trials.")
 
@@ -147,16 +148,3 @@ def _check_model(
 def _begin(record: SearchRecord, model: states.ModelRecord) -> None:
     record.model, record.versions = model, versions.in_use()
     record.state, record.error = states.RUNNING, None
-
-
-@contextlib.contextmanager
-def _recording_its_end(directory: SearchDirectory) -> Iterator[None]:
-    try:
-        yield
-    except (Exception, Interrupted) as error:
-        with contextlib.suppress(OSError):  # The error at hand matters more.
-            record = directory.find_record()
-            if record is not None and record.state == states.RUNNING:
-                record.state, record.error = states.ending(error)
-                directory.write_record(record)
-        raise

@@ -5,8 +5,8 @@ import os
 from estimator_harness.config.sources import Source
 from estimator_harness.loading.model_source import Model
 from estimator_harness.runs import launch
-from estimator_harness.runs.request import Request
-from estimator_harness.runs.run import Run, load_run
+from estimator_harness.trials.request import TrialRequest
+from estimator_harness.trials.run import Run, load_run
 
 
 def train(model: Model, config: Source | None = None, *, run_dir: str | os.PathLike[str]) -> Run:
@@ -18,7 +18,7 @@ def train(model: Model, config: Source | None = None, *, run_dir: str | os.PathL
         model: A trial class, or any MODEL that the `train` command takes.
         config: A mapping, or the path of a YAML or JSON file.
     """
-    request = Request.resolve(model, [config], run_dir)
+    request = TrialRequest.resolve(model, [config], run_dir)
     with launch.raising_as_python_would():
-        launch.run(request)
+        request.run()
     return load_run(request.directory.path, model)

@@ -1,6 +1,7 @@
 """The config's keys, their defaults and what each accepts. docs/config.md describes them."""
 
 import dataclasses
+import enum
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -15,16 +16,31 @@ MAX_COUNT = 2**53
 MAX_WORKERS = 4096
 MAX_TRIALS = 10_000
 
-# These shape the result, and can't change once a run has begun.
-FIXED_KEYS = (
-    *("hyperparameters", "data", "seed", "deterministic", "metric", "mode"),
-    *("gradient_compression", "precision", "loss_scale", "graph_rewrite", "threads", "auto_wrap"),
-)
-# These can be `auto`, which leaves them to the Estimator's own settings.
-AUTO_KEYS = (
-    *("validate_every", "checkpoint_every", "checkpoint_every_secs"),
-    *("keep_latest", "keep_every_hours"),
-)
+
+class Trait(enum.Flag):
+    """What holds for a key. Each field of `Config` lists its own."""
+
+    NONE = 0
+    # It shapes the result, and can't change once a run has begun.
+    FIXED = enum.auto()
+    # A run may change it, but that would make a search's trials unfair to each other.
+    FIXED_IN_A_SEARCH = enum.auto()
+    # It can be `auto`, which leaves it to the Estimator's own settings.
+    AUTO = enum.auto()
+    # It applies to a managed script. The script's own code and flags decide the others.
+    SCRIPTS = enum.auto()
+    # It suits a host, so the tasks of a job need not agree on it.
+    PER_HOST = enum.auto()
+
+
+_FIXED, _FIXED_IN_A_SEARCH, _AUTO = Trait.FIXED, Trait.FIXED_IN_A_SEARCH, Trait.AUTO
+_SCRIPTS, _PER_HOST = Trait.SCRIPTS, Trait.PER_HOST
+
+
+def _key(default: Any, traits: Trait, **options: Any) -> Any:
+    if isinstance(default, dict):
+        return dataclasses.field(default_factory=dict, metadata={"traits": traits})
+    return dataclasses.field(default=default, metadata={"traits": traits}, **options)
 
 
 def _expecting(description: str, alternative: str = "") -> pydantic.WrapValidator:
@@ -64,7 +80,7 @@ def _with_slots(hosts: Any) -> str:
     if not isinstance(hosts, str | list):
         raise ValueError
     entries = [
-        str(each).strip() for each in (hosts.split(",") if isinstance(hosts, str) else hosts)
+        str(entry).strip() for entry in (hosts.split(",") if isinstance(hosts, str) else hosts)
     ]
     pattern = r"\w[\w.-]*(:[1-9]\d{0,3})?"
     if not entries or not all(re.fullmatch(pattern, entry, re.ASCII) for entry in entries):
@@ -119,42 +135,44 @@ SECTIONS = {"early_stopping": EarlyStopping, "search": Search}
 
 @pydantic.dataclasses.dataclass(frozen=True, kw_only=True, config=_NO_OTHER_KEYS)
 class Config:
-    hyperparameters: _Mapping = dataclasses.field(default_factory=dict)
-    data: _Mapping = dataclasses.field(default_factory=dict)
+    hyperparameters: _Mapping = _key({}, _FIXED)
+    data: _Mapping = _key({}, _FIXED)
     # A request draws one if the user has given none.
-    seed: Annotated[int, _whole(0, seeds.MAX_DRAWN_SEED)] = dataclasses.field(default=0, repr=False)
-    deterministic: _Boolean = True
-    max_steps: _Count | None = None
-    validate_every: _Count | None = None
-    validation_steps: _Count | None = None
-    input_resume: Literal["auto", "state", "replay"] = "auto"
-    checkpoint_every: _Count | None = None
-    checkpoint_every_secs: _Seconds | None = 600
-    async_checkpoints: _Boolean = True
-    metric: _Text = "loss"
-    mode: Literal["min", "max"] = "min"
+    seed: Annotated[int, _whole(0, seeds.MAX_DRAWN_SEED)] = _key(0, _FIXED | _SCRIPTS, repr=False)
+    deterministic: _Boolean = _key(True, _FIXED | _SCRIPTS)
+    max_steps: _Count | None = _key(None, _FIXED_IN_A_SEARCH)
+    validate_every: _Count | None = _key(None, _FIXED_IN_A_SEARCH | _AUTO)
+    validation_steps: _Count | None = _key(None, _FIXED_IN_A_SEARCH)
+    input_resume: Literal["auto", "state", "replay"] = _key("auto", _SCRIPTS)
+    checkpoint_every: _Count | None = _key(None, _AUTO | _SCRIPTS)
+    checkpoint_every_secs: _Seconds | None = _key(600, _AUTO | _SCRIPTS)
+    async_checkpoints: _Boolean = _key(True, _SCRIPTS)
+    metric: _Text = _key("loss", _FIXED | _SCRIPTS)
+    mode: Literal["min", "max"] = _key("min", _FIXED | _SCRIPTS)
     # None keeps all.
-    keep_latest: _Count | None = 2
-    keep_every_hours: _Hours | None = None
+    keep_latest: _Count | None = _key(2, _AUTO | _SCRIPTS)
+    keep_every_hours: _Hours | None = _key(None, _AUTO)
     keep_best: Annotated[int, _whole(0)] = 1
     early_stopping: Annotated[EarlyStopping, _EMPTY_IF_NULL] = EarlyStopping()
-    warm_start: _Text | None = None
+    warm_start: _Text | None = _key(None, _FIXED_IN_A_SEARCH)
     continue_from: _Text | None = None
     # `auto` has become a number by the time that a config is made.
-    workers: Annotated[int, _whole(1, MAX_WORKERS, "auto")] = 1
-    engine: Literal["auto", "local", "mpi", "horovod"] = "auto"
-    hosts: _Hosts | None = None
-    auto_wrap: _Boolean = False
-    max_restarts: Annotated[int, _whole(0)] = 3
-    worker_timeout_secs: _Seconds = 600
-    accumulate_steps: _Count = 1
-    gradient_compression: _Boolean = False
-    precision: Literal["float32", "float16", "bfloat16"] = "float32"
-    loss_scale: _LossScale = "dynamic"
-    graph_rewrite: _Boolean = False
-    fast_columns: _Boolean = True
-    threads: Annotated[int, _whole(1, MAX_WORKERS)] | None = None
-    profile_steps: _Steps | None = None
+    workers: Annotated[int, _whole(1, MAX_WORKERS, "auto")] = _key(1, _FIXED_IN_A_SEARCH | _SCRIPTS)
+    engine: Literal["auto", "local", "mpi", "horovod"] = _key("auto", _SCRIPTS)
+    hosts: _Hosts | None = _key(None, _SCRIPTS)
+    auto_wrap: _Boolean = _key(False, _FIXED | _SCRIPTS)
+    max_restarts: Annotated[int, _whole(0)] = _key(3, _SCRIPTS | _PER_HOST)
+    worker_timeout_secs: _Seconds = _key(600, _SCRIPTS | _PER_HOST)
+    accumulate_steps: _Count = _key(1, _FIXED_IN_A_SEARCH)
+    gradient_compression: _Boolean = _key(False, _FIXED | _SCRIPTS)
+    precision: Literal["float32", "float16", "bfloat16"] = _key("float32", _FIXED)
+    loss_scale: _LossScale = _key("dynamic", _FIXED)
+    graph_rewrite: _Boolean = _key(False, _FIXED)
+    fast_columns: _Boolean = _key(True, _SCRIPTS)
+    threads: Annotated[int, _whole(1, MAX_WORKERS)] | None = _key(
+        None, _FIXED | _SCRIPTS | _PER_HOST
+    )
+    profile_steps: _Steps | None = _key(None, _SCRIPTS)
     search: Annotated[Search, _EMPTY_IF_NULL] = Search()
     # Not a key: the names of the keys that are `auto`, and so far have the defaults above.
     auto_keys: frozenset[str] = frozenset()
@@ -219,8 +237,9 @@ class Config:
         return {**self.to_mapping(), "seed": None if seeds.is_drawn(self.seed) else self.seed}
 
     def fixed_values(self) -> dict[str, Any]:
-        """To compare with another config's, and to show the differences."""
-        return {name: getattr(self, name) for name in FIXED_KEYS} | {"seed": seeds.shown(self.seed)}
+        """The values to compare with another config's, in a form that may be shown."""
+        values = {key: getattr(self, key) for key in keys_with(Trait.FIXED)}
+        return values | {"seed": seeds.shown(self.seed)}
 
     @property
     def best_end(self) -> str:
@@ -251,9 +270,14 @@ class Config:
 KEYS = tuple(field.name for field in dataclasses.fields(Config) if field.name != "auto_keys")
 
 
+def keys_with(trait: Trait) -> list[str]:
+    fields = dataclasses.fields(Config)
+    return [field.name for field in fields if trait in field.metadata.get("traits", Trait.NONE)]
+
+
 def _with_auto_keys(values: Mapping[str, Any], earlier: frozenset[str]) -> dict[str, Any]:
     """Turns keys into the fields of a Config."""
-    auto_keys = {key for key in AUTO_KEYS if values.get(key) == "auto"}
+    auto_keys = {key for key in keys_with(Trait.AUTO) if values.get(key) == "auto"}
     fields = {key: value for key, value in values.items() if key not in auto_keys}
     return {**fields, "auto_keys": earlier.difference(values) | auto_keys}
 

@@ -11,19 +11,20 @@ from typing import Any, Protocol
 import tensorflow as tf
 
 from estimator_harness.compat.private import estimators
+from estimator_harness.compat.tf_types import Session
 from estimator_harness.errors import RunError
 
 _Hook = tf.compat.v1.train.SessionRunHook
 
 
 class SessionUser(Protocol):
-    def open(self, session: Any, coordinator: Any) -> None:
+    def open(self, session: Session, coordinator: Any) -> None:
         """Called before any hook of the user's sees the session."""
 
-    def run(self, session: Any, coordinator: Any) -> None:
+    def run(self, session: Session, coordinator: Any) -> None:
         """Called once all of them have."""
 
-    def end(self, session: Any) -> None:
+    def end(self, session: Session) -> None:
         """Called after their `end`."""
 
 
@@ -37,7 +38,7 @@ class ControlHook(_Hook):  # type: ignore[misc,valid-type]
     def begin(self) -> None:
         self._user = self._build()
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
+    def after_create_session(self, session: Session, coord: Any) -> None:
         try:
             self._user.run(session, coord)
         except (tf.errors.AbortedError, tf.errors.UnavailableError) as error:
@@ -45,16 +46,16 @@ class ControlHook(_Hook):  # type: ignore[misc,valid-type]
             raise RunError(f"{error}\nRun the same command to resume.") from error
         estimators.end_training(coord)
 
-    def end(self, session: Any) -> None:
+    def end(self, session: Session) -> None:
         self._user.end(session)
 
 
 class _OpeningHook(_Hook):  # type: ignore[misc,valid-type]
-    def __init__(self, on_session: Callable[[Any, Any], None]) -> None:
+    def __init__(self, on_session: Callable[[Session, Any], None]) -> None:
         self._on_session = on_session
         self._has_had_session = False
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
+    def after_create_session(self, session: Session, coord: Any) -> None:
         if self._has_had_session:
             raise RunError("TensorFlow aborted the session. Run the same command to resume.")
         self._has_had_session = True

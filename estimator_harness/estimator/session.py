@@ -1,31 +1,46 @@
-"""Adds the loop's ops to a graph, and brings Estimator's session to where the run stands."""
+"""Adds the loop's ops to a graph, brings its session to the run's state, and runs the loop."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from estimator_harness.compat.patches import checkpoint_readers
 from estimator_harness.compat.private import autotuner, estimators
 from estimator_harness.compat.private import hooks as stock_hooks
-from estimator_harness.embedding.graph_tables import TrainingTables
+from estimator_harness.compat.tf_types import Session
 from estimator_harness.errors import Interrupted
 from estimator_harness.estimator import seeding
-from estimator_harness.estimator.assembly import build_controller
 from estimator_harness.estimator.checkpointing import variables
-from estimator_harness.estimator.checkpointing.checkpointer import Checkpointer
+from estimator_harness.estimator.checkpointing.checkpointer import (
+    Checkpointer,
+    Deferral,
+    SavePolicy,
+)
 from estimator_harness.estimator.checkpointing.snapshot import Snapshot
 from estimator_harness.estimator.checks import exactness, mistakes, replicas
+from estimator_harness.estimator.checks.first_steps import FirstSteps
 from estimator_harness.estimator.hooks import hook_list
 from estimator_harness.estimator.hooks.hook_runner import HookRunner, watches_steps
 from estimator_harness.estimator.hooks.hook_session import HookSession
 from estimator_harness.estimator.hooks.hook_state import RunHookState, StockHookState
 from estimator_harness.estimator.input.input_fns import ModelInput
 from estimator_harness.estimator.input.position import InputPosition
-from estimator_harness.estimator.job import TrainingJob
+from estimator_harness.estimator.plan import LoopPlan, ModelPlan, Plan
+from estimator_harness.estimator.reporting.profiling import Profiler
+from estimator_harness.estimator.step_runner import StepRunner
 from estimator_harness.estimator.train_graph import ModelGraph, TrainGraph
-from estimator_harness.estimator.workflow import GraphParts, Workflow
 from estimator_harness.graphs import ancestry, determinism
+from estimator_harness.logs import logger
+from estimator_harness.loop import action_lists
+from estimator_harness.loop.actions import Notify
+from estimator_harness.loop.controller import Controller
+from estimator_harness.loop.schedule import Schedule
+from estimator_harness.loop.state import RunState
+from estimator_harness.loop.sync import WorkerSync
 from estimator_harness.storage.checkpoint_folder import Resumable
+
+_DEFAULT_REPORT_EVERY = 100
 
 
 class TrainingSession:
@@ -33,22 +48,17 @@ class TrainingSession:
 
     def __init__(
         self,
-        job: TrainingJob,
-        workflow: Workflow,
+        planned: ModelPlan,
         model: ModelGraph,
-        *,
         source: ModelInput,
-        tables: TrainingTables,
-        chief_hooks: Sequence[Any],
-        hooks: Sequence[Any],
         cleanup: contextlib.ExitStack,
     ) -> None:
-        config, collective, saved = job.config, job.collective, job.saved_folder
-        hooks = [*chief_hooks, *hooks]
-        self._job, self._workflow, self._model, self._hooks = job, workflow, model, hooks
-        self._cleanup = cleanup
+        plan, tables = planned.plan, model.tables
+        config, collective, saved = plan.config, plan.collective, plan.saved_folder
+        hooks = [*planned.chief_hooks, *planned.hooks]
+        self._plan, self._model, self._hooks, self._cleanup = plan, model, hooks, cleanup
         self._at_end: list[Callable[[], None]] = []
-        self._run_hooks = RunHookState([*hooks, *workflow.validation_hooks])
+        self._run_hooks = RunHookState([*hooks, *plan.validation_hooks])
         for hook in reversed(self._run_hooks.hooks):
             cleanup.callback(hook.on_trial_close)
         if saved:  # Before the session, so that a hook has its state when it first sees one.
@@ -62,7 +72,7 @@ class TrainingSession:
         self._graph = TrainGraph(
             model,
             input_rank=0 if config.auto_wrap else collective.rank,
-            first_step=job.state.step,
+            first_step=plan.state.step,
             # So that the model's graph is the same on all workers.
             has_hooks=any(collective.all_gather_object("own hooks", self._has_own_hooks)),
         )
@@ -76,30 +86,21 @@ class TrainingSession:
             source,
             model.ops,
             config,
-            first_step=job.state.first_step,
-            repeated=job.max_steps is not None,
+            first_step=plan.state.first_step,
+            repeated=plan.max_steps is not None,
             check_signal=self._check_signal,
         )
         self._watcher = HookSession(
             self._graph, model.batch, self._position.extra_reads, source.initializer
         )
-        self._watcher.chief_hooks = chief_hooks
+        self._watcher.chief_hooks = planned.chief_hooks
         self._watching = cleanup.enter_context(contextlib.ExitStack())
         self._broadcast = replicas.broadcast_op(model.variables, collective)
         self._drift = replicas.DriftCheck(
             model.variables, collective, bit_exact=config.deterministic
         )
         cleanup.enter_context(omitted.restored_with_the_model(saved))
-        self._workflow_session = workflow.begin(
-            GraphParts(
-                model=model,
-                tables=tables,
-                hooks=hooks,
-                python=self._python,
-                watcher=self._watcher,
-                cleanup=cleanup,
-            )
-        )
+        self._on_session = planned.on_graph(self._python, self._watcher, cleanup)
         self._parts: list[Resumable] = [
             omitted,
             tables,
@@ -107,104 +108,152 @@ class TrainingSession:
             variables.WorkerVariables(own_objects, saved, collective.size),
             self._watcher,
             StockHookState(hooks),
-            *self._workflow_session.parts,
         ]
         if config.deterministic:
             determinism.make_runnable(model.spec.loss.graph)
-        self._graph.finish(collective, config, job.state.first_step)
+        self._graph.finish(collective, config, plan.state.first_step)
         self._is_watched = any(
             collective.all_gather_object("hooks", any(map(watches_steps, hooks)))
         )
-        if parallel := self._graph.parallel:
-            self._parts.append(parallel)
-            if self._is_watched:
-                parallel.expect_hooks()
-        collective.prepare_session(
-            model.spec.loss.graph, estimators.session_config(workflow.estimator)
-        )
+        if self._graph.parallel and self._is_watched:
+            self._graph.parallel.expect_hooks()
+        collective.prepare_session(model.spec.loss.graph, estimators.session_config(plan.estimator))
 
-    def open(self, session: Any, coordinator: Any) -> None:
+    def open(self, session: Session, coordinator: Any) -> None:
         autotuner.close_promptly(session)
         self._cleanup.callback(_close, session, coordinator)
         self._graph.start(session, 0)  # A hook, or an input that is skipped ahead, may draw.
         self._watching.enter_context(self._watcher.watching(session))
 
-    def run(self, session: Any, coordinator: Any) -> None:
+    def run(self, session: Session, coordinator: Any) -> None:
         self._watching.close()
-        job = self._job
-        self._restore(session)
-        checkpointer = self._checkpointer(session)
+        plan = self._plan
+        self._load_weights(session)
+        loop = self._on_session(session)
+        parts = [*self._parts, *loop.saving.parts, *filter(None, [self._graph.parallel])]
+        self._restore(session, parts)
+        checkpointer = self._checkpointer(session, loop.saving, parts)
         checkpointer.point_at_latest()
         checkpointer.share_inexact_causes()
-        if job.collective.rank == 0:
-            job.directory.write_opened_checkpoints(job.setup.opened_checkpoints)
-        self._cleanup.callback(job.recorder.close)
-        job.recorder.start(job.state, session.graph)
-        self._cleanup.enter_context(job.signal.deferred())
-        self._at_end.append(checkpointer.point_at_latest)
-        hooks = HookRunner(self._hooks, self._watcher, job.setup.stop_request)
-        build_controller(
-            job,
-            self._workflow,
-            self._workflow_session,
-            session,
-            coordinator,
-            model=self._model,
-            graph=self._graph,
-            position=self._position,
-            hooks=hooks if self._is_watched else None,
-            checkpointer=checkpointer,
-            find_warnings=self._warnings,
-            cleanup=self._cleanup,
-        ).run()
+        if plan.collective.rank == 0:
+            plan.directory.write_opened_checkpoints(plan.setup.opened_checkpoints)
+        self._cleanup.callback(plan.recorder.close)
+        plan.recorder.start(plan.state, session.graph)
+        self._cleanup.enter_context(plan.signal.deferred())
+        self._at_end = [loop.on_end, checkpointer.point_at_latest]
+        self._controller(session, coordinator, loop, checkpointer).run()
 
-    def _checkpointer(self, session: Any) -> Checkpointer:
-        job, workflow, saver = self._job, self._workflow_session, self._model.spec.scaffold.saver
+    def end(self, session: Session) -> None:
+        for call in self._at_end:
+            call()
+
+    def _load_weights(self, session: Session) -> None:
+        """Completes what Estimator has loaded, now that the hooks have seen the session."""
+        if (saved := self._plan.saved_folder) is None:
+            self._model.tables.start(session, self._plan.initial_prefix)
+        elif self._watcher.changes:
+            # Such as a hook that loads pretrained weights at every start.
+            logger.info("A hook has changed variables at the start, so they are restored again.")
+            self._model.spec.scaffold.saver.restore(session, saved.prefix)
+
+    def _restore(self, session: Session, parts: Sequence[Resumable]) -> None:
+        session.run(self._broadcast)
+        self._position.probe(session)
+        if (saved := self._plan.saved_folder) is not None:
+            for part in parts:
+                part.restore(session, saved)
+        self._graph.start(session, self._position.step)
+
+    def _checkpointer(
+        self, session: Session, own: SavePolicy, parts: Sequence[Resumable]
+    ) -> Checkpointer:
+        plan, saver = self._plan, self._model.spec.scaffold.saver
         # On many workers, a hook that looks for the checkpoint could not have all of them commit.
-        has_reader = workflow.has_readers or (self._has_own_hooks and job.collective.size > 1)
-        may_defer = job.config.async_checkpoints and not has_reader
+        has_reader = own.has_readers or (self._has_own_hooks and plan.collective.size > 1)
+        may_defer = plan.config.async_checkpoints and not has_reader
         may_copy = may_defer and not self._run_hooks.sees_checkpoints
-        checkpointer = Checkpointer(
-            session,
-            directory=job.directory,
-            config=job.config,
-            collective=job.collective,
-            recorder=job.recorder,
-            request=job.setup.stop_request,
-            saver=saver,
-            parts=[self._run_hooks, *self._parts],
-            drift=self._drift,
-            listeners=workflow.listeners,
-            inexact_causes=lambda: list(self._inexact_causes()),
-            writes_meta_graph=workflow.writes_meta_graph,
-            publisher=workflow.publisher,
-            saved_step=job.saved_step,
-            may_defer=may_defer,
-            snapshot=Snapshot.of(session, saver) if may_copy else None,
+        snapshot = Snapshot.of(session, saver) if may_copy else None
+        policy = dataclasses.replace(
+            own,
+            parts=[self._run_hooks, *parts],
+            inexact_causes=lambda: self._inexact_causes(own),
         )
+        deferral = Deferral.agreed(plan.collective, may_defer, snapshot)
+        checkpointer = Checkpointer(session, plan, policy, deferral, saver=saver, drift=self._drift)
         self._cleanup.callback(checkpointer.close)
         self._cleanup.enter_context(
             checkpoint_readers.before_each_search(checkpointer.finish_for_a_reader)
         )
         return checkpointer
 
-    def end(self, session: Any) -> None:
-        self._workflow_session.end(session)
-        for call in self._at_end:
-            call()
+    def _controller(
+        self, session: Session, coordinator: Any, loop: LoopPlan, checkpointer: Checkpointer
+    ) -> Controller:
+        plan, graph, recorder = self._plan, self._graph, self._plan.recorder
+        schedule = _schedule(plan)
+        hooks = HookRunner(self._hooks, self._watcher, plan.setup.stop_request)
+        sync = WorkerSync(
+            plan.collective,
+            request=plan.setup.stop_request,
+            signal=plan.signal,
+            checkpoint_every_secs=loop.saving.every_secs,
+            every_step=self._is_watched,
+            is_written=checkpointer.is_written,
+        )
+        runner = StepRunner(
+            session,
+            coordinator,
+            plan,
+            graph=graph,
+            position=self._position,
+            hooks=hooks if self._is_watched else None,
+            schedule=schedule,
+        )
+        first_steps = FirstSteps(
+            plan.state.step, watch=plan.stopwatch, find_warnings=self._warnings
+        )
+        profiled_steps = plan.config.profile_steps if plan.collective.rank == 0 else None
+        profiler = Profiler(profiled_steps, plan.directory.path)
+        self._cleanup.callback(first_steps.close)
+        self._cleanup.callback(profiler.close)
 
-    def _restore(self, session: Any) -> None:
-        """Estimator has restored the model's variables, and the hooks have seen the session."""
-        saved = self._job.saved_folder
-        self._workflow_session.restore(session)
-        session.run(self._broadcast)
-        self._position.probe(session)
-        if saved is not None:
-            for part in self._parts:
-                part.restore(session, saved)
-        self._graph.start(session, self._position.step)
+        def report(step: int, loss: float) -> None:
+            metrics = {"loss": loss}
+            if graph.loss_scale is not None:
+                metrics["loss_scale"] = float(session.run(graph.loss_scale))
+            recorder.training(step, metrics, self._model.summary_tags)
 
-    def _inexact_causes(self) -> Iterator[str]:
+        def save(state: RunState) -> None:
+            checkpointer.save(state)
+            sync.note_checkpoint()
+
+        if schedule.checkpoints_between_validations():
+            checkpointer.expect_snapshots()
+        actions = [
+            Notify(first_steps.check),
+            Notify(lambda state: profiler.before_step(state.step + 1)),
+            Notify(recorder.advance),
+            *action_lists.for_any_run(
+                schedule,
+                report=report,
+                is_pending=checkpointer.is_pending,
+                commit=checkpointer.finish,
+            ),
+            *loop.actions(schedule, checkpointer, save),
+        ]
+        return Controller(
+            state=plan.state,
+            schedule=schedule,
+            runner=runner,
+            sync=sync,
+            actions=actions,
+            save=save,
+            can_save=lambda: not checkpointer.is_broken,
+            finish_saving=checkpointer.finish_after_failure,
+            stopwatch=plan.stopwatch,
+        )
+
+    def _inexact_causes(self, own: SavePolicy) -> Iterator[str]:
         graph, watcher = self._graph, self._watcher
         ops = graph.ops | watcher.changing_ops
         if len(ops) != self._examined[0]:  # It takes a moment in a large graph.
@@ -215,22 +264,36 @@ class TrainingSession:
         yield from self._examined[1]
         yield from hook_list.inexact_causes(self._hooks)
         yield from self._position.inexact_causes
-        yield from self._workflow_session.inexact_causes()
+        yield from own.inexact_causes()
         yield from watcher.inexact_causes
 
     def _warnings(self) -> Iterator[str]:
         run_ops = self._graph.ops | self._watcher.ops_run
         yield from mistakes.in_training(self._graph.loss, run_ops, has_hooks=self._has_own_hooks)
-        collective = self._job.collective
-        if not self._job.config.auto_wrap:
+        collective = self._plan.collective
+        if not self._plan.config.auto_wrap:
             yield from self._python.warnings(collective.size)
 
     def _check_signal(self) -> None:
-        if self._job.signal.signal_number:
-            raise Interrupted(self._job.signal.signal_number)
+        if self._plan.signal.signal_number:
+            raise Interrupted(self._plan.signal.signal_number)
 
 
-def _close(session: Any, coordinator: Any) -> None:
+def _schedule(plan: Plan) -> Schedule:
+    config, run_config = plan.config, plan.estimator.config
+    first, last = config.profile_steps or (0, 0)
+    return Schedule(
+        max_steps=plan.max_steps,
+        report_every=run_config.log_step_count_steps or _DEFAULT_REPORT_EVERY,
+        validate_every=config.validate_every,
+        checkpoint_every=config.checkpoint_every,
+        summarize_every=run_config.save_summary_steps or None,
+        patience=config.early_stopping.patience,
+        pauses=(first - 1, last),
+    )
+
+
+def _close(session: Session, coordinator: Any) -> None:
     """Estimator leaves a session open if a hook's `after_create_session` raises."""
     coordinator.request_stop()
     with contextlib.suppress(Exception):  # A thread's error has been raised already.

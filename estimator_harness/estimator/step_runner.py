@@ -7,19 +7,19 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.cluster.collective import Collective
 from estimator_harness.compat.private import errors as tf_errors
 from estimator_harness.compat.private import internals
+from estimator_harness.compat.tf_types import Session
 from estimator_harness.errors import InconsistentState, NanLoss, RunError, WorkerLost
 from estimator_harness.estimator.hooks.hook_runner import HookRunner
 from estimator_harness.estimator.input.position import InputPosition
+from estimator_harness.estimator.plan import Plan
 from estimator_harness.estimator.train_graph import TrainGraph
 from estimator_harness.graphs import ancestry
 from estimator_harness.graphs.names import is_collective_op
 from estimator_harness.logs import logger
 from estimator_harness.loop.schedule import Schedule
 from estimator_harness.loop.state import INPUT_ENDED, STOP_REQUESTED
-from estimator_harness.loop.sync import StopRequest
 
 # A dynamic scale comes down from its start to 1 in 15.
 MAX_OVERFLOWS_IN_A_ROW = 50
@@ -32,18 +32,14 @@ _EMPTY_INPUT = (
 class StepRunner:
     def __init__(
         self,
-        session: Any,
+        session: Session,
         coordinator: Any,
+        plan: Plan,
         *,
         graph: TrainGraph,
         position: InputPosition,
         hooks: HookRunner | None,
         schedule: Schedule,
-        collective: Collective,
-        request: StopRequest,
-        on_summary: Callable[[int, bytes], None],
-        needs_steps: bool,
-        inputs_end_together: bool,
     ) -> None:
         """`hooks` is None if no hook looks at single steps."""
         self.losses: list[float] = []
@@ -53,11 +49,11 @@ class StepRunner:
         self._position = position
         self._hooks = hooks
         self._schedule = schedule
-        self._collective = collective
-        self._request = request
-        self._on_summary = on_summary
-        self._needs_steps = needs_steps
-        self._inputs_end_together = inputs_end_together
+        self._collective = plan.collective
+        self._request = plan.setup.stop_request
+        self._on_summary = plan.recorder.summary
+        self._needs_steps = plan.needs_steps
+        self._inputs_end_together = plan.config.auto_wrap
         self._parallel = graph.parallel
         self._has_run_step = False
         self._callables: dict[tuple[Any, ...], Callable[[], Any]] = {}
@@ -187,7 +183,7 @@ class StepRunner:
             self._hooks.note_step_end()
         self._request.reason = STOP_REQUESTED if was_stopped else INPUT_ENDED
 
-    def _explained(self, error: Any) -> BaseException:
+    def _explained(self, error: tf.errors.OpError) -> BaseException:
         op = tf_errors.failed_op(error, self._session.graph)
         if tf_errors.is_own_check(error):
             return RunError(f"{tf_errors.gist(error)}.")

@@ -1,13 +1,14 @@
 """The training graph that the model_fn and the hooks have built, with the loop's ops added."""
 
 import dataclasses
-from typing import Any
 
 import tensorflow as tf
 
 from estimator_harness.cluster.collective import Collective
 from estimator_harness.compat.private import estimators, internals
+from estimator_harness.compat.tf_types import EstimatorSpec, Session
 from estimator_harness.config.schema import MAX_WORKERS, Config
+from estimator_harness.embedding.graph_tables import TrainingTables
 from estimator_harness.estimator.checkpointing.rollback import Rollback
 from estimator_harness.gradients.gradient_path import GradientPath
 from estimator_harness.graphs import ancestry, ordering, random_ops, random_streams, sums
@@ -19,8 +20,9 @@ from estimator_harness.parallel.step import ParallelStep
 class ModelGraph:
     """What the input_fn and the model_fn have built, before Estimator or a hook adds to it."""
 
-    spec: Any
+    spec: EstimatorSpec
     path: GradientPath
+    tables: TrainingTables
     input_ops: set[tf.Operation]
     # All ops of one step.
     ops: set[tf.Operation]
@@ -35,7 +37,12 @@ class ModelGraph:
 
     @classmethod
     def of(
-        cls, spec: Any, path: GradientPath, input_ops: set[tf.Operation], batch: GlobalBatch | None
+        cls,
+        spec: EstimatorSpec,
+        path: GradientPath,
+        tables: TrainingTables,
+        input_ops: set[tf.Operation],
+        batch: GlobalBatch | None,
     ) -> "ModelGraph":
         summaries = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.SUMMARIES)
         summary = spec.scaffold.summary_op
@@ -44,11 +51,12 @@ class ModelGraph:
         return cls(
             spec=spec,
             path=path,
+            tables=tables,
             input_ops=input_ops,
             ops=ancestry.ancestors([spec.train_op, spec.loss]),
             variables=tf.compat.v1.global_variables(),
             summary=summary,
-            summary_tags={each.op.name for each in summaries},
+            summary_tags={tensor.op.name for tensor in summaries},
             batch=batch,
             all_ops=spec.loss.graph.get_operations(),
         )
@@ -98,7 +106,7 @@ class TrainGraph:
         self._late_initializers = [] if has_own_start else ordering.initializers_after_warm_start()
         estimators.before_init_fn(scaffold, self._initialize)
 
-    def _initialize(self, session: Any) -> None:
+    def _initialize(self, session: Session) -> None:
         if self._late_initializers:
             session.run(self._late_initializers)
         self.start(session, 0)
@@ -119,16 +127,16 @@ class TrainGraph:
             )
         self._rollbacks = [Rollback(self.ops, self._step_number)]
         if self.parallel and self.parallel.is_split:
-            twins = [self.parallel.twin(each) for each in step]
+            twins = [self.parallel.twin(fetch) for fetch in step]
             own = {self._batch.op, *self._batch.handle.consumers()}
             self._rollbacks.append(Rollback(ancestry.ancestors(twins) - own, self._step_number))
 
     @property
     def rollback(self) -> Rollback:
-        """That of the graph that the steps now run."""
+        """The rollback of the graph that the steps now run."""
         return self._rollbacks[bool(self.parallel and self.parallel.is_split)]
 
-    def start(self, session: Any, step: int) -> None:
+    def start(self, session: Session, step: int) -> None:
         session.run(self._batch.initializer, {self._batch.initializer.inputs[1]: step})
 
 
@@ -158,12 +166,13 @@ def _apart_from_steps(model: ModelGraph, ops: set[tf.Operation]) -> set[tf.Opera
     starts = [scaffold.init_op, scaffold.local_init_op]
     starts += tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.TABLE_INITIALIZERS)
     starts += [op for op in ops if op.type == "MakeIterator" or "Enqueue" in op.type]
-    found = ancestry.ancestors(each for each in tf.nest.flatten(starts) if each is not None)
+    found = ancestry.ancestors(op for op in tf.nest.flatten(starts) if op is not None)
     return (found - model.ops) | {op for op in ops if op.type == "OneShotIterator"}
 
 
 def variable_signature() -> dict[str, str]:
+    """The type and shape of each variable, by its name in a checkpoint."""
     return {
-        internals.saved_name(each): f"{each.dtype.base_dtype.name}{internals.saved_shape(each)}"
-        for each in tf.compat.v1.global_variables()
+        internals.saved_name(v): f"{v.dtype.base_dtype.name}{internals.saved_shape(v)}"
+        for v in tf.compat.v1.global_variables()
     }

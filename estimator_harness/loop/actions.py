@@ -21,6 +21,8 @@ class Action(abc.ABC):
     phase: str | None = None
     # Whether it takes long or runs the user's code, so that a signal or a stop request may come.
     needs_sync = False
+    # Whether it can fall due at a step that no schedule knows, and so implements `is_triggered`.
+    watches_steps = False
 
     @abc.abstractmethod
     def is_due(self, state: RunState) -> bool:
@@ -28,6 +30,10 @@ class Action(abc.ABC):
 
     @abc.abstractmethod
     def run(self, state: RunState) -> None: ...
+
+    def is_triggered(self) -> bool:
+        """Whether the loop must pause after the last step. All workers must answer alike."""
+        return False
 
 
 @dataclasses.dataclass

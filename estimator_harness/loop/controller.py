@@ -8,6 +8,7 @@ so they all do the same actions at the same steps.
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -48,8 +49,6 @@ class Controller:
     # Commits a checkpoint that is being written in the background, if all workers still can.
     finish_saving: Callable[[], None] = lambda: None
     stopwatch: Stopwatch
-    # Asked after each step, for events that no schedule knows. All workers must answer alike.
-    has_event: Callable[[], bool] = lambda: False
 
     def run(self) -> None:
         """Returns when the run has ended or a signal has come, with the last step saved."""
@@ -65,7 +64,11 @@ class Controller:
             raise
 
     def _should_pause(self) -> bool:
-        return self.has_event() or self.sync.should_pause()
+        return any(is_triggered() for is_triggered in self._triggers) or self.sync.should_pause()
+
+    @functools.cached_property
+    def _triggers(self) -> list[Callable[[], bool]]:
+        return [action.is_triggered for action in self.actions if action.watches_steps]
 
     def _run_actions(self) -> None:
         """Runs the due actions, looking from the first again after each one.

@@ -1,6 +1,7 @@
 """How far a run has come. The same on every worker, and saved in every checkpoint."""
 
 import dataclasses
+import json
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -22,7 +23,7 @@ class Validation:
 
 
 @dataclasses.dataclass
-class TrainCall:
+class TrainProgress:
     """A managed script's call of `train`: where it ends, and its last stock save."""
 
     # The global step at which `steps` or `max_steps` ends it.
@@ -36,6 +37,11 @@ class TrainCall:
     python_state: str | None = None
     # The mark of the script's files to which a resume from this checkpoint takes them back.
     files_mark: int | None = None
+
+
+def _of_this_process(default: Any) -> Any:
+    """A field that no checkpoint holds."""
+    return dataclasses.field(default=default, compare=False, metadata={"is_saved": False})
 
 
 @dataclasses.dataclass
@@ -60,35 +66,36 @@ class RunState:
     # The step of each export's last call, and of its last call as the final export.
     exported: dict[str, int] = dataclasses.field(default_factory=dict)
     exported_at_end: dict[str, int] = dataclasses.field(default_factory=dict)
-    call: TrainCall | None = None
+    call: TrainProgress | None = None
     # The steps that were saved only because of a signal or a failure.
     interim_steps: list[int] = dataclasses.field(default_factory=list, compare=False)
     # The steps that `keep_every_hours` keeps.
     hourly_steps: list[int] = dataclasses.field(default_factory=list)
 
-    def __post_init__(self) -> None:
-        # The rest is of this process alone, and no checkpoint holds it.
-        self.signal_number: int | None = None
-        self.checkpoint_is_old = False
-        self.checkpoint_is_written = True
-        self.last_loss: float | None = None
-        self._saved: dict[str, Any] | None = None
+    signal_number: int | None = _of_this_process(None)
+    checkpoint_is_old: bool = _of_this_process(False)
+    checkpoint_is_written: bool = _of_this_process(True)
+    last_loss: float | None = _of_this_process(None)
+    # The step of the last save, and the state at that time as JSON.
+    saved_step: int | None = _of_this_process(None)
+    _saved_json: str | None = _of_this_process(None)
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "RunState":
         last, chosen = values["last_validation"], values["chosen_for_export"]
         nested = {
-            "call": values.get("call") and TrainCall(**values["call"]),
+            "call": values["call"] and TrainProgress(**values["call"]),
             "last_validation": last and Validation(**last),
-            "best": [Validation(**each) for each in values["best"]],
-            "chosen_for_export": {name: Validation(**each) for name, each in chosen.items()},
+            "best": [Validation(**fields) for fields in values["best"]],
+            "chosen_for_export": {name: Validation(**fields) for name, fields in chosen.items()},
         }
         state = cls(**{**values, **nested})
         state.mark_saved()
         return state
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        values, fields = dataclasses.asdict(self), dataclasses.fields(self)
+        return {f.name: values[f.name] for f in fields if f.metadata.get("is_saved", True)}
 
     @property
     def is_validated(self) -> bool:
@@ -100,15 +107,11 @@ class RunState:
         return bool(self.stop_reason or self.signal_number)
 
     @property
-    def saved_step(self) -> int | None:
-        return None if self._saved is None else self._saved["step"]
-
-    @property
     def has_unsaved_changes(self) -> bool:
-        return repr(self._saved) != repr(self.to_json())  # NaN equals itself only in print.
+        return self._saved_json != json.dumps(self.to_json())  # As text, NaN equals itself.
 
     def mark_saved(self) -> None:
-        self._saved = self.to_json()
+        self.saved_step, self._saved_json = self.step, json.dumps(self.to_json())
 
     def advance(self, step: int, losses: Sequence[float]) -> None:
         self.step = step
@@ -129,7 +132,7 @@ class RunState:
         if score is not None:
             # A stable sort: of equal scores, the earlier stays best.
             ranked = sorted(
-                [*self.best, self.last_validation], key=lambda each: _score(each, config) or 0.0
+                [*self.best, self.last_validation], key=lambda other: _score(other, config) or 0.0
             )
             self.best = ranked[: max(config.keep_best, 1)]
         # A last step off the cadence is left out, so that a continued run stops where one that

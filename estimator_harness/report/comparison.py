@@ -8,8 +8,7 @@ from typing import Any
 from estimator_harness.errors import UsageError
 from estimator_harness.report import charts, curves
 from estimator_harness.report.rendering import MAX_CHARTS, render
-from estimator_harness.storage import files, metrics
-from estimator_harness.storage.bucket.mirror import local_path
+from estimator_harness.storage import metrics, outputs
 from estimator_harness.storage.directory import RunDirectory
 from estimator_harness.storage.status import Status, run_in, status_of
 
@@ -27,9 +26,9 @@ def write(run_dirs: Sequence[str], output: Path | None) -> Path:
     runs = list({each.run_dir: each for each in map(status_of, run_dirs)}.values())
     target = output or _DEFAULT_OUTPUT
     for run in runs:
-        files.report_path(local_path(run.run_dir), target)
+        outputs.report_path(run.run_dir, target)
     page = _page(runs)
-    with files.user_output(target) as file:
+    with outputs.text_file(target) as file:
         file.write(page)
     return target
 

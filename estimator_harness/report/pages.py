@@ -7,8 +7,7 @@ from estimator_harness.config import ranges, text
 from estimator_harness.config.schema import Config
 from estimator_harness.report import charts, curves
 from estimator_harness.report.rendering import MAX_CHARTS, render
-from estimator_harness.storage import files, metrics, search
-from estimator_harness.storage.bucket.mirror import local_path
+from estimator_harness.storage import metrics, outputs, search
 from estimator_harness.storage.directory import RunDirectory
 from estimator_harness.storage.status import Status, status_of, trial_statuses
 
@@ -17,8 +16,8 @@ _POINTS_OF_A_TRIAL = 100
 
 def write(run_dir: str, output: Path | None) -> Path:
     status = status_of(run_dir)
-    target = files.report_path(local_path(status.run_dir), output)
-    with files.user_output(target) as file:
+    target = outputs.report_path(status.run_dir, output)
+    with outputs.text_file(target) as file:
         is_search = search.SearchDirectory(run_dir).find_record() is not None
         file.write(_search_page(status) if is_search else _run_page(status))
     return target

@@ -1,1 +1,1 @@
-"""One run, from a request to its exports, on one worker or many."""
+"""The one pipeline of a run, for trials and scripts: request, launch, resume, record and exit."""

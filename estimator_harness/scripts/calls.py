@@ -1,12 +1,15 @@
 """A script's calls of Estimator, as the journal and the workers pass them around."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from estimator_harness.compat.patches.script_calls import Call
+from estimator_harness.compat.tf_types import Estimator, Hook
 from estimator_harness.scripts.randomness import RandomState
+from estimator_harness.storage.record import RunRecord
 
 TRAIN, EVALUATE, EXPORT = "train", "evaluate", "export"
 # These only read a checkpoint. The second stands for `load_variable` and its kind.
@@ -15,10 +18,10 @@ PREDICT, READ = "predict", "read"
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainArguments:
-    estimator: Any
+    estimator: Estimator
     stock_train: Callable[..., Any]
     input_fn: Callable[..., Any]
-    hooks: list[Any]
+    hooks: list[Hook]
     listeners: list[Any]
     steps: float | None
     max_steps: float | None
@@ -29,8 +32,8 @@ class TrainArguments:
         from estimator_harness.compat.private import estimators
 
         given = call.arguments
-        lengths = [each for each in (given["steps"], given["max_steps"]) if each is not None]
-        if len(lengths) > 1 or any(each <= 0 for each in lengths):
+        lengths = [given[name] for name in ("steps", "max_steps") if given[name] is not None]
+        if len(lengths) > 1 or any(length <= 0 for length in lengths):
             call.run_as_stock()
         hooks, listeners = estimators.checked_callbacks(given["hooks"], given["saving_listeners"])
         given.update(hooks=hooks, saving_listeners=listeners)
@@ -77,6 +80,23 @@ class TrainStart:
     def with_paths(self, convert: Callable[[Any], Any]) -> "TrainStart":
         folder, prefix = convert(self.model_dir), convert(self.prefix)
         return dataclasses.replace(self, model_dir=folder, prefix=prefix)
+
+
+class Chief(Protocol):
+    """What rank 0 alone does in a call of `train`."""
+
+    record: RunRecord
+    may_repeat_steps: bool
+
+    def accepts_input(self) -> bool: ...
+
+    def mark_checkpoint(self) -> int | None: ...
+
+    def publishing(self) -> contextlib.AbstractContextManager[None]: ...
+
+
+class OtherCall(BaseException):
+    """The input is not that of the call which was to be resumed. Every worker raises it."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -15,15 +15,14 @@ from estimator_harness.compat.patches.path_arguments import Use
 from estimator_harness.compat.patches.script_calls import Call
 from estimator_harness.compat.private import estimators
 from estimator_harness.errors import RunError
-from estimator_harness.scripts import calls, results, training
-from estimator_harness.scripts.calls import Event, Result, TrainArguments
-from estimator_harness.scripts.outcomes import CallEffects
-from estimator_harness.scripts.portable_paths import in_working_copy
-from estimator_harness.scripts.process import Process, key_of
-from estimator_harness.scripts.workflow import OtherCall
+from estimator_harness.scripts import calls, training
+from estimator_harness.scripts.calls import Event, OtherCall, Result, TrainArguments
+from estimator_harness.scripts.process import Process
+from estimator_harness.scripts.replay import results
+from estimator_harness.scripts.replay.outcomes import CallEffects
 from estimator_harness.scripts.write_guard import WriteGuard
-from estimator_harness.storage.bucket import writer
-from estimator_harness.storage.model_dir import ModelDir
+from estimator_harness.storage.scripts.model_dir import ModelDir
+from estimator_harness.storage.scripts.portable_paths import in_working_copy, key_of
 
 _ADVICE = (
     "Every worker runs the script up to its last call of `train`, and must make the same calls, "
@@ -91,16 +90,16 @@ class Follower:
     def _train(self, arguments: TrainArguments) -> None:
         process, collective = self._process, self._process.collective
         self._let_the_others_come()
-        everyone: list[Any] = collective.all_gather_object("start", None)
-        start, saved_step, ticket = everyone[0]
+        message: Any = collective.broadcast_object("start", None)
+        start, saved_step, token = message
         start = start.with_paths(in_working_copy)
         run = ModelDir(start.model_dir).run
-        if run.ticket != ticket:
+        if run.token != token:
             self._writing[run.path].close()
-            self._writing[run.path].enter_context(run.writing_for(ticket))
+            self._writing[run.path].enter_context(run.writing_for(token))
         with self._guard.suspended():
             run.work_as(collective.rank)
-            run.refresh_all(keeps_changes=False)
+            run.fetch_all(keeps_changes=False)
             if saved_step is not None:
                 run.checkpoints.fetch(saved_step, collective)
         self._guard.allow(run.path)
@@ -110,13 +109,13 @@ class Follower:
         first_random = process.randomness.dump()
         try:
             with self._guard.creating_nothing(), process.handling_signals() as stop:
-                training.train(process, arguments, start, saved_step, stop, None)
+                training.ScriptTraining(process, arguments, start, saved_step, stop, None).run()
         except OtherCall:
             process.randomness.load(first_random)
             raise
         finally:
             self._is_training = False
-        writer.upload_changes(run.path)  # Its log, while rank 0 still holds the claim.
+        run.flush()  # Its log, while rank 0 still holds the lock.
 
     def evaluate(self, call: Call) -> Any:
         return self._other(calls.EVALUATE, call)
@@ -161,7 +160,7 @@ class Follower:
         return event
 
     def check_estimator(self, estimator: Any) -> None:
-        """Rank 0 has."""
+        """Rank 0 has already checked the same Estimator."""
 
     def translate(self, url: str, use: Use) -> str:
         return self._process.paths.translate(url, use)
@@ -169,10 +168,10 @@ class Follower:
     def pointer(self, folder: str) -> str | None:
         told = self._events[0].views.items() if self._events else ()
         views = {in_working_copy(key): in_working_copy(view) for key, view in told}
-        return (views | self._process.stand_ins).get(key_of(folder))
+        return (views | self._process.pointer_overrides).get(key_of(folder))
 
     def note_save(self, folder: str) -> None:
-        """The guard drops it."""
+        """A follower's own saves are dropped by its guard, so there is nothing to note."""
 
     def next_op_seeds(self) -> tuple[int, int]:
         return self._process.randomness.next_op_seeds()

@@ -10,27 +10,25 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from estimator_harness.compat.patches import file_events
 from estimator_harness.compat.patches.path_arguments import Use
 from estimator_harness.compat.patches.script_calls import Call
 from estimator_harness.errors import Interrupted, NanLoss, RunError, StorageError
 from estimator_harness.logs import logger
-from estimator_harness.scripts import calls, file_watch
-from estimator_harness.scripts.calls import Event, Outcome, TrainArguments, TrainStart
-from estimator_harness.scripts.journal import Entry
-from estimator_harness.scripts.leader_readings import LeaderReadings
+from estimator_harness.scripts import calls
+from estimator_harness.scripts.calls import Event, OtherCall, Outcome, TrainArguments, TrainStart
 from estimator_harness.scripts.managed_dir import ManagedDir
-from estimator_harness.scripts.portable_paths import as_location, in_working_copy
-from estimator_harness.scripts.process import Process, Restart, key_of
-from estimator_harness.scripts.resumption import Resumption
-from estimator_harness.storage import model_dir as model_dirs
-from estimator_harness.storage.bucket import writer
-from estimator_harness.storage.journal import ScriptFolder
-from estimator_harness.storage.model_dir import RUN_FOLDER
+from estimator_harness.scripts.process import Process, Restart
+from estimator_harness.scripts.replay import file_watch
+from estimator_harness.scripts.replay.journal import Entry
+from estimator_harness.scripts.replay.readings import LeaderReadings
+from estimator_harness.scripts.replay.resumption import Resumption
+from estimator_harness.storage.scripts import model_dir as model_dirs
+from estimator_harness.storage.scripts.model_dir import RUN_FOLDER, ModelDir
+from estimator_harness.storage.scripts.portable_paths import as_location, in_working_copy, key_of
 
 if TYPE_CHECKING:
-    from estimator_harness.scripts.identity import Identities
-    from estimator_harness.scripts.leader_call import LeaderCall
+    from estimator_harness.scripts.replay.identity import Identities
+    from estimator_harness.scripts.replay.recorded_call import LeaderCall
 
 _END = object()
 
@@ -54,12 +52,12 @@ class Leader:
 
     @functools.cached_property
     def _identities(self) -> "Identities":
-        from estimator_harness.scripts.identity import Identities
+        from estimator_harness.scripts.replay.identity import Identities
 
         return Identities(self.watch)
 
     def _begin(self, kind: str, call: Call) -> "LeaderCall":
-        from estimator_harness.scripts.leader_call import LeaderCall
+        from estimator_harness.scripts.replay.recorded_call import LeaderCall
 
         return LeaderCall(self._process, kind, call, self.watch, self._identities)
 
@@ -108,7 +106,9 @@ class Leader:
         difference = own.other_arguments(entry, resumption.same_folder(entry, own.folder))
         if own.kind == calls.TRAIN and managed and not difference and not managed.is_in_use:
             managed.lock()
-            if managed.model_dir is not journal.home and resumption.is_overtaken(managed, journal):
+            if managed.model_dir is not journal.home and resumption.was_trained_by_another(
+                managed, journal
+            ):
                 difference = f"finds another checkpoint in {managed.model_dir.location} than"
         if not difference and entry.outcome is None:
             return None
@@ -134,8 +134,7 @@ class Leader:
         if outcome is not None and process.collective.size == 1:
             return
         self._tell(calls.TRAIN, call, outcome, is_waiting=True)
-        with file_events.unobserved():
-            writer.upload_everything()
+        process.paths.upload()
         process.turns.pass_on((process.config, self._events))
         self._events = []
         process.turns.wait(process.collective.size - 1)
@@ -150,8 +149,6 @@ class Leader:
                 managed.note_unsaved(own.effects.unsaved)
 
     def _train(self, managed: ManagedDir, call: Call, arguments: TrainArguments) -> None:
-        from estimator_harness.scripts.workflow import OtherCall
-
         while True:
             own = self._begin(calls.TRAIN, call)
             first_random = self._process.randomness.dump()
@@ -167,15 +164,14 @@ class Leader:
     def _run_train(self, managed: ManagedDir, own: "LeaderCall", arguments: TrainArguments) -> None:
         """Raises OtherCall if its input turns out not to be that of the unfinished call."""
         from estimator_harness.scripts import training
-        from estimator_harness.scripts.leader_train import LeaderTrain
-        from estimator_harness.scripts.workflow import OtherCall
+        from estimator_harness.scripts.replay.recorded_train import LeaderTrain
 
         process = self._process
         try:
             run = LeaderTrain(self._resumption, managed, own, arguments, self._readings.seal)
             self._let_followers_come(own.call, None)
             start: TrainStart = run.start.with_paths(as_location)
-            process.collective.all_gather_object("start", (start, run.saved_step, run.ticket))
+            process.collective.broadcast_object("start", (start, run.saved_step, run.token))
         except Exception as error:
             if process.collective.size > 1:
                 process.exit(error)
@@ -183,7 +179,9 @@ class Leader:
         self._training = managed
         try:
             with process.handling_signals() as stop, own.watching_input():
-                training.train(process, arguments, run.start, run.saved_step, stop, run)
+                training.ScriptTraining(
+                    process, arguments, run.start, run.saved_step, stop, run
+                ).run()
         except OtherCall:
             raise
         except BaseException as error:
@@ -231,7 +229,7 @@ class Leader:
         return self._other(calls.EXPORT, call)
 
     def _other(self, kind: str, call: Call) -> Any:
-        from estimator_harness.scripts.outcomes import CallEffects
+        from estimator_harness.scripts.replay.outcomes import CallEffects
 
         resumption, folder = self._resumption, call.estimator.model_dir
         if self._is_inner():
@@ -268,8 +266,7 @@ class Leader:
         except Exception as raised:
             error = raised
         outcome, entry.identity = own.effects.outcome(value, error), own.final_identity()
-        with file_events.unobserved():
-            writer.upload_everything()
+        self._process.paths.upload()
         if journal and journal is self._resumption.journal:
             entry.folder = journal.name_of(own.folder)
             journal.add_call(entry, outcome)
@@ -328,17 +325,15 @@ class Leader:
         refusals.check(estimator)
 
     def _look_again(self, folder: str) -> None:
-        """A script that does not train in a bucket may be watching another's training there."""
-        if writer.writer_of(path := Path(key_of(folder))) is None:
-            self._process.paths.refresh(path)
+        self._process.paths.refresh_unless_locked(Path(key_of(folder)))
 
     def translate(self, url: str, use: Use) -> str:
         return self._process.paths.translate(url, use)
 
     def pointer(self, folder: str) -> str | None:
-        key, stand_ins = key_of(folder), self._process.stand_ins
-        if key in stand_ins or self._training or not model_dirs.can_be_managed(folder):
-            return stand_ins.get(key)
+        key, overrides = key_of(folder), self._process.pointer_overrides
+        if key in overrides or self._training or not model_dirs.can_be_managed(folder):
+            return overrides.get(key)
         if not self._is_in_call:
             self._look_again(folder)
         if threading.current_thread() is not self._thread:
@@ -355,15 +350,23 @@ class Leader:
     def next_op_seeds(self) -> tuple[int, int]:
         return self._process.randomness.next_op_seeds()
 
-    def finish(self, error: BaseException | None) -> tuple[RunError | None, list[ScriptFolder]]:
-        """Returns an error if the script has left training undone, and the journals to remove."""
+    def finish(self, error: BaseException | None) -> tuple[RunError | None, list[ModelDir]]:
+        """Returns an error if the script has left training undone, and the model_dirs to tidy.
+
+        | The script has                        | Its record | Its journal |
+        | ended well, with no training undone   | completed  | goes        |
+        | ended well, with training undone      | see below  | stays       |
+        | raised in a call                      | the call's | stays       |
+        | raised between calls                  | the error  | stays       |
+        | caught a signal's KeyboardInterrupt   | as it was  | stays       |
+
+        Training that is left undone counts as an interruption between calls.
+        """
         resumption, journal = self._resumption, self._resumption.journal
-        has_failed = error is not None and not (
-            isinstance(error, SystemExit) and error.code in (0, None)
-        )
+        exits_well = error is None or (isinstance(error, SystemExit) and error.code in (0, None))
         is_midway = journal is not None and journal.has_failed_call
-        is_finished = not has_failed and not self._was_interrupted
-        locked = [each for each in resumption.dirs.values() if each.record]
+        is_finished = exits_well and not self._was_interrupted
+        locked = [managed for managed in resumption.dirs.values() if managed.record]
         if is_finished and not self._has_had_call:
             logger.warning(
                 "The script has not trained or evaluated an Estimator, so --managed had no effect."
@@ -384,9 +387,14 @@ class Leader:
         self._process.paths.upload_at_end()
         finished = []
         for managed in locked:
-            if is_finished or (error and not is_midway):
-                managed.note_end(None if is_finished else error)
-            finished += managed.finish_script() if is_finished else []
+            if is_finished:
+                managed.note_end(None)
+                if managed.model_dir.run.store.is_local:
+                    finished.append(managed.model_dir)
+                else:  # A removal in a bucket needs the lock.
+                    managed.model_dir.forget_script()
+            elif error and not is_midway:
+                managed.note_end(error)
             managed.close()
         return refusal, finished
 

@@ -9,22 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from estimator_harness import logs
+from estimator_harness.cluster.collective import Collective
 from estimator_harness.compat import versions
 from estimator_harness.compat.patches import file_events, script_calls
 from estimator_harness.config.schema import Config
-from estimator_harness.config.sources import differences
-from estimator_harness.errors import StorageError, UsageError, user_traceback
+from estimator_harness.errors import Interrupted, UsageError, user_traceback
 from estimator_harness.loading import importing
 from estimator_harness.logs import logger
+from estimator_harness.runs import lifecycle, resume
 from estimator_harness.scripts.calls import TrainArguments, TrainStart
-from estimator_harness.scripts.format_1 import Format1Journal
 from estimator_harness.scripts.randomness import Randomness
+from estimator_harness.scripts.replay.format_1 import Format1Journal
 from estimator_harness.storage import metrics
 from estimator_harness.storage import record as states
-from estimator_harness.storage.bucket.mirror import location
-from estimator_harness.storage.journal import ScriptFolder
-from estimator_harness.storage.model_dir import ModelDir, is_in_a_bucket
 from estimator_harness.storage.record import ModelRecord, RunRecord
+from estimator_harness.storage.scripts.model_dir import ModelDir
+from estimator_harness.storage.stores import location
 
 
 class ManagedDir:
@@ -39,7 +39,7 @@ class ManagedDir:
         # Whether this process has made or replayed a call of `train` here.
         self.is_in_use = self._has_written_config = False
         self._run = self.model_dir.run
-        self._claim = contextlib.ExitStack()
+        self._locked = contextlib.ExitStack()
         self._waiting_rows: list[tuple[int, dict[str, Any]]] = []
         self._known_modules: set[str] = set()
         self._known_rows: set[str] | None = None
@@ -53,7 +53,7 @@ class ManagedDir:
         if self.record is not None:
             return
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self._run.claim())
+            stack.enter_context(self._run.locked())
             self._run.work_as(0)
             record = self._run.find_record()
             if record is None:
@@ -65,19 +65,22 @@ class ManagedDir:
                     "files there. Move that run, or give the script another model_dir."
                 )
             stack.enter_context(logs.also_to_file(self._run.open_worker_log(0)))
-            self.record, self._claim = record, stack.pop_all()
+            self.record, self._locked = record, stack.pop_all()
 
     def close(self) -> None:
         self.record, self.format_1 = None, None
-        self._claim.close()
+        self._locked.close()
 
     @property
     def is_gone(self) -> bool:
         """Whether the script has removed the folder, to start afresh."""
         return self.record is not None and self._run.find_record() is None
 
-    def is_overtaken(self, is_ours: Callable[[str], bool]) -> bool:
-        """Whether another program has trained here since the script stopped. It takes a prefix."""
+    def was_trained_by_another(self, is_ours: Callable[[str], bool]) -> bool:
+        """Whether another program has trained here since the script stopped.
+
+        `is_ours` takes a checkpoint's prefix.
+        """
         latest = script_calls.latest_checkpoint(str(self.model_dir.path))
         if latest is None or self.model_dir.has_published(latest) or is_ours(latest):
             return False
@@ -90,17 +93,18 @@ class ManagedDir:
 
     def has_same_config(self, config: Config, *, has_progress: Callable[[list[int]], bool]) -> bool:
         """Refuses another, unless nothing would be lost. `has_progress` takes the saved steps."""
-        changes = list(differences(self._run.read_config().fixed_values(), config.fixed_values()))
-        if changes and has_progress(self._run.checkpoints.steps()):
+        conflicts = list(resume.config_conflicts(self._run.read_config(), config))
+        if conflicts and has_progress(self._run.checkpoints.steps()):
+            what, changes = conflicts[0]
             raise UsageError(
-                f"The script was started in {self.model_dir.location} with another config:\n  "
+                f"The script was started in {self.model_dir.location} with {what}:\n  "
                 + "\n  ".join(changes)
                 + "\nUndo the change to resume it, or give the script a new model_dir."
             )
-        return not changes
+        return not conflicts
 
     def resume(self) -> None:
-        """For each call that the script had made here before it stopped."""
+        """Called for each call that the script had made here before it stopped."""
         self.lock()
         record = self.record
         assert record is not None
@@ -109,10 +113,9 @@ class ManagedDir:
                 "Resuming the script. Its finished calls in %s are not repeated.",
                 self.model_dir.location,
             )
-            if record.model != self._model():
-                record.note_inexact("the script has been edited since it stopped")
         former = record.inexact_resume_causes.copy()
-        record.note_changes(self._versions, self._new_sources())
+        model = None if self.is_in_use else self._model()
+        resume.note_changes(record, self._versions, self._new_sources(), model=model)
         if not self.is_in_use or former != record.inexact_resume_causes:
             record.model, record.state, record.error = self._model(), states.RUNNING, None
             self._run.write_record(record)
@@ -142,28 +145,28 @@ class ManagedDir:
         start: TrainStart,
         saved_step: int | None,
         config: Config,
-        engine: str | None,
+        collective: Collective,
         *,
         is_new: bool,
     ) -> None:
-        """Once it is known whether the call is new, or the one that the script stopped in."""
+        """Called once it is known whether the call is new, or the one that was stopped."""
         from estimator_harness.estimator.checkpointing import continuation
 
         record, store = self.record, self._run.checkpoints
         assert record is not None
-        if saved_step is not None:
-            logger.info("Resuming from step %d.", saved_step)
-            store.set_aside_after(saved_step)
-            record.restarts.append(saved_step)
+        lifecycle.begin(
+            self._run,
+            record,
+            saved_step=saved_step,
+            first_step=start.first_step,
+            max_steps=arguments.limit(start.first_step),
+            collective=collective,
+        )
         if is_new and not self.is_in_use:
             record.sources, record.versions = {}, self._versions
             if start.prefix:
                 continuation.announce(location(start.model_dir), start.first_step)
-        record.state, record.error, record.has_saved = states.RUNNING, None, saved_step is not None
         record.model = self._model()
-        record.note_engine(engine, config.workers)
-        record.step = start.first_step if saved_step is None else saved_step
-        record.max_steps = arguments.limit(start.first_step)
         self.note_sources()
         self._run.write_record(record)
         if not self._has_written_config:
@@ -172,7 +175,7 @@ class ManagedDir:
         if is_new:
             self.model_dir.keep_temporary()
             store.remove(store.steps())  # They are an earlier call's.
-        store.clear_staging()
+            store.clear_staging()
         self.is_in_use = True
         if not is_new:  # The rows after its checkpoint are about to be dropped.
             self._known_rows = None
@@ -183,14 +186,11 @@ class ManagedDir:
     def note_sources(self) -> None:
         """A model_fn or an input_fn may have imported modules of its own."""
         if self.record is not None:
-            self.record.note_changes(self._versions, self._new_sources())
+            resume.note_changes(self.record, self._versions, self._new_sources())
 
     def _new_sources(self) -> dict[str, str]:
-        file, known, self._known_modules = (
-            self._script_file(),
-            self._known_modules,
-            set(sys.modules),
-        )
+        file, known = self._script_file(), self._known_modules
+        self._known_modules = set(sys.modules)
         with file_events.unobserved():
             return importing.local_sources(file.parent if file else Path.cwd(), skipped=known)
 
@@ -218,34 +218,20 @@ class ManagedDir:
         """Records how a call of `train` has failed, or how the script has ended."""
         if self.record is None or self.is_gone:
             return
-        self.record.state, self.record.error = (
-            (states.COMPLETED, None) if error is None else states.ending(error)
-        )
-        self._run.checkpoints.clear_staging()  # Which makes room on a full disk.
-        tolerated = (OSError, StorageError) if error else (OSError,)
-        with contextlib.suppress(*tolerated):
-            if error is not None and self.record.state == states.FAILED:
+        with contextlib.suppress(OSError):  # The script's own ending matters more.
+            if error is not None and not isinstance(error, Interrupted | KeyboardInterrupt):
+                self._run.clear_staging()  # Which makes room on a full disk.
                 with self._run.open_worker_log(0) as log:
                     log.write(f"{user_traceback(error)}\n".encode(errors="backslashreplace"))
-            self._run.write_record(self.record)
+        with contextlib.suppress(OSError):
+            lifecycle.end(self._run, self.record, error)
 
     def close_event_files(self) -> None:
-        """As in stock, one serves all calls. A second one in the same second would replace it."""
+        """As in stock, one event file serves all calls, and is closed only at the script's end."""
         if "tensorflow" in sys.modules:
             from estimator_harness.compat.private import estimators
 
             estimators.close_summary_writers(str(self.model_dir.path))
-
-    def finish_script(self) -> list[ScriptFolder]:
-        """Returns the journals that are left to remove. In a bucket, that needs the claim."""
-        folders: list[ScriptFolder] = [
-            each for each in self.model_dir.script_folders if each.exists()
-        ]
-        if not is_in_a_bucket(str(self.model_dir.path)):
-            return folders
-        for folder in folders:
-            folder.remove()
-        return []
 
     def _script_file(self) -> Path | None:
         file = getattr(sys.modules["__main__"], "__file__", None)

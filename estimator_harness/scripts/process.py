@@ -1,29 +1,28 @@
 """What one process of a managed script has, from the script's first line to its last."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import functools
-import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from estimator_harness.cluster.collective import Collective
 from estimator_harness.config.schema import Config
-from estimator_harness.scripts.bucket_paths import BucketPaths
-from estimator_harness.scripts.portable_paths import movable_folder
 from estimator_harness.scripts.randomness import Randomness
-from estimator_harness.scripts.request import ScriptRequest
 from estimator_harness.scripts.turns import Turns
 from estimator_harness.signals import StopSignal
-from estimator_harness.storage import stock_checkpoints
-from estimator_harness.storage.bucket import mirror
+from estimator_harness.storage.scripts.bucket_paths import BucketPaths
+from estimator_harness.storage.scripts.portable_paths import key_of, movable_folder
 
 if TYPE_CHECKING:
     from estimator_harness.objects.checksums import Checksums
     from estimator_harness.objects.state import ObjectState
+    from estimator_harness.scripts.request import ScriptRequest
 
 # Runs the script again from its first line, with this request. It takes the reason too.
-Restart = Callable[[ScriptRequest, str], NoReturn]
+Restart = Callable[["ScriptRequest", str], NoReturn]
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -39,40 +38,34 @@ class Process:
     # Ends the process with this error, or None for success, and runs no more of the script.
     exit: Callable[[BaseException | None], NoReturn]
     # The files that are read in place of `checkpoint` files, by folder.
-    stand_ins: dict[str, str] = dataclasses.field(default_factory=dict)
+    pointer_overrides: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def config(self) -> Config:
         return self.request.config
 
     def adopt(self, config: Config) -> None:
-        """For before the script has drawn a number."""
+        """Goes on with a recorded config. Its seed counts only if nothing has been drawn yet."""
         self.request = dataclasses.replace(self.request, config=config)
         if config.seed != self.randomness.seed:
             self.randomness.reseed(config.seed)
 
-    def object_state(self, roots: Iterable[Any], kind: str) -> "ObjectState":
+    def object_state(self, roots: Iterable[Any], kind: str) -> ObjectState:
         from estimator_harness.objects.state import ObjectState
 
         folder = movable_folder()
         return ObjectState(roots, kind=kind, checksums=self._checksums, movable_folder=folder)
 
     @functools.cached_property
-    def _checksums(self) -> "Checksums":
+    def _checksums(self) -> Checksums:
         from estimator_harness.objects.checksums import Checksums
 
         return Checksums()
 
     @contextlib.contextmanager
     def reading_as_pointer(self, folder: str, file: str) -> Iterator[None]:
-        self.stand_ins[key_of(folder)] = file
+        self.pointer_overrides[key_of(folder)] = file
         try:
             yield
         finally:
-            del self.stand_ins[key_of(folder)]
-
-
-def key_of(folder: str) -> str:
-    """The same for all spellings of a folder."""
-    is_in_bucket = stock_checkpoints.is_ours_to_read(folder)
-    return os.path.realpath(mirror.local_path(folder) if is_in_bucket else folder)
+            del self.pointer_overrides[key_of(folder)]

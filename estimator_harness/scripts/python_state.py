@@ -8,9 +8,10 @@ from typing import Any
 from estimator_harness.estimator import seeding
 from estimator_harness.loop.state import RunState
 from estimator_harness.objects.state import ObjectState
-from estimator_harness.scripts import format_1, randomness
+from estimator_harness.scripts import randomness
 from estimator_harness.scripts.managed_dir import unsaved_cause
 from estimator_harness.scripts.randomness import Randomness
+from estimator_harness.scripts.replay import format_1
 from estimator_harness.storage.checkpoint_folder import CheckpointFolder
 
 _FILE = "python.json"

@@ -4,7 +4,7 @@ from typing import Any
 
 from estimator_harness.compat.private import estimators
 from estimator_harness.errors import UsageError
-from estimator_harness.storage.model_dir import ModelDir
+from estimator_harness.storage.scripts.model_dir import ModelDir
 
 _UNMANAGED = "or run the script without --managed"
 

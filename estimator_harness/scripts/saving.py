@@ -1,106 +1,183 @@
-"""The actions that do in the loop what Estimator's StopAtStepHook and CheckpointSaverHook do.
-
-Like those hooks they go by the model's global step, which need not grow by one with each step.
-"""
+"""The work behind a managed script's actions: it saves and logs where stock Estimator would."""
 
 import dataclasses
-import time
-from collections.abc import Callable
+import functools
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
 
-from estimator_harness.loop import stopwatch
+import tensorflow as tf
+
+from estimator_harness.compat.patches import script_calls
+from estimator_harness.compat.private import hooks as stock_hooks
+from estimator_harness.compat.tf_types import Hook, RunConfig, Saver, Session
+from estimator_harness.estimator.checkpointing.checkpointer import Checkpointer, SavePolicy
+from estimator_harness.estimator.plan import LoopPlan, Plan, Save
+from estimator_harness.loop import action_lists, stopwatch
 from estimator_harness.loop.actions import Action
 from estimator_harness.loop.schedule import Schedule
-from estimator_harness.loop.state import MAX_STEPS, RunState, TrainCall
+from estimator_harness.loop.script_actions import LossLines, StockSaving
+from estimator_harness.loop.state import STOP_REQUESTED, TrainProgress
+from estimator_harness.scripts.calls import Chief, TrainStart
+from estimator_harness.scripts.listeners import Listeners
+from estimator_harness.scripts.python_state import PythonState
+from estimator_harness.storage.checkpoint_folder import CheckpointFolder
+from estimator_harness.storage.scripts.model_dir import ModelDir, Rotation
 
 
-@dataclasses.dataclass
-class Limit(Action):
-    """Ends the call at its `steps` or `max_steps`."""
-
-    call: TrainCall
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ScriptLoop:
+    plan: Plan
+    start: TrainStart
+    model_dir: ModelDir
+    chief: Chief | None
+    hooks: Sequence[Hook]
+    python: PythonState
+    listeners: Listeners
+    saver: Saver
+    # False if the RunConfig has no cadence, or if the script has a saver hook of its own.
+    saves_as_stock: bool
     global_step: Callable[[], int]
 
-    def is_reached(self) -> bool:
-        return self.call.limit is not None and self.global_step() >= self.call.limit
+    @property
+    def _progress(self) -> TrainProgress:
+        assert self.plan.state.call is not None
+        return self.plan.state.call
 
-    def is_due(self, state: RunState) -> bool:
-        return not state.stop_reason and state.step > state.first_step and self.is_reached()
+    @property
+    def _run_config(self) -> RunConfig:
+        return self.plan.estimator.config
 
-    def run(self, state: RunState) -> None:
-        state.stop(MAX_STEPS, None)
+    @property
+    def _stock_secs(self) -> float | None:
+        return (self.saves_as_stock and self._run_config.save_checkpoints_secs) or None
+
+    def begin(self, session: Session, limit: int | None) -> None:
+        """Starts a call that has no checkpoint of its own yet."""
+        progress = self._progress
+        progress.limit = limit
+        if self.start.prefix and not self.listeners:  # Stock would save what is there already.
+            progress.stock_step = self.plan.state.step
+            progress.stock_global_step = self.global_step()
+        writes_graph = self.saves_as_stock and self._run_config.checkpoint_save_graph_def
+        if writes_graph and self.plan.collective.rank == 0:
+            graph_def = session.graph.as_graph_def(add_shapes=True)
+            tf.io.write_graph(graph_def, self.start.model_dir, "graph.pbtxt")
+
+    def loop_plan(self) -> LoopPlan:
+        settings = self.saver.saver_def
+        rotation = Rotation(settings.max_to_keep, settings.keep_checkpoint_every_n_hours * 3600)
+        # The listeners are not in it: they hear of stock's saves, and not of every checkpoint.
+        saving = SavePolicy(
+            every_secs=_period(self.plan.config.checkpoint_every_secs, self._stock_secs),
+            parts=[self.python, _AtEachCheckpoint(self._mark_files)],
+            # Stock has saved by the time that a hook runs again, and it may look for the files.
+            has_readers=bool(self.listeners) or not all(map(stock_hooks.is_stock, self.hooks)),
+            writes_meta_graph=self.saves_as_stock,
+            publisher=functools.partial(self._publisher, rotation),
+            inexact_causes=self._inexact_causes,
+        )
+        return LoopPlan(saving=saving, actions=self._actions)
+
+    def _inexact_causes(self) -> Iterator[str]:
+        yield from self.python.inexact_causes()
+        input_saver = tf.data.experimental.CheckpointInputPipelineHook
+        if any(isinstance(hook, input_saver) for hook in self.hooks):
+            yield "a CheckpointInputPipelineHook moves the input to a place of its own"
+
+    def _actions(self, schedule: Schedule, checkpointer: Checkpointer, save: Save) -> list[Action]:
+        loss_lines = stock = None
+        if every := self._run_config.log_step_count_steps:
+            log = tf.get_logger().info
+            loss_lines = LossLines(self.global_step, self.start.first_step, every, log)
+        if self.saves_as_stock:
+            stock = StockSaving(
+                every_steps=self._run_config.save_checkpoints_steps,
+                every_secs=self._stock_secs,
+                agree=functools.partial(self.plan.collective.broadcast_object, "clock"),
+                before_save=functools.partial(self._before_save, checkpointer),
+                after_save=functools.partial(self._after_save, checkpointer),
+            )
+        return action_lists.for_a_script(
+            schedule,
+            self.plan.config,
+            self._progress,
+            global_step=self.global_step,
+            save=save,
+            loss_lines=loss_lines,
+            stock=stock,
+        )
+
+    def _publisher(self, rotation: Rotation, step: int) -> Callable[[], None]:
+        """A stock save goes to the model_dir, and so does the one that a signal brings about."""
+        progress = self._progress
+        is_stock = progress.stock_step == step
+        is_due = progress.after_save_is_due if is_stock else self.plan.state.signal_number
+        if not (is_due and self.saves_as_stock and self.chief):
+            return lambda: None
+        name = f"model.ckpt-{progress.stock_global_step if is_stock else self.global_step()}"
+        return functools.partial(self._publish, rotation, step, name, is_temporary=not is_stock)
+
+    def _publish(self, rotation: Rotation, step: int, name: str, *, is_temporary: bool) -> None:
+        assert self.chief is not None
+        if name == self.model_dir.name_of(self.start.prefix or os.devnull):
+            return
+        with self.chief.publishing():
+            self.model_dir.publish(
+                self.plan.directory.checkpoints.prefix(step),
+                name,
+                listed=script_calls.listed_checkpoints(self.start.model_dir),
+                rotation=rotation,
+                is_temporary=is_temporary,
+            )
+
+    def _mark_files(self) -> None:
+        if self.chief:
+            self._progress.files_mark = self.chief.mark_checkpoint()
+
+    def _before_save(self, checkpointer: Checkpointer, global_step: int) -> None:
+        prefix = os.path.join(self.start.model_dir, "model.ckpt")
+        tf.get_logger().info("Saving checkpoints for %d into %s.", global_step, prefix)
+        with checkpointer.writing():  # A listener may be halfway through swapping weights.
+            self._tell_listeners("before_save", global_step, checkpointer.note_change)
+
+    def _after_save(self, checkpointer: Checkpointer, global_step: int) -> None:
+        state = self.plan.state
+        wants_to_stop = self._tell_listeners("after_save", global_step, checkpointer.note_change)
+        if wants_to_stop and state.step > state.first_step:
+            state.stop(STOP_REQUESTED, None)
+        if self.listeners:  # What they have written goes with the state that is saved next.
+            self._mark_files()
+
+    def end_listeners(self) -> None:
+        if not self.plan.state.signal_number:
+            with self.plan.stopwatch.timing(stopwatch.VALIDATION):
+                self._tell_listeners("end", self.global_step(), on_change=lambda: None)
+
+    def _tell_listeners(self, method: str, global_step: int, on_change: Callable[[], None]) -> bool:
+        """Returns whether they want the training to stop."""
+        if not self.listeners:
+            return False
+        answer = self.listeners.call(method, global_step)
+        self._progress.python_state = answer.python_state
+        if answer.has_changed_variables:
+            on_change()
+        return answer.wants_to_stop
 
 
-@dataclasses.dataclass
-class Clock(Action):
-    """Finds out whether `save_checkpoints_secs` have passed, whenever the run is about to save."""
+@dataclasses.dataclass(frozen=True)
+class _AtEachCheckpoint:
+    call: Callable[[], None]
 
-    every_secs: float | None
-    schedule: Schedule
-    # Gives every worker rank 0's answer.
-    agree: Callable[[bool], bool]
-    is_up: bool = False
-    _since: float = dataclasses.field(default_factory=time.monotonic)
-    _asked_at: int | None = None
+    def save(self, session: Session, folder: CheckpointFolder) -> None:
+        self.call()
 
-    def is_due(self, state: RunState) -> bool:
-        will_save = state.checkpoint_is_old or self.schedule.checkpoints(state.step)
-        return self.every_secs is not None and will_save and state.step != self._asked_at
-
-    def run(self, state: RunState) -> None:
-        self._asked_at = state.step
-        self.is_up = self.agree(time.monotonic() - self._since >= (self.every_secs or 0))
-
-    def restart(self) -> None:
-        self.is_up, self._since = False, time.monotonic()
+    def restore(self, session: Session, folder: CheckpointFolder) -> None:
+        pass
 
 
-@dataclasses.dataclass
-class StockSave(Action):
-    """Saves where stock Estimator does: at the start, on the RunConfig's cadence and at the end."""
-
-    phase = stopwatch.CHECKPOINTS
-    needs_sync = True
-
-    call: TrainCall
-    global_step: Callable[[], int]
-    every_steps: int | None
-    clock: Clock
-    before_save: Callable[[int], None]
-    save: Callable[[RunState], None]
-
-    def is_on_cadence(self) -> bool:
-        last = self.call.stock_global_step or 0
-        return self.every_steps is not None and self.global_step() >= last + self.every_steps
-
-    def is_due(self, state: RunState) -> bool:
-        if self.call.stock_step is None:
-            return True
-        is_wanted = state.stop_reason or self.clock.is_up or self.is_on_cadence()
-        return bool(is_wanted) and self.global_step() != self.call.stock_global_step
-
-    def run(self, state: RunState) -> None:
-        global_step = self.global_step()
-        self.clock.restart()
-        self.before_save(global_step)
-        self.call.stock_step, self.call.stock_global_step = state.step, global_step
-        self.call.after_save_is_due = True
-        self.save(state)
-        state.mark_saved()
-
-
-@dataclasses.dataclass
-class AfterSave(Action):
-    """Tells the listeners, which may evaluate. After a signal, that is left to the resume."""
-
-    phase = stopwatch.VALIDATION
-    needs_sync = True
-
-    call: TrainCall
-    after_save: Callable[[int], None]
-
-    def is_due(self, state: RunState) -> bool:
-        return self.call.after_save_is_due and not state.signal_number
-
-    def run(self, state: RunState) -> None:
-        self.after_save(self.call.stock_global_step or 0)
-        self.call.after_save_is_due = False
+def _period(own_secs: float | None, stock_secs: float | None) -> float | None:
+    """A period that is no longer than the config's, and that stock's is a multiple of."""
+    if own_secs and stock_secs:
+        return stock_secs / math.ceil(stock_secs / own_secs)
+    return own_secs or stock_secs

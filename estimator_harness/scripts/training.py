@@ -1,65 +1,268 @@
-"""Runs one of a script's calls of `train` on the loop. Every worker does."""
+"""Runs one of a script's calls of `train` on the loop, with stock's meaning. Every worker does."""
 
 import contextlib
+import functools
 import sys
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
 
 from estimator_harness.api.setup import TrialSetup
 from estimator_harness.cluster import agreement
-from estimator_harness.compat.patches import file_events
+from estimator_harness.compat.patches import file_events, script_calls
 from estimator_harness.compat.patches.patching import overriding
 from estimator_harness.compat.private import estimators, internals
-from estimator_harness.estimator import rebuild, seeding, trainer
-from estimator_harness.estimator.job import TrainingJob
+from estimator_harness.compat.private import hooks as stock_hooks
+from estimator_harness.compat.tf_types import Hook, Session
+from estimator_harness.errors import Interrupted
+from estimator_harness.estimator import seeding, trainer
+from estimator_harness.estimator.checks import replicas
+from estimator_harness.estimator.hooks.hook_session import HookSession
+from estimator_harness.estimator.input.input_fns import ModelInput
+from estimator_harness.estimator.plan import LoopPlan, ModelPlan, OnSession, Plan
 from estimator_harness.estimator.reporting.recorder import NullRecorder, Recorder
+from estimator_harness.estimator.seeding import TrainingPython
+from estimator_harness.estimator.train_graph import ModelGraph
 from estimator_harness.gradients import optimizers
 from estimator_harness.loading import importing
-from estimator_harness.loop.state import INPUT_ENDED, RunState, TrainCall
+from estimator_harness.loop.state import INPUT_ENDED, RunState, TrainProgress
 from estimator_harness.loop.stopwatch import Stopwatch
-from estimator_harness.runs.worker import explaining_determinism
-from estimator_harness.scripts.calls import TrainArguments, TrainStart
+from estimator_harness.objects.state import ObjectState
+from estimator_harness.runs import lifecycle
+from estimator_harness.scripts.calls import Chief, OtherCall, TrainArguments, TrainStart
+from estimator_harness.scripts.listeners import Listeners
 from estimator_harness.scripts.process import Process
-from estimator_harness.scripts.session import Chief
-from estimator_harness.scripts.workflow import ScriptWorkflow
+from estimator_harness.scripts.python_state import PythonState
+from estimator_harness.scripts.saving import ScriptLoop
 from estimator_harness.signals import StopSignal
-from estimator_harness.storage import files
-from estimator_harness.storage.model_dir import ModelDir
+from estimator_harness.storage.scripts.model_dir import ModelDir
 
 
-def train(
-    process: Process,
-    arguments: TrainArguments,
-    start: TrainStart,
-    saved_step: int | None,
-    stop: StopSignal,
-    chief: Chief | None,
-) -> None:
-    """Raises Interrupted if a signal has come before the call's end."""
-    config, estimator = process.request.config, arguments.estimator
-    if process.request.job or process.collective.host_count > 1:
-        agreement.check_code(process.collective, _sources())
-    job = _job(process, start, saved_step, stop, chief)
-    workflow = ScriptWorkflow(process, job, arguments, start, chief)
-    run_config = estimators.local_config(estimator.config)
-    run_config = run_config.replace(session_config=rebuild.on_own_gpus(run_config.session_config))
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(process.turns.training())
-        stack.enter_context(files.explaining_full_disk(job.directory.path))
-        stack.enter_context(explaining_determinism(config.deterministic))
-        stack.enter_context(internals.op_determinism(config.deterministic))
-        stack.enter_context(overriding(estimator, **estimators.configured_fields(run_config)))
-        if process.collective.size > 1:
-            optimizers.wrap_existing()
-            stack.enter_context(optimizers.wrapping_all())
-        stack.enter_context(estimators.with_final_loss(estimator, lambda: job.state.last_loss))
-        trainer.train(job, workflow)
+class ScriptTraining:
+    def __init__(
+        self,
+        process: Process,
+        arguments: TrainArguments,
+        start: TrainStart,
+        saved_step: int | None,
+        stop: StopSignal,
+        chief: Chief | None,
+    ) -> None:
+        self._process, self._arguments, self._start, self._chief = process, arguments, start, chief
+        self._model_dir = ModelDir(start.model_dir)
+        self._plan = self._make_plan(saved_step, stop)
+        # Until the session is there, Estimator finds the checkpoint that this call goes on from.
+        self._pointer_override = contextlib.ExitStack()
+        self._input_has_drawn: Callable[[], bool] = lambda: False
 
-    process.randomness.move_to(start.identity, "end")
-    has_drawn = workflow.session and workflow.session.python.input_has_drawn()
-    if has_drawn and job.state.stop_reason != INPUT_ENDED:
-        # How far its threads have read ahead is a matter of timing.
-        seeding.seed_globals(process.randomness.seed_for(start.identity, "globals"))
+    def _make_plan(self, saved_step: int | None, stop: StopSignal) -> Plan:
+        process, start, chief, run = self._process, self._start, self._chief, self._model_dir.run
+        state = RunState(start.first_step, start.first_step, call=TrainProgress())
+        if saved_step is not None:
+            state = run.checkpoints.state(saved_step)
+        if state.stop_reason == INPUT_ENDED:  # It ends again, and draws what it drew before.
+            state.stop_reason = None
+        recorder = NullRecorder()
+        if chief:
+            recorder = Recorder(
+                run,
+                chief.record,
+                process.config,
+                model_dir=self._model_dir.path,
+                eval_dir=None,
+                may_repeat_steps=chief.may_repeat_steps,
+            )
+        return Plan(
+            estimator=self._arguments.estimator,
+            input_fn=self._arguments.input_fn,
+            hooks=self._arguments.hooks,
+            setup=TrialSetup(
+                config=process.config,
+                collective=process.collective,
+                run_path=run.path,
+                first_step=state.step,
+                opened_checkpoints={},
+            ),
+            directory=run,
+            state=state,
+            max_steps=None,
+            saved_step=saved_step,
+            initial_prefix=start.prefix,
+            needs_steps=False,
+            recorder=recorder,
+            signal=stop,
+            stopwatch=Stopwatch(chief.record.seconds if chief else {}, since=time.monotonic()),
+        )
+
+    def run(self) -> None:
+        """Raises Interrupted if a signal has come before the call's end."""
+        process, plan, estimator = self._process, self._plan, self._plan.estimator
+        if process.request.job or process.collective.host_count > 1:
+            agreement.check_code(process.collective, _sources())
+        run_config = estimators.local_config(estimator.config)
+        session_config = trainer.on_own_gpus(run_config.session_config)
+        run_config = run_config.replace(session_config=session_config)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(process.turns.training())
+            stack.enter_context(lifecycle.explaining_failures(plan.directory, plan.config))
+            stack.enter_context(internals.op_determinism(plan.config.deterministic))
+            stack.enter_context(overriding(estimator, **estimators.configured_fields(run_config)))
+            if process.collective.size > 1:
+                optimizers.wrap_existing()
+                stack.enter_context(optimizers.wrapping_all())
+            stack.enter_context(estimators.with_final_loss(estimator, lambda: plan.state.last_loss))
+            plan.directory.check_is_shared(plan.collective)
+            with trainer.on_the_loop(plan, self._plan_model, around_input=self._build_input):
+                self._call_train()
+        if plan.state.signal_number:  # The listeners' `end` is left to the resume.
+            raise Interrupted(plan.state.signal_number)
+        process.randomness.move_to(self._start.identity, "end")
+        if self._input_has_drawn() and plan.state.stop_reason != INPUT_ENDED:
+            # How far its threads have read ahead is a matter of timing.
+            seeding.seed_globals(process.randomness.seed_for(self._start.identity, "globals"))
+
+    def _call_train(self) -> None:
+        process, start, plan = self._process, self._start, self._plan
+        process.randomness.load(start.random)
+        process.randomness.move_to(start.identity)
+        latest = start.prefix
+        if plan.saved_step is not None:
+            latest = plan.directory.checkpoints.prefix(plan.saved_step)
+        listed = script_calls.listed_checkpoints(start.model_dir)
+        file = self._model_dir.write_pointer_override(plan.collective.rank, latest, listed)
+        with self._pointer_override as stack:
+            stack.enter_context(process.reading_as_pointer(start.model_dir, file))
+            self._arguments.stock_train(plan.input_fn)
+
+    def _build_input(self, build: Callable[[], ModelInput]) -> ModelInput:
+        """The workers take turns, since an input_fn may download or convert its data."""
+
+        def build_and_check() -> tuple[ModelInput, bool]:
+            source = build()
+            return source, self._chief is None or self._chief.accepts_input()
+
+        source, is_accepted = self._process.turns.one_by_one(build_and_check)
+        if not self._plan.collective.broadcast_object("same call", is_accepted):
+            raise OtherCall
+        return source
+
+    def _plan_model(
+        self, model: ModelGraph, chief_hooks: Sequence[Hook], hooks: Sequence[Hook]
+    ) -> ModelPlan:
+        plan, given = self._plan, [*chief_hooks, *hooks]
+        listeners, run_config = self._arguments.listeners, plan.estimator.config
+        own_savers = list(filter(stock_hooks.is_saver, given))
+        has_cadence = bool(run_config.save_checkpoints_steps or run_config.save_checkpoints_secs)
+        if listeners and not own_savers and not has_cadence:
+            raise ValueError(
+                "There should be a CheckpointSaverHook to use saving_listeners. Set the "
+                "RunConfig's save_checkpoints_steps or save_checkpoints_secs."
+            )
+        if own_savers:  # As with stock, it does all the saving, and gets the listeners.
+            stock_hooks.add_listeners(own_savers[0], listeners)
+        objects = self._process.object_state([*given, *listeners], "checkpoint")
+        for hook in given:
+            stock_hooks.count_from(hook, plan.state.first_step)
+        if plan.collective.rank:
+            chief_hooks, hooks = [], [hook for hook in hooks if not stock_hooks.is_saver(hook)]
+        saver_hook = _InPlaceOfTheSaver(
+            [] if own_savers else listeners,
+            is_chief=plan.collective.rank == 0,
+            on_session=self._pointer_override.close,
+        )
+        on_graph = functools.partial(
+            self._add_ops,
+            model=model,
+            hooks=[*chief_hooks, *hooks],
+            objects=objects,
+            saver_hook=saver_hook,
+            saves_as_stock=has_cadence and not own_savers,
+        )
+        return ModelPlan(
+            plan=plan,
+            chief_hooks=chief_hooks,
+            hooks=hooks,
+            first_hooks=[saver_hook],
+            on_graph=on_graph,
+        )
+
+    def _add_ops(
+        self,
+        training_python: TrainingPython,
+        watcher: HookSession,
+        cleanup: contextlib.ExitStack,
+        *,
+        model: ModelGraph,
+        hooks: Sequence[Hook],
+        objects: ObjectState,
+        saver_hook: "_InPlaceOfTheSaver",
+        saves_as_stock: bool,
+    ) -> OnSession:
+        process, plan = self._process, self._plan
+        global_step = tf.compat.v1.train.get_global_step().read_value()
+        variables = model.variables if saver_hook.listeners else []
+        broadcast = replicas.broadcast_op(variables, plan.collective)
+        watcher.saves_all_hooks = True
+        python = PythonState(
+            objects, plan.state, process.randomness, calls_python=training_python.is_called
+        )
+        self._input_has_drawn = python.input_has_drawn
+
+        def on_session(session: Session) -> LoopPlan:
+            objects.include_new_objects()  # Those that a hook's `begin` has made.
+            read = internals.fast_callable(session, {"step": global_step}, is_inline=True)
+            loop = ScriptLoop(
+                plan=plan,
+                start=self._start,
+                model_dir=self._model_dir,
+                chief=self._chief,
+                hooks=hooks,
+                python=python,
+                listeners=Listeners(
+                    listeners=saver_hook.listeners,
+                    hooks=hooks,
+                    process=process,
+                    call_identity=self._start.identity,
+                    session=session,
+                    watcher=watcher,
+                    python=python,
+                    broadcast=broadcast,
+                ),
+                saver=model.spec.scaffold.saver,
+                saves_as_stock=saves_as_stock,
+                global_step=lambda: int(read()["step"]),
+            )
+            if plan.saved_step is None:
+                loop.begin(session, self._arguments.limit(loop.global_step()))
+            saver_hook.on_end = loop.end_listeners
+            return loop.loop_plan()
+
+        return on_session
+
+
+class _InPlaceOfTheSaver(tf.compat.v1.train.SessionRunHook):
+    """Calls the listeners' `begin` and `end` at the time when stock's saver hook would."""
+
+    def __init__(
+        self, listeners: Sequence[Any], *, is_chief: bool, on_session: Callable[[], None]
+    ) -> None:
+        self.listeners, self._is_chief, self._on_session = listeners, is_chief, on_session
+        # Set once there is a loop.
+        self.on_end: Callable[[], None] = lambda: None
+
+    def begin(self) -> None:
+        if self._is_chief:
+            for listener in self.listeners:
+                listener.begin()
+
+    def after_create_session(self, session: Session, coord: Any) -> None:
+        self._on_session()
+
+    def end(self, session: Session) -> None:
+        self.on_end()
 
 
 def _sources() -> dict[str, str]:
@@ -68,42 +271,3 @@ def _sources() -> dict[str, str]:
         script = importing.file_of(sys.modules["__main__"])
         sources = importing.local_sources(script.parent if script else Path.cwd())
         return sources | ({"the script": importing.checksum(script)} if script else {})
-
-
-def _job(
-    process: Process,
-    start: TrainStart,
-    saved_step: int | None,
-    stop: StopSignal,
-    chief: Chief | None,
-) -> TrainingJob:
-    config, model_dir = process.request.config, ModelDir(start.model_dir)
-    state = RunState(start.first_step, start.first_step, call=TrainCall())
-    if saved_step is not None:
-        state = model_dir.run.checkpoints.state(saved_step)
-    if state.stop_reason == INPUT_ENDED:  # It ends again, and draws on the way what it drew before.
-        state.stop_reason = None
-    recorder, record = NullRecorder(), chief and chief.record
-    if chief and record:
-        recorder = Recorder(
-            *(model_dir.run, record, config),
-            model_dir=model_dir.path,
-            eval_dir=None,
-            may_repeat_steps=chief.may_repeat_steps,
-        )
-    return TrainingJob(
-        setup=TrialSetup(
-            config=config,
-            collective=process.collective,
-            run_path=model_dir.run.path,
-            first_step=state.step,
-            opened_checkpoints={},
-        ),
-        directory=model_dir.run,
-        state=state,
-        max_steps=None,
-        saved_step=saved_step,
-        recorder=recorder,
-        signal=stop,
-        stopwatch=Stopwatch(record.seconds if record else {}, since=time.monotonic()),
-    )

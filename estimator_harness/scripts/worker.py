@@ -1,59 +1,76 @@
-"""Runs a managed script in this process: alone, as rank 0, or as one of the other ranks."""
+"""One worker's part in a managed script: rank 0 leads, and the other ranks follow it."""
+
+from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
+import json
 import os
 import sys
 from collections.abc import Callable, Iterator
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from estimator_harness import logs, scratch, signals
-from estimator_harness.cluster import engines, jobs
-from estimator_harness.cluster.collective import Collective
+from estimator_harness import logs, signals
+from estimator_harness.cluster import agreement, engines, jobs
 from estimator_harness.compat.patches import file_events, script_calls
 from estimator_harness.compat.patches.patching import overriding
-from estimator_harness.compat.restore import keras2
-from estimator_harness.errors import Interrupted, UsageError
+from estimator_harness.errors import Interrupted, RunError, UsageError, user_traceback
+from estimator_harness.runs.worker import Worker, exit_at_once, prepare_to_leave, show_error
 from estimator_harness.scripts import script as scripts
-from estimator_harness.scripts.bucket_paths import BucketPaths
 from estimator_harness.scripts.leader import Leader
-from estimator_harness.scripts.process import Process, Restart
+from estimator_harness.scripts.process import Process
 from estimator_harness.scripts.randomness import Randomness
-from estimator_harness.scripts.request import ScriptRequest
 from estimator_harness.scripts.turns import Turns
-from estimator_harness.storage.bucket import writer
-from estimator_harness.storage.journal import ScriptFolder
+from estimator_harness.storage.scripts.bucket_paths import BucketPaths
+from estimator_harness.storage.scripts.model_dir import RUN_FOLDER
 
-Exit = Callable[[BaseException | None], NoReturn]
-# Told how the script has ended, and which journals must go because it has finished.
-OnEnd = Callable[[BaseException | None, list[ScriptFolder]], None]
+if TYPE_CHECKING:
+    from estimator_harness.scripts.request import ScriptRequest
 
+# Carries the request through `os.execve`, since the config may have come from a pipe.
+REQUEST_VARIABLE = "ESTIMATOR_HARNESS_REQUEST"
 _HAS_OWN_WORKERS = (
     "The script calls hvd.init, so it shares out the work itself, and managed workers would do so "
     "a second time. Turn its Horovod calls off, or run it without --managed: "
     "horovodrun -np N estimator-harness exec SCRIPT"
 )
-_exit = os._exit
 
 
-def prepare(request: ScriptRequest) -> None:
-    """Before anything imports TensorFlow."""
-    if request.tf1:
-        scripts.enable_tf1(request.script)
-    else:
-        keras2.serve_as_keras()
+@dataclasses.dataclass(frozen=True)
+class OwnProcess:
+    """How a process began that runs nothing but the script, and so can be replaced."""
+
+    variables: dict[str, str]
+    folder: str
 
 
-def process_of(
-    request: ScriptRequest, collective: Collective, stop: signals.StopSignal | None, exit: Exit
-) -> Process:
-    """With no `stop`, signals are handled only while the script trains."""
+class StartsAgain(BaseException):
+    """Unwinds a script whose process is not replaced, so that it can start again."""
+
+    def __init__(self, request: ScriptRequest) -> None:
+        self.request = request
+
+
+def run(request: ScriptRequest, worker: Worker) -> None:
+    """Only rank 0 returns, or raises what the script has raised."""
+    collective, stop = worker.collective, worker.stop
+    if request.job:
+        fix = "Run the same command in every task."
+        agreement.check(collective, "another command", request.command, fix)
+
+    def exit(error: BaseException | None) -> NoReturn:
+        if error is not None and worker.launcher and collective.rank:
+            logs.write_to_file(user_traceback(error))
+        worker.exit(error)
 
     def handling_signals() -> contextlib.AbstractContextManager[signals.StopSignal]:
+        """A lone worker handles signals only while the script trains."""
         return contextlib.nullcontext(stop) if stop else signals.handled(yields_to_handlers=True)
 
     if collective.size > 1:
         engines.on_own_use(lambda: exit(UsageError(_HAS_OWN_WORKERS)))
-    return Process(
+    process = Process(
         request=request,
         collective=collective,
         turns=Turns(collective, stop or signals.StopSignal(), lambda n: exit(Interrupted(n))),
@@ -62,31 +79,31 @@ def process_of(
         handling_signals=handling_signals,
         exit=exit,
     )
+    if collective.rank:
+        _follow(process)
+    _lead(process, worker)
 
 
-class StartsAgain(BaseException):
-    """Unwinds a script that runs inside another program's process, so that it can start again."""
-
-    def __init__(self, request: ScriptRequest) -> None:
-        self.request = request
-
-
-def lead(process: Process, on_end: OnEnd, on_sudden_end: OnEnd, restart: Restart) -> None:
-    """Raises what the script raises. `on_sudden_end` is for one that calls `os._exit(0)`."""
-
+def _lead(process: Process, worker: Worker) -> None:
     def release_followers() -> None:
         process.turns.pass_on(None)
         process.collective.close()
 
     def start_again(request: ScriptRequest, reason: str) -> NoReturn:
         release_followers()
-        restart(request, reason)
+        _start_again(request, reason, worker)
 
-    def end(error: BaseException | None, report: OnEnd) -> None:
+    def end(error: BaseException | None, *, is_sudden: bool = False) -> None:
         with file_events.unobserved():
             release_followers()
             refusal, finished = leader.finish(error)
-            report(refusal or error, finished)
+            if worker.launcher:  # It removes the journals once this process has ended.
+                folders = [model_dir.location for model_dir in finished]
+                worker.launcher.report_end(status=show_error(refusal or error), finished=folders)
+            else:
+                at_exit = process.request.own_process is not None and not is_sudden
+                for model_dir in finished:
+                    model_dir.forget_script(at_exit=at_exit)
         if refusal:
             raise refusal from None
 
@@ -96,7 +113,7 @@ def lead(process: Process, on_end: OnEnd, on_sudden_end: OnEnd, restart: Restart
         script_calls.intercepted_by(leader),
         process.randomness.active(),
         file_events.observed_by(leader.watch),
-        _before_sudden_exit(lambda: end(None, on_sudden_end)),
+        _before_sudden_exit(functools.partial(end, None, is_sudden=True)),
     ):
         process.turns.take()
         try:
@@ -105,12 +122,12 @@ def lead(process: Process, on_end: OnEnd, on_sudden_end: OnEnd, restart: Restart
         except StartsAgain:
             raise
         except BaseException as error:
-            end(error, on_end)
+            end(error)
             raise
-        end(None, on_end)
+        end(None)
 
 
-def follow(process: Process) -> NoReturn:
+def _follow(process: Process) -> NoReturn:
     from estimator_harness.compat.patches import file_writes
     from estimator_harness.scripts.follower import Follower
     from estimator_harness.scripts.write_guard import WriteGuard
@@ -119,8 +136,8 @@ def follow(process: Process) -> NoReturn:
         logs.silence_screen()
         job = process.request.job
         is_cluster_task = job is not None and job.launcher == jobs.TF_CONFIG
-        guard, error = WriteGuard(process.collective.rank, is_cluster_task=is_cluster_task), None
-        follower = Follower(process, guard, log)
+        guard = WriteGuard(process.collective.rank, is_cluster_task=is_cluster_task)
+        follower, error = Follower(process, guard, log), None
         try:
             follower.wait_for_turn()
             file_writes.install(guard)
@@ -131,28 +148,44 @@ def follow(process: Process) -> NoReturn:
         process.exit(follower.ended_early(error))
 
 
-def exit_at_once(status: int) -> NoReturn:
-    """Runs none of the script's `finally` blocks and exit handlers."""
-    before_leaving()
-    _exit(status)
+def _start_again(request: ScriptRequest, reason: str, worker: Worker) -> NoReturn:
+    """Runs the script from its first line, in the way that this process allows."""
+    if worker.launcher:
+        worker.launcher.report_end(again=[request.to_json(), reason])
+        exit_at_once(0)
+    if request.job:
+        fix = "Run the same command again."
+        if "random numbers" in reason:
+            fix = f"Give it the recorded seed, with --config=MODEL_DIR/{RUN_FOLDER}/seed.yaml."
+        cause = f"The script must start again, because {reason}, and only its launcher can do that."
+        worker.exit(RunError(f"{cause} {fix}"))
+    announce_restart(reason)
+    if (own := request.own_process) is None:
+        raise StartsAgain(request)
+    prepare_to_leave()
+    os.chdir(own.folder)
+    replace_process({**own.variables, REQUEST_VARIABLE: json.dumps(request.to_json())})
 
 
-def before_leaving() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError, AttributeError):
-            stream.flush()
-    writer.close_all()
-    engines.before_sudden_exit()
-    scratch.remove()
+def announce_restart(reason: str) -> None:
+    with logs.beside_other_output():
+        logs.logger.info("The script starts again from its first line, because %s.", reason)
+
+
+def replace_process(variables: dict[str, str]) -> NoReturn:
+    os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], variables)
 
 
 @contextlib.contextmanager
 def _before_sudden_exit(call: Callable[[], None]) -> Iterator[None]:
+    """Makes the call if the script ends with `os._exit(0)`."""
+    stock_exit = os._exit
+
     def exit(status: int) -> NoReturn:
         if status == 0 and script_calls.is_intercepted():  # Which a forked child is not.
             call()
             engines.before_sudden_exit()
-        _exit(status)
+        stock_exit(status)
 
     with overriding(os, _exit=exit):
         yield

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from estimator_harness import scratch
-from estimator_harness.storage.bucket.mirror import copies_root
+from estimator_harness.storage import stores
 
 
 class WriteGuard:
@@ -28,7 +28,7 @@ class WriteGuard:
         self._numbers = itertools.count()
         self._creates = True
         # Rank 0 has written the bucket, and so in effect this worker's copy of it.
-        self._bucket_copies = copies_root()
+        self._bucket_copies = stores.working_copies()
         self._is_suspended = False
         # What this worker has written in place of a file, for as long as it is behind rank 0.
         self._versions: dict[Path, str] = {}

@@ -17,7 +17,7 @@ from estimator_harness.serving.cells import Column
 from estimator_harness.serving.example_parser import ExampleParser, serialized
 from estimator_harness.serving.layouts.analysis import analyze
 from estimator_harness.serving.rows import Array, Rows
-from estimator_harness.storage.bucket import mirror
+from estimator_harness.storage import stores
 
 _PREFERRED = ("serving_default", "predict")
 _RANDOM = re.compile("Random|Multinomial|TruncatedNormal|Sample")
@@ -43,7 +43,7 @@ class Signature:
         found = self._load(folder)
         signatures = {key: each for key, each in found.signature_def.items() if key[:2] != "__"}
         if not signatures:
-            raise UsageError(f"{mirror.location(folder)} has no signature. Export it with one.")
+            raise UsageError(f"{stores.location(folder)} has no signature. Export it with one.")
         name = name or next(filter(signatures.__contains__, _PREFERRED), min(signatures))
         if name not in signatures:
             raise UsageError(
@@ -100,7 +100,7 @@ class Signature:
                 return tf.compat.v1.saved_model.load(self._session, ["serve"], str(folder))
         except (OSError, RuntimeError, ValueError, tf.errors.OpError) as error:
             cause = gist(error) if isinstance(error, tf.errors.OpError) else str(error).rstrip(".")
-            raise UsageError(f"Can't load {mirror.location(folder)}: {cause}.") from None
+            raise UsageError(f"Can't load {stores.location(folder)}: {cause}.") from None
 
     def _tensors(self, infos: Any) -> dict[str, tf.Tensor]:
         for key, info in infos.items():

@@ -25,8 +25,8 @@ from estimator_harness.logs import logger
 from estimator_harness.serving import binary, formats
 from estimator_harness.serving.readers.chunk import Cells
 from estimator_harness.serving.rows import Array
-from estimator_harness.storage import files
 from estimator_harness.storage.metrics import strict_json
+from estimator_harness.storage.outputs import binary_file
 
 _ROW_GROUP_ROWS, _ROW_GROUP_BYTES = 2**16, 2**25
 # Any ending but these and the formats' own is taken to say nothing.
@@ -64,7 +64,7 @@ class Output:
                 f"predict can't write a {formats.ending(path)} file. End the output's name in "
                 ".csv, .tsv, .jsonl or .parquet."
             )
-        self._file = stack.enter_context(files.binary_user_output(path))
+        self._file = stack.enter_context(binary_file(path))
         if is_gzipped:  # With no name and time in it, the same rows give the same file.
             self._file = stack.enter_context(gzip.GzipFile("", "wb", 6, self._file, mtime=0))
         if self._format != formats.PARQUET:

@@ -1,19 +1,19 @@
-"""Checkpoint folders that are whole, with checksums, or not there.
+"""Checkpoint folders that are complete, with checksums, or not there.
 
     folder = store.stage(step)               # write anything into it
-    checksums = store.seal(step, rank=0)     # the slow part, which any thread may do
-    store.commit(step, checksums, state)     # rename it into checkpoints/
+    checksums = store.flush_and_checksum(step, rank=0)    # slow, so any thread may do it
+    store.commit(step, checksums, state)     # from here on it is a checkpoint
 
     with store.pinned(step) as checkpoint:   # readable even if the run prunes it meanwhile
         ...
 
 A folder's files never change after the commit. Its manifest, which also holds the run's
-state, is replaced when more happens at the same step.
+state, is replaced when more happens at the same step. Each store has a subclass.
 """
 
+import abc
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import json
 import os
@@ -29,8 +29,7 @@ from estimator_harness.errors import RunError
 from estimator_harness.logs import logger
 from estimator_harness.loop import retention
 from estimator_harness.loop.state import RunState
-from estimator_harness.storage import files
-from estimator_harness.storage.bucket.mirror import location
+from estimator_harness.storage import files, migrations
 from estimator_harness.storage.checkpoint_folder import VARIABLES
 
 MANIFEST = "manifest.json"
@@ -39,7 +38,7 @@ _Result = TypeVar("_Result")
 Runner = Callable[[Callable[[], None]], None]
 
 
-def at_once(work: Callable[[], None]) -> None:
+def run_inline(work: Callable[[], None]) -> None:
     work()
 
 
@@ -62,15 +61,66 @@ class Checkpoint:
         return str(self.folder / VARIABLES)
 
 
-class CheckpointStore:
-    def __init__(self, run_path: Path) -> None:
-        self._run_path = run_path
+class CheckpointStore(abc.ABC):
+    def __init__(self, run_path: Path, run_location: str) -> None:
+        self._run_path, self._run_location = run_path, run_location
         self._root = run_path / "checkpoints"
         self.staging = run_path / "staging"
 
-    def steps(self) -> list[int]:
-        names = os.listdir(self._root) if self._root.is_dir() else []
-        return sorted(int(name) for name in names if name.isascii() and name.isdigit())
+    @abc.abstractmethod
+    def steps(self) -> list[int]: ...
+
+    @abc.abstractmethod
+    def share_staged(self, step: int, collective: Collective) -> None:
+        """Returns once every worker can read what rank 0 has staged. All of them call it."""
+
+    @abc.abstractmethod
+    def clear_destination(self, step: int, collective: Collective) -> None:
+        """Makes way for a new checkpoint of the step. All workers call it before they flush."""
+
+    @abc.abstractmethod
+    def flush_and_checksum(self, step: int, rank: int) -> dict[str, str]:
+        """Makes durable the staged files that this worker answers for. Returns their checksums."""
+
+    @abc.abstractmethod
+    def commits_alone(self, collective: Collective) -> bool:
+        """Whether rank 0 can gather and commit without a word to the others."""
+
+    @abc.abstractmethod
+    def gather(self, step: int, own: dict[str, str], collective: Collective) -> dict[str, str]:
+        """Gives rank 0 the checksums of all that the workers have flushed. All call it."""
+
+    @abc.abstractmethod
+    def commit(self, step: int, checksums: dict[str, str], state: RunState) -> None: ...
+
+    @abc.abstractmethod
+    def update_state(self, step: int, state: RunState) -> None: ...
+
+    @abc.abstractmethod
+    def fetch(self, step: int, collective: Collective | None = None) -> None:
+        """Makes a checkpoint's files readable here: all, or those that a resuming worker needs."""
+
+    @abc.abstractmethod
+    def keep_only(self, kept: set[int], run_later: Runner = run_inline) -> None:
+        """Removes all other checkpoints, and whatever killed commits have left."""
+
+    @abc.abstractmethod
+    def remove(self, steps: Iterable[int], run_later: Runner = run_inline) -> None:
+        """`run_later` gets the slow work of freeing the space."""
+
+    @abc.abstractmethod
+    def _move_to(self, step: int, target: Path) -> None: ...
+
+    @abc.abstractmethod
+    def _pin(self, step: int, run_path: Path) -> "CheckpointStore":
+        """Returns a store that keeps the step, as one in the empty folder `run_path` would."""
+
+    @abc.abstractmethod
+    def _read_manifest(self, step: int) -> bytes:
+        """Raises FileNotFoundError if there is none."""
+
+    @abc.abstractmethod
+    def _exists(self, step: int) -> bool: ...
 
     def folder(self, step: int) -> Path:
         return self._root / str(step)
@@ -78,7 +128,7 @@ class CheckpointStore:
     def prefix(self, step: int) -> str:
         return str(self.folder(step) / VARIABLES)
 
-    def whole_prefix(self, step: int) -> str:
+    def fetched_prefix(self, step: int) -> str:
         """The prefix, with every worker's files beside it."""
         self.fetch(step)
         return self.prefix(step)
@@ -95,35 +145,8 @@ class CheckpointStore:
     def clear_staging(self) -> None:
         shutil.rmtree(self.staging, ignore_errors=True)
 
-    def share_staged(self, step: int, collective: Collective) -> None:
-        """Returns once every worker can read what rank 0 has staged. All of them call it."""
-        collective.barrier("weights are staged")
-
     def staged_bytes(self, step: int) -> int:
         return sum(path.stat().st_size for path in self._staged_files(step))
-
-    def make_room(self, step: int, collective: Collective) -> None:
-        """Called by all workers before they seal."""
-
-    def seal(self, step: int, rank: int) -> dict[str, str]:
-        """Makes durable the staged files that this worker answers for. Returns their checksums."""
-        if rank:
-            return {}
-        checksums = self._staged_checksums(step)
-        for path in self.staged_folder(step).rglob("*"):
-            files.sync(path)
-        return checksums
-
-    def commits_alone(self, collective: Collective) -> bool:
-        """Whether rank 0 can gather and commit without a word to the others."""
-        return True
-
-    def gather(self, step: int, own: dict[str, str], collective: Collective) -> dict[str, str]:
-        """Gives rank 0 the checksums of all that the workers have sealed. All call it."""
-        return own
-
-    def fetch(self, step: int, collective: Collective | None = None) -> None:
-        """Makes a checkpoint's files readable here: all, or those that a resuming worker needs."""
 
     def _staged_files(self, step: int) -> list[Path]:
         return sorted(filter(Path.is_file, self.staged_folder(step).rglob("*")))
@@ -137,19 +160,6 @@ class CheckpointStore:
         paths = self._staged_files(step)
         return {path.relative_to(staged).as_posix(): _sha256(path) for path in paths}
 
-    def commit(self, step: int, checksums: dict[str, str], state: RunState) -> None:
-        staged = self.staged_folder(step)
-        files.write_json(staged / MANIFEST, manifest_of(checksums, state))
-        self._root.mkdir(exist_ok=True)
-        if self.folder(step).exists():  # The variables have changed since it was saved.
-            self.folder(step).rename(self.staging / f"replaced-{step}")
-        staged.rename(self.folder(step))
-        files.sync(self._root)
-        self.point_at(step, self._run_path)  # Syncs the run's folder, and so `checkpoints` too.
-
-    def update_state(self, step: int, state: RunState) -> None:
-        files.write_json(self.folder(step) / MANIFEST, manifest_of(self.checksums(step), state))
-
     def point_at(self, step: int | None, model_dir: Path) -> None:
         """Makes a step, or none, what `tf.train.latest_checkpoint(model_dir)` finds."""
         if step is None:
@@ -157,24 +167,14 @@ class CheckpointStore:
         else:
             point_tensorflow_at(os.path.relpath(self.prefix(step), model_dir), model_dir, True)
 
-    def retain(self, state: RunState, config: Config, run_later: Runner = at_once) -> None:
+    def retain(self, state: RunState, config: Config, run_later: Runner = run_inline) -> None:
         """Removes the checkpoints that the run no longer keeps."""
-        kept = retention.kept_steps(self.steps(), state, config)
-        self.prune(keep_latest=1, also_keep=kept, run_later=run_later)
-
-    def prune(self, *, keep_latest: int, also_keep: set[int], run_later: Runner = at_once) -> None:
-        self.remove(set(self.steps()[:-keep_latest]) - also_keep, run_later)
-
-    def remove(self, steps: Iterable[int], run_later: Runner = at_once) -> None:
-        """`run_later` gets the slow work of freeing the space."""
-        for step in sorted(steps):
-            # Renamed first: a crash in mid-removal must not leave half a checkpoint.
-            self.staging.mkdir(exist_ok=True)
-            pruned = self.folder(step).rename(self.staging / f"pruned-{step}")
-            run_later(functools.partial(files.remove, pruned))
+        steps = self.steps()
+        kept = retention.kept_steps(steps, state, config)
+        self.keep_only(kept.intersection(steps), run_later)
 
     def state(self, step: int) -> RunState:
-        return RunState.from_json(self._manifest(step)["progress"])
+        return RunState.from_json(migrations.run_state(self._manifest(step)["progress"]))
 
     def checksums(self, step: int) -> dict[str, str]:
         return self._manifest(step)["files"]
@@ -193,32 +193,11 @@ class CheckpointStore:
     def pinned(self, step: int) -> Iterator[Checkpoint]:
         """A verified checkpoint, as links or copies outside the run, which is only read."""
         with scratch.temporary_folder() as folder:
-            store = CheckpointStore(folder)
-            if not self._link_or_copy(step, store.folder(step)):
-                files.remove(store.folder(step))
-                store = self  # With no room for a copy, reading in place is the best there is.
+            store = self._pin(step, folder)
             store.verify(step)
             yield Checkpoint(step, store.folder(step), store.state(step))
 
-    def _link_or_copy(self, step: int, folder: Path) -> bool:
-        """Returns whether there was room."""
-        for name in (MANIFEST, *self.checksums(step)):
-            source, target = (self.folder(step) / name).resolve(), folder / name
-            target.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                with contextlib.suppress(OSError):  # Another file system, or another's file.
-                    os.link(source, target)
-                    continue
-                if 2 * source.stat().st_size > shutil.disk_usage(folder).free:
-                    return False
-                shutil.copyfile(source, target)
-            except OSError:
-                if source.is_file():
-                    return False
-                raise self._damaged(step, f"{name} is missing") from None
-        return True
-
-    def latest_whole(self, *, is_expected: bool = True) -> int | None:
+    def latest_valid(self, *, is_expected: bool = True) -> int | None:
         """The newest step that verifies, or None if there are no checkpoints at all.
 
         A run that was copied from a bucket may have only the files of its first, killed upload.
@@ -246,18 +225,16 @@ class CheckpointStore:
             return result
         if problems:
             raise RunError(
-                f"No checkpoint in {location(self._root)} is whole. {' '.join(problems)} "
+                f"No checkpoint in {self._run_location}/checkpoints is whole. {' '.join(problems)} "
                 "Restore one from a backup, or start over in another run directory."
             )
         return None
 
     def set_aside_after(self, step: int) -> None:
         """Moves newer, damaged checkpoints to `damaged/`, where they can be looked at."""
-        for newer in (each for each in self.steps() if each > step):
-            target = self._run_path / "damaged" / str(newer)
-            shutil.rmtree(target, ignore_errors=True)
-            target.parent.mkdir(exist_ok=True)
-            self.folder(newer).rename(target)
+        for newer in self.steps():
+            if newer > step:
+                self._move_to(newer, self._run_path / "damaged" / str(newer))
 
     def _manifest(self, step: int) -> dict[str, Any]:
         try:
@@ -275,16 +252,14 @@ class CheckpointStore:
             return self._read_manifest(step) is not None
         return False
 
-    def _read_manifest(self, step: int) -> bytes:
-        return (self.folder(step) / MANIFEST).read_bytes()
-
-    def _exists(self, step: int) -> bool:
-        return os.path.lexists(self.folder(step))
-
     def _damaged(self, step: int, cause: str) -> RunError:
         if not self._exists(step):
             return PrunedCheckpoint(f"The checkpoint of step {step} is gone.")
         return DamagedCheckpoint(f"The checkpoint of step {step} is damaged: {cause}.")
+
+
+def steps_among(names: Iterable[str]) -> list[int]:
+    return sorted(int(name) for name in names if name.isascii() and name.isdigit())
 
 
 def point_tensorflow_at(prefix: str, model_dir: Path, durable: bool = False) -> None:

@@ -3,13 +3,12 @@
 import abc
 import contextlib
 import fnmatch
-import functools
 import json
 import os
 import re
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,18 +17,24 @@ from estimator_harness.cluster.collective import Collective
 from estimator_harness.config import recorded, seeds, text
 from estimator_harness.config.schema import Config
 from estimator_harness.errors import HarnessError, RunError, UsageError
-from estimator_harness.storage import files, job_secret, lock, private_files, saved_models
+from estimator_harness.storage import (
+    files,
+    job_secret,
+    migrations,
+    private_files,
+    saved_models,
+    stores,
+)
 from estimator_harness.storage import record as records
-from estimator_harness.storage.bucket import claims, mirror, writer
-from estimator_harness.storage.bucket.checkpoints import BucketCheckpoints
-from estimator_harness.storage.bucket.claims import Claims, Fence, Ticket
-from estimator_harness.storage.bucket.layout import Layout
-from estimator_harness.storage.bucket.writer import Writer
-from estimator_harness.storage.checkpoints import CheckpointStore
+from estimator_harness.storage.disk.store import LOCK_FILE
+from estimator_harness.storage.layout import LEASES, Layout, Phase
 from estimator_harness.storage.metrics import MetricsFile
 from estimator_harness.storage.record import ModelRecord, RunRecord
+from estimator_harness.storage.store import FencingToken
 
 _OPENED_CHECKPOINTS = "initial_checkpoints.json"
+# Scratch space, and what a flush leaves to others: a checkpoint has its own protocol.
+_NOT_FLUSHED = ("staging", "workers", "checkpoint", "checkpoints", "damaged", LOCK_FILE, LEASES)
 _SHARE_IT = "Give all of them one folder on a shared disk, or a bucket's URL."
 
 
@@ -43,14 +48,25 @@ class OwnedDirectory(abc.ABC):
     # Its folders that other processes write.
     _apart: tuple[str, ...] = ()
 
-    def __init__(self, path: str | os.PathLike[str], root: Path | None = None) -> None:
-        """`root` is a folder around it whose files belong to it too, as a script's model_dir."""
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        root: Path | None = None,
+        phases: Mapping[str, Phase] | None = None,
+        history: Sequence[str] = (),
+    ) -> None:
+        """`root` is a folder around it whose files belong to it too, as a script's model_dir.
+
+        `phases` and `history` add other code's files to its `Layout`.
+        """
         name = os.fspath(path)
         if not name:
             raise UsageError("The run directory's name is empty. Give it a folder.")
-        self.path = Path(os.path.abspath(mirror.local_path(name)))
+        self.store, path = stores.resolve(name)
+        self.path = Path(os.path.abspath(path))
         # What people and other processes know it by: for a bucket, `path` is a working copy.
-        self.location = mirror.location(self.path)
+        self.location = self.store.location(self.path)
         if wildcard := re.search(r"[*?[\\]", str(self.path)):
             raise UsageError(
                 f"The run directory {self.location} has a '{wildcard[0]}' in its path, which "
@@ -59,10 +75,14 @@ class OwnedDirectory(abc.ABC):
         self._record = self.path / self.record_name
         self._config = self.path / "config.yaml"
         self._seed = self.path / "seed.yaml"
-        self._lock = self.path / "lock"
-        self._mirror = bucket = mirror.mirror_of(self.path)
-        self._claims = Claims(bucket.client, bucket.key(self.path)) if bucket else None
-        self._layout = Layout(root or self.path, self.path, self._apart)
+        self._layout = Layout(
+            root=root or self.path,
+            run=self.path,
+            apart=(*_NOT_FLUSHED, *self._apart),
+            history=("logs", "metrics.jsonl", RunDirectory.record_name, *history),
+            phases={self.record_name: Phase.RECORD, **(phases or {})},
+        )
+        self._lock = self.store.lock(self._layout)
 
     @abc.abstractmethod
     def find_record(self) -> object | None: ...
@@ -83,7 +103,7 @@ class OwnedDirectory(abc.ABC):
         if config.seed != seeds.UNKNOWN:
             return config
         with contextlib.suppress(HarnessError):  # A bucket may keep this one object from us.
-            mirror.refresh(self._seed)
+            self.store.fetch(self._seed)
         return config.replace(seed=recorded.read_drawn_seed(self._seed) or seeds.UNKNOWN)
 
     def read_seed(self) -> int | None:
@@ -93,18 +113,17 @@ class OwnedDirectory(abc.ABC):
         seed = self.read_config().seed
         if seed == seeds.UNKNOWN:
             raise UsageError(
-                f"The {self.kind}'s seed is in {mirror.location(self._seed)}, which is missing, "
-                "damaged or readable by its owner alone. Resume as that user, restore the file, "
-                "or start over in another run directory; warm_start can bring the weights."
+                f"The {self.kind}'s seed is in {self.store.location(self._seed)}, which is "
+                "missing, damaged or readable by its owner alone. Resume as that user, restore the "
+                "file, or start over in another run directory; warm_start can bring the weights."
             )
         return seed
 
     def _has_config(self) -> bool:
-        mirror.refresh(self._config)
-        return self._config.exists() or self._has_work()
+        return self.store.fetch(self._config).exists() or self._has_work()
 
     def _has_work(self) -> bool:
-        return not mirror.names_in(self.path).isdisjoint(("checkpoints", "trials"))
+        return not self.store.names_in(self.path).isdisjoint(("checkpoints", "trials"))
 
     def write_config(self, config: Config) -> None:
         """A drawn seed goes first, to a file of its own that only its owner can read."""
@@ -112,25 +131,25 @@ class OwnedDirectory(abc.ABC):
         is_drawn = seeds.is_drawn(config.seed)
         if is_drawn and recorded.read_drawn_seed(self._seed) != config.seed:
             private_files.replace(self._seed, f"seed: {config.seed}\n".encode())
-            writer.upload_changes(self.path)
+            self.flush()
         files.write_text(self._config, text.dump(config.to_public_mapping()))
         if not is_drawn:  # An earlier start, which saved nothing, may have drawn one.
             self._seed.unlink(missing_ok=True)
 
     def is_in_use(self) -> bool:
-        return self._claims.is_held() if self._claims else lock.is_held(self._lock)
+        return self._lock.is_held()
 
     def check_is_ours_or_empty(self) -> None:
-        if (self.path.exists() and not self.path.is_dir()) or mirror.is_object(self.path):
+        if self.store.is_file(self.path):
             raise UsageError(f"The run directory {self.location} is a file. Choose a folder.")
         if self.find_record() is not None:
             return
         # What a run leaves if it is killed before its first write, and what a new disk holds.
-        harmless = {self._lock.name, files.partial_path(self._record).name, "lost+found"}
-        names = mirror.names_in(self.path)
-        harmless |= {claims.FOLDER, *fnmatch.filter(names, f"{job_secret.PREFIX}*")}
-        logs = mirror.names_in(self.path / "logs") if "logs" in names else ()
-        if names & {self._lock.name, claims.FOLDER} and fnmatch.filter(logs, "worker-*.log"):
+        harmless = {LOCK_FILE, files.partial_path(self._record).name, "lost+found"}
+        names = self.store.names_in(self.path)
+        harmless |= {LEASES, *fnmatch.filter(names, f"{job_secret.PREFIX}*")}
+        logs = self.store.names_in(self.path / "logs") if "logs" in names else ()
+        if names & {LOCK_FILE, LEASES} and fnmatch.filter(logs, "worker-*.log"):
             harmless.add("logs")  # Workers log from their start.
         others = sorted(names - harmless)
         if others:
@@ -148,18 +167,14 @@ class OwnedDirectory(abc.ABC):
             )
 
     @contextlib.contextmanager
-    def claim(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Creates the folder if need be, and keeps other processes out of it."""
         self.check_is_ours_or_empty()
         with contextlib.ExitStack() as stack:
             try:
                 with files.explaining_full_disk(self.path):
                     self.path.mkdir(parents=True, exist_ok=True)
-                    if self._claims:
-                        fence = stack.enter_context(self._claims.holding())
-                        stack.enter_context(Writer(self._layout, fence))
-                    else:
-                        stack.enter_context(lock.hold(self._lock))
+                    stack.enter_context(self._lock.held())
             except OSError as error:
                 raise UsageError(
                     f"Can't write to the run directory {self.location}: {error.strerror}. "
@@ -169,33 +184,39 @@ class OwnedDirectory(abc.ABC):
             yield
 
     @property
-    def ticket(self) -> Ticket | None:
-        """What lets other processes write for this one's claim. A disk needs none."""
-        own = writer.writer_of(self.path)
-        return own.fence.ticket if own else None
+    def token(self) -> FencingToken | None:
+        """Lets other processes write under this one's lock."""
+        return self._lock.token
 
-    def writing_for(self, ticket: Ticket | None) -> contextlib.AbstractContextManager[object]:
-        """For a worker, while its launcher or rank 0 holds the claim."""
-        if self._claims is None or ticket is None or ticket == self.ticket:
-            return contextlib.nullcontext()
-        return Writer(self._layout, Fence(self._claims, ticket))
+    def writing_for(self, token: FencingToken | None) -> contextlib.AbstractContextManager[object]:
+        """For a worker, while its launcher or rank 0 holds the lock."""
+        return self._lock.shared(token)
 
     def work_as(self, rank: int) -> None:
-        """Before a worker's first write, which in a bucket needs the files that it adds to."""
-        if own := writer.writer_of(self.path):
-            own.work_as(rank)
+        """Call it before a worker's first write, which may add to a file that is stored."""
+        self._lock.work_as(rank)
 
-    def refresh_all(self, *, keeps_changes: bool = True) -> None:
-        """All but the checkpoints."""
-        if self._mirror:
-            layout, pointer = self._layout, self._layout.root / "checkpoint"
-            # That file first, since what it names was uploaded before it.
-            refresh = functools.partial(self._mirror.refresh, keeps_changes=keeps_changes)
-            refresh(pointer, layout.is_mirrored)
-            refresh(layout.root, lambda file: file != pointer and layout.is_mirrored(file))
+    def flush(self) -> None:
+        """Stores what this process has written. Records, commits and unlocking do it too."""
+        self._lock.flush()
+
+    def fetch_all(self, *, keeps_changes: bool = True) -> None:
+        """Brings all files but the checkpoints up to date."""
+        layout, pointer = self._layout, self._layout.root / "checkpoint"
+
+        def is_other(file: Path) -> bool:
+            return file != pointer and layout.is_kept(file)
+
+        # That file first, since what it names was stored before it.
+        self.store.fetch(pointer, layout.is_kept, keeps_changes=keeps_changes)
+        self.store.fetch(layout.root, is_other, keeps_changes=keeps_changes)
+
+    def clear_staging(self) -> None:
+        """Removes what is left of an unfinished checkpoint. A search has none of its own."""
+        files.remove(self.path / "staging")
 
     def _remove_leftovers(self) -> None:
-        """What killed processes have left: earlier ones, and this job's workers and trials."""
+        """Removes what killed processes have left: earlier ones, and this job's own."""
         scratch.remove_abandoned()
         for name in self._replaced:
             for path in self.path.glob(str(files.partial_path(Path(name)))):
@@ -210,13 +231,10 @@ class RunDirectory(OwnedDirectory):
         *("checkpoints/*/manifest.json", "workers/*/checkpoint"),
     )
 
-    def __init__(self, path: str | os.PathLike[str], root: Path | None = None) -> None:
-        super().__init__(path, root)
-        bucket = self._mirror
-        self.checkpoints = (
-            BucketCheckpoints(self.path, bucket) if bucket else CheckpointStore(self.path)
-        )
-        self.metrics = MetricsFile(self.path / "metrics.jsonl")
+    def __init__(self, path: str | os.PathLike[str], **layout: Any) -> None:
+        super().__init__(path, **layout)
+        self.checkpoints = self.store.checkpoints(self.path, self._lock)
+        self.metrics = MetricsFile(self.store, self.path / "metrics.jsonl")
         self.exports = self.path / "exports"
 
     def _remove_leftovers(self) -> None:
@@ -242,7 +260,7 @@ class RunDirectory(OwnedDirectory):
 
     def check_is_shared(self, collective: Collective) -> None:
         """Every worker calls it. Without it, checkpoints would lack the other workers' files."""
-        if self._mirror or collective.size == 1:
+        if not self.store.is_local or collective.size == 1:
             return
         name = collective.broadcast_object("token", f"seen-{secrets.token_hex(8)}")
         token = self.path / "workers" / name
@@ -252,7 +270,8 @@ class RunDirectory(OwnedDirectory):
         collective.barrier("token is written")
         deadline = time.monotonic() + job_secret.SHARING_SECS
         while (
-            not (is_seen := name in mirror.names_in(token.parent)) and time.monotonic() < deadline
+            not (is_seen := name in self.store.names_in(token.parent))
+            and time.monotonic() < deadline
         ):
             time.sleep(0.1)
         everyone = collective.all_gather_object("token is seen", is_seen)
@@ -265,18 +284,16 @@ class RunDirectory(OwnedDirectory):
             )
 
     def prepare_model_dir(self, rank: int, step: int | None) -> None:
-        """Has Estimator find the checkpoint of `step` there, or none."""
+        """Makes `step`, or none, the checkpoint that Estimator finds in a worker's model_dir."""
         self.model_dir(rank).mkdir(parents=True, exist_ok=True)
         self.checkpoints.point_at(step, self.model_dir(rank))
 
     def find_record(self) -> RunRecord | None:
-        def build(values: dict[str, Any]) -> RunRecord:
-            if "engine" not in values:  # It is from a release that had Horovod alone.
-                with contextlib.suppress(HarnessError):  # Those who need the config report it.
-                    values["engine"] = "horovod" if self.read_config().workers > 1 else None
+        def build(values: dict[str, Any], version: int) -> RunRecord:
+            values = migrations.run_record(values, version, self.read_config)
             return RunRecord(**{**values, "model": ModelRecord(**values["model"])})
 
-        return records.read_versioned(self._record, records.FORMAT, build)
+        return records.read_versioned(self.store, self._record, records.FORMAT, build)
 
     def recorded_engine(self) -> str | None:
         """The engine that a resume should keep."""
@@ -294,18 +311,17 @@ class RunDirectory(OwnedDirectory):
         return record
 
     def _exists(self) -> bool:
-        return bool(mirror.names_in(self.path)) if self._mirror else self.path.exists()
+        return self.path.exists() if self.store.is_local else bool(self.store.names_in(self.path))
 
     def write_record(self, record: RunRecord, *, may_wait: bool = False) -> None:
         """With `may_wait`, it goes to a bucket later, in the background."""
         records.write_versioned(self._record, records.FORMAT, record)
         if not may_wait:
-            writer.upload_changes(self.path)
+            self.flush()
 
     def read_opened_checkpoints(self) -> dict[str, Any]:
         """What was in the checkpoints that the model starts from, which may be gone by now."""
-        path = self.path / _OPENED_CHECKPOINTS
-        mirror.refresh(path)
+        path = self.store.fetch(self.path / _OPENED_CHECKPOINTS)
         return json.loads(path.read_bytes()) if path.exists() else {}
 
     def write_opened_checkpoints(self, listings: dict[str, Any]) -> None:
@@ -313,10 +329,10 @@ class RunDirectory(OwnedDirectory):
             files.write_json(self.path / _OPENED_CHECKPOINTS, listings)
 
     def step_to_resume(self) -> int | None:
-        """The newest whole checkpoint's step, or None if the run has never saved."""
+        """The newest valid checkpoint's step, or None if the run has never saved."""
         record = self.find_record()
         has_saved = record is not None and record.has_saved
-        step = self.checkpoints.latest_whole(is_expected=has_saved)
+        step = self.checkpoints.latest_valid(is_expected=has_saved)
         if step is None and has_saved:
             raise RunError(
                 f"The run in {self.location} has saved checkpoints, but they are gone. Restore one "

@@ -10,8 +10,7 @@ from pathlib import Path
 
 from estimator_harness.cluster import signing
 from estimator_harness.errors import HarnessError, UsageError
-from estimator_harness.storage import private_files
-from estimator_harness.storage.bucket import client, mirror
+from estimator_harness.storage import stores
 
 # For tasks that share no folder until a script names its model_dir.
 VARIABLE = "ESTIMATOR_HARNESS_SECRET"
@@ -43,8 +42,9 @@ class SecretFiles:
         secret, errors = signing.new_secret(), []
         with contextlib.ExitStack() as stack:
             for folder in self._folders:
+                store, file = stores.resolve(folder / f"{PREFIX}{name}")
                 try:
-                    stack.enter_context(_written(folder / f"{PREFIX}{name}", secret))
+                    stack.enter_context(store.offering_secret(file, secret))
                 except (OSError, HarnessError) as error:
                     errors.append(getattr(error, "strerror", None) or str(error).rstrip("."))
             if len(errors) == len(self._folders):
@@ -58,7 +58,8 @@ class SecretFiles:
         deadline = time.monotonic() + SHARING_SECS
         while re.fullmatch("[0-9a-f]{32}", name) and time.monotonic() < deadline:
             for folder in self._folders:
-                if len(secret := _read(folder / f"{PREFIX}{name}")) == _SECRET_BYTES:
+                store, file = stores.resolve(folder / f"{PREFIX}{name}")
+                if len(secret := store.read_secret(file)) == _SECRET_BYTES:
                     return secret
             time.sleep(0.1)
         return None
@@ -69,7 +70,7 @@ class SecretFiles:
 
     @property
     def _locations(self) -> str:
-        return " or ".join(map(mirror.location, self._folders)) or "any folder"
+        return " or ".join(map(stores.location, self._folders)) or "any folder"
 
 
 def own_folders() -> list[Path]:
@@ -80,33 +81,3 @@ def own_folders() -> list[Path]:
             if not folder.stat().st_mode & stat.S_IWOTH:
                 found.append(folder)
     return found
-
-
-@contextlib.contextmanager
-def _written(file: Path, secret: bytes) -> Iterator[None]:
-    """Leaves nothing behind, since a script may insist on making its folder itself."""
-    with contextlib.ExitStack() as stack:
-        if bucket := mirror.mirror_of(file):
-            bucket.client.write(bucket.key(file), secret, client.unguarded)
-            stack.callback(bucket.client.delete, bucket.key(file), client.unguarded)
-        else:
-            for folder in reversed([parent for parent in file.parents if not parent.exists()]):
-                folder.mkdir(exist_ok=True)
-                stack.callback(_remove_if_empty, folder)
-            stack.callback(file.unlink, missing_ok=True)
-            private_files.create(file, secret)
-        yield
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with contextlib.suppress(OSError):
-        folder.rmdir()
-
-
-def _read(file: Path) -> bytes:
-    if bucket := mirror.mirror_of(file):
-        return bucket.client.read(bucket.key(file)) or b""
-    with contextlib.suppress(OSError):
-        if file.name in os.listdir(file.parent):  # NFS would remember a name that it didn't find.
-            return file.read_bytes()
-    return b""

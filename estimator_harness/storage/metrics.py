@@ -10,7 +10,7 @@ from typing import Any
 
 from estimator_harness.loop.state import RunState
 from estimator_harness.storage import files
-from estimator_harness.storage.bucket import mirror
+from estimator_harness.storage.store import Store
 
 TRAIN = "train"
 VALIDATION = "validation"
@@ -29,8 +29,8 @@ def strict_json(value: Any) -> Any:
 
 
 class MetricsFile:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, store: Store, path: Path) -> None:
+        self._store, self._path = store, path
 
     def append(self, step: int, kind: str, metrics: dict[str, Any]) -> None:
         row = {"step": step, "kind": kind, "metrics": strict_json(metrics)}
@@ -42,7 +42,7 @@ class MetricsFile:
 
     def rows(self, kind: str | None = None) -> Iterator[dict[str, Any]]:
         """All whole rows, or those of one kind. The run may be adding to them."""
-        mirror.refresh(self._path)
+        self._store.fetch(self._path)
         with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
             while lines := file.readlines(_TAIL_BYTES):
                 if kind is not None:
@@ -54,7 +54,7 @@ class MetricsFile:
 
     def last_validation(self) -> dict[str, Any] | None:
         """The newest validation's metrics, if it is among the last rows."""
-        mirror.refresh(self._path)
+        self._store.fetch(self._path)
         with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
             file.seek(max(0, self._path.stat().st_size - _TAIL_BYTES))
             for line in reversed(file.readlines()):

@@ -6,13 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from estimator_harness.errors import HarnessError, Interrupted, RunError, UsageError
-from estimator_harness.logs import logger
+from estimator_harness.errors import RunError, UsageError
 from estimator_harness.storage import files
-from estimator_harness.storage.bucket import mirror
+from estimator_harness.storage.migrations import FORMAT_VERSION
+from estimator_harness.storage.store import Store
 
 FORMAT = "estimator-harness run"
-FORMAT_VERSION = 2
 
 RUNNING = "running"
 INTERRUPTED = "interrupted"
@@ -60,42 +59,6 @@ class RunRecord:
     # The checksums of the user's modules, as `importing.local_sources` gives them.
     sources: dict[str, str] = dataclasses.field(default_factory=dict)
 
-    def note_changes(self, versions: dict[str, str], sources: dict[str, str]) -> None:
-        """Records what the run goes on with, and each change as a cause of an inexact resume.
-
-        A module that is not in `sources` may yet be imported, so a later call can still check it.
-        """
-        old, new = self.versions.get("tensorflow"), versions.get("tensorflow")
-        if old and new and old != new:
-            self.note_inexact(
-                f"TensorFlow has changed from {old} to {new}, and may round otherwise"
-            )
-        for name, checksum in sources.items():
-            if self.sources.get(name, checksum) != checksum:
-                self.note_inexact(f"the module {name} has been edited since the run last started")
-        self.versions, self.sources = versions, self.sources | sources
-
-    def note_inexact(self, cause: str) -> None:
-        logger.warning("This resume may not be exact: %s.", cause)
-        if cause not in self.inexact_resume_causes:
-            self.inexact_resume_causes.append(cause)
-
-    def note_engine(self, engine: str | None, workers: int) -> None:
-        """Horovod alone adds in an order of its own, and with two workers there is only one."""
-        adds_otherwise = workers > 2 and [self.engine, engine].count("horovod") == 1
-        if engine and self.engine and self.has_saved and adds_otherwise:
-            change = f"the engine has changed from {self.engine} to {engine}, which adds otherwise"
-            self.note_inexact(change)
-        self.engine = engine or self.engine
-
-
-def ending(error: BaseException) -> tuple[str, str | None]:
-    """The state, and the error's text, of a job that has raised."""
-    if isinstance(error, Interrupted | KeyboardInterrupt):
-        return INTERRUPTED, None
-    kind = "" if isinstance(error, HarnessError) else f"{type(error).__name__}: "
-    return FAILED, f"{kind}{error}"
-
 
 def write_versioned(path: Path, format_name: str, record: Any) -> None:
     header = {"format": format_name, "format_version": FORMAT_VERSION}
@@ -103,10 +66,13 @@ def write_versioned(path: Path, format_name: str, record: Any) -> None:
 
 
 def read_versioned(
-    path: Path, format_name: str, build: Callable[[dict[str, Any]], _Record]
+    store: Store, path: Path, format_name: str, build: Callable[[dict[str, Any], int], _Record]
 ) -> _Record | None:
-    """Returns None if the file is missing or some other program's."""
-    mirror.refresh(path)
+    """Returns None if the file is missing or some other program's.
+
+    `build` takes the file's fields and its format version.
+    """
+    store.fetch(path)
     try:
         text = path.read_bytes()
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
@@ -120,16 +86,16 @@ def read_versioned(
         del values["format"]
         version = values.pop("format_version")
         if version <= FORMAT_VERSION:
-            return build(values)
+            return build(values, version)
     except (ValueError, KeyError, TypeError) as error:
         is_short = isinstance(error, ValueError) and not written.endswith(b"\n}")
         cause = "it is empty" if not written else "it is cut short" if is_short else error
         raise RunError(
-            f"{mirror.location(path)} is damaged ({cause}). Restore it from a backup, or start "
+            f"{store.location(path)} is damaged ({cause}). Restore it from a backup, or start "
             "over in another run directory; warm_start can bring the weights from a checkpoint's "
             "prefix."
         ) from None
     raise UsageError(
-        f"{mirror.location(path.parent)} has format version {version}, and this release reads "
+        f"{store.location(path.parent)} has format version {version}, and this release reads "
         f"up to {FORMAT_VERSION}. Upgrade estimator-harness."
     )

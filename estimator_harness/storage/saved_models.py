@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from estimator_harness.errors import UsageError
-from estimator_harness.storage import files, lock
-from estimator_harness.storage.bucket import mirror, writer
+from estimator_harness.storage import files, stores
+from estimator_harness.storage.disk import flock
 
 
 def newest_version(folder: Path) -> Path | None:
@@ -18,17 +18,16 @@ def newest_version(folder: Path) -> Path | None:
 
 
 def exists(version: Path) -> bool:
-    mirror.refresh(version)
-    return any(version.glob("saved_model.pb*"))
+    return any(stores.store_of(version).fetch(version).glob("saved_model.pb*"))
 
 
 def find(folder: Path) -> Path | None:
     """The SavedModel that a folder is, or the newest of the versions in it."""
-    versions = sorted(filter(str.isdecimal, mirror.names_in(folder)), key=int)
-    for each in (folder, *(folder / name for name in versions[-1:])):
-        if mirror.names_in(each) & {"saved_model.pb", "saved_model.pbtxt"}:
-            mirror.refresh(each)
-            return each
+    store = stores.store_of(folder)
+    versions = sorted(filter(str.isdecimal, store.names_in(folder)), key=int)
+    for candidate in (folder, *(folder / name for name in versions[-1:])):
+        if store.names_in(candidate) & {"saved_model.pb", "saved_model.pbtxt"}:
+            return store.fetch(candidate)
     return None
 
 
@@ -39,8 +38,8 @@ def read_graph(version: Path) -> bytes | None:
 
 
 def check_output(output: Path) -> None:
-    if (output.exists() and not output.is_dir()) or mirror.is_object(output):
-        raise UsageError(f"The output {mirror.location(output)} is a file. Choose a folder.")
+    if stores.store_of(output).is_file(output):
+        raise UsageError(f"The output {stores.location(output)} is a file. Choose a folder.")
 
 
 @contextlib.contextmanager
@@ -51,15 +50,16 @@ def exporting_to(output: Path, names: list[str], run_path: Path) -> Iterator[Non
         if not output.resolve().is_relative_to(run_path.resolve()):
             remove_unfinished(path for name in names for path in (output / name).glob("temp-*"))
 
+    store = stores.store_of(output)
     for name in names:  # An exporter removes old versions, and picks a number that is free.
-        mirror.refresh(output / name)
+        store.fetch(output / name)
     try:
         output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"Can't write to {output}: {error.strerror}.") from None
-    with files.explaining_full_disk(output), lock.share(output, if_alone=clean):
+    with files.explaining_full_disk(output), flock.share(output, if_alone=clean):
         yield
-    writer.upload_output(output)
+    store.upload(output)
 
 
 def remove_unfinished(candidates: Iterable[Path]) -> None:

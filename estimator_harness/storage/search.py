@@ -4,13 +4,11 @@ import dataclasses
 import json
 import os
 import shlex
-from pathlib import Path
 from typing import Any
 
 from estimator_harness.loop import state
-from estimator_harness.storage import files
+from estimator_harness.storage import files, migrations
 from estimator_harness.storage import record as states
-from estimator_harness.storage.bucket import writer
 from estimator_harness.storage.directory import OwnedDirectory, RunDirectory
 from estimator_harness.storage.record import ModelRecord
 
@@ -66,7 +64,7 @@ class SearchRecord:
     @property
     def flag_line(self) -> str:
         """The model's own flags, as they are typed."""
-        return shlex.join(each for values in self.model.flags.values() for each in values)
+        return shlex.join(word for words in self.model.flags.values() for word in words)
 
     def ranking(self, mode: str) -> list[Draw]:
         """Best first. One that ran to its end comes before any that was pruned."""
@@ -97,36 +95,33 @@ class SearchDirectory(OwnedDirectory):
         return RunDirectory(self.path / "trials" / str(number))
 
     def remove_trial(self, number: int | None) -> None:
-        self._remove(self.trial(number).path)
+        self.store.remove(self.trial(number).path)
 
     def remove_all_trials(self) -> None:
-        self._remove(self.path / "trials")
-
-    def _remove(self, folder: Path) -> None:
-        writer.remove(folder)
-        files.remove(folder)
+        self.store.remove(self.path / "trials")
 
     def _remove_leftovers(self) -> None:
         super()._remove_leftovers()
-        files.remove(self.path / "questions")  # Scratch space of earlier releases.
-        for path in () if self._mirror else self.path.glob("trials/*"):
+        for name in migrations.OBSOLETE_IN_A_SEARCH:
+            files.remove(self.path / name)
+        for path in self.path.glob("trials/*") if self.store.is_local else ():
             trial = RunDirectory(path)
             if not trial.is_in_use():  # One that was killed counts as failed, and is not resumed.
                 trial._remove_leftovers()
-                trial.checkpoints.clear_staging()
+                trial.clear_staging()
 
     def find_record(self) -> SearchRecord | None:
-        def build(values: dict[str, Any]) -> SearchRecord:
-            draws = [Draw(**each) for each in values["draws"]]
+        def build(values: dict[str, Any], version: int) -> SearchRecord:
+            draws = [Draw(**draw) for draw in values["draws"]]
             return SearchRecord(
                 **{**values, "model": ModelRecord(**values["model"]), "draws": draws}
             )
 
-        return states.read_versioned(self._record, FORMAT, build)
+        return states.read_versioned(self.store, self._record, FORMAT, build)
 
     def write_record(self, record: SearchRecord) -> None:
         states.write_versioned(self._record, FORMAT, record)
-        writer.upload_changes(self.path)
+        self.flush()
 
 
 def describe(hyperparameters: dict[str, Any]) -> str:

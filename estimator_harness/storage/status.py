@@ -10,7 +10,6 @@ from estimator_harness.config.schema import Config
 from estimator_harness.errors import UsageError
 from estimator_harness.loop.state import RunState
 from estimator_harness.storage import record as states
-from estimator_harness.storage.bucket.mirror import is_bucket_url, location
 from estimator_harness.storage.checkpoints import (
     Checkpoint,
     CheckpointStore,
@@ -19,8 +18,9 @@ from estimator_harness.storage.checkpoints import (
 )
 from estimator_harness.storage.directory import RunDirectory
 from estimator_harness.storage.metrics import VALIDATION
-from estimator_harness.storage.model_dir import ModelDir
+from estimator_harness.storage.scripts.model_dir import ModelDir
 from estimator_harness.storage.search import SearchDirectory, SearchRecord
+from estimator_harness.storage.stores import is_bucket_url, location
 
 
 @dataclasses.dataclass(frozen=True)

@@ -39,13 +39,13 @@ def prefix_with_step(prefix: str, step: int) -> str:
 
 def point_at_all(store: CheckpointStore, model_dir: Path) -> None:
     """Writes the `checkpoint` file as Estimator does, with every checkpoint that is kept."""
-    prefixes = [prefix_with_step(store.whole_prefix(step), step) for step in store.steps()]
-    write_pointer(model_dir / "checkpoint", [os.path.relpath(each, model_dir) for each in prefixes])
+    prefixes = [prefix_with_step(store.fetched_prefix(step), step) for step in store.steps()]
+    write_pointer(model_dir / "checkpoint", [os.path.relpath(path, model_dir) for path in prefixes])
 
 
 def write_pointer(file: Path, listed: Sequence[str], latest: str | None = None) -> None:
     """Lists checkpoints as a Saver does. The latest is the last, unless it is given."""
     fields = [("model_checkpoint_path", latest or listed[-1])]
-    fields += [("all_model_checkpoint_paths", each) for each in listed]
+    fields += [("all_model_checkpoint_paths", prefix) for prefix in listed]
     lines = (f"{name}: {json.dumps(path, ensure_ascii=False)}\n" for name, path in fields)
     files.write_text(file, "".join(lines))

@@ -4,27 +4,18 @@ import dataclasses
 from typing import Any
 
 from estimator_harness.config import ranges, sources
-from estimator_harness.config.schema import Config
+from estimator_harness.config.schema import Config, Trait, keys_with
 from estimator_harness.config.sources import differences
 from estimator_harness.errors import UsageError
 from estimator_harness.logs import logger
-from estimator_harness.runs import admission
-from estimator_harness.runs.request import Request
+from estimator_harness.runs import resume
 from estimator_harness.storage import record as states
 from estimator_harness.storage.search import SearchDirectory, SearchRecord
-
-# Keys that a single run may change, but that would make a search's trials unfair to each other.
-_ALSO_FIXED = (
-    "max_steps",
-    "validate_every",
-    "validation_steps",
-    "warm_start",
-    "workers",
-    "accumulate_steps",
-)
+from estimator_harness.trials import admission
+from estimator_harness.trials.request import TrialRequest
 
 
-def check_request(request: Request) -> None:
+def check_request(request: TrialRequest) -> None:
     config = request.config
     found = ranges.find(config.hyperparameters)
     if not found and not config.determined:  # Whose `single` searcher is one trial.
@@ -58,7 +49,7 @@ def warn_of_surprises(config: Config) -> None:
         )
 
 
-def warn_if_best_config_differs(request: Request, directory: SearchDirectory) -> None:
+def warn_if_best_config_differs(request: TrialRequest, directory: SearchDirectory) -> None:
     """A drawn mapping may lack keys that `train` would add from the model's config.yaml."""
     alone, merged = (
         sources.merge([defaults, directory.best_config]).values["hyperparameters"]
@@ -71,7 +62,9 @@ def warn_if_best_config_differs(request: Request, directory: SearchDirectory) ->
         )
 
 
-def admit(directory: SearchDirectory, request: Request) -> tuple[Request, SearchRecord | None]:
+def admit(
+    directory: SearchDirectory, request: TrialRequest
+) -> tuple[TrialRequest, SearchRecord | None]:
     """The request with what the search has recorded, and the record if the search has work in it.
 
     Refuses a config that is at odds with that work.
@@ -82,7 +75,7 @@ def admit(directory: SearchDirectory, request: Request) -> tuple[Request, Search
     recorded = directory.read_config()
     request = admission.resuming(request, directory, recorded, record.drawn_seed)
     changes = differences(_fixed_values(recorded), _fixed_values(request.config))
-    admission.refuse(directory, "another config", changes)
+    resume.refuse(directory, "another config", changes)
     if not record.has_succeeded:  # The cause of the failures may have been fixed.
         for trial in record.trials:
             run = directory.trial(trial.number)
@@ -94,7 +87,7 @@ def admit(directory: SearchDirectory, request: Request) -> tuple[Request, Search
 
 
 def _has_work(directory: SearchDirectory, record: SearchRecord) -> bool:
-    has_saved = any(directory.trial(each.number).checkpoints.steps() for each in record.trials)
+    has_saved = any(directory.trial(trial.number).checkpoints.steps() for trial in record.trials)
     return has_saved or record.has_succeeded
 
 
@@ -103,7 +96,7 @@ def _fixed_values(config: Config) -> dict[str, Any]:
     values = config.to_mapping()
     return {
         **config.fixed_values(),
-        **{name: values[name] for name in _ALSO_FIXED},
+        **{name: values[name] for name in keys_with(Trait.FIXED_IN_A_SEARCH)},
         "early_stopping": dataclasses.asdict(config.early_stopping),
         "search": {name: search[name] for name in ("method", "reduction_factor", "min_steps")},
     }

@@ -7,9 +7,9 @@ from typing import Any
 from estimator_harness.cluster.launch import supervisor
 from estimator_harness.errors import Interrupted, StorageError
 from estimator_harness.logs import logger
-from estimator_harness.runs.request import Request
 from estimator_harness.signals import StopSignal
 from estimator_harness.storage.search import Draw, SearchDirectory
+from estimator_harness.trials.request import TrialRequest
 from estimator_harness.tuning.display import Display
 from estimator_harness.tuning.ledger import Ledger
 from estimator_harness.tuning.sampler import first_rung
@@ -20,7 +20,7 @@ _POLL_SECS = 0.05
 
 @dataclasses.dataclass(kw_only=True)
 class TrialScheduler:
-    request: Request
+    request: TrialRequest
     directory: SearchDirectory
     ledger: Ledger
     slots: list[Slot]

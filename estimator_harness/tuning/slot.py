@@ -11,16 +11,16 @@ from typing import Any
 from estimator_harness.cluster import environment
 from estimator_harness.cluster.launch.pipe import Pipe
 from estimator_harness.errors import RunError
-from estimator_harness.runs.request import Request
-from estimator_harness.storage.bucket.mirror import location
 from estimator_harness.storage.search import Draw, SearchDirectory
+from estimator_harness.storage.stores import location
+from estimator_harness.trials.request import TrialRequest
 from estimator_harness.tuning.shares import Share
 
 _EXIT_SECS = 1
 
 
 class Slot:
-    def __init__(self, request: Request, share: Share, directory: SearchDirectory) -> None:
+    def __init__(self, request: TrialRequest, share: Share, directory: SearchDirectory) -> None:
         self.share = share
         self.draw: Draw | None = None
         # The last word of the trial that it runs.

@@ -20,11 +20,12 @@ from estimator_harness.compat import missing_names, versions
 from estimator_harness.compat.patches import temporary_files
 from estimator_harness.errors import UsageError, user_traceback
 from estimator_harness.loading import importing
-from estimator_harness.runs import admission, launch
-from estimator_harness.runs.request import Request
+from estimator_harness.runs import launch
+from estimator_harness.trials import admission
+from estimator_harness.trials.request import TrialRequest
 
 _MODEL, _TENSORFLOW, _NOTHING = "model", "tensorflow", "nothing"
-_LOOP_MODULES = ("estimator.trainer", "estimator.rebuild", "estimator.exports")
+_LOOP_MODULES = ("estimator.trainer", "trials.rebuild", "trials.training")
 
 
 def main(descriptor: str, preload: str = _MODEL) -> None:
@@ -62,7 +63,7 @@ def main(descriptor: str, preload: str = _MODEL) -> None:
 def _introduce_model(search: Pipe) -> None:
     try:
         launch.is_launched_worker = True
-        request = Request.from_json(next(iter(search))["request"])
+        request = TrialRequest.from_json(next(iter(search))["request"])
         with missing_names.explained():
             trial_class = request.model.load()
         request.parse_flags(with_logging=False)
@@ -115,8 +116,8 @@ def _run_trial(search: Pipe, message: dict[str, Any]) -> NoReturn:
             os.dup2(log.fileno(), 2)
         with signals.handled() as stop, logs.capture() as captured:
             parent = Parent(search, stop, on_death=lambda: os.killpg(0, signal.SIGKILL))
-            request = Request.from_json(message["trial"])
-            launch.run_with_stop_signal(request, stop, parent.ask_search)
+            request = TrialRequest.from_json(message["trial"])
+            launch.run(request, stop, parent.ask_search)
         search.send(outcome={**supervisor.outcome_of(None), "warnings": captured.warnings})
     except BaseException as error:
         search.send(outcome=supervisor.outcome_of(error))

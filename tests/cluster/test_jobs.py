@@ -32,8 +32,8 @@ from estimator_harness.cluster.engines import choice, horovod_build
 from estimator_harness.cluster.launch import placement
 from estimator_harness.compat import versions
 from estimator_harness.config.schema import Config
-from estimator_harness.runs.request import Request
 from estimator_harness.storage.directory import RunDirectory
+from estimator_harness.trials.request import TrialRequest
 
 pytestmark = pytest.mark.any_stack
 
@@ -60,7 +60,7 @@ def sparse_worker(index, **cluster):
 
 def resolved(variables, **values):
     with mock.patch.dict(os.environ, variables):
-        return Request.resolve(FLEXIBLE, [{**CONFIG, **values}], "run")
+        return TrialRequest.resolve(FLEXIBLE, [{**CONFIG, **values}], "run")
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def test_a_task_that_trains_alone_names_the_setting(variables, run_dir, capsys):
     with mock.patch.dict(os.environ, variables):
         assert eh.train(FLEXIBLE, config, run_dir=run_dir).state == "completed"
         assert "To train one model on all of them, set workers=auto" in capsys.readouterr().err
-        with RunDirectory(run_dir).claim(), pytest.raises(eh.UsageError, match="workers=auto"):
+        with RunDirectory(run_dir).locked(), pytest.raises(eh.UsageError, match="workers=auto"):
             eh.train(FLEXIBLE, config, run_dir=run_dir)
 
 

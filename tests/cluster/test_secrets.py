@@ -14,7 +14,6 @@ import estimator_harness as eh
 from estimator_harness.cluster import jobs, rendezvous, signing
 from estimator_harness.cluster.engines import gloo
 from estimator_harness.cluster.launch import placement
-from estimator_harness.scripts import launch
 from estimator_harness.scripts.request import ScriptRequest
 from estimator_harness.scripts.script import Script
 from estimator_harness.storage import job_secret
@@ -120,7 +119,7 @@ def test_a_scripts_tasks_share_its_output_folder_or_their_own(tmp_path, monkeypa
         monkeypatch.chdir(tmp_path / host)
         monkeypatch.setenv("HOME", str(tmp_path / host))
         request = ScriptRequest.resolve(Script("train.py", arguments), False, [], [])
-        return launch._secret_store(request)
+        return request.secret_store()
 
     name = signing.new_name()
     with store_on("a", f"--output_dir={tmp_path}/out", "--data_dir=data").offering(name) as secret:

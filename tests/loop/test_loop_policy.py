@@ -4,157 +4,22 @@ import collections
 import concurrent.futures
 import contextlib
 import dataclasses
-import json
-import signal
 import threading
 
 import pytest
+from fake_runs import Disk, Killed, Plan, Process, fail, faults_of, interrupt, kill
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from estimator_harness.cluster.collective import OneWorker, values_of
 from estimator_harness.config.schema import Config
 from estimator_harness.errors import InconsistentState
-from estimator_harness.loop import actions, retention
-from estimator_harness.loop.controller import Controller
-from estimator_harness.loop.exports import ExportPlan
-from estimator_harness.loop.schedule import Schedule
-from estimator_harness.loop.state import STOP_REQUESTED, RunState
+from estimator_harness.loop import retention
 from estimator_harness.loop.stopwatch import Stopwatch
 from estimator_harness.loop.sync import StopRequest, WorkerSync
 from estimator_harness.signals import StopSignal
 
 ORDER = ["step", "report", "validate", "prune", "save", "export"]
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """A run's settings, and what its model does at each step."""
-
-    max_steps: int = 12
-    report_every: int = 100
-    validate_every: int | None = None
-    checkpoint_every: int | None = None
-    patience: int | None = None
-    scores: tuple = (3, 1, 2, 0, 5)
-    stop_at: int | None = None
-    prune_at: int | None = None
-    has_exporters: bool = False
-
-    def score(self, step):
-        return self.scores[step % len(self.scores)]
-
-
-class Killed(BaseException):
-    pass
-
-
-@dataclasses.dataclass
-class Disk:
-    checkpoints: dict = dataclasses.field(default_factory=dict)
-    # Everything that any process has done, as (what, step, detail).
-    events: list = dataclasses.field(default_factory=list)
-
-    def latest(self):
-        saved = self.checkpoints.get(max(self.checkpoints, default=None))
-        return RunState.from_json(json.loads(saved)) if saved else RunState()
-
-    def done(self, what):
-        return [event[1:] for event in self.events if event[0] == what]
-
-
-class Process:
-    """One start of a run. `fault(process)` is called before its event of the number `at`."""
-
-    def __init__(self, plan, disk, at=None, fault=None, collective=None):
-        self.plan, self.disk, self.at, self.fault = plan, disk, at, fault
-        self.state, self.signal, self.request = disk.latest(), StopSignal(), StopRequest()
-        self.collective = collective or OneWorker()
-        self.step, self.losses, self.count = self.state.step, [], 0
-        self.is_alive = self.is_consistent = True
-
-    def happen(self, what, step, detail=None):
-        self.count += 1
-        if self.count == self.at:
-            self.fault(self)
-        self.disk.events.append((what, step, detail))
-
-    def run_until(self, step, should_pause):
-        while self.step < step:
-            self.happen("step", self.step + 1)
-            self.step += 1
-            self.losses.append(1 / self.step)
-            if self.step == self.plan.stop_at:
-                self.request.reason = STOP_REQUESTED
-            if should_pause():
-                return
-
-    def undo_failed_step(self, error):
-        return self.is_consistent
-
-    def validate(self, step):
-        if self.signal.signal_number and self.collective.size == 1:
-            return None
-        self.happen("validate", step)
-        return {"loss": self.plan.score(step)}
-
-    def should_prune(self, validation):
-        self.happen("prune", validation.step)
-        return validation.step == self.plan.prune_at
-
-    def save(self, state):
-        self.happen("save", state.step)
-        self.disk.checkpoints[state.step] = json.dumps(state.to_json())
-
-    def run(self):
-        plan = self.plan
-        config = Config(validate_every=plan.validate_every)
-        fields = {each.name for each in dataclasses.fields(Schedule)} & vars(plan).keys()
-        schedule = Schedule(summarize_every=None, **{name: getattr(plan, name) for name in fields})
-        exports = ExportPlan(
-            after_each_validation=["each"] * plan.has_exporters,
-            when_better={"best": is_better} if plan.has_exporters else {},
-        )
-        Controller(
-            state=self.state,
-            schedule=schedule,
-            runner=self,
-            sync=WorkerSync(
-                self.collective,
-                request=self.request,
-                signal=self.signal,
-                checkpoint_every_secs=None,
-                every_step=self.collective.size > 1,
-            ),
-            actions=[
-                actions.Report(schedule, lambda step, loss: self.happen("report", step, loss)),
-                actions.Validate(schedule, config, exports, self.validate),
-                actions.Prune(schedule, self.should_prune),
-                actions.Checkpoint(schedule, config, exports, self.save, False),
-                actions.Export(exports, lambda name, best: self.happen("export", best.step, name)),
-            ],
-            save=self.save,
-            can_save=lambda: self.is_alive,
-            stopwatch=Stopwatch({}, since=0),
-        ).run()
-        return self.disk
-
-
-def is_better(best, current):
-    return current.metrics["loss"] < best.metrics["loss"]
-
-
-def interrupt(process):
-    process.signal.signal_number = signal.SIGTERM
-
-
-def kill(process):
-    process.is_alive = False
-    raise Killed
-
-
-def fail(process):
-    raise ZeroDivisionError
 
 
 periods, steps = st.none() | st.integers(1, 6), st.none() | st.integers(1, 16)
@@ -169,6 +34,7 @@ plans = st.builds(
     stop_at=steps,
     prune_at=steps,
     has_exporters=st.booleans(),
+    write_steps=st.integers(0, 3),
 )
 
 
@@ -205,6 +71,7 @@ def test_a_run_does_what_its_settings_say(plan):
     assert steps_of("step") == list(range(1, last + 1))
     assert steps_of("validate") == every(plan.validate_every)
     assert steps_of("report") == every(plan.validate_every, plan.report_every)
+    assert set(disk.checkpoints) == set(steps_of("save"))
     assert set(steps_of("save")) >= {*every(plan.checkpoint_every), state.best[0].step}
     assert state.best[0].step == min(steps_of("validate"), key=plan.score)
     start = 0
@@ -230,10 +97,6 @@ def run_through(plan, faults):
         with contextlib.suppress(Killed, ZeroDivisionError):
             Process(plan, disk, at, fault).run()
     return disk
-
-
-def faults_of(*kinds):
-    return st.lists(st.tuples(st.integers(1, 25), st.sampled_from(kinds)), min_size=1, max_size=4)
 
 
 @settings(max_examples=400)

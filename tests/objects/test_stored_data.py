@@ -13,7 +13,7 @@ import pytest
 import tensorflow as tf
 
 from estimator_harness.objects.encoding import Decoder, Encoder
-from estimator_harness.storage import format_1_pickles
+from estimator_harness.storage.migrations import format_1_pickles
 
 VALUES = [
     {"loss": np.float32(0.5), "step": np.int64(3), "names": np.array([b"a", None])},

@@ -3,7 +3,7 @@ import json
 from support import ROOT
 
 from estimator_harness.config import sources, text
-from estimator_harness.runs.request import Request
+from estimator_harness.trials.request import TrialRequest
 
 
 def test_the_tfjobs_command_fits_its_replicas(monkeypatch):
@@ -14,4 +14,4 @@ def test_the_tfjobs_command_fits_its_replicas(monkeypatch):
     task = {"type": kind.lower(), "index": 0}
     monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": cluster, "task": task}))
     given = [sources.parse_assignment(each.removeprefix("--set=")) for each in flags]
-    assert Request.resolve(model, given, "run").config.per_slot_batch_size() == 128
+    assert TrialRequest.resolve(model, given, "run").config.per_slot_batch_size() == 128

@@ -110,7 +110,7 @@ def test_a_run_in_progress_with_a_million_rows(browser, run_dir):
     rows = (row % (step, 900 if step == 654_321 else 1 + step % 7) for step in range(8, 10**6))
     with (run_dir / "metrics.jsonl").open("a") as file:
         file.writelines([*rows, '{"step": 1000000, "ki'])
-    with RunDirectory(run_dir).claim():
+    with RunDirectory(run_dir).locked():
         find = opened(browser, run_dir)
     assert find("h1 .state")[0].text == "running"
     assert "1000" in find("figure")[0].text.split()  # The axis reaches the one spike.

@@ -3,11 +3,11 @@
 import pytest
 from support import command
 
-from estimator_harness.runs.request import Request
+from estimator_harness.trials.request import TrialRequest
 
 
 def notes(model, config=None):
-    return "\n".join(Request.resolve(model, [config], "unused").notes)
+    return "\n".join(TrialRequest.resolve(model, [config], "unused").notes)
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ import estimator_harness as eh
 from estimator_harness.commands import search
 from estimator_harness.config.schema import Config
 from estimator_harness.loop.stopwatch import Stopwatch
-from estimator_harness.runs import admission
-from estimator_harness.runs.request import Request
+from estimator_harness.trials import admission
+from estimator_harness.trials.request import TrialRequest
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ from estimator_harness.runs.request import Request
 def test_the_mode_follows_from_the_name_or_is_required(mode, names, run_dir):
     for name in names.split():
         assert Config.from_mapping({"metric": name, "mode": "max"}).mode == "max"
-        request = Request.resolve("digits", [{"metric": name}], run_dir)
+        request = TrialRequest.resolve("digits", [{"metric": name}], run_dir)
         if mode:
             assert Config.from_mapping({"metric": name}).mode == request.config.mode == mode
             continue
@@ -43,7 +43,7 @@ def test_a_run_of_format_1_keeps_the_defaults_that_it_began_with(metric, run_dir
     recorded = run_dir / "config.yaml"
     recorded.write_text(recorded.read_text().replace("metric: loss", f"metric: {metric}"))
     given = {"metric": metric, "hyperparameters": {"global_batch_size": 12, "kind": "words"}}
-    config = admission.check_config(Request.resolve(trial_of(), [given], run_dir)).config
+    config = admission.check_config(TrialRequest.resolve(trial_of(), [given], run_dir)).config
     assert (config.seed, config.mode, config.keep_latest) == (0, "min", 2)
     assert config.auto_keys == set()
 

@@ -13,8 +13,9 @@ import tensorflow as tf
 
 import estimator_harness as eh
 from estimator_harness.objects.state import ObjectState
-from estimator_harness.scripts.portable_paths import movable_folder
+from estimator_harness.storage import stores
 from estimator_harness.storage.bucket import mirror
+from estimator_harness.storage.scripts.portable_paths import movable_folder
 
 FLAGS = ("--managed", "--set=seed=0", "--set=checkpoint_every=3")
 
@@ -175,7 +176,7 @@ def test_a_script_that_only_evaluates_sees_another_jobs_checkpoints(bucket, scri
 
 
 def test_a_hooks_paths_follow_the_working_copy(bucket, monkeypatch, tmp_path):
-    folder, old_root = mirror.local_path(f"{bucket.url}/out"), mirror.copies_root()
+    folder, old_root = stores.local_path(f"{bucket.url}/out"), mirror.copies_root()
     first, second = Notes(), Notes()
     before = ObjectState([first], movable_folder=movable_folder())
     first.paths = [f"{folder}/a", folder / "b", bytes(folder / "c"), f"{bucket.url}/d"]

@@ -14,7 +14,7 @@ from tensorflow.python.training import saver as saver_lib
 
 import estimator_harness as eh
 from estimator_harness.estimator.checkpointing.snapshot import LARGE_BYTES, Snapshot
-from estimator_harness.storage.checkpoints import CheckpointStore
+from estimator_harness.storage.disk.checkpoints import DiskCheckpoints
 
 CONFIG = {"max_steps": 9, "checkpoint_every": 4, "keep_latest": 1}
 
@@ -65,8 +65,8 @@ def gate(monkeypatch):
 
 
 def check_is_of_step(run_dir, step):
-    CheckpointStore(run_dir).verify(step)
-    saved = tf.train.load_checkpoint(CheckpointStore(run_dir).prefix(step)).get_tensor
+    DiskCheckpoints(run_dir).verify(step)
+    saved = tf.train.load_checkpoint(DiskCheckpoints(run_dir).prefix(step)).get_tensor
     for name in ("large", "rows", "reference", "parts", "global_step"):
         assert set(np.unique(saved(name))) == {step}, name
     assert saved("dense-values").max() == step
@@ -187,7 +187,7 @@ def test_on_two_workers_each_checkpoint_is_that_of_a_run_that_waits(
         s3_server.download(bucket, f"{bucket.url}/run", run_dir)
     else:
         assert two_workers.train(model, config, run_dir).run
-    ours, theirs = CheckpointStore(run_dir), CheckpointStore(tmp_path / "waiting")
+    ours, theirs = DiskCheckpoints(run_dir), DiskCheckpoints(tmp_path / "waiting")
     assert ours.steps() == waiting.run.checkpoints == [2, 4, 6, 8, 9]
     for step in ours.steps():
         ours.verify(step)

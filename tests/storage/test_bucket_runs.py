@@ -17,8 +17,8 @@ from table_models import TABLES
 
 import estimator_harness as eh
 from estimator_harness.errors import StorageError
-from estimator_harness.runs.request import Request
 from estimator_harness.storage.bucket import client
+from estimator_harness.trials.request import TrialRequest
 
 CONFIG = {
     "hyperparameters": {"global_batch_size": 12, "dropout": 0.3, "export": True},
@@ -188,11 +188,11 @@ def test_a_wrong_setting_fails_before_tensorflow_starts(
 def test_a_worker_that_starts_in_an_outage_reports_the_store(bucket, monkeypatch):
     """A search counts any other error as its trial's."""
     monkeypatch.setattr(client, "OUTAGE_SECS", 0)
-    sent = Request.resolve(FLEXIBLE, [CONFIG], f"{bucket.url}/run").to_json()
+    sent = TrialRequest.resolve(FLEXIBLE, [CONFIG], f"{bucket.url}/run").to_json()
     monkeypatch.setattr(sys, "path", list(sys.path))
     bucket.line.is_cut = True
     with pytest.raises(StorageError, match="has stopped answering"):
-        Request.from_json(sent).directory.find_record()
+        TrialRequest.from_json(sent).directory.find_record()
 
 
 def test_a_fatal_error_reaches_the_log_in_the_bucket(bucket):

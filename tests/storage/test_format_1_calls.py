@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from estimator_harness.errors import RunError
 from estimator_harness.storage import stock_names
-from estimator_harness.storage.format_1_calls import Format1Calls
+from estimator_harness.storage.scripts.model_dir import ModelDir
 
 v1 = tf.compat.v1
 ENDINGS = ("index", "meta", "data-00000-of-00002", "data-00001-of-00002")
@@ -26,12 +26,12 @@ def save_in_two_shards(folder):
 
 
 def store_with_view(folder, *, has_copy=True):
-    prefix, view = save_in_two_shards(folder), folder / "calls/0"
+    prefix, view = save_in_two_shards(folder), folder / "harness/calls/0"
     view.mkdir(parents=True)
     (view / "latest").write_text("model.ckpt-6")
     for file in (folder / "checkpoint", *(stock_names.files_of(prefix) if has_copy else ())):
         shutil.copy(file, view)
-    return Format1Calls(folder / "calls", folder)
+    return ModelDir(folder).format_1_calls
 
 
 def latest_in_view(store, folder):
@@ -47,7 +47,7 @@ def test_a_kill_in_the_middle_of_its_removal_loses_nothing(tmp_path):
             folder = shutil.copytree(first, tmp_path / "+".join(removed))
             for ending in removed:
                 (folder / f"model.ckpt-6.{ending}").unlink()
-            prefix = latest_in_view(Format1Calls(folder / "calls", folder), folder)
+            prefix = latest_in_view(ModelDir(folder).format_1_calls, folder)
             assert [tf.train.load_variable(prefix, name) for name in ("v0", "v1")] == [1, 2]
             assert len(stock_names.files_of(prefix)) == len(ENDINGS)
 

@@ -19,7 +19,7 @@ from estimator_harness.commands import evaluate, export
 from estimator_harness.compat.private.errors import determinism_refusal
 from estimator_harness.errors import DiskFull
 from estimator_harness.loop.state import RunState
-from estimator_harness.storage import checkpoints, files
+from estimator_harness.storage import checkpoints, files, outputs
 from estimator_harness.storage.directory import RunDirectory
 from estimator_harness.storage.search import SearchDirectory
 from estimator_harness.storage.status import pinned_checkpoint
@@ -155,12 +155,12 @@ def test_a_resume_removes_what_a_kill_has_left(tmp_path, run_dir, monkeypatch):
 
 
 @pytest.mark.any_stack
-def test_the_users_output_has_no_name_until_it_is_whole(tmp_path):
+def test_the_users_output_appears_only_when_it_is_whole(tmp_path):
     path = tmp_path / "out.csv"
     path.write_text("old")
-    with files.user_output(path) as file:
+    with outputs.text_file(path) as file:
         print("new", file=file, flush=True)
-        assert sys.platform != "linux" or os.listdir(tmp_path) == ["out.csv"]
+        assert list(tmp_path.glob("[!.]*")) == [path]
         assert path.read_text() == "old"
     assert (os.listdir(tmp_path), path.read_text()) == (["out.csv"], "new\n")
 
@@ -170,8 +170,8 @@ def rotate(directory):
     store = directory.checkpoints
     step = store.steps()[-1] + 1
     (store.stage(step) / "step").write_text(str(step))
-    store.commit(step, store.seal(step, rank=0), RunState(step=step))
-    store.prune(keep_latest=1, also_keep=set())
+    store.commit(step, store.flush_and_checksum(step, rank=0), RunState(step=step))
+    store.keep_only({step})
 
 
 @pytest.mark.any_stack

@@ -12,13 +12,13 @@ from gcs_server import Refusal
 import estimator_harness as eh
 from estimator_harness import scratch
 from estimator_harness.errors import StorageError
-from estimator_harness.storage.bucket import mirror, writer
+from estimator_harness.storage import stores
 from estimator_harness.storage.bucket.client import AccessDenied, unguarded
 from estimator_harness.storage.directory import RunDirectory
 
 
 def client_of(store):
-    return mirror.mirror_of(mirror.local_path(store.url)).client
+    return stores.resolve(store.url)[0].client
 
 
 def sparse_file(folder, mebibytes):
@@ -104,7 +104,7 @@ def test_cloud_storage_gets_no_retry_past_the_guard(change, status, gcs):
 
 def test_a_missing_bucket_or_file_is_no_outage(gcs, tmp_path):
     with pytest.raises(eh.UsageError, match="-not does not exist"):
-        mirror.names_in(mirror.local_path(f"{gcs.url}-not/run"))
+        RunDirectory(f"{gcs.url}-not/run").check_is_ours_or_empty()
     with pytest.raises(FileNotFoundError):
         client_of(gcs).write("key", tmp_path / "gone", unguarded)
 
@@ -113,8 +113,8 @@ def test_a_removal_spares_names_that_begin_alike(gcs, monkeypatch):
     siblings = {"trials/10/run.json", "trials/1.txt"}
     for name in (*siblings, "trials/1/run.json"):
         gcs.put(name, b"{}")
-    path = mirror.local_path(f"{gcs.url}/trials/1")
-    writer.remove(path)
+    store, path = stores.resolve(f"{gcs.url}/trials/1")
+    store.remove(path)
     assert gcs.objects.keys() == siblings
 
     from gcsfs.core import GCSFileSystem
@@ -126,21 +126,21 @@ def test_a_removal_spares_names_that_begin_alike(gcs, monkeypatch):
         return GCSFileSystem(token="anon").find(folder, prefix=name, **options)
 
     monkeypatch.setattr(client_of(gcs)._connect(), "find", find_as_in_2024_12.__get__(FileSystem))
-    writer.remove(path)
+    store.remove(path)
     assert gcs.objects.keys() == siblings
 
 
 def assert_has_rights_to_run_alone(url):
     directory = RunDirectory(f"{url}/team/run")
-    with directory.claim():
+    with directory.locked():
         directory.work_as(0)
         directory.open_log("worker-0").close()
-    assert mirror.names_in(directory.path) == {"claims", "logs"}
-    writer.remove(directory.path / "logs")
-    assert mirror.names_in(directory.path) == {"claims"}
+    assert directory.store.names_in(directory.path) == {"claims", "logs"}
+    directory.store.remove(directory.path / "logs")
+    assert directory.store.names_in(directory.path) == {"claims"}
     for other in ("team", "team/other", "team/run-2"):
         with pytest.raises(AccessDenied, match=f"No access to {url}/{other}"):
-            mirror.refresh(mirror.local_path(f"{url}/{other}"))
+            directory.store.fetch(stores.local_path(f"{url}/{other}"))
 
 
 def test_rights_to_one_prefix_are_enough_in_cloud_storage(gcs):
@@ -188,6 +188,6 @@ def test_a_runs_files_are_private_here_and_there(bucket, monkeypatch):
     client_of(bucket).write("seed.yaml", b"seed: 1", unguarded)
     assert b"x-amz-acl" not in b"".join(sent).lower()
 
-    file = mirror.fetched(f"{bucket.url}/seed.yaml")
+    file = stores.fetched(f"{bucket.url}/seed.yaml")
     assert file.read_bytes() == b"seed: 1" and file.is_relative_to(scratch.folder().resolve())
     assert stat.S_IMODE(os.stat(scratch.folder()).st_mode) == 0o700

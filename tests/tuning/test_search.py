@@ -205,7 +205,7 @@ def test_the_summary_and_the_best_config_leave_nothing_out(run_dir, capsys):
 def test_a_value_with_number_keys_survives_the_record(run_dir):
     config = sources.resolve([{"hyperparameters": {"weights": choices({0: 1, 1: 5})}}])
     directory = SearchDirectory(run_dir)
-    with directory.claim():
+    with directory.locked():
         Ledger(directory, config, SearchRecord(ModelRecord(None, "", None, {}), {})).next_trial(
             None
         )

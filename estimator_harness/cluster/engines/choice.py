@@ -63,6 +63,11 @@ def choose(
     return next(engine for engine in (*preferred, *usable) if engine in usable)
 
 
+def add_alike(engine: str, other: str, workers: int) -> bool:
+    """Horovod alone adds in an order of its own, and with two workers there is only one order."""
+    return workers <= 2 or (engine == HOROVOD) == (other == HOROVOD)
+
+
 def _for_resume(recorded: str, usable: list[str], cause: str | None) -> str:
     if recorded in usable:
         return recorded

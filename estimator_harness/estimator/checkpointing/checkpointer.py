@@ -1,68 +1,79 @@
 """Takes checkpoints. Every worker calls each method, and rank 0 commits for all."""
 
 import contextlib
+import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from estimator_harness.cluster.collective import Collective
-from estimator_harness.config.schema import Config
+from estimator_harness.compat.tf_types import Saver, Session
 from estimator_harness.estimator.checkpointing.committer import Committer
 from estimator_harness.estimator.checkpointing.snapshot import LARGE_BYTES, Snapshot
 from estimator_harness.estimator.checks.replicas import DriftCheck
-from estimator_harness.estimator.reporting.recorder import NullRecorder
+from estimator_harness.estimator.plan import Plan
 from estimator_harness.loop.state import STOP_REQUESTED, RunState
-from estimator_harness.loop.sync import StopRequest
 from estimator_harness.storage.checkpoint_folder import CheckpointFolder, Resumable
-from estimator_harness.storage.directory import RunDirectory
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SavePolicy:
+    """What a trial or a script needs of its checkpoints."""
+
+    every_secs: float | None
+    # The state besides the model's variables.
+    parts: Sequence[Resumable] = ()
+    # The saving listeners to call around every new checkpoint.
+    listeners: Sequence[Any] = ()
+    # Whether the user's code can count on a checkpoint's files as soon as it is taken.
+    has_readers: bool
+    # Whether checkpoints need the `.meta` file that stock Estimator writes.
+    writes_meta_graph: bool
+    # Takes a step that is being saved. Its result is called after the commit, and makes that
+    # checkpoint the one that TensorFlow finds in the model_dir.
+    publisher: Callable[[int], Callable[[], None]]
+    inexact_causes: Callable[[], Iterable[str]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Deferral:
+    """How much of a checkpoint may be written while training goes on."""
+
+    # Whether it may go on while a large checkpoint is made durable.
+    is_allowed: bool
+    # Whether it may also go on while the weights are written, from this worker's snapshot.
+    takes_snapshots: bool
+    snapshot: Snapshot | None
+
+    @classmethod
+    def agreed(
+        cls, collective: Collective, may_defer: bool, snapshot: Snapshot | None
+    ) -> "Deferral":
+        """The most that every worker can do. All of them call it."""
+        everyone = collective.all_gather_object("ways to save", (may_defer, snapshot is not None))
+        is_allowed, have_snapshots = map(all, zip(*everyone, strict=True))
+        return cls(is_allowed, is_allowed and have_snapshots, snapshot)
 
 
 class Checkpointer:
     def __init__(
         self,
-        session: Any,
+        session: Session,
+        plan: Plan,
+        policy: SavePolicy,
+        deferral: Deferral,
         *,
-        directory: RunDirectory,
-        config: Config,
-        collective: Collective,
-        recorder: NullRecorder,
-        request: StopRequest,
-        saver: Any,
-        parts: Sequence[Resumable],
+        saver: Saver,
         drift: DriftCheck,
-        listeners: Sequence[Any],
-        inexact_causes: Callable[[], list[str]],
-        writes_meta_graph: bool,
-        publisher: Callable[[int], Callable[[], None]],
-        saved_step: int | None,
-        may_defer: bool,
-        snapshot: Snapshot | None,
     ) -> None:
-        """
-        Args:
-            may_defer: Whether training may go on while a large checkpoint is made durable.
-            snapshot: With one, it may also go on while the weights are written.
-        """
-        everyone = collective.all_gather_object("ways to save", (may_defer, snapshot is not None))
-        self._may_defer = all(each[0] for each in everyone)
-        self._takes_snapshots = self._may_defer and all(each[1] for each in everyone)
-        self._snapshot = snapshot
-        self._committer = Committer(directory.checkpoints, config, collective, recorder)
+        self._session, self._policy, self._deferral = session, policy, deferral
+        self._saver, self._drift = saver, drift
+        self._store, self._collective = plan.directory.checkpoints, plan.collective
+        self._recorder, self._request = plan.recorder, plan.setup.stop_request
+        self._committer = Committer(self._store, plan.config, plan.collective, plan.recorder)
         self._thread = threading.current_thread()
-        self._session = session
-        self._store = directory.checkpoints
-        self._collective = collective
-        self._recorder = recorder
-        self._request = request
-        self._saver = saver
-        self._parts = parts
-        self._drift = drift
-        self._listeners = listeners
-        self._inexact_causes = inexact_causes
-        self._writes_meta_graph = writes_meta_graph
-        self._publisher = publisher
-        self._saved_step = saved_step
+        self._saved_step = plan.saved_step
         self._staged_step: int | None = None
         self._is_broken = False
 
@@ -73,7 +84,7 @@ class Checkpointer:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        """For work after whose failure the session must not be saved."""
+        """Marks a block after whose failure the session must not be saved."""
         self._is_broken = True
         yield
         self._is_broken = False
@@ -93,9 +104,9 @@ class Checkpointer:
             with self.writing():
                 self._begin_staging(step)
                 if self._collective.rank == 0:
-                    if self._snapshot:
-                        self._snapshot.allow_reads_in_place()
-                    meta = self._writes_meta_graph
+                    if self._deferral.snapshot:
+                        self._deferral.snapshot.allow_reads_in_place()
+                    meta = self._policy.writes_meta_graph
                     self._saver.save(
                         self._session, prefix, write_meta_graph=meta, write_state=False
                     )
@@ -109,23 +120,27 @@ class Checkpointer:
     def _begin_staging(self, step: int) -> None:
         self._drift.run(self._session, step)
         if self._collective.rank == 0:
-            for listener in self._listeners:
+            for listener in self._policy.listeners:
                 listener.before_save(self._session, step)
             self._store.clear_staging()
             self._store.stage(step)
 
     def expect_snapshots(self) -> None:
-        """Has the first take no longer than the others."""
-        if self._snapshot and self._takes_snapshots and self._collective.rank == 0:
-            self._committer.meanwhile(self._snapshot.reserver())
+        """Allocates the snapshot's buffers now, so that the first checkpoint is no slower."""
+        if (
+            self._deferral.snapshot
+            and self._deferral.takes_snapshots
+            and self._collective.rank == 0
+        ):
+            self._committer.submit_background(self._deferral.snapshot.reserver())
 
     def _take_snapshot(self, step: int) -> Callable[[], None]:
-        """Returns the function that writes it."""
-        snapshot, prefix = self._snapshot, self._staged_prefix(step)
+        """Copies the weights, and returns the function that writes them."""
+        snapshot, prefix = self._deferral.snapshot, self._staged_prefix(step)
         assert snapshot is not None
         with self.writing():
             self._begin_staging(step)
-            if self._collective.rank == 0 and self._writes_meta_graph:
+            if self._collective.rank == 0 and self._policy.writes_meta_graph:
                 self._saver.export_meta_graph(f"{prefix}.meta")
             self._store.share_staged(step, self._collective)
             if self._collective.rank:
@@ -142,29 +157,31 @@ class Checkpointer:
         step = state.step
         if step == self._saved_step:
             with self.writing():
-                self._committer.update(state, self._publisher(step))
+                self._committer.update(state, self._policy.publisher(step))
             return
         self.finish()
-        may_defer = self._may_defer and not state.is_over
-        has_snapshot = may_defer and self._takes_snapshots and step != self._staged_step
+        may_defer = self._deferral.is_allowed and not state.is_over
+        has_snapshot = may_defer and self._deferral.takes_snapshots and step != self._staged_step
         if not has_snapshot:
             self.stage_weights(step)
         write = self._take_snapshot(step) if has_snapshot else lambda: None
         with self.writing():
             self._stage_parts(step)
             is_deferred = has_snapshot or (may_defer and self._is_large(step))
-            self._committer.begin(state, write, self._publisher(step), is_deferred=is_deferred)
+            self._committer.begin(
+                state, write, self._policy.publisher(step), is_deferred=is_deferred
+            )
             self._saved_step = step
         if not is_deferred:
             self.finish()
-        for listener in self._listeners:
+        for listener in self._policy.listeners:
             if listener.after_save(self._session, step):
                 self._request.reason = STOP_REQUESTED
 
     def _stage_parts(self, step: int) -> None:
         folder = CheckpointFolder(self._store.staged_folder(step), self._collective.rank)
         folder.create()
-        for part in self._parts:
+        for part in self._policy.parts:
             part.save(self._session, folder)
         self.share_inexact_causes()  # Which also waits for every worker's files.
 
@@ -173,7 +190,9 @@ class Checkpointer:
         return max(sizes) >= LARGE_BYTES
 
     def share_inexact_causes(self) -> None:
-        everyone = self._collective.all_gather_object("inexact causes", self._inexact_causes())
+        everyone = self._collective.all_gather_object(
+            "inexact causes", list(self._policy.inexact_causes())
+        )
         self._recorder.inexact([cause for causes in everyone for cause in causes])
 
     def is_pending(self) -> bool:
@@ -181,7 +200,7 @@ class Checkpointer:
 
     def is_written(self) -> bool:
         """Whether `finish` would not have to wait for this worker."""
-        return self._committer.is_sealed()
+        return self._committer.is_flushed()
 
     def finish(self) -> None:
         """Returns once the last checkpoint is durable and can be found."""
@@ -190,24 +209,22 @@ class Checkpointer:
                 self._committer.finish()
 
     def finish_after_failure(self) -> None:
-        """A pending checkpoint is of a sound step, whatever has happened since."""
+        """A pending checkpoint is of a consistent step, whatever has happened since."""
         own = None if self._is_broken else self._committer.pending_step
-        if (
-            len(set(self._collective.all_gather_object("pending checkpoint", own))) == 1
-            and own is not None
-        ):
+        everyone = self._collective.all_gather_object("pending checkpoint", own)
+        if own is not None and set(everyone) == {own}:
             self.finish()
 
     def finish_for_a_reader(self) -> None:
-        """For a lone worker's hook, which must find the latest checkpoint whenever it looks."""
+        """A lone worker's hook must find the latest checkpoint whenever it looks."""
         is_in_hook = threading.current_thread() is self._thread and not self._is_broken
         if is_in_hook and self._collective.size == 1:
             self.finish()
 
     def point_at_latest(self) -> None:
-        """For `tf.train.latest_checkpoint(model_dir)`, which a hook's own Saver may have moved."""
+        """Sets `tf.train.latest_checkpoint(model_dir)`, which a hook's Saver may have moved."""
         if self._saved_step is not None:
-            self._publisher(self._saved_step)()
+            self._policy.publisher(self._saved_step)()
 
     def close(self) -> None:
         self._committer.close()

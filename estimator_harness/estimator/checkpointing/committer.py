@@ -1,7 +1,7 @@
 """Makes a staged checkpoint durable on another thread, and commits it.
 
     committer.begin(state, write, publish, is_deferred=True)
-    ...                                      # training may go on, until all have `is_sealed`
+    ...                                      # training may go on, until all have `is_flushed`
     committer.finish()
 
 The other thread never talks to a worker. Where the store needs no word from the others, it also
@@ -45,7 +45,7 @@ class Committer:
     def pending_step(self) -> int | None:
         return self._pending.state.step if self._pending else None
 
-    def is_sealed(self) -> bool:
+    def is_flushed(self) -> bool:
         """Whether `finish` would not have to wait for this worker's files. They may have failed."""
         return self._pending is None or self._pending.checksums.done()
 
@@ -61,17 +61,17 @@ class Committer:
         state, rank = copy.deepcopy(state), self._collective.rank
         by_thread = is_deferred and rank == 0 and self._store.commits_alone(self._collective)
 
-        def seal() -> dict[str, str]:
+        def flush() -> dict[str, str]:
             write()
-            checksums = self._store.seal(state.step, rank)
+            checksums = self._store.flush_and_checksum(state.step, rank)
             if by_thread:
                 self._commit(state, checksums)
                 publish()
             return checksums
 
         self._recorder.before_commit()
-        self._store.make_room(state.step, self._collective)
-        self._pending = _Pending(state, self._thread.submit(seal), publish, by_thread)
+        self._store.clear_destination(state.step, self._collective)
+        self._pending = _Pending(state, self._thread.submit(flush), publish, by_thread)
 
     def update(self, state: RunState, publish: Callable[[], None]) -> None:
         """Replaces the state in the newest checkpoint."""
@@ -106,14 +106,14 @@ class Committer:
             self._prune(state)
 
     def _prune(self, state: RunState) -> None:
-        self._store.retain(state, self._config, self.meanwhile)
+        self._store.retain(state, self._config, self.submit_background)
 
     def _announce(self, step: int) -> None:
         self._recorder.after_commit(step)
         self._collective.barrier("checkpoint is committed")
 
-    def meanwhile(self, work: Callable[[], None]) -> None:
-        """For work whose failure does no harm."""
+    def submit_background(self, work: Callable[[], None]) -> None:
+        """Runs work on the thread, and ignores its failure."""
         self._thread.submit(work)
 
     def wait_until_idle(self) -> None:

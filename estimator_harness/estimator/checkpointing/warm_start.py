@@ -9,10 +9,10 @@ import tensorflow as tf
 
 from estimator_harness.cluster.collective import Collective
 from estimator_harness.compat.private import internals
+from estimator_harness.compat.tf_types import Session
 from estimator_harness.errors import UsageError
 from estimator_harness.logs import logger, write_to_file
-from estimator_harness.storage import stock_checkpoints
-from estimator_harness.storage.bucket.mirror import is_url
+from estimator_harness.storage import stock_checkpoints, stores
 from estimator_harness.storage.status import holds_run_or_search, pinned_checkpoint, run_in
 
 _MAX_NAMES_ON_SCREEN = 10
@@ -22,8 +22,8 @@ _MAX_NAMES_ON_SCREEN = 10
 def find_checkpoint(source: str, collective: Collective, key: str = "warm_start") -> Iterator[str]:
     """The prefix behind a config key: a run, an Estimator's model_dir, or a prefix itself."""
     source = os.path.expanduser(source)
-    is_in_bucket = stock_checkpoints.is_ours_to_read(source)
-    if (is_in_bucket or not is_url(source)) and holds_run_or_search(source):
+    is_in_bucket = stores.needs_working_copy(source)
+    if (is_in_bucket or not stores.is_url(source)) and holds_run_or_search(source):
         while True:  # The run may be saving, and all workers must load the same step.
             run = run_in(source)
             with pinned_checkpoint(run, "latest") as pinned:
@@ -65,7 +65,7 @@ class WarmStart(tf.compat.v1.train.SessionRunHook):
             self._saver = self._saver_of_matches(self.prefix)
         self._reset_step = tf.compat.v1.assign(self._global_step, 0)
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
+    def after_create_session(self, session: Session, coord: Any) -> None:
         if self._saver:
             self._saver.restore(session, self.prefix)
         session.run(self._reset_step)

@@ -5,37 +5,37 @@ import os
 from estimator_harness.compat.private import datasets
 from estimator_harness.errors import UsageError
 from estimator_harness.estimator.input.input_fns import ModelInput
-from estimator_harness.estimator.job import TrainingJob
+from estimator_harness.estimator.plan import Plan
 from estimator_harness.estimator.train_graph import ModelGraph
 from estimator_harness.graphs import ancestry, pipelines, provenance
 from estimator_harness.logs import logger
 from estimator_harness.parallel.global_batch import GlobalBatch, Reading
 
 
-def batch_of(job: TrainingJob, source: ModelInput) -> GlobalBatch | None:
+def batch_of(plan: Plan, source: ModelInput) -> GlobalBatch | None:
     """Returns a step's global batch, or None if a step is one batch on one worker."""
-    config = job.config
-    if job.collective.size == 1 and config.accumulate_steps == 1:
+    config = plan.config
+    if plan.collective.size == 1 and config.accumulate_steps == 1:
         return None
     has_size = "global_batch_size" in config.hyperparameters
     return GlobalBatch(
         (source.features, source.labels),
-        job.collective,
-        reading=_reading(job, source),
+        plan.collective,
+        reading=_reading(plan, source),
         reads_per_step=config.accumulate_steps,
         dataset=None if source.dataset is None else datasets.dataset_op(source.dataset),
         per_slot_size=config.per_slot_batch_size() if has_size else None,
     )
 
 
-def _reading(job: TrainingJob, source: ModelInput) -> Reading:
-    if job.collective.size == 1:
+def _reading(plan: Plan, source: ModelInput) -> Reading:
+    if plan.collective.size == 1:
         return Reading.SAME
-    if not job.config.auto_wrap:
+    if not plan.config.auto_wrap:
         return Reading.SHARDS
     ops = ancestry.ancestors(source.tensors)
     is_timed = any(op.type.startswith("QueueDequeue") for op in ops) or (
-        not job.config.deterministic and pipelines.depends_on_timing(pipelines.behind(ops))
+        not plan.config.deterministic and pipelines.depends_on_timing(pipelines.behind(ops))
     )
     # A task of a cluster may have chosen a shard of its own, which must not go unnoticed.
     if not is_timed or "TF_CONFIG" in os.environ:
@@ -44,7 +44,7 @@ def _reading(job: TrainingJob, source: ModelInput) -> Reading:
     return Reading.RANK_0
 
 
-def check_readers(job: TrainingJob, model: ModelGraph) -> None:
+def check_readers(plan: Plan, model: ModelGraph) -> None:
     """Refuses input that bypasses the input_fn's result, since only that is joined."""
     if model.batch is None or model.batch.parts == 1:
         return
@@ -52,7 +52,7 @@ def check_readers(job: TrainingJob, model: ModelGraph) -> None:
     reached = ancestry.ancestors([model.spec.loss, model.spec.train_op], stop_at=inputs)
     for op in ancestry.in_order(filter(ancestry.reads_input, reached)):
         is_sharded = "ShardDataset" in ancestry.op_types(pipelines.behind(ancestry.ancestors([op])))
-        if job.config.accumulate_steps > 1 or is_sharded or op in model.input_ops:
+        if plan.config.accumulate_steps > 1 or is_sharded or op in model.input_ops:
             raise UsageError(
                 f"A step joins {model.batch.parts} batches of the training input into one, but the "
                 f"model also takes values from the input at {provenance.user_line(op)}. Have the "

@@ -1,7 +1,6 @@
 """The files that `--input` names, and the reader for each."""
 
 import contextlib
-import fnmatch
 import glob
 import gzip
 import shutil
@@ -16,7 +15,7 @@ from estimator_harness.serving import formats
 from estimator_harness.serving.readers import delimited, json_lines, parquet
 from estimator_harness.serving.readers.chunk import Chunk, Wanted
 from estimator_harness.serving.readers.lines import Lines
-from estimator_harness.storage.bucket import mirror
+from estimator_harness.storage import stores
 
 _GZIP, _PARQUET = b"\x1f\x8b\x08", b"PAR1\x15"
 _UNREADABLE = {
@@ -57,37 +56,27 @@ class Input:
 
 
 def _paths(name: str) -> list[Path]:
-    path = mirror.local_path(name)
-    if mirror.is_object(path) or (path.exists() and not path.is_dir()):
+    store, path = stores.resolve(name)
+    if store.is_file(path):
         return [path]
-    if path.is_dir() or mirror.names_in(path):
+    if path.is_dir() or store.names_in(path):
         pattern = f"{name.rstrip('/')}/*"
         raise UsageError(f"The input {name} is a folder. For its files, use --input='{pattern}'.")
     if not glob.has_magic(str(path)):
-        raise UsageError(f"There is no file {mirror.location(path)}. Check its name.")
-    if bucket := mirror.mirror_of(path):
-        folder = next(each for each in path.parents if not glob.has_magic(str(each)))
-        found = [each for each in bucket.listing(folder) if _matches(each, path)]
-    else:
-        found = [Path(each) for each in glob.glob(str(path)) if not Path(each).is_dir()]
+        raise UsageError(f"There is no file {stores.location(path)}. Check its name.")
     # Spark and Beam leave such files as _SUCCESS beside the data.
     markers = () if path.name.startswith((".", "_")) else (".", "_")
-    if not (found := [each for each in found if not each.name.startswith(markers)]):
+    if not (found := [file for file in store.glob(path) if not file.name.startswith(markers)]):
         raise UsageError(f"No file matches {name}. Check the pattern.")
     return sorted(found)
 
 
-def _matches(path: Path, pattern: Path) -> bool:
-    is_as_deep = len(path.parts) == len(pattern.parts)
-    return is_as_deep and all(map(fnmatch.fnmatchcase, path.parts, pattern.parts))
-
-
 class _File:
     def __init__(self, path: Path, stack: contextlib.ExitStack) -> None:
-        self._path, self._stack, self._source = path, stack, mirror.location(path)
-        if bucket := mirror.mirror_of(path):  # One at a time, so that the disk's use stays flat.
-            bucket.refresh(path)
-            stack.callback(bucket.forget, path)
+        self._path, self._stack, self._source = path, stack, stores.location(path)
+        store = stores.store_of(path)
+        store.fetch(path)
+        stack.callback(store.evict, path)  # One at a time, so that the disk's use stays flat.
         self._stream: Any = stack.enter_context(path.open("rb"))
         self._is_gzipped = self._stream.peek(3).startswith(_GZIP)
         if self._is_gzipped:
@@ -144,6 +133,6 @@ def _explained(path: Path) -> Iterator[None]:
     try:
         yield
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise UsageError(f"{mirror.location(path)} is a damaged gzip file: {error}.") from None
+        raise UsageError(f"{stores.location(path)} is a damaged gzip file: {error}.") from None
     except OSError as error:
-        raise UsageError(f"Can't read {mirror.location(path)}: {error.strerror}.") from None
+        raise UsageError(f"Can't read {stores.location(path)}: {error.strerror}.") from None

@@ -1,1 +1,1 @@
-"""Run directories in S3 and Google Cloud Storage, through a working copy on the local disk."""
+"""The store for a bucket, which each process reads and writes through a working copy."""

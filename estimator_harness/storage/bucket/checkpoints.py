@@ -5,17 +5,21 @@ checkpoint.
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from estimator_harness.cluster.collective import Collective
 from estimator_harness.errors import StorageError
 from estimator_harness.loop.state import RunState
 from estimator_harness.storage import checkpoints, files
-from estimator_harness.storage.bucket import writer
-from estimator_harness.storage.bucket.mirror import Mirror, in_parallel
-from estimator_harness.storage.checkpoints import MANIFEST, CheckpointStore, Runner, at_once
+from estimator_harness.storage.bucket.mirror import in_parallel
+from estimator_harness.storage.checkpoints import MANIFEST, CheckpointStore, Runner, run_inline
+from estimator_harness.storage.disk.checkpoints import DiskCheckpoints
+from estimator_harness.storage.store import FolderLock
+
+if TYPE_CHECKING:
+    from estimator_harness.storage.bucket.store import BucketStore
 
 _MESSAGE_BYTES = 2**26
 # After a step, the name of a checkpoint's copy while the step is saved again.
@@ -23,16 +27,16 @@ _FORMER = ".former"
 
 
 class BucketCheckpoints(CheckpointStore):
-    def __init__(self, run_path: Path, mirror: Mirror) -> None:
-        super().__init__(run_path)
-        self._mirror = mirror
+    def __init__(self, run_path: Path, store: "BucketStore", lock: FolderLock) -> None:
+        super().__init__(run_path, store.location(run_path))
+        self._store, self._mirror, self._lock = store, store.mirror, lock
         # What rank 0 has sent here of the checkpoint that is being taken.
         self._received: set[str] = set()
 
     def steps(self) -> list[int]:
-        manifests = [each for each in self._mirror.listing(self._root) if each.name == MANIFEST]
-        names = [each.parent.name for each in manifests if each.parent.parent == self._root]
-        return sorted(int(name) for name in names if name.isascii() and name.isdigit())
+        manifests = [file for file in self._mirror.listing(self._root) if file.name == MANIFEST]
+        folders = [file.parent for file in manifests if file.parent.parent == self._root]
+        return checkpoints.steps_among(folder.name for folder in folders)
 
     def share_staged(self, step: int, collective: Collective) -> None:
         """Through the engine, since a validation's weights need never reach the bucket."""
@@ -42,7 +46,7 @@ class BucketCheckpoints(CheckpointStore):
         if collective.rank:
             self.clear_staging()
             folder.mkdir(parents=True)
-        sizes = {each.name: each.stat().st_size for each in folder.iterdir() if each.is_file()}
+        sizes = {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
         sizes = collective.broadcast_object("staged files", sizes)
         self._received = set(sizes) if collective.rank else set()
         for name, size in sizes.items():
@@ -51,21 +55,20 @@ class BucketCheckpoints(CheckpointStore):
                     if collective.rank:
                         file.write(collective.broadcast_object("staged bytes", b""))
                     else:
-                        collective.all_gather_object("staged bytes", file.read(_MESSAGE_BYTES))
+                        collective.broadcast_object("staged bytes", file.read(_MESSAGE_BYTES))
 
-    def make_room(self, step: int, collective: Collective) -> None:
+    def clear_destination(self, step: int, collective: Collective) -> None:
         if collective.rank == 0:
-            writer.upload_changes(self._run_path)  # The history and exports that it counts on.
+            self._lock.flush()  # The history and exports that it counts on.
             if self._exists(step):  # The variables have changed since. It may be the only one.
                 self._copy(self.folder(step), self._root / f"{step}{_FORMER}")
             self._remove(self.folder(step))
         collective.barrier("checkpoint's folder is empty")
 
-    def seal(self, step: int, rank: int) -> dict[str, str]:
+    def flush_and_checksum(self, step: int, rank: int) -> dict[str, str]:
         staged, folder = self.staged_folder(step), self.folder(step)
-        own = {
-            n: each for n, each in self._staged_checksums(step).items() if n not in self._received
-        }
+        checksums = self._staged_checksums(step)
+        own = {name: checksums[name] for name in checksums if name not in self._received}
         in_parallel(lambda name: self._create(folder / name, staged / name), own)
         return own
 
@@ -78,11 +81,11 @@ class BucketCheckpoints(CheckpointStore):
             self._mirror.forget(self._root)  # It reads only the newest.
         self._root.mkdir(exist_ok=True)
         self.staged_folder(step).rename(self.folder(step))
-        return dict(sorted(item for each in everyone for item in each.items()))
+        return dict(sorted(item for checksums in everyone for item in checksums.items()))
 
     def _create(self, path: Path, content: bytes | Path) -> None:
         """Never over another object, so that a request of a former writer can't spoil ours."""
-        client, key, guard = self._mirror.client, self._mirror.key(path), writer.guard_of(path)
+        client, key, guard = self._mirror.client, self._mirror.key(path), self._store.guard_of(path)
         for _ in range(3):
             if client.create(key, content, guard):
                 return
@@ -95,47 +98,47 @@ class BucketCheckpoints(CheckpointStore):
         self._write(self._run_path / "checkpoint", (self._run_path / "checkpoint").read_bytes())
 
     def update_state(self, step: int, state: RunState) -> None:
-        writer.upload_changes(self._run_path)
+        self._lock.flush()
         self._write_manifest(step, self.checksums(step), state, self._write)
 
     def _write_manifest(
-        self, step: int, checksums: dict[str, str], state: RunState, write: Any
+        self,
+        step: int,
+        checksums: dict[str, str],
+        state: RunState,
+        write: Callable[[Path, bytes], None],
     ) -> None:
         text = json.dumps(checkpoints.manifest_of(checksums, state), indent=2) + "\n"
         write(self.folder(step) / MANIFEST, text.encode())
 
     def _write(self, path: Path, content: bytes) -> None:
-        self._mirror.client.write(self._mirror.key(path), content, writer.guard_of(path))
+        self._mirror.client.write(self._mirror.key(path), content, self._store.guard_of(path))
 
-    def prune(self, *, keep_latest: int, also_keep: set[int], run_later: Runner = at_once) -> None:
-        """Also removes what killed uploads have left."""
-        names = self._mirror.client.children(self._mirror.key(self._root))
-        steps = self.steps()
-        kept = {*steps[-keep_latest:], *also_keep.intersection(steps)}
-        self.remove({int(name) for name in names if name.isascii() and name.isdigit()} - kept)
+    def keep_only(self, kept: set[int], run_later: Runner = run_inline) -> None:
+        names = self._store.names_in(self._root)
+        self.remove(set(checkpoints.steps_among(names)) - kept)
         for name in names:
             if name.endswith(_FORMER):
                 self._remove(self._root / name)
 
-    def latest_whole(self, *, is_expected: bool = True) -> int | None:
+    def latest_valid(self, *, is_expected: bool = True) -> int | None:
         """First brings back a checkpoint whose replacement was killed."""
-        for name in self._mirror.client.children(self._mirror.key(self._root)):
+        for name in self._store.names_in(self._root):
             former, step = self._root / name, name.removesuffix(_FORMER)
             if step != name and step.isdecimal():
-                if not self._exists(int(step)) and former / MANIFEST in self._mirror.listing(
-                    former
-                ):
+                is_lost = not self._exists(int(step))
+                if is_lost and former / MANIFEST in self._mirror.listing(former):
                     self._copy(former, self._root / step)
                 self._remove(former)
-        return super().latest_whole(is_expected=is_expected)
+        return super().latest_valid(is_expected=is_expected)
 
-    def remove(self, steps: Iterable[int], run_later: Runner = at_once) -> None:
+    def remove(self, steps: Iterable[int], run_later: Runner = run_inline) -> None:
         for step in sorted(steps):
             self._remove(self.folder(step))
 
     def _remove(self, folder: Path) -> None:
-        writer.guard_of(folder)()  # `remove` alone would take a claim of its own.
-        writer.remove(folder)
+        self._store.guard_of(folder)()  # `remove` alone would take a lease of its own.
+        self._store.remove(folder)
 
     def fetch(self, step: int, collective: Collective | None = None) -> None:
         names = list(self.checksums(step))
@@ -157,26 +160,26 @@ class BucketCheckpoints(CheckpointStore):
             self._mirror.forget(self.folder(step))
             raise
 
-    def _link_or_copy(self, step: int, folder: Path) -> bool:
-        names = [MANIFEST, *self.checksums(step)]
+    def _pin(self, step: int, run_path: Path) -> CheckpointStore:
+        copy, names = DiskCheckpoints(run_path), [MANIFEST, *self.checksums(step)]
+        folder = copy.folder(step)
         with files.explaining_full_disk(folder):
             self._download(step, names, folder)
         if missing := [name for name in names if not (folder / name).is_file()]:
             raise self._damaged(step, f"{missing[0]} is missing")
-        return True
+        return copy
 
-    def set_aside_after(self, step: int) -> None:
-        for newer in (each for each in self.steps() if each > step):
-            self._copy(self.folder(newer), self._run_path / "damaged" / str(newer))
-            self._remove(self.folder(newer))
+    def _move_to(self, step: int, target: Path) -> None:
+        self._copy(self.folder(step), target)
+        self._remove(self.folder(step))
 
     def _copy(self, folder: Path, target: Path) -> None:
         """Within the store, and with the manifest last."""
         mirror = self._mirror
         self._remove(target)
-        for file in sorted(mirror.listing(folder), key=lambda each: each.name == MANIFEST):
+        for file in sorted(mirror.listing(folder), key=lambda file: file.name == MANIFEST):
             copy = target / file.relative_to(folder)
-            mirror.client.copy(mirror.key(file), mirror.key(copy), writer.guard_of(file))
+            mirror.client.copy(mirror.key(file), mirror.key(copy), self._store.guard_of(file))
 
     def _read_manifest(self, step: int) -> bytes:
         content = self._mirror.client.read(self._mirror.key(self.folder(step) / MANIFEST))

@@ -1,16 +1,12 @@
-"""This process's working copy of the parts of a bucket that it uses.
-
-    path = local_path("s3://bucket/run")   # in the scratch folder; nothing is read yet
-    refresh(path / "run.json")             # does nothing for a path on a disk
-    location(path)                         # "s3://bucket/run", for people and other processes
+"""This process's working copy of the parts of one bucket that it uses, and what has changed in it.
 
 TensorFlow, hooks and exporters all work on the copy.
 """
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import os
-import re
 import shutil
 import threading
 from collections.abc import Callable, Iterable
@@ -19,97 +15,26 @@ from typing import Any, TypeVar
 
 from estimator_harness import scratch
 from estimator_harness.compat.patches import file_events
-from estimator_harness.errors import UsageError
-from estimator_harness.storage.bucket.client import PACKAGES, Client, Guard
-
-Selection = Callable[[Path], bool]
+from estimator_harness.storage.bucket.client import Client, Guard
+from estimator_harness.storage.store import Selection, everything
 
 _PARALLEL_REQUESTS = 8
 # A smaller file is read at once, so that it may go on growing while it is sent.
 _SNAPSHOT_BYTES = 2**26
-# One slash is enough: pathlib has already folded the two of a URL given as a Path.
-_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/+(.*)", re.DOTALL)
 
 _Item = TypeVar("_Item")
 
-_mirrors: dict[tuple[str, str], "Mirror"] = {}
-os.register_at_fork(after_in_child=_mirrors.clear)
 
+@dataclasses.dataclass(frozen=True)
+class Changes:
+    """The files that have changed in the copy since they were last sent or fetched."""
 
-def is_url(name: str | os.PathLike[str]) -> bool:
-    return bool(_URL.match(os.fspath(name)))
-
-
-def is_bucket_url(name: str | os.PathLike[str]) -> bool:
-    found = _URL.match(os.fspath(name))
-    return found is not None and found[1].lower() in PACKAGES
-
-
-def local_path(name: str | os.PathLike[str]) -> Path:
-    """The path that stands for a bucket's URL. Any other name is a path already."""
-    if (found := _URL.match(os.fspath(name))) is None:
-        return Path(name).expanduser()
-    scheme, (bucket, *parts) = found[1].lower(), found[2].strip().split("/")
-    if scheme not in PACKAGES:
-        raise UsageError(
-            f"A {scheme}:// URL can't be used here. Give a folder, or an s3:// or gs:// URL."
-        )
-    if ":" in bucket or "@" in bucket or re.search(r"\?.*=", found[2]):  # So it is not shown.
-        raise UsageError(
-            f"This {scheme}:// URL has credentials, a port or a query in it. Give only "
-            f"{scheme}://BUCKET/FOLDER, and set the rest in the environment."
-        )
-    if not re.fullmatch(r"\w[\w.-]*", bucket, re.ASCII) or {".", ".."} & set(parts):
-        raise UsageError(f"{os.fspath(name)} is not of the form {scheme}://BUCKET/FOLDER.")
-    if (scheme, bucket) not in _mirrors:
-        _mirrors[scheme, bucket] = Mirror(scheme, bucket)
-    return _mirrors[scheme, bucket].root.joinpath(*parts)
-
-
-def mirror_of(path: Path) -> "Mirror | None":
-    return next((each for each in _mirrors.values() if path.is_relative_to(each.root)), None)
-
-
-def all_mirrors() -> list["Mirror"]:
-    return list(_mirrors.values())
-
-
-def location(path: str | os.PathLike[str]) -> str:
-    mirror = mirror_of(Path(path))
-    return (
-        f"{mirror.client.url}/{mirror.key(Path(path))}".rstrip("/") if mirror else os.fspath(path)
-    )
+    written: list[Path]
+    removed: list[Path]
 
 
 def copies_root() -> Path:
     return scratch.folder().resolve() / "buckets"
-
-
-def refresh(path: Path) -> None:
-    """Brings a file or a whole folder up to date."""
-    if mirror := mirror_of(path):
-        mirror.refresh(path)
-
-
-def fetched(name: str) -> Path:
-    """The path of a file that the user has named as an input."""
-    path = local_path(name)
-    if mirror_of(path) and not is_object(path):
-        raise UsageError(f"There is no file {location(path)}. Check its name.")
-    refresh(path)
-    return path
-
-
-def is_object(path: Path) -> bool:
-    mirror = mirror_of(path)
-    return mirror is not None and path != mirror.root and mirror.client.has(mirror.key(path))
-
-
-def names_in(folder: Path) -> set[str]:
-    """Empty if there is no such folder."""
-    if mirror := mirror_of(folder):
-        return mirror.client.children(mirror.key(folder))
-    return set(os.listdir(folder)) if folder.is_dir() else set()
 
 
 def in_parallel(function: Callable[[_Item], Any], items: Iterable[_Item]) -> None:
@@ -136,6 +61,9 @@ class Mirror:
     def key(self, path: Path) -> str:
         return "/".join(path.relative_to(self.root).parts)
 
+    def location(self, path: Path) -> str:
+        return f"{self.client.url}/{self.key(path)}".rstrip("/")
+
     def listing(self, path: Path) -> dict[Path, str]:
         """The version of each object at or below a path."""
         entries = self.client.entries(self.key(path))
@@ -150,7 +78,7 @@ class Mirror:
 
     @file_events.unobserved()
     def refresh(
-        self, path: Path, selects: Selection = lambda _: True, *, keeps_changes: bool = True
+        self, path: Path, selects: Selection = everything, *, keeps_changes: bool = True
     ) -> None:
         """With `keeps_changes`, a file that has been changed or removed here is left so."""
 
@@ -193,8 +121,7 @@ class Mirror:
         return exists
 
     @file_events.unobserved()
-    def changes(self, folder: Path, selects: Selection) -> tuple[list[Path], list[Path]]:
-        """The files that have been written here since they were last sent, and those removed."""
+    def changes(self, folder: Path, selects: Selection) -> Changes:
         present = {
             Path(parent, name): None for parent, _, names in os.walk(folder) for name in names
         }
@@ -203,7 +130,8 @@ class Mirror:
             for file in filter(selects, present)
             if _stamp(file) != self._synced.get(file, (None,))[0]
         ]
-        return written, [f for f in self._synced_below(folder) if f not in present and selects(f)]
+        missing = (file for file in self._synced_below(folder) if file not in present)
+        return Changes(written, list(filter(selects, missing)))
 
     @file_events.unobserved()
     def upload(self, file: Path, guard: Guard) -> None:
@@ -236,7 +164,7 @@ class Mirror:
     def _with_relative_paths(self, pointer: Path) -> bytes:
         """A stock Saver names checkpoints by whole paths, which mean nothing on the other side."""
         content = pointer.read_bytes()
-        for folder in (str(pointer.parent), location(pointer.parent)):
+        for folder in (str(pointer.parent), self.location(pointer.parent)):
             content = content.replace(b'"' + os.fsencode(folder) + b"/", b'"')
         return content
 

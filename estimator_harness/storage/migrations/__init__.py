@@ -1,0 +1,47 @@
+"""Reads what earlier releases have stored. Other code sees only today's format.
+
+To change the format, raise FORMAT_VERSION, add a function to each table below whose values
+change, and keep a run of the last release in tests/released. Files are upgraded as they are read,
+and written in the new format by the next resume.
+
+A script's journal of format 1 had files of another kind. `format_1_calls` and `format_1_pickles`
+read those.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from estimator_harness.config.schema import Config
+from estimator_harness.errors import HarnessError
+
+FORMAT_VERSION = 2
+
+Values = dict[str, Any]
+ReadConfig = Callable[[], Config]
+
+# Scratch space that a search of format 1 may have left.
+OBSOLETE_IN_A_SEARCH = ("questions",)
+
+
+def _run_from_1(values: Values, read_config: ReadConfig) -> Values:
+    if "engine" not in values:  # It is from a release that had Horovod alone.
+        with contextlib.suppress(HarnessError):  # Those who need the config report its damage.
+            return {**values, "engine": "horovod" if read_config().workers > 1 else None}
+    return values
+
+
+# By the version that each upgrades from.
+_RUN_RECORD = {1: _run_from_1}
+
+
+def run_record(values: Values, version: int, read_config: ReadConfig) -> Values:
+    """Upgrades the fields of run.json."""
+    for older in range(max(version, 1), FORMAT_VERSION):
+        values = _RUN_RECORD[older](values, read_config)
+    return values
+
+
+def run_state(values: Values) -> Values:
+    """Upgrades the state in a checkpoint's manifest, which has no version of its own."""
+    return {"call": None, "first_step": 0, "interim_steps": [], "hourly_steps": [], **values}

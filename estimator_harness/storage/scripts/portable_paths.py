@@ -1,0 +1,30 @@
+"""A path in a bucket's working copy means nothing to another process, which gets its URL."""
+
+import os
+from typing import Any
+
+from estimator_harness.storage import stores
+
+
+def as_location(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return os.fsencode(as_location(os.fsdecode(value)))
+    return stores.location(value) if isinstance(value, str) else value
+
+
+def in_working_copy(value: Any) -> Any:
+    """The reverse of `as_location`."""
+    if isinstance(value, bytes):
+        return os.fsencode(in_working_copy(os.fsdecode(value)))
+    is_in_bucket = isinstance(value, str) and stores.needs_working_copy(value)
+    return str(stores.local_path(value)) if is_in_bucket else value
+
+
+def movable_folder() -> str:
+    """The folder below which a path in stored data stands for the same path in this process."""
+    return f"{stores.working_copies()}/"
+
+
+def key_of(folder: str) -> str:
+    """The same for all spellings of a folder."""
+    return os.path.realpath(in_working_copy(folder))
