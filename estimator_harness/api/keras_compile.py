@@ -6,6 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.compat import versions
+from estimator_harness.compat.patches import patching
+from estimator_harness.compat.tf_types import Optimizer
 from estimator_harness.errors import UsageError
 from estimator_harness.gradients import optimizers
 
@@ -42,12 +44,13 @@ def record_compile(model: Any) -> None:
         # A subclass's compile may take the optimizer among its **kwargs.
         optimizer = arguments.get("optimizer", kwargs.get("optimizer", "rmsprop"))
         check_optimizer(optimizer)
-        object.__setattr__(model, _RECORD, lambda: optimizer)  # Out of Keras's sight.
+        # A function hides the optimizer from Keras's searches of the model's attributes.
+        patching.override(model, **{_RECORD: lambda: optimizer})
         return stock_compile(model, *args, **kwargs)
 
-    object.__setattr__(model, "compile", compile)
+    patching.override(model, compile=compile)
 
 
-def given_optimizer(model: Any) -> Any:
+def given_optimizer(model: Any) -> Optimizer:
     """What the user passed to `compile`, before Keras added to it; None if it was not recorded."""
     return getattr(model, _RECORD, lambda: None)()

@@ -9,9 +9,10 @@ import sysconfig
 
 @functools.cache
 def library_folders() -> tuple[str, ...]:
-    """Each ends with a separator. Bazel and other tools put packages on the path by themselves."""
+    """The folders, each ending with a separator. They include those that Bazel puts on the path."""
     paths = sysconfig.get_paths()
     folders = {paths["stdlib"], paths["platstdlib"], *site.getsitepackages()}
     folders.add(site.getusersitepackages())
-    folders.update(each for each in sys.path if each.endswith(("site-packages", "dist-packages")))
-    return tuple({os.path.join(form, "") for f in folders for form in (f, os.path.realpath(f))})
+    folders.update(path for path in sys.path if path.endswith(("site-packages", "dist-packages")))
+    folders |= {os.path.realpath(folder) for folder in folders}
+    return tuple({os.path.join(folder, "") for folder in folders})

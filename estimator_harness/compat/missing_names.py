@@ -1,7 +1,7 @@
 """Explains the failure when an untested TensorFlow lacks a name that the harness needs.
 
-There is no list of such names to check at the start: it would go stale, and would refuse a run
-for a name that the run never uses.
+A run checks no list of such names as it starts, since it would then be refused for a name that it
+never uses.
 """
 
 import contextlib
@@ -34,10 +34,10 @@ def explained() -> Iterator[None]:
 
 
 def _missing_name(error: ImportError | AttributeError) -> str | None:
-    """None for any other error, such as a mistake in the user's own code."""
+    """Returns None for any other error, such as a mistake in the user's own code."""
     frames = traceback.walk_tb(error.__traceback__)
     modules = [frame.f_globals.get("__name__", "") for frame, _ in frames]
-    user = next((each for each in reversed(modules) if _package(each) not in _GO_BETWEENS), "")
+    user = next((name for name in reversed(modules) if _package(name) not in _GO_BETWEENS), "")
     if isinstance(error, ImportError):
         imported = re.match(r"cannot import name '(\w+)'", str(error))
         name = f"{error.name}.{imported[1]}" if imported else str(error.name)
@@ -45,7 +45,7 @@ def _missing_name(error: ImportError | AttributeError) -> str | None:
         name = f"{error.obj.__name__}.{error.name}"
     elif user.startswith(__package__) and str(error.name).startswith("_"):
         cls = error.obj if isinstance(error.obj, type) else type(error.obj)
-        owner = next((each for each in cls.__mro__ if _package(each.__module__) in _PROVIDERS), cls)
+        owner = next((base for base in cls.__mro__ if _package(base.__module__) in _PROVIDERS), cls)
         name = f"{owner.__module__}.{owner.__name__}.{error.name}"
     else:
         return None

@@ -11,7 +11,7 @@ from estimator_harness.errors import UsageError
 from estimator_harness.logs import logger
 
 OLDEST = (2, 15)
-NEWEST = (2, 22)  # That is tested. A newer one is tried.
+NEWEST = (2, 22)  # The newest that is tested. A newer one is tried.
 LAST_WITH_ESTIMATOR = (2, 15)
 
 INSTALL_NEWEST = "pip install 'tensorflow=={0}.{1}.*' 'tf-keras=={0}.{1}.*'".format(*NEWEST)
@@ -83,7 +83,7 @@ def warn_if_untested() -> None:
 
 
 def skip_warning() -> None:
-    """For a worker or a trial, whose job has given the warning."""
+    """Keeps a worker or a trial from repeating the warning that its job has given."""
     global _has_warned
     _has_warned = True
 

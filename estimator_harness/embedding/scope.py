@@ -6,6 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_harness.compat.patches import patching
+from estimator_harness.compat.tf_types import Optimizer
 from estimator_harness.embedding.table import EmbeddingVariable
 from estimator_harness.gradients import optimizers
 
@@ -15,8 +17,9 @@ def split_embedding_variable_from_others(
 ) -> tuple[list[EmbeddingVariable], list[tf.Variable]]:
     """Returns the tables' variables and the others, each in their order."""
     variables = list(variables)
-    shards = [each for each in variables if isinstance(each, EmbeddingVariable)]
-    return shards, [each for each in variables if not isinstance(each, EmbeddingVariable)]
+    shards = [variable for variable in variables if isinstance(variable, EmbeddingVariable)]
+    others = [variable for variable in variables if not isinstance(variable, EmbeddingVariable)]
+    return shards, others
 
 
 class OptimizerScope:
@@ -31,33 +34,35 @@ class OptimizerScope:
             raise RuntimeError(
                 f"OptimizerScope takes a list or a tuple, not a {type(variables).__name__}."
             )
-        self._shards = {id(each) for each in split_embedding_variable_from_others(variables)[0]}
+        self._shards = {id(shard) for shard in split_embedding_variable_from_others(variables)[0]}
         self._undo: list[contextlib.ExitStack] = []
 
     def __enter__(self) -> "OptimizerScope":
         self._undo.append(undo := contextlib.ExitStack())
         for family in optimizers.families() if self._shards else ():
-            for name, adapted in optimizers.adapters(family).items():
-                if name in vars(family):
-                    undo.callback(setattr, family, name, vars(family)[name])
-                else:
-                    undo.callback(delattr, family, name)
-                setattr(family, name, self._choosing(adapted, getattr(family, name)))
+            methods = {
+                name: self._choosing(adapted, getattr(family, name))
+                for name, adapted in optimizers.adapters(family).items()
+            }
+            undo.enter_context(patching.overriding(family, **methods))
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._undo.pop().close()
 
     def _choosing(self, adapted: Any, stock: Any) -> Any:
-        def method(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            # Pairs often come as a zip, which can be read only once.
-            args = tuple(list(each) if isinstance(each, Iterator) else each for each in args)
-            kwargs = {k: list(v) if isinstance(v, Iterator) else v for k, v in kwargs.items()}
-            named = [
-                each for each in tf.nest.flatten([args, kwargs]) if isinstance(each, tf.Variable)
-            ]
+        def method(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            args = tuple(map(_rereadable, args))
+            kwargs = {name: _rereadable(value) for name, value in kwargs.items()}
+            given = tf.nest.flatten([args, kwargs])
+            named = [value for value in given if isinstance(value, tf.Variable)]
             # With no variables named, a v1 optimizer takes all.
-            is_ours = not named or any(id(each) in self._shards for each in named)
+            is_ours = not named or any(id(variable) in self._shards for variable in named)
             return (adapted if is_ours else stock)(optimizer, *args, **kwargs)
 
         return method
+
+
+def _rereadable(argument: Any) -> Any:
+    """Pairs often come as a zip, which can be read only once."""
+    return list(argument) if isinstance(argument, Iterator) else argument

@@ -14,8 +14,9 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.compat import versions
-from estimator_harness.compat.patches.patching import overriding, overriding_methods
+from estimator_harness.compat.patches.patching import override, overriding
 from estimator_harness.compat.private import optimizers as stock
+from estimator_harness.compat.tf_types import Optimizer
 from estimator_harness.errors import UsageError
 from estimator_harness.gradients import gradient_path, shards
 from estimator_harness.logs import logger
@@ -26,7 +27,7 @@ def families() -> tuple[type, type, type]:
     return tf.compat.v1.train.Optimizer, keras.legacy.Optimizer, keras.Optimizer
 
 
-def _has_own_scale(optimizer: Any) -> bool:
+def _has_own_scale(optimizer: Optimizer) -> bool:
     """Whether a stock loss-scale optimizer is at work: this one, or one around it."""
     path = gradient_path.active_path()
     if path is None:
@@ -55,7 +56,7 @@ def scaled(loss: Any, scale: tf.Tensor | None, tape: Any = None) -> Any:
 def _taking(method: Any) -> Any:
     """Adapts a method that returns the pairs of a loss."""
 
-    def take(self: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
+    def take(self: Optimizer, loss: Any, *args: Any, **kwargs: Any) -> Any:
         tape = next((x for x in (*args, *kwargs.values()) if isinstance(x, tf.GradientTape)), None)
         return gradient_path.take(
             lambda scale: method(self, scaled(loss, scale, tape), *args, **kwargs),
@@ -66,32 +67,34 @@ def _taking(method: Any) -> Any:
 
 
 def _applying(method: Any, around: Callable[..., Any] = lambda _, run, pairs: run(pairs)) -> Any:
-    def apply_gradients(self: Any, grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
+    def apply_gradients(
+        self: Optimizer, grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any
+    ) -> Any:
         def run(pairs: gradient_path.Pairs) -> Any:
             with shards.warning_of_sweeps(self, pairs):
                 return method(self, pairs, *args, **kwargs)
 
         path, pairs = gradient_path.active_path(), list(grads_and_vars)
         if path is None:
-            return around(self, lambda each: method(self, each, *args, **kwargs), pairs)
+            return around(self, lambda final: method(self, final, *args, **kwargs), pairs)
         has_own_scale = _has_own_scale(self)
         if path.workers > 1:
             shards.check_update(self, pairs, has_own_scale=has_own_scale)
-        return path.apply(lambda each: around(self, run, each), pairs, has_own_scale)
+        return path.apply(lambda final: around(self, run, final), pairs, has_own_scale)
 
     return apply_gradients
 
 
 def _in_order(
-    optimizer: Any, run: Callable[[gradient_path.Pairs], Any], pairs: gradient_path.Pairs
+    optimizer: Optimizer, run: Callable[[gradient_path.Pairs], Any], pairs: gradient_path.Pairs
 ) -> Any:
-    """Current Keras optimizers count on a tf.function to run their updates, and in order.
+    """Applies the gradients in a tf.function, which current Keras needs to run updates in order.
 
-    In a plain graph, the op that they return would do no more than count the step.
+    In a plain graph, the op that such an optimizer returns would do no more than count the step.
     """
     if tf.compat.v1.executing_eagerly_outside_functions():
         return run(pairs)
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    inner: Optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     with tf.init_scope(), tf.name_scope(inner.name):
         inner.build([variable for _, variable in pairs])
         stock.untie_first_rate(inner)
@@ -107,13 +110,13 @@ def adapters(base: Any) -> dict[str, Any]:
     """The methods that take the place of those of `base`."""
     v1, legacy_keras, _ = families()
 
-    def get_gradients(self: Any, loss: Any, params: Any) -> Any:
-        def pairs(self: Any, loss: Any) -> Any:
+    def get_gradients(self: Optimizer, loss: Any, params: Any) -> Any:
+        def pairs(self: Optimizer, loss: Any) -> Any:
             return zip(stock_gradients(self, loss, params), tf.nest.flatten(params), strict=True)
 
         return [gradient for gradient, _ in _taking(pairs)(self, loss)]
 
-    def minimize(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def minimize(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
         updates, apply = [], self.apply_gradients
 
         def apply_gradients(*args: Any, **kwargs: Any) -> Any:
@@ -142,7 +145,7 @@ def adapters(base: Any) -> dict[str, Any]:
     return {
         "compute_gradients": _taking(base.compute_gradients),
         "apply_gradients": _applying(base.apply_gradients, _in_order),
-        "minimize": minimize,  # Which returns nothing in Keras.
+        "minimize": minimize,  # Keras's own returns nothing.
     }
 
 
@@ -158,7 +161,7 @@ def wrapping_all() -> Iterator[None]:
 
     def wrapping(stock_init: Any) -> Any:
         @functools.wraps(stock_init)
-        def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        def init(self: Optimizer, *args: Any, **kwargs: Any) -> None:
             stock_init(self, *args, **kwargs)
             wrap(self)
 
@@ -166,18 +169,16 @@ def wrapping_all() -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         for family in families():
-            stack.enter_context(
-                overriding_methods(family, __init__=wrapping(vars(family)["__init__"]))
-            )
+            stack.enter_context(overriding(family, __init__=wrapping(vars(family)["__init__"])))
         yield
 
 
 def wrap_existing() -> None:
-    """Wraps those that a script has made already, which an Estimator may hold in any closure."""
+    """Wraps the optimizers that exist already, since an Estimator may hold one in any closure."""
     kinds = families()
-    for each in gc.get_objects():
-        if issubclass(type(each), kinds):  # `isinstance` would wake lazy proxies.
-            wrap(each)
+    for value in gc.get_objects():
+        if issubclass(type(value), kinds):  # `isinstance` would wake lazy proxies.
+            wrap(value)
 
 
 def is_optimizer(value: object) -> bool:
@@ -197,11 +198,11 @@ def refusal(value: object, taker: str) -> UsageError:
     )
 
 
-def wrap(optimizer: Any) -> Any:
+def wrap(optimizer: Optimizer) -> Optimizer:
     if is_optimizer(optimizer):
         if not is_wrapped(optimizer):
             base: type = type(optimizer)
-            object.__setattr__(optimizer, "__class__", _wrapped_class(base))
+            override(optimizer, __class__=_wrapped_class(base))
         return optimizer
     if callable(optimizer):  # Canned Estimators take a function that makes one.
         return lambda *args, **kwargs: wrap(optimizer(*args, **kwargs))

@@ -3,16 +3,16 @@
 Gradients are taken by the user's own object, while the model is traced. The copy applies them.
 """
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from estimator_harness.api import keras_compile
-from estimator_harness.compat.patches import eager
+from estimator_harness.compat.patches import eager, patching
 from estimator_harness.compat.private import internals
 from estimator_harness.compat.private import optimizers as stock
+from estimator_harness.compat.tf_types import Optimizer
 from estimator_harness.errors import UsageError
 from estimator_harness.gradients import optimizers, shards
 from estimator_harness.gradients.gradient_path import Pairs
@@ -49,30 +49,32 @@ class CompiledOptimizer:
         self._optimizer = optimizer
 
     def graph_variables(self, model: Any) -> GraphVariables:
-        """For a model that may read its optimizer's step or learning rate."""
+        """The graph's variables for the model, which may also read its optimizer's step or rate."""
         hypers = set(map(id, stock.hyper_variables(self._optimizer)))
         variables = [x for x in _own_variables(self._optimizer) if id(x) not in hypers]
         return GraphVariables(model, step=self._optimizer.iterations, of_optimizer=variables)
 
     @tf.autograph.experimental.do_not_convert
     def gradients(self, loss: tf.Tensor, sources: list[Any], tape: tf.GradientTape) -> list[Any]:
-        """What `minimize` would apply, since a subclass may take gradients in a way of its own."""
+        """Returns what `minimize` would apply, since a subclass may take gradients its own way."""
         optimizer, graph = self._optimizer, tf.compat.v1.get_default_graph()
         calls = []
 
         def record(pairs: Any, *args: Any, **kwargs: Any) -> None:
-            calls.append(({each.ref(): gradient for gradient, each in pairs}, graph.version))
+            gradients = {variable.ref(): gradient for gradient, variable in pairs}
+            calls.append((gradients, graph.version))
 
         # A loss-scale optimizer passes over the `minimize` of the one inside it.
         kind = _family(optimizer) if self._is_inner else _unwrapped_class(optimizer)
-        with _overriding(optimizer, "apply_gradients", record):
+        with patching.overriding(optimizer, apply_gradients=record):
             kind.minimize(optimizer, loss, sources, tape=tape)
         if [version for _, version in calls] != [graph.version]:
             raise UsageError(
                 f"{kind.__name__}.minimize must end with its one call of apply_gradients, since "
                 "gradients are taken before that call. Move the rest into apply_gradients."
             )
-        return [calls[0][0].get(each.ref()) for each in sources]
+        gradients, _ = calls[0]
+        return [gradients.get(source.ref()) for source in sources]
 
     def apply(
         self, pairs: Pairs, graph_variables: GraphVariables, *, after: Any, has_tables: bool
@@ -91,8 +93,8 @@ class CompiledOptimizer:
             eager.elementwise_equality(),
             eager.explaining_captures(message),
         ):
-            for each in filter(_is_keras, copying.owned_by(optimizer, _is_keras)):
-                stock.reset(each)
+            for member in filter(_is_keras, copying.owned_by(optimizer, _is_keras)):
+                stock.reset(member)
             if source is self._optimizer:
                 _add_unused_variables(optimizer)
             optimizer.iterations = tf.compat.v1.train.get_global_step()
@@ -108,19 +110,19 @@ class CompiledOptimizer:
 class _GraphVariables:
     """What stands in the graph for each eager variable that an optimizer can reach."""
 
-    def __init__(self, optimizer: Any, graph_variables: GraphVariables) -> None:
+    def __init__(self, optimizer: Optimizer, graph_variables: GraphVariables) -> None:
         self._graph_variables = graph_variables
         family = list(filter(_is_keras, copying.owned_by(optimizer, _is_keras)))
         self._own = set(map(id, _own_variables(optimizer)))
-        self._slots = {id(slot) for each in family for slot in stock.slots(each)}
-        self._hypers = {id(hyper) for each in family for hyper in stock.hyper_variables(each)}
+        self._slots = {id(slot) for member in family for slot in stock.slots(member)}
+        self._hypers = {id(x) for member in family for x in stock.hyper_variables(member)}
         self._borrowed: list[tf.Variable] = []
 
     def of(self, variable: tf.Variable) -> Any:
         if variable in self._graph_variables:
             return self._graph_variables.of(variable)
         if id(variable) in self._hypers:
-            return eagerly(variable.numpy)  # From which the copy makes a variable of its own.
+            return eagerly(variable.numpy)  # The copy makes a variable of its own from this.
         if id(variable) in self._slots:
             return copying.DROPPED
         if id(variable) in self._own:
@@ -138,14 +140,15 @@ class _GraphVariables:
         return copy
 
     def save_those_that_change(self) -> None:
-        for each in self._borrowed:
-            users = (op for op in each.handle.consumers() if op is not each.initializer)
-            is_written = any(x is each.handle for op in users for x in internals.written_inputs(op))
+        for variable in self._borrowed:
+            users = (op for op in variable.handle.consumers() if op is not variable.initializer)
+            written = (tensor for op in users for tensor in internals.written_inputs(op))
+            is_written = any(tensor is variable.handle for tensor in written)
             key = _Keys.GLOBAL_VARIABLES if is_written else _Keys.LOCAL_VARIABLES
-            tf.compat.v1.add_to_collection(key, each)
+            tf.compat.v1.add_to_collection(key, variable)
 
 
-def _add_unused_variables(optimizer: Any) -> None:
+def _add_unused_variables(optimizer: Optimizer) -> None:
     """Released checkpoints hold these, and a run resumes only with the variables that it had."""
     if isinstance(optimizer, tf.keras.optimizers.Optimizer):
         tf.Variable(0, name="iteration", dtype=tf.int64, trainable=False)
@@ -158,44 +161,32 @@ def _is_keras(value: object) -> bool:
     return isinstance(value, optimizers.families()[1:])
 
 
-def _family(optimizer: Any) -> Any:
+def _family(optimizer: Optimizer) -> Any:
     return next(kind for kind in optimizers.families() if isinstance(optimizer, kind))
 
 
-def _unwrapped_class(optimizer: Any) -> Any:
+def _unwrapped_class(optimizer: Optimizer) -> Any:
     return type(optimizer).__base__ if optimizers.is_wrapped(optimizer) else type(optimizer)
 
 
-def _own_variables(optimizer: Any) -> Sequence[tf.Variable]:
+def _own_variables(optimizer: Optimizer) -> Sequence[tf.Variable]:
     return [x for x in copying.owned_by(optimizer, _is_keras) if isinstance(x, tf.Variable)]
 
 
-def _overridden(optimizer: Any) -> list[str]:
+def _overridden(optimizer: Optimizer) -> list[str]:
     """The methods that were set on the object itself."""
     return [name for name in vars(optimizer) if callable(getattr(type(optimizer), name, None))]
 
 
-@contextlib.contextmanager
-def _overriding(target: Any, name: str, value: Any) -> Iterator[None]:
-    attributes = vars(target)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(before)
-
-
-def _runs_users_updates(optimizer: Any) -> bool:
+def _runs_users_updates(optimizer: Optimizer) -> bool:
     if not isinstance(optimizer, tf.keras.optimizers.legacy.Optimizer):
         return False
     code = [type(optimizer), optimizer.gradient_aggregator, *optimizer.gradient_transformers]
     return bool(_overridden(optimizer)) or not all(map(copying.is_from_library, code))
 
 
-def _order_updates(optimizer: Any) -> None:
-    """Has a legacy optimizer's assignments all run, and in order, as in `fit`'s tf.function."""
+def _order_updates(optimizer: Optimizer) -> None:
+    """Makes all of a legacy optimizer's assignments run, and in order, as `fit` does."""
     base = _unwrapped_class(optimizer)
 
     def apply_gradients(self: Any, pairs: Pairs) -> tf.Tensor:
@@ -207,17 +198,18 @@ def _order_updates(optimizer: Any) -> None:
         return tf.function(update, autograph=False)()
 
     kind = type(base)(base.__name__, (base,), {"apply_gradients": apply_gradients})
-    object.__setattr__(optimizer, "__class__", kind)
+    patching.override(optimizer, __class__=kind)
 
 
-def _is_plain_sgd(optimizer: Any, pairs: Pairs) -> bool:
-    """The current SGD sweeps a table even with no momentum, when the legacy one equals it."""
+def _is_plain_sgd(optimizer: Optimizer, pairs: Pairs) -> bool:
+    """Whether the legacy SGD equals this one. The current SGD would sweep a whole table."""
     if _unwrapped_class(optimizer) is not tf.keras.optimizers.SGD or _overridden(optimizer):
         return False
     settings = (optimizer.momentum, optimizer.weight_decay or 0)
     # The legacy one refuses a constraint on a variable whose gradient is sparse.
-    return all(isinstance(each, int | float) and not each for each in settings) and not any(
-        isinstance(gradient, tf.IndexedSlices) and each.constraint for gradient, each in pairs
+    return all(isinstance(value, int | float) and not value for value in settings) and not any(
+        isinstance(gradient, tf.IndexedSlices) and variable.constraint
+        for gradient, variable in pairs
     )
 
 
@@ -235,14 +227,15 @@ def _check_scaler(scaler: Any) -> None:
     kinds = (kind for kind in type(scaler).__mro__ if not copying.is_from_library(kind))
     for kind in kinds:
         changed = [x for x, member in vars(kind).items() if callable(member) and "config" not in x]
-        for name in sorted(set(changed) - {"__init__"}):
+        if names := sorted(set(changed) - {"__init__"}):
             raise UsageError(
-                f"{kind.__name__} overrides {name}, but the harness scales the loss in its place, "
-                "so that all workers skip the same steps. Put that code in the inner optimizer."
+                f"{kind.__name__} overrides {names[0]}, but the harness scales the loss in its "
+                "place, so that all workers skip the same steps. Put that code in the inner "
+                "optimizer."
             )
 
 
-def _check(optimizer: Any) -> None:
+def _check(optimizer: Optimizer) -> None:
     if getattr(optimizer, "use_ema", False):
         raise UsageError(
             "use_ema has `fit` swap the weights at its end, which a run that can resume has not. "

@@ -1,1 +1,1 @@
-"""Every change that the harness makes to another package's functions and objects."""
+"""The table of changes to other packages, the code that makes them, and the larger wrappers."""

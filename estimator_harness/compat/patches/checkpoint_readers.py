@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.checkpoint import checkpoint_management
 from tensorflow.python.training import checkpoint_utils
 from tensorflow.python.training import py_checkpoint_reader as readers
 
-from estimator_harness.compat.patches.patching import overriding
+from estimator_harness.compat.patches import patching, table
 
 # For each checkpoint's prefix or folder, the type's name and the shape of each variable.
 Listings = dict[str, dict[str, tuple[str, list[int]]]]
@@ -20,7 +19,7 @@ Listings = dict[str, dict[str, tuple[str, list[int]]]]
 def remembering(listings: Listings) -> Iterator[None]:
     """Adds the checkpoints that are opened to `listings`, and lists from there those now gone."""
     find_stock, open_stock = checkpoint_utils._get_checkpoint_filename, readers.NewCheckpointReader
-    # A folder's latest checkpoint, to the folder.
+    # Maps a folder's latest checkpoint to the folder.
     given_as: dict[str, str] = {}
 
     def find_prefix(path: Any) -> Any:
@@ -44,21 +43,20 @@ def remembering(listings: Listings) -> Iterator[None]:
         return reader
 
     with (
-        overriding(checkpoint_utils, _get_checkpoint_filename=find_prefix),
-        overriding(readers, NewCheckpointReader=open_checkpoint),
+        patching.overriding(checkpoint_utils, _get_checkpoint_filename=find_prefix),
+        patching.overriding(readers, NewCheckpointReader=open_checkpoint),
     ):
         yield
 
 
 def before_each_search(call: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
-    """Calls it before a `checkpoint` file is read or written, as by `latest_checkpoint`."""
-    stock = checkpoint_management._GetCheckpointFilename
+    """Runs `call` before a `checkpoint` file is read or written, as by `latest_checkpoint`."""
 
-    def find_file(*args: Any, **kwargs: Any) -> str:
+    def find_file(stock: Callable[..., str], _: None, args: Any, kwargs: Any) -> str:
         call()
         return stock(*args, **kwargs)
 
-    return overriding(checkpoint_management, _GetCheckpointFilename=find_file)
+    return patching.wrapping(table.CHECKPOINT_SEARCHES, patching.around(find_file))
 
 
 class _ListingReader:

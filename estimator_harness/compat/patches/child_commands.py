@@ -33,28 +33,32 @@ class ChildCommand:
 def parse(command: Any, folder: Any = None) -> ChildCommand:
     """Takes a shell's command line, or a program with its arguments."""
     is_line = isinstance(command, str | bytes | os.PathLike)
-    words = [os.fsdecode(each) for each in ([command] if is_line else command)]
+    words = [os.fsdecode(word) for word in ([command] if is_line else command)]
     if len(words) == 3 and os.path.basename(words[0]) in _SHELLS and words[1] == "-c":
         is_line, words = True, words[2:]
     is_plain = not is_line or not re.search(r"[$`~{(\n]", words[0])
     commands = _split(words[0]) if is_line else [words]
     folder = os.path.abspath(os.fsdecode(folder or os.curdir))
-    programs = {os.path.basename(each[0]) for each in commands}
+    programs = {os.path.basename(simple[0]) for simple in commands}
     if is_plain and programs <= _HARMLESS and not any(">" in word for word in words):
         return ChildCommand(reads=(), is_harmless=True)
 
     def paths_in(chosen: list[list[str]]) -> tuple[str, ...]:
-        arguments = (word for each in chosen for word in each[1:] if re.match(r"[\w./*]", word))
-        paths = (os.path.normpath(os.path.join(folder, each)) for each in arguments)
-        return tuple(match for each in paths for match in glob.glob(each) or [each])
+        arguments = (word for simple in chosen for word in simple[1:] if _may_be_path(word))
+        paths = (os.path.normpath(os.path.join(folder, word)) for word in arguments)
+        return tuple(match for path in paths for match in glob.glob(path) or [path])
 
     is_known = is_plain and programs <= {*_HARMLESS, *_ON_NAMES, "cp"}
-    copies = [each for each in commands if os.path.basename(each[0]) == "cp"]
+    copies = [simple for simple in commands if os.path.basename(simple[0]) == "cp"]
     return ChildCommand(paths_in(commands), paths_in(copies) if is_known else None)
 
 
+def _may_be_path(word: str) -> bool:
+    return bool(re.match(r"[\w./*]", word))
+
+
 def _split(line: str) -> list[list[str]]:
-    """Into its simple commands. A line that can't be split counts as an unknown program."""
+    """The line's simple commands. A line that can't be split counts as an unknown program."""
     commands: list[list[str]] = [[]]
     lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
     lexer.whitespace_split = True
@@ -66,4 +70,4 @@ def _split(line: str) -> list[list[str]]:
                 commands[-1].append(word)
     except ValueError:
         return [[line]]
-    return [each for each in commands if each] or [["true"]]
+    return [simple for simple in commands if simple] or [["true"]]

@@ -13,6 +13,7 @@ from tensorflow.python.framework import ops
 from tensorflow.python.trackable import data_structures
 from tensorflow.python.util import object_identity
 
+from estimator_harness.compat.patches import patching
 from estimator_harness.errors import UsageError
 
 # What `ref()` and `tf.function` return.
@@ -27,9 +28,9 @@ def is_eager_tensor(value: object) -> bool:
 
 
 def untracked_attributes(value: object) -> dict[str, Any]:
-    """Without the lists of what to checkpoint, which an object makes anew when it needs them."""
+    """An object's attributes, without the lists of what to checkpoint, which it can make anew."""
     attributes = getattr(value, "__dict__", {})
-    return {name: each for name, each in attributes.items() if not name.startswith(_TRACKING)}
+    return {name: member for name, member in attributes.items() if not name.startswith(_TRACKING)}
 
 
 def untracked(container: Any) -> Any:
@@ -63,18 +64,14 @@ def _is_capture(error: BaseException) -> bool:
     return frame.f_code is ops.EagerTensor.__tf_tensor__.__code__
 
 
-@contextlib.contextmanager
-def identified_as(variable: tf.Variable, original: tf.Variable) -> Iterator[None]:
+def identified_as(
+    variable: tf.Variable, original: tf.Variable
+) -> contextlib.AbstractContextManager[None]:
     """Gives a graph's variable the name and the key of an eager one. Its slots keep their names."""
     kind: Any = type(variable)
-    key = variable._unique_id
     members = {"name": original.name, "_shared_name": variable._shared_name}
-    variable.__class__ = type(kind)(kind.__name__, (kind,), members)
-    variable._unique_id = original._unique_id
-    try:
-        yield
-    finally:
-        variable.__class__, variable._unique_id = kind, key
+    renamed = type(kind)(kind.__name__, (kind,), members)
+    return patching.overriding(variable, __class__=renamed, _unique_id=original._unique_id)
 
 
 @contextlib.contextmanager
@@ -97,7 +94,6 @@ def elementwise_equality() -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         for kind in (tf.Tensor, tf.Variable):
-            for name, compare in (("__eq__", tf.equal), ("__ne__", tf.not_equal)):
-                stack.callback(setattr, kind, name, stock := getattr(kind, name))
-                setattr(kind, name, operator(stock, compare))
+            equal, unequal = operator(kind.__eq__, tf.equal), operator(kind.__ne__, tf.not_equal)
+            stack.enter_context(patching.overriding(kind, __eq__=equal, __ne__=unequal))
         yield

@@ -10,9 +10,11 @@ import random
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from estimator_harness.compat.patches import patching
+
 
 def in_order(stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    """Stands in for `_enqueue_data`."""
+    """Wraps `_enqueue_data`, which makes the queue and its threads."""
     import tensorflow as tf
 
     bound = inspect.signature(stock).bind(*args, **kwargs)
@@ -21,9 +23,9 @@ def in_order(stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
     data, seed = given["data"], given["seed"]
     epochs = given["num_epochs"] and given["num_epochs"] * given["num_threads"]
     shuffles_rows = given["shuffle"] and not callable(data)
-    changes = {"num_threads": 1, "num_epochs": epochs} | (
-        {"shuffle": False} if shuffles_rows else {}
-    )
+    changes = {"num_threads": 1, "num_epochs": epochs}
+    if shuffles_rows:
+        changes["shuffle"] = False
 
     state = random.getstate()
     queue = stock(**{**given, **changes})
@@ -33,12 +35,13 @@ def in_order(stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
         runner = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.QUEUE_RUNNERS)[-1]
         columns = dict(zip(runner.enqueue_ops[0].inputs[1:], _columns(data), strict=True))
         seed = random.getrandbits(64) if seed is None else seed
-        runner._feed_fns = [_shuffled_feed(columns, given["enqueue_size"], epochs, seed)]
+        feed = _shuffled_feed(columns, given["enqueue_size"], epochs, seed)
+        patching.override(runner, _feed_fns=[feed])
     return queue
 
 
 def _columns(data: Any) -> list[Any]:
-    """As the queue holds them, with the rows' index first."""
+    """The data's columns in the queue's order, which has the rows' index first."""
     import numpy as np
 
     if isinstance(data, Mapping):

@@ -3,8 +3,8 @@
     with file_events.observed_by(observer):
         run_the_script()
 
-Python's own accesses come from its audit events, and TensorFlow's from `path_seams`. Those of a C
-library, and those of TensorFlow's ops, are not seen.
+Python's own accesses come from its audit events, and TensorFlow's from `path_arguments`. Those of
+a C library, and those of TensorFlow's ops, are not seen.
 """
 
 import contextlib
@@ -18,20 +18,18 @@ import types
 from collections.abc import Iterator
 from typing import Any, Protocol
 
-import wrapt
-
-from estimator_harness.compat.patches import child_commands
+from estimator_harness.compat.patches import child_commands, patching, table
 
 
 class Access(enum.Enum):
-    # Whether it is there, and how large.
+    # A look at whether the path exists, and at its size.
     STAT = enum.auto()
     LIST = enum.auto()
     LIST_TREE = enum.auto()
     READ = enum.auto()
     # The files of the checkpoint with this prefix.
     READ_PREFIX = enum.auto()
-    # From the file's start, whatever it held.
+    # A write from the file's start, whatever it held.
     WRITE = enum.auto()
     APPEND = enum.auto()
     # A write that may depend on the content, and may go anywhere in it.
@@ -55,7 +53,7 @@ class Access(enum.Enum):
 
 class Observer(Protocol):
     def on_access(self, path: str, access: Access, source: str | None) -> None:
-        """The paths are absolute. The observer's own accesses are not reported."""
+        """Gets absolute paths. The observer's own accesses are not reported."""
 
     def on_child_process(self, command: child_commands.ChildCommand) -> None: ...
 
@@ -89,17 +87,20 @@ _ignored: list[str] = []
 @contextlib.contextmanager
 def observed_by(observer: Observer) -> Iterator[None]:
     global _observer
-    _install()
+    _install_hooks()
+    # `os.stat` and its like raise no audit event.
+    wrapper = patching.around(_look, _is_observing)
     _observer = observer
     try:
-        yield
+        with patching.wrapping(table.SCRIPT_FILE_STATUS, wrapper):
+            yield
     finally:
         _observer = None
 
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """For this thread."""
+    """Hides this thread's accesses from the observer."""
     former, _own.is_on = _is_unobserved(), True
     try:
         yield
@@ -109,7 +110,7 @@ def unobserved() -> Iterator[None]:
 
 @contextlib.contextmanager
 def ignoring(path: str) -> Iterator[None]:
-    """For a file of the harness's own that a library's thread reads or writes."""
+    """Hides a file of the harness's own, which a library's thread reads or writes."""
     _ignored.append(path)
     try:
         yield
@@ -118,7 +119,7 @@ def ignoring(path: str) -> Iterator[None]:
 
 
 def report(path: Any, access: Access, source: Any = None) -> None:
-    """Anything but a local path is ignored."""
+    """Tells the observer of an access. Anything but a local path is ignored."""
     if (observer := _observer) is None or _is_unobserved():
         return
     with unobserved():
@@ -127,7 +128,7 @@ def report(path: Any, access: Access, source: Any = None) -> None:
 
 
 def report_new_folders(path: Any) -> None:
-    """For a call that makes a folder, and those above it that are missing."""
+    """Reports the making of a folder, and of those above it that are missing."""
     folders = [absolute] if (absolute := _absolute(path)) else []
     while folders and not os.path.lexists(parent := os.path.dirname(folders[-1])):
         folders.append(parent)
@@ -137,6 +138,8 @@ def report_new_folders(path: Any) -> None:
 
 @contextlib.contextmanager
 def reporting_new_files(prefix: Any) -> Iterator[None]:
+    """Reports, after the block, the files with this prefix that it has created."""
+
     def find() -> set[str]:
         folder, start = os.path.split(_absolute(prefix) or "")
         with unobserved(), contextlib.suppress(OSError):
@@ -165,11 +168,9 @@ def _absolute(path: Any) -> str | None:
 
 
 @functools.cache
-def _install() -> None:
-    """For the rest of the process's life, since an audit hook can't be removed."""
+def _install_hooks() -> None:
+    """Python can't remove these hooks, so they stay, and do nothing without an observer."""
     sys.addaudithook(_on_event)
-    for name in ("stat", "lstat", "access", "readlink"):  # These raise no event.
-        setattr(os, name, wrapt.FunctionWrapper(getattr(os, name), _look, _is_observing))
     os.register_at_fork(after_in_child=_forget_in_child)
 
 

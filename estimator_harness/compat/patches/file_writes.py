@@ -1,13 +1,13 @@
 """The functions through which Python and TensorFlow change files, each with what it does."""
 
+import builtins
 import functools
-import gc
 import os
 import shutil
 from collections.abc import Callable
 from typing import Any, Protocol
 
-import wrapt
+from estimator_harness.compat.patches import patching, table
 
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
@@ -16,10 +16,10 @@ class Guard(Protocol):
     def to_read(self, path: Any) -> Any: ...
 
     def to_write(self, path: Any, *, is_exclusive: bool = False, appends: bool = False) -> Any:
-        """The path to write in place of `path`."""
+        """Returns the path to write in place of `path`."""
 
     def to_write_beside(self, prefix: Any) -> Any:
-        """Likewise, for a writer that adds to the name that it is given."""
+        """Returns the prefix to use for a writer that adds to the name that it is given."""
 
     def may_create(self, path: Any) -> bool: ...
 
@@ -29,39 +29,26 @@ class Guard(Protocol):
 
 
 def install(guard: Guard) -> None:
-    """For the rest of the process's life."""
-    from tensorflow.python.client import _pywrap_events_writer
-    from tensorflow.python.lib.io import _pywrap_file_io, tf_record
-    from tensorflow.python.training import saver
+    """Sends each change of a file through the guard, for the rest of the process's life."""
+    calls: dict[str, Callable[..., Any]] = {
+        **dict.fromkeys(("link", "symlink", "CopyFile"), _create),
+        **dict.fromkeys(("remove", "unlink", "rmdir", "rmtree"), _remove),
+        **dict.fromkeys(("DeleteFile", "DeleteRecursively"), _remove),
+        **dict.fromkeys(("rename", "replace", "RenameFile"), _rename),
+        **dict.fromkeys(("WritableFile", "TFRecordWriter.__init__"), _write),
+        "open": _open_descriptor,
+        "mkdir": _make_folder,
+        "BufferedInputStream": _read,
+        "EventsWriter": _write_events,
+        "Saver.save": _save,
+    }
 
-    def patch(owner: Any, names: str, around: Callable[..., Any]) -> None:
-        for name in names.split():
-            wrapper = wrapt.FunctionWrapper(getattr(owner, name), functools.partial(around, guard))
-            setattr(owner, name, wrapper)
+    def guarded(call: Callable[..., Any]) -> patching.Wrapper:
+        return patching.around(functools.partial(call, guard))
 
-    _replace_everywhere(open, wrapt.FunctionWrapper(open, functools.partial(_open, guard)))
-    patch(_pywrap_file_io, "BufferedInputStream", _read)
-    patch(os, "open", _open_descriptor)
-    patch(os, "mkdir", _make_folder)
-    patch(os, "link symlink", _creating(1))
-    patch(os, "remove unlink rmdir", _remove)
-    patch(os, "rename replace", _rename)
-    patch(shutil, "rmtree", _remove)
-    patch(_pywrap_file_io, "WritableFile", _write)
-    patch(_pywrap_file_io, "CopyFile", _creating(1))
-    patch(_pywrap_file_io, "DeleteFile DeleteRecursively", _remove)
-    patch(_pywrap_file_io, "RenameFile", _rename)
-    patch(tf_record.TFRecordWriter, "__init__", _write)
-    patch(_pywrap_events_writer, "EventsWriter", _write_events)
-    patch(saver.Saver, "save", _save)
-
-
-def _replace_everywhere(stock: Any, wrapper: Any) -> None:
-    """Also where a module has kept it under a name of its own, as bz2, tarfile and NumPy do."""
-    gc.unfreeze()  # Or the modules that were there when TensorFlow was imported would be missed.
-    for holder in gc.get_referrers(stock):
-        if type(holder) is dict:
-            holder.update({name: wrapper for name, value in holder.items() if value is stock})
+    # bz2, tarfile and NumPy keep `open` under names of their own.
+    patching.override_everywhere(builtins, "open", guarded(_open)(open))
+    patching.install(table.FOLLOWER_FILES, {name: guarded(call) for name, call in calls.items()})
 
 
 def _first(args: Any, kwargs: dict[str, Any], *names: str) -> tuple[Any, Any]:
@@ -116,36 +103,34 @@ def _save(guard: Guard, stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
     return stock(args[0], guard.to_write_beside(args[1]), *args[2:], **kwargs)
 
 
-def _has_own_meaning(args: Any, kwargs: Any, paths: int) -> bool:
+def _hides_paths(args: Any, kwargs: Any, paths: int) -> bool:
     """Whether the paths can't be read off the call, as when they are relative to a descriptor."""
-    return len(args) < paths or any(
-        k.endswith("dir_fd") and v is not None for k, v in kwargs.items()
-    )
+    folders = (value for name, value in kwargs.items() if name.endswith("dir_fd"))
+    return len(args) < paths or any(folder is not None for folder in folders)
 
 
-def _creating(index: int) -> Callable[..., None]:
-    def create(guard: Guard, stock: Any, _: Any, args: Any, kwargs: Any) -> None:
-        if _has_own_meaning(args, kwargs, index + 1) or guard.may_create(args[index]):
-            stock(*args, **kwargs)
-
-    return create
+def _create(guard: Guard, stock: Any, _: Any, args: Any, kwargs: Any) -> None:
+    if _hides_paths(args, kwargs, 2) or guard.may_create(args[1]):
+        stock(*args, **kwargs)
 
 
 def _make_folder(guard: Guard, stock: Any, _: Any, args: Any, kwargs: Any) -> None:
-    if _has_own_meaning(args, kwargs, 1) or guard.may_make_folder(args[0]):
+    if _hides_paths(args, kwargs, 1) or guard.may_make_folder(args[0]):
         stock(*args, **kwargs)
 
 
 def _remove(guard: Guard, stock: Any, _: Any, args: Any, kwargs: Any) -> None:
-    if _has_own_meaning(args, kwargs, 1) or guard.may_remove(args[0]):
+    if _hides_paths(args, kwargs, 1) or guard.may_remove(args[0]):
         stock(*args, **kwargs)
 
 
 def _rename(guard: Guard, stock: Any, _: Any, args: Any, kwargs: Any) -> None:
-    if _has_own_meaning(args, kwargs, 2):
+    if _hides_paths(args, kwargs, 2):
         stock(*args, **kwargs)
     elif guard.may_remove(args[0]):
         if guard.may_create(args[1]):
             stock(*args, **kwargs)
-        else:  # Rank 0 has put its own there.
-            shutil.rmtree(args[0]) if os.path.isdir(args[0]) else os.remove(args[0])
+        elif os.path.isdir(args[0]):  # Rank 0 has put its own at the destination.
+            shutil.rmtree(args[0])
+        else:
+            os.remove(args[0])

@@ -16,9 +16,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-import wrapt
-
-from estimator_harness.compat.patches import file_events
+from estimator_harness.compat.patches import file_events, patching, table
 from estimator_harness.compat.patches.file_events import Access
 
 
@@ -26,7 +24,7 @@ class Use(enum.Enum):
     WRITE = enum.auto()
     # A write that may depend on the file that is there.
     APPEND = enum.auto()
-    # What there is, and a folder's names, but no file's content.
+    # A look at what exists and at a folder's names, but at no file's content.
     LOOK = enum.auto()
     STAT = enum.auto()
     READ = enum.auto()
@@ -40,32 +38,33 @@ class Use(enum.Enum):
 
 Translate = Callable[[str, Use], str]
 
-_PYTHON = "tensorflow.python"
-_FILE_IO = f"{_PYTHON}.lib.io._pywrap_file_io"
-_EVENT_FILES = f"{_PYTHON}.summary.writer.event_file_writer"
-_ESTIMATOR = "tensorflow_estimator.python.estimator.estimator"
-# The uses of a function's arguments, by position or by name.
-_SEAMS: list[tuple[str, str, dict[int | str, Use]]] = [
-    (_FILE_IO, "FileExists IsDirectory GetChildren", {0: Use.LOOK}),
-    (_FILE_IO, "Stat", {0: Use.STAT}),
-    (_FILE_IO, "BufferedInputStream", {0: Use.READ}),
-    (_FILE_IO, "GetMatchingFiles", {0: Use.GLOB}),
-    (_FILE_IO, "CreateDir RecursivelyCreateDir HasAtomicMove", {0: Use.WRITE}),
-    (_FILE_IO, "WritableFile", {0: Use.APPEND}),
-    (_FILE_IO, "CopyFile RenameFile", {0: Use.READ, 1: Use.APPEND}),
-    (_FILE_IO, "DeleteFile", {0: Use.REMOVE_FILE}),
-    (_FILE_IO, "DeleteRecursively", {0: Use.REMOVE_TREE}),
-    (f"{_PYTHON}.lib.io.tf_record", "TFRecordWriter.__init__", {"path": Use.WRITE}),
-    (f"{_PYTHON}.lib.io.tf_record", "tf_record_iterator", {"path": Use.READ}),
-    (f"{_PYTHON}.client._pywrap_events_writer", "EventsWriter", {0: Use.WRITE}),
-    (_EVENT_FILES, "EventFileWriter.__init__", {"logdir": Use.WRITE}),
-    (f"{_PYTHON}.data.ops.readers", "_create_or_validate_filenames_dataset", {0: Use.READ}),
-    (f"{_PYTHON}.data.ops.dataset_ops", "DatasetV2.list_files", {"file_pattern": Use.GLOB}),
-    (f"{_PYTHON}.training.saver", "Saver.save", {"save_path": Use.WRITE}),
-    (f"{_PYTHON}.training.saver", "Saver.restore", {"save_path": Use.CHECKPOINT}),
-    (f"{_PYTHON}.training.py_checkpoint_reader", "CheckpointReader", {0: Use.CHECKPOINT}),
-    (f"{_PYTHON}.training.checkpoint_utils", "_set_checkpoint_initializer", {1: Use.CHECKPOINT}),
-]
+# The uses of each function's arguments, by position or by name.
+_USES: dict[str, dict[int | str, Use]] = {
+    "FileExists": {0: Use.LOOK},
+    "IsDirectory": {0: Use.LOOK},
+    "GetChildren": {0: Use.LOOK},
+    "Stat": {0: Use.STAT},
+    "BufferedInputStream": {0: Use.READ},
+    "GetMatchingFiles": {0: Use.GLOB},
+    "CreateDir": {0: Use.WRITE},
+    "RecursivelyCreateDir": {0: Use.WRITE},
+    "HasAtomicMove": {0: Use.WRITE},
+    "WritableFile": {0: Use.APPEND},
+    "CopyFile": {0: Use.READ, 1: Use.APPEND},
+    "RenameFile": {0: Use.READ, 1: Use.APPEND},
+    "DeleteFile": {0: Use.REMOVE_FILE},
+    "DeleteRecursively": {0: Use.REMOVE_TREE},
+    "TFRecordWriter.__init__": {"path": Use.WRITE},
+    "tf_record_iterator": {"path": Use.READ},
+    "EventsWriter": {0: Use.WRITE},
+    "EventFileWriter.__init__": {"logdir": Use.WRITE},
+    "_create_or_validate_filenames_dataset": {0: Use.READ},
+    "DatasetV2.list_files": {"file_pattern": Use.GLOB},
+    "Saver.save": {"save_path": Use.WRITE},
+    "Saver.restore": {"save_path": Use.CHECKPOINT},
+    "CheckpointReader": {0: Use.CHECKPOINT},
+    "_set_checkpoint_initializer": {1: Use.CHECKPOINT},
+}
 _ACCESSES = {
     **dict.fromkeys(("FileExists", "IsDirectory", "Stat"), Access.STAT),
     "GetChildren": Access.LIST,
@@ -84,21 +83,16 @@ _ACCESSES = {
 _ADD_TO_A_PREFIX = {"EventFileWriter.__init__": "/events.", "Saver.save": ""}
 
 
-def install(translate: Translate, is_enabled: Callable[[], bool]) -> None:
-    """For the rest of the process's life, as TensorFlow's modules load."""
-
-    def patch(module: str, name: str, around: Callable[..., Any]) -> None:
-        arguments = (around, is_enabled)
-        wrap = functools.partial(
-            wrapt.wrap_object, name=name, factory=wrapt.FunctionWrapper, args=arguments
-        )
-        wrapt.register_post_import_hook(wrap, module)
-
-    for module, names, uses in _SEAMS:
-        for name in names.split():
-            patch(module, name, functools.partial(_call, translate, uses, name))
-    settle = functools.partial(_settle_model_dir, translate)
-    patch(_ESTIMATOR, "maybe_overwrite_model_dir_and_session_config", settle)
+def translated_by(
+    translate: Translate, is_enabled: Callable[[], bool]
+) -> contextlib.AbstractContextManager[None]:
+    """Wraps the functions as TensorFlow's modules load."""
+    calls = {name: functools.partial(_call, translate, name) for name in _USES}
+    calls["maybe_overwrite_model_dir_and_session_config"] = functools.partial(
+        _settle_model_dir, translate
+    )
+    wrappers = {name: patching.around(call, is_enabled) for name, call in calls.items()}
+    return patching.wrapping(table.SCRIPT_PATHS, wrappers)
 
 
 def is_known_to_tensorflow(scheme: str) -> bool:
@@ -117,23 +111,17 @@ def flush_open_files(is_wanted: Callable[[str], bool]) -> None:
 
     kinds = file_io.FileIO, tf_record.TFRecordWriter, event_file_writer.EventFileWriter
     all_kinds = (*kinds, io.TextIOWrapper, io.BufferedWriter)
-    for each in [each for each in gc.get_objects() if issubclass(type(each), all_kinds)]:
+    for file in [value for value in gc.get_objects() if issubclass(type(value), all_kinds)]:
         with contextlib.suppress(Exception):  # It is closed, or only for reading.
-            if issubclass(type(each), kinds) or is_wanted(each.name):
-                each.flush()
+            if issubclass(type(file), kinds) or is_wanted(file.name):
+                file.flush()
 
 
 def _call(
-    translate: Translate,
-    uses: dict[int | str, Use],
-    name: str,
-    stock: Any,
-    instance: Any,
-    args: Any,
-    kwargs: Any,
+    translate: Translate, name: str, stock: Any, instance: Any, args: Any, kwargs: Any
 ) -> Any:
     args, paths = list(args), []
-    for place, use in uses.items():
+    for place, use in _USES[name].items():
         if place in kwargs:
             kwargs[place] = _translated(translate, kwargs[place], use)
             paths.append(kwargs[place])
@@ -147,7 +135,7 @@ def _call(
         with file_events.reporting_new_files(os.fsdecode(paths[0]) + _ADD_TO_A_PREFIX[name]):
             result = stock(*args, **kwargs)
             if name == "EventFileWriter.__init__":
-                instance._ev_writer.FileName()  # Which makes the file now, and not on a thread.
+                instance._ev_writer.FileName()  # This makes the file now, and not on a thread.
             return result
     if paths:
         _report(name, paths, args)
@@ -172,8 +160,11 @@ def _report(name: str, paths: list[Any], args: list[Any]) -> None:
 
 def _report_pattern(pattern: str) -> None:
     fixed, *rest = re.split(r"[*?[]", pattern, maxsplit=1)
-    access = Access.STAT if not rest else Access.LIST_TREE if "/" in rest[0] else Access.LIST
-    file_events.report((os.path.dirname(fixed) or os.curdir) if rest else pattern, access)
+    if not rest:
+        file_events.report(pattern, Access.STAT)
+        return
+    access = Access.LIST_TREE if "/" in rest[0] else Access.LIST
+    file_events.report(os.path.dirname(fixed) or os.curdir, access)
 
 
 def _translated(translate: Translate, value: Any, use: Use) -> Any:
@@ -182,7 +173,7 @@ def _translated(translate: Translate, value: Any, use: Use) -> Any:
     if isinstance(value, bytes) and b"://" in value:
         return translate(value.decode(), use).encode()
     if type(value) in (list, tuple):
-        return type(value)(_translated(translate, each, use) for each in value)
+        return type(value)(_translated(translate, item, use) for item in value)
     return value
 
 

@@ -1,7 +1,8 @@
 """The places where a managed script's use of Estimator reaches the harness.
 
-They are put in as TensorFlow's modules load, so that a script still sets its environment before
-TensorFlow starts. Without an interceptor they change nothing.
+They are wrapped as TensorFlow's modules load, so that a script still sets its environment before
+TensorFlow starts. A module that has copied a wrapper keeps it, so each does nothing without an
+interceptor.
 """
 
 import contextlib
@@ -12,13 +13,9 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-import wrapt
+from estimator_harness.compat.patches import feeding_queues, patching, path_arguments, table
+from estimator_harness.compat.tf_types import Estimator
 
-from estimator_harness.compat.patches import feeding_queues, path_arguments
-
-_ESTIMATOR = "tensorflow_estimator.python.estimator"
-_CHECKPOINTS = "tensorflow.python.checkpoint.checkpoint_management"
-_CHECKPOINT_UTILS = "tensorflow.python.training.checkpoint_utils"
 # The same file as `checkpoint`, by a name that is never redirected.
 REAL_POINTER = os.path.join(os.curdir, "checkpoint")
 _POINTER_NAMES = (None, "checkpoint")
@@ -48,22 +45,22 @@ class Interceptor(Protocol):
     def predict(self, call: Call) -> Iterator[Any]: ...
 
     def read(self, call: Call) -> Any:
-        """For a function that returns what it has read from a checkpoint."""
+        """Takes the call of a function that returns what it has read from a checkpoint."""
 
-    def check_estimator(self, estimator: Any) -> None:
+    def check_estimator(self, estimator: Estimator) -> None:
         """Called before `train_and_evaluate` starts anything."""
 
     def translate(self, url: str, use: path_arguments.Use) -> str:
-        """The path to give TensorFlow in place of a URL."""
+        """Returns the path to give TensorFlow in place of a URL."""
 
     def pointer(self, folder: str) -> str | None:
-        """The file to read in place of the folder's `checkpoint`, if any."""
+        """Returns the file to read in place of the folder's `checkpoint`, if any."""
 
     def note_save(self, folder: str) -> None:
         """Called before a Saver of the script's own writes the folder's `checkpoint`."""
 
     def next_op_seeds(self) -> tuple[int, int]:
-        """For a random op that has no seed, in a graph that has none."""
+        """Returns the seeds of a random op that has none, in a graph that has none."""
 
 
 _interceptor: Interceptor | None = None
@@ -72,10 +69,28 @@ _interceptor: Interceptor | None = None
 @contextlib.contextmanager
 def intercepted_by(interceptor: Interceptor) -> Iterator[None]:
     global _interceptor
-    _install()
+    calls: dict[str, Callable[..., Any]] = {
+        "Estimator.train": functools.partial(_method, "train"),
+        "Estimator.evaluate": functools.partial(_method, "evaluate"),
+        "Estimator.predict": functools.partial(_method, "predict"),
+        "Estimator._export_all_saved_models": functools.partial(_method, "export"),
+        "_load_global_step_from_checkpoint_dir": functools.partial(_method, "read"),
+        "load_variable": functools.partial(_method, "read"),
+        "list_variables": functools.partial(_method, "read"),
+        "_TrainingExecutor.__init__": _executor,
+        "_enqueue_data": feeding_queues.in_order,
+        "_GetCheckpointFilename": _pointer,
+        "update_checkpoint_state_internal": _own_save,
+        "get_seed": _op_seeds,
+    }
+    wrappers = {name: patching.around(call, is_intercepted) for name, call in calls.items()}
     _interceptor = interceptor
     try:
-        yield
+        with (
+            patching.wrapping(table.SCRIPT_CALLS, wrappers),
+            path_arguments.translated_by(_translate, is_intercepted),
+        ):
+            yield
     finally:
         _interceptor = None
 
@@ -98,37 +113,13 @@ def listed_checkpoints(folder: str) -> list[str]:
     return list(state.all_model_checkpoint_paths) if state else []
 
 
-@functools.cache
-def _install() -> None:
-    estimator = f"{_ESTIMATOR}.estimator"
-    seams = [
-        (estimator, "Estimator.train", functools.partial(_method, "train")),
-        (estimator, "Estimator.evaluate", functools.partial(_method, "evaluate")),
-        (estimator, "Estimator._export_all_saved_models", functools.partial(_method, "export")),
-        (estimator, "Estimator.predict", functools.partial(_method, "predict")),
-        (estimator, "_load_global_step_from_checkpoint_dir", functools.partial(_method, "read")),
-        (_CHECKPOINT_UTILS, "load_variable", functools.partial(_method, "read")),
-        (_CHECKPOINT_UTILS, "list_variables", functools.partial(_method, "read")),
-        (f"{_ESTIMATOR}.training", "_TrainingExecutor.__init__", _executor),
-        (f"{_ESTIMATOR}.inputs.queues.feeding_functions", "_enqueue_data", feeding_queues.in_order),
-        (_CHECKPOINTS, "_GetCheckpointFilename", _pointer),
-        (_CHECKPOINTS, "update_checkpoint_state_internal", _own_save),
-        ("tensorflow.python.framework.random_seed", "get_seed", _op_seeds),
-    ]
-    for module, name, around in seams:
-        wrapper = wrapt.FunctionWrapper
-        patch = functools.partial(
-            wrapt.wrap_object, name=name, factory=wrapper, args=(around, is_intercepted)
-        )
-        wrapt.register_post_import_hook(patch, module)
-    path_arguments.install(_translate, is_intercepted)
-    os.register_at_fork(after_in_child=_forget_in_child)
-
-
 def _forget_in_child() -> None:
     """A forked child can't share its parent's lock and workers."""
     global _interceptor
     _interceptor = None
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
 
 
 def _translate(url: str, use: path_arguments.Use) -> str:
@@ -142,7 +133,7 @@ def _named(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     return dict(bound.arguments)
 
 
-def _method(kind: str, stock: Any, estimator: Any, args: Any, kwargs: Any) -> Any:
+def _method(kind: str, stock: Any, estimator: Estimator, args: Any, kwargs: Any) -> Any:
     return getattr(_interceptor, kind)(Call(estimator, _named(stock, args, kwargs), stock))
 
 
@@ -174,6 +165,6 @@ def _op_seeds(stock: Any, _: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
 
     assert _interceptor is not None
     seed = context.global_seed() if context.executing_eagerly() else ops.get_default_graph().seed
-    if seed is None and all(each is None for each in (*args, *kwargs.values())):
+    if seed is None and all(given is None for given in (*args, *kwargs.values())):
         return _interceptor.next_op_seeds()
     return stock(*args, **kwargs)

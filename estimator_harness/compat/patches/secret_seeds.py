@@ -10,16 +10,15 @@ Estimator, and each unseeded op gets two numbers of 64 bits in its `seed` and `s
 
 import contextlib
 import contextvars
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import tensorflow as tf
-from tensorflow.python.data.util import random_seed as dataset_seeds
 from tensorflow.python.eager import context
-from tensorflow.python.framework import random_seed
 
-from estimator_harness.compat.patches.patching import overriding, overriding_methods
+from estimator_harness.compat.patches import patching, table
 
 # The attribute of a constant that holds a secret.
 _SECRET = "_harness_secret"
@@ -35,12 +34,11 @@ def is_secret(op_seed: int) -> bool:
     return abs(op_seed) >= 2**31
 
 
-@contextlib.contextmanager
-def given_to_unseeded_ops(derive: Callable[[Any], int]) -> Iterator[None]:
+def given_to_unseeded_ops(derive: Callable[[Any], int]) -> contextlib.AbstractContextManager[None]:
     """`derive` turns the name of an op's place in its stream into 128 secret bits."""
-    stock, eager_ops, other_ops = random_seed.get_seed, _places("eager"), _places("other")
+    eager_ops, other_ops = _places("eager"), _places("other")
 
-    def get_seed(op_seed: Any) -> Any:
+    def get_seed(stock: Callable[[Any], Any], op_seed: Any) -> Any:
         is_eager = tf.executing_eagerly()
         graph_seed = context.global_seed() if is_eager else tf.compat.v1.get_default_graph().seed
         if op_seed is not None or graph_seed is not None:
@@ -49,8 +47,7 @@ def given_to_unseeded_ops(derive: Callable[[Any], int]) -> Iterator[None]:
         high, low = divmod(derive(place), 2**64)
         return high - 2**63, low - 2**63
 
-    with overriding(random_seed, get_seed=get_seed):
-        yield
+    return patching.wrapping(table.SECRET_SEEDS, lambda stock: functools.partial(get_seed, stock))
 
 
 @contextlib.contextmanager
@@ -64,7 +61,7 @@ def stream(name: str) -> Iterator[None]:
 
 
 def in_this_stream(function: Callable[[], _Result]) -> Callable[[], _Result]:
-    """For a function that a new thread will call, to build a part of this thread's graph."""
+    """Wraps a function that another thread will call to build a part of this thread's graph."""
     places = _stream.get()
 
     def call() -> _Result:
@@ -89,38 +86,40 @@ def _mark(op: tf.Operation) -> None:
     op._set_attr(_SECRET, tf.compat.v1.AttrValue(b=True))
 
 
-@contextlib.contextmanager
-def hidden() -> Iterator[None]:
+def hidden() -> contextlib.AbstractContextManager[None]:
     """Keeps the secrets out of `Graph.as_graph_def`, which every writer of a graph calls.
 
     That covers event files, `.meta` files, graph.pbtxt and SavedModels, whoever writes them.
     A session runs the graph itself, and so keeps its seeds.
     """
-    stock_definition, stock_dataset_seeds = tf.Graph.as_graph_def, dataset_seeds.get_seed
+    wrappers = {"Graph.as_graph_def": _scrubbing, "get_seed": _marking_secrets}
+    return patching.wrapping(table.HIDDEN_SEEDS, wrappers)
 
+
+def _scrubbing(stock: Callable[..., Any]) -> Callable[..., Any]:
     def as_graph_def(graph: tf.Graph, *args: Any, **kwargs: Any) -> Any:
-        definition = stock_definition(graph, *args, **kwargs)
-        if not graph.building_function:  # A function's is taken to be imported into a graph.
+        definition = stock(graph, *args, **kwargs)
+        if not graph.building_function:  # A function's definition is imported into a graph.
             scrub(definition)
         return definition
 
+    return as_graph_def
+
+
+def _marking_secrets(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def seeds_of_dataset(seed: Any) -> Any:
-        first, second = stock_dataset_seeds(seed)
+        first, second = stock(seed)
         if not tf.executing_eagerly() and is_secret(int(tf.get_static_value(first) or 0)):
             _mark(first.op)
             _mark(second.op.inputs[2].op)  # `second` picks it, unless both seeds are zero.
         return first, second
 
-    with (
-        overriding_methods(tf.Graph, as_graph_def=as_graph_def),
-        overriding(dataset_seeds, get_seed=seeds_of_dataset),
-    ):
-        yield
+    return seeds_of_dataset
 
 
 def scrub(graph_def: Any) -> None:
     """Sets the secrets in a GraphDef to zero, which to TensorFlow means unseeded."""
-    in_functions = (node for each in graph_def.library.function for node in each.node_def)
+    in_functions = (node for function in graph_def.library.function for node in function.node_def)
     for node in itertools.chain(graph_def.node, in_functions):
         if _SECRET in node.attr:
             node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(0, tf.int64))

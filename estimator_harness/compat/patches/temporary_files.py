@@ -10,14 +10,8 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-import wrapt
-
 from estimator_harness import scratch
-
-_MODULES = (
-    "tensorflow.python.autograph.pyct.loader",
-    "tensorflow_estimator.python.estimator.estimator",
-)
+from estimator_harness.compat.patches import patching, table
 
 
 class _ScratchTempfile:
@@ -28,34 +22,8 @@ class _ScratchTempfile:
         return stock
 
 
-_loaded: list[Any] = []
-_current: Any = tempfile
-
-
 @contextlib.contextmanager
 def in_scratch() -> Iterator[None]:
     """Does not import TensorFlow, which the model's file may want to set up first."""
-    _watch_imports()
-    previous = _current
-    _use(_ScratchTempfile())
-    try:
+    with patching.wrapping(table.SCRATCH_FILES, lambda _: _ScratchTempfile()):
         yield
-    finally:
-        _use(previous)
-
-
-@functools.cache
-def _watch_imports() -> None:
-    def note(module: Any) -> None:
-        _loaded.append(module)
-        _use(_current)
-
-    for name in _MODULES:
-        wrapt.register_post_import_hook(note, name)
-
-
-def _use(replacement: Any) -> None:
-    global _current
-    _current = replacement
-    for module in _loaded:
-        module.tempfile = replacement

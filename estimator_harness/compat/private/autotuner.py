@@ -12,7 +12,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_harness.compat.patches import patching
 from estimator_harness.compat.private import datasets
+from estimator_harness.compat.tf_types import Session
 
 _THREADS = "/proc/self/task"
 
@@ -27,7 +29,7 @@ class IteratorEnder:
         self._op = datasets.make_initializer(iterator, nothing)
         self._thread: threading.Thread | None = None
 
-    def start(self, session: Any) -> None:
+    def start(self, session: Session) -> None:
         self._thread = threading.Thread(target=session.run, args=[self._op])
         self._thread.start()
 
@@ -36,16 +38,16 @@ class IteratorEnder:
             self._thread.join()
 
 
-def close_promptly(session: Any) -> None:
+def close_promptly(session: Session) -> None:
     """Has a session's `close` end its iterators without that wait."""
     close = type(session).close
 
     def prompt_close() -> None:
-        del session.close
+        patching.remove_override(session, "close")
         with _taking_turns():
             close(session)
 
-    session.close = prompt_close
+    patching.override(session, close=prompt_close)
 
 
 @contextlib.contextmanager

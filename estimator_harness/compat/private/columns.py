@@ -1,4 +1,4 @@
-"""The private seams of feature columns."""
+"""Private parts of feature columns."""
 
 from collections.abc import Callable
 from typing import Any

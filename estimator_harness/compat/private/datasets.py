@@ -13,6 +13,7 @@ from tensorflow.python.ops import script_ops
 
 from estimator_harness.compat.patches.patching import overriding
 from estimator_harness.compat.private import internals
+from estimator_harness.compat.tf_types import Dataset
 
 
 def is_dataset(op_type: str) -> bool:
@@ -20,7 +21,7 @@ def is_dataset(op_type: str) -> bool:
     if "Dataset" in op_type:
         return True
     definition = None if hasattr(tf.raw_ops, op_type) else op_def_registry.get(op_type)
-    return definition is not None and any(each.type == tf.variant for each in definition.output_arg)
+    return definition is not None and any(arg.type == tf.variant for arg in definition.output_arg)
 
 
 def is_input_dataset(op: tf.Operation, index: int) -> bool:
@@ -45,11 +46,11 @@ def is_unfinished_save(path: str) -> bool:
         return False
 
 
-def dataset_op(dataset: Any) -> tf.Operation | None:
+def dataset_op(dataset: Dataset) -> tf.Operation | None:
     return None if internals.is_eager_dataset(dataset) else dataset._variant_tensor.op
 
 
-def make_iterator(dataset: Any) -> Any:
+def make_iterator(dataset: Dataset) -> Any:
     """An initializable iterator, also for extension types, which TensorFlow 1's can't describe."""
     try:
         return tf.compat.v1.data.make_initializable_iterator(dataset)
@@ -60,7 +61,7 @@ def make_iterator(dataset: Any) -> Any:
         return tf.compat.v1.data.Iterator(handle, initializer, spec, spec, spec)
 
 
-def make_initializer(iterator: Any, dataset: Any) -> tf.Operation:
+def make_initializer(iterator: Any, dataset: Dataset) -> tf.Operation:
     """Like `iterator.make_initializer`, whose checks refuse some composite tensors."""
     handle = internals.iterator_handle(iterator)
     with tf.compat.v1.colocate_with(handle):
@@ -74,10 +75,10 @@ def python_function(token: bytes) -> Any:
 
 @contextlib.contextmanager
 def renaming_caches(rename: Callable[[Any, Any], Any]) -> Iterator[None]:
-    """Has `dataset.cache(filename)` use `rename(dataset, filename)` instead."""
+    """Makes `dataset.cache(filename)` use `rename(dataset, filename)` instead."""
     stock = cache_op._cache
 
-    def cache(dataset: Any, filename: Any, name: Any) -> Any:
+    def cache(dataset: Dataset, filename: Any, name: Any) -> Any:
         return stock(dataset, rename(dataset, filename), name)
 
     with overriding(cache_op, _cache=cache):

@@ -1,4 +1,4 @@
-"""The seams in Estimator that the loop uses. All of them are private methods or fields."""
+"""The private methods and fields of Estimator that the loop uses."""
 
 import contextlib
 import copy
@@ -7,7 +7,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 from tensorflow.python.eager import context
@@ -15,26 +15,33 @@ from tensorflow.python.training import evaluation
 from tensorflow_estimator.python.estimator import estimator as estimator_lib
 from tensorflow_estimator.python.estimator import util
 
-from estimator_harness.compat.patches.patching import overriding
+from estimator_harness.compat.patches.patching import override, overriding
+from estimator_harness.compat.tf_types import EstimatorSpec, Hook, RunConfig, Session, SessionConfig
 
 # The base of both tf.estimator.Estimator and tf.compat.v1.estimator.Estimator.
-Estimator = estimator_lib.Estimator
+Estimator: TypeAlias = estimator_lib.Estimator
 
 
-def local_config(config: Any, **changes: Any) -> Any:
+def local_config(config: RunConfig, **changes: Any) -> RunConfig:
     """A copy of a RunConfig, of the same class, for one process with no cluster or strategy."""
     config = copy.copy(config)
-    config._train_distribute = config._eval_distribute = config._experimental_distribute = None
-    config._distribute_coordinator_mode = None
+    override(
+        config,
+        _train_distribute=None,
+        _eval_distribute=None,
+        _experimental_distribute=None,
+        _distribute_coordinator_mode=None,
+    )
     if config.cluster_spec:
         # The filters name the jobs of the cluster, which would hide this process's devices.
-        config._session_config = copy.deepcopy(config.session_config)
-        config._session_config.ClearField("device_filters")
+        unfiltered = copy.deepcopy(config.session_config)
+        unfiltered.ClearField("device_filters")
+        override(config, _session_config=unfiltered)
     config._init_distributed_setting_from_environment_var({})
     return config.replace(**changes)
 
 
-def configured_fields(config: Any) -> dict[str, Any]:
+def configured_fields(config: RunConfig) -> dict[str, Any]:
     """The fields that Estimator's constructor derives from its RunConfig."""
     return {
         "_config": config,
@@ -46,47 +53,47 @@ def configured_fields(config: Any) -> dict[str, Any]:
     }
 
 
-def session_config(estimator: Any) -> Any:
+def session_config(estimator: Estimator) -> SessionConfig:
     """The ConfigProto that its sessions get. `estimator.config` has only a copy."""
     return estimator._session_config
 
 
-def checked_callbacks(hooks: Any, listeners: Any) -> tuple[list[Any], list[Any]]:
-    """As lists, or else the TypeError of `Estimator.train`."""
+def checked_callbacks(hooks: Any, listeners: Any) -> tuple[list[Hook], list[Any]]:
+    """Returns both as lists, or raises the TypeError that `Estimator.train` would."""
     return estimator_lib._check_hooks_type(hooks), estimator_lib._check_listeners_type(listeners)
 
 
-def has_strategy(estimator: Any) -> bool:
+def has_strategy(estimator: Estimator) -> bool:
     config = estimator.config
     given = config.train_distribute, config.eval_distribute, config._experimental_distribute
-    return any(each is not None for each in given)
+    return any(strategy is not None for strategy in given)
 
 
-def uses_real_tpus(estimator: Any) -> bool:
+def uses_real_tpus(estimator: Estimator) -> bool:
     return bool(getattr(getattr(estimator, "_ctx", None), "_use_tpu", False))
 
 
-def is_canned(estimator: Any) -> bool:
+def is_canned(estimator: Estimator) -> bool:
     module = getattr(estimator._model_fn, "__module__", None) or ""
     return module.startswith("tensorflow_estimator.python.estimator.canned.")
 
 
-def given_model_fn(estimator: Any) -> Any:
+def given_model_fn(estimator: Estimator) -> Any:
     return estimator._model_fn
 
 
-def warm_start_settings(estimator: Any) -> Any:
+def warm_start_settings(estimator: Estimator) -> Any:
     return estimator._warm_start_settings
 
 
-def call_input_fn(estimator: Any, input_fn: Callable[..., Any], mode: str) -> Any:
+def call_input_fn(estimator: Estimator, input_fn: Callable[..., Any], mode: str) -> Any:
     return estimator._call_input_fn(input_fn, mode)
 
 
 def around_input_fn(
-    estimator: Any, around: Callable[[Callable[[], Any]], Any]
+    estimator: Estimator, around: Callable[[Callable[[], Any]], Any]
 ) -> contextlib.AbstractContextManager[None]:
-    """Has the Estimator's next call of an input_fn go through `around`."""
+    """Sends the Estimator's next call of an input_fn through `around`."""
     stock, pending = estimator._call_input_fn, [around]
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -96,7 +103,7 @@ def around_input_fn(
     return overriding(estimator, _call_input_fn=call)
 
 
-def build_input_alone(estimator: Any, input_fn: Callable[..., Any], mode: str) -> None:
+def build_input_alone(estimator: Estimator, input_fn: Callable[..., Any], mode: str) -> None:
     """Calls an input_fn in a graph of its own, which starts as that of a real call does."""
     with context.graph_mode(), tf.Graph().as_default():
         tf.compat.v1.set_random_seed(estimator.config.tf_random_seed)
@@ -105,9 +112,9 @@ def build_input_alone(estimator: Any, input_fn: Callable[..., Any], mode: str) -
 
 
 def with_final_loss(
-    estimator: Any, loss: Callable[[], Any]
+    estimator: Estimator, loss: Callable[[], Any]
 ) -> contextlib.AbstractContextManager[None]:
-    """Has `train` log this as its loss for the final step, since it sees none of the steps."""
+    """Makes `train` log this as its loss for the final step, since it sees none of the steps."""
     stock = estimator._train_model
 
     def train_model(*args: Any, **kwargs: Any) -> Any:
@@ -117,8 +124,8 @@ def with_final_loss(
     return overriding(estimator, _train_model=train_model)
 
 
-def given_params(estimator: Any) -> Any:
-    """`estimator.params` would copy them."""
+def given_params(estimator: Estimator) -> Any:
+    """The params themselves, of which `estimator.params` returns a copy."""
     return estimator._params
 
 
@@ -126,12 +133,14 @@ def split_features_and_labels(result: Any) -> tuple[Any, Any]:
     return util.parse_iterator_result(result)
 
 
-def call_model_fn(estimator: Any, features: Any, labels: Any, mode: str) -> Any:
+def call_model_fn(estimator: Estimator, features: Any, labels: Any, mode: str) -> EstimatorSpec:
     return estimator._call_model_fn(features, labels, mode, estimator.config)
 
 
-def around_model_fn(estimator: Any, around: Callable[[Callable[[], Any]], Any]) -> dict[str, Any]:
-    """The field that has each call of the model_fn go through `around`."""
+def around_model_fn(
+    estimator: Estimator, around: Callable[[Callable[[], Any]], Any]
+) -> dict[str, Any]:
+    """The field to override so that each call of the model_fn goes through `around`."""
     stock = type(estimator)._call_model_fn
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -140,8 +149,8 @@ def around_model_fn(estimator: Any, around: Callable[[Callable[[], Any]], Any]) 
     return {"_call_model_fn": call}
 
 
-def model_fn_within(estimator: Any, scope: Callable[[], Any]) -> dict[str, Any]:
-    """The field that has the model_fn called as it is now, inside the context `scope()`."""
+def model_fn_within(estimator: Estimator, scope: Callable[[], Any]) -> dict[str, Any]:
+    """The field to override so that each call of the model_fn runs inside `scope()`."""
     former = estimator._call_model_fn
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -151,7 +160,7 @@ def model_fn_within(estimator: Any, scope: Callable[[], Any]) -> dict[str, Any]:
     return {"_call_model_fn": call}
 
 
-def create_global_step(estimator: Any) -> Any:
+def create_global_step(estimator: Estimator) -> Any:
     return estimator._create_and_assert_global_step(tf.compat.v1.get_default_graph())
 
 
@@ -160,14 +169,14 @@ def create_evaluation_step() -> Any:
     return evaluation._get_or_create_eval_step()
 
 
-CompleteSpec = Callable[[Any], Any]
+CompleteSpec = Callable[[EstimatorSpec], EstimatorSpec]
 
 
 @contextlib.contextmanager
 def training_with(
-    estimator: Any, build_input: Callable[[], tuple[Any, CompleteSpec]]
+    estimator: Estimator, build_input: Callable[[], tuple[Hook, CompleteSpec]]
 ) -> Iterator[None]:
-    """Has a say in the graph of the next `Estimator.train`.
+    """Supplies the input of the next `Estimator.train`, and edits the spec that it will run.
 
     Args:
         build_input: Returns a hook that has `features` and `labels`, and a function that takes
@@ -185,7 +194,7 @@ def training_with(
         completions.append(complete_spec)
         return source.features, source.labels, [source]
 
-    def loop(spec: Any, *args: Any) -> Any:
+    def loop(spec: EstimatorSpec, *args: Any) -> Any:
         spec = completions.pop()(spec)
         # The control hook does the work of the hooks that these would add. From the first
         # hook's `begin` on, all see the user's values again.
@@ -213,7 +222,7 @@ class _AtBegin(tf.compat.v1.train.SessionRunHook):
 
 @contextlib.contextmanager
 def _without_warning_of_no_steps() -> Iterator[None]:
-    """Estimator sees none of the steps that the control hook runs."""
+    """Drops Estimator's warning of no steps, since it sees none that the control hook runs."""
 
     def is_kept(record: logging.LogRecord) -> bool:
         return not str(record.msg).startswith("Training with estimator made no steps")
@@ -225,29 +234,31 @@ def _without_warning_of_no_steps() -> Iterator[None]:
         tf.get_logger().removeFilter(is_kept)
 
 
-def before_init_fn(scaffold: Any, prepare: Callable[[Any], None]) -> None:
+def before_init_fn(scaffold: Any, prepare: Callable[[Session], None]) -> None:
     init_fn = scaffold.init_fn
 
-    def prepare_and_init(session: Any) -> None:
+    def prepare_and_init(session: Session) -> None:
         prepare(session)
         if init_fn:
             init_fn(session)
 
-    scaffold._init_fn = prepare_and_init
+    override(scaffold, _init_fn=prepare_and_init)
 
 
 def end_training(coordinator: Any) -> None:
-    """Has Estimator's own loop end at once. Its queues stay open until the hooks have ended."""
+    """Ends Estimator's own loop at once. Its queues stay open until the hooks have ended."""
     should_stop, thread = coordinator.should_stop, threading.get_ident()
-    coordinator.should_stop = lambda: threading.get_ident() == thread or should_stop()
+    override(coordinator, should_stop=lambda: threading.get_ident() == thread or should_stop())
 
 
-def overrides_evaluate(estimator: Any) -> bool:
+def overrides_evaluate(estimator: Estimator) -> bool:
     owner = next(cls for cls in type(estimator).__mro__ if "evaluate" in vars(cls))
     return not owner.__module__.startswith("tensorflow_estimator.")
 
 
-def evaluate(estimator: Any, run_pass: Callable[..., dict[str, Any]], **arguments: Any) -> Any:
+def evaluate(
+    estimator: Estimator, run_pass: Callable[..., dict[str, Any]], **arguments: Any
+) -> Any:
     """Calls `Estimator.evaluate` with `run_pass(input_fn, steps, hooks, prefix)` at its core."""
 
     def actual_eval(
@@ -266,7 +277,7 @@ def best_exporter_prefers(exporter: Any, best: dict[str, Any], current: dict[str
 
 
 def export_unconditionally(best_exporter: Any, **arguments: Any) -> Any:
-    """Has a BestExporter export a checkpoint without consulting its own history."""
+    """Makes a BestExporter export a checkpoint without consulting its own history."""
     folder = best_exporter._saved_model_exporter.export(**arguments)
     best_exporter._garbage_collect_exports(arguments["export_path"])
     return folder
@@ -275,5 +286,6 @@ def export_unconditionally(best_exporter: Any, **arguments: Any) -> Any:
 def close_summary_writers(folder: str) -> None:
     """Closes the writers that hooks have opened below a folder, and none of the caller's."""
     cache, folder = tf.compat.v1.summary.FileWriterCache._cache, os.path.abspath(folder)
-    for path in [each for each in cache if f"{os.path.abspath(each)}/".startswith(f"{folder}/")]:
-        cache.pop(path).close()
+    for path in list(cache):
+        if f"{os.path.abspath(path)}/".startswith(f"{folder}/"):
+            cache.pop(path).close()

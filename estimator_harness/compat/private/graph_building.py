@@ -27,7 +27,7 @@ def copy_op(
         return graph._create_op_internal(
             op.type,
             list(inputs),
-            [each.dtype for each in op.outputs],
+            [output.dtype for output in op.outputs],
             input_types=op._input_types,
             name=name,
             attrs={**kept, **attributes},
@@ -59,6 +59,6 @@ def functional_while(
     while not loop.type.endswith("While"):
         loop = loop.inputs[0].op
     value = tf.compat.v1.AttrValue
-    handles = [index for index, each in enumerate(loop.inputs) if each.dtype == tf.resource]
+    handles = [index for index, given in enumerate(loop.inputs) if given.dtype == tf.resource]
     loop._set_attr("_read_only_resource_inputs", value(list=value.ListValue(i=handles)))
     return list(results)

@@ -6,7 +6,7 @@ import inspect
 import random
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 from tensorflow.core.framework import attr_value_pb2
@@ -17,7 +17,10 @@ from tensorflow.python.framework import auto_control_deps_utils, config, op_def_
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.training import saver as saver_lib
 
-ResourceVariable = resource_variable_ops.ResourceVariable
+from estimator_harness.compat.patches import patching
+from estimator_harness.compat.tf_types import Dataset, Saver, Session, Variable
+
+ResourceVariable: TypeAlias = resource_variable_ops.ResourceVariable
 
 # TensorFlow counts these as writes.
 _READ_ONLY = (
@@ -38,18 +41,18 @@ def on_calling_thread() -> Any:
 
 
 def fast_callable(
-    session: Any, fetches: dict[str, Any], *, is_inline: bool = False
+    session: Session, fetches: dict[str, Any], *, is_inline: bool = False
 ) -> Callable[[], dict[str, Any]]:
     """Like `session.make_callable`, which looks its graph up anew in each call.
 
     The result holds only those fetches that are single dense tensors; the rest are just run.
     """
-    tensors = {name: each for name, each in fetches.items() if isinstance(each, tf.Tensor)}
-    others = tf.nest.flatten([each for name, each in fetches.items() if name not in tensors])
-    ops = [each if isinstance(each, tf.Operation) else each.op for each in others]
+    tensors = {name: fetch for name, fetch in fetches.items() if isinstance(fetch, tf.Tensor)}
+    others = tf.nest.flatten([fetch for name, fetch in fetches.items() if name not in tensors])
+    ops = [fetch if isinstance(fetch, tf.Operation) else fetch.op for fetch in others]
     call = session._make_callable_from_options(
         config_pb2.CallableOptions(
-            fetch=[each.name for each in tensors.values()],
+            fetch=[tensor.name for tensor in tensors.values()],
             target=[op.name for op in ops],
             run_options=on_calling_thread() if is_inline else None,
         )
@@ -57,13 +60,13 @@ def fast_callable(
     return lambda: dict(zip(tensors, call(), strict=True))
 
 
-def takes_new_ops(session: Any) -> bool:
+def takes_new_ops(session: Session) -> bool:
     return not session._config.experimental.optimize_for_static_graph
 
 
 @contextlib.contextmanager
 def adding_ops(graph: tf.Graph) -> Iterator[None]:
-    """To a graph that Estimator has finalized."""
+    """Lets the block add ops to a graph that Estimator has finalized."""
     graph._unsafe_unfinalize()
     try:
         with graph.as_default():
@@ -77,7 +80,7 @@ def add_control_input(op: tf.Operation, first: tf.Operation) -> None:
 
 
 def never_reuse_inputs(op: tf.Operation) -> None:
-    """Has the kernel allocate its first output, and not write it over an input."""
+    """Makes the kernel allocate its first output, and not write it over an input."""
     never = attr_value_pb2.AttrValue.ListValue(i=[-2, 0])  # kNeverForward, for output 0.
     op._set_attr("_forward_input", attr_value_pb2.AttrValue(list=never))
 
@@ -88,7 +91,7 @@ def never_merge_sum(op: tf.Operation) -> None:
     op._set_attr(mark, attr_value_pb2.AttrValue(b=True))
 
 
-def is_eager_dataset(dataset: Any) -> bool:
+def is_eager_dataset(dataset: Dataset) -> bool:
     return not tf.is_symbolic_tensor(dataset._variant_tensor)
 
 
@@ -147,7 +150,7 @@ def _function_attributes(op_type: str) -> tuple[str, ...] | None:
 
 
 def is_registered(op_type: str) -> bool:
-    """False for a function that is called by its name."""
+    """Whether this is a type of op, and not the name of a function that is called."""
     return _function_attributes(op_type) is not None
 
 
@@ -186,10 +189,8 @@ def nodes_in_functions(op: tf.Operation) -> list[Any]:
 
 def op_types_in_saved_model(serialized: bytes) -> set[str]:
     graph = saved_model_pb2.SavedModel.FromString(serialized).meta_graphs[0].graph_def
-    functions = graph.library.function
-    return {
-        node.op for nodes in (graph.node, *(each.node_def for each in functions)) for node in nodes
-    }
+    bodies = [function.node_def for function in graph.library.function]
+    return {node.op for nodes in (graph.node, *bodies) for node in nodes}
 
 
 def _called_functions(node: Any) -> list[str]:
@@ -204,18 +205,13 @@ def copy_op(op: tf.Operation, inputs: list[tf.Tensor] | None = None) -> tf.Opera
 
 
 def alias_tensors(graph: tf.Graph, aliases: dict[str, tf.Tensor]) -> None:
-    """Has a session that is asked to fetch or feed a tensor of these names use another."""
-    graph.as_graph_element = _finder(graph, aliases)
+    """Makes a session that is asked to fetch or feed a tensor of these names use another."""
+    patching.override(graph, as_graph_element=_finder(graph, aliases))
 
 
-@contextlib.contextmanager
-def aliased(graph: tf.Graph, aliases: dict[str, Any]) -> Iterator[None]:
-    """`alias_tensors` for one block, and for ops too."""
-    former, graph.as_graph_element = graph.as_graph_element, _finder(graph, aliases)
-    try:
-        yield
-    finally:
-        graph.as_graph_element = former
+def aliased(graph: tf.Graph, aliases: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
+    """Like `alias_tensors`, but for one block, and for ops too."""
+    return patching.overriding(graph, as_graph_element=_finder(graph, aliases))
 
 
 def _finder(graph: tf.Graph, aliases: dict[str, Any]) -> Callable[..., Any]:
@@ -243,33 +239,33 @@ def iterator_handle(iterator: Any) -> tf.Tensor:
     return iterator._iterator_resource
 
 
-def is_stock_saver(saver: Any) -> bool:
+def is_stock_saver(saver: Saver) -> bool:
     builders = saver_lib.BaseSaverBuilder, saver_lib.BulkSaverBuilder
     has_stock_save = inspect.getattr_static(saver, "save") is vars(saver_lib.Saver)["save"]
     return has_stock_save and type(saver._builder) in builders
 
 
-def retention_of(saver: Any) -> tuple[int | None, float | None]:
+def retention_of(saver: Saver) -> tuple[int | None, float | None]:
     """A Saver's `max_to_keep` and `keep_checkpoint_every_n_hours`, even before it is built."""
     if definition := saver.saver_def:
         return definition.max_to_keep, definition.keep_checkpoint_every_n_hours
     return saver._max_to_keep, saver._keep_checkpoint_every_n_hours
 
 
-def saved_name(variable: Any) -> str:
+def saved_name(variable: Variable) -> str:
     """The variable's name in a checkpoint, which the parts of a partitioned one share."""
     part = variable._save_slice_info
     return part.full_name if part else variable.op.name
 
 
-def saved_shape(variable: Any) -> list[int] | None:
+def saved_shape(variable: Variable) -> list[int] | None:
     if variable._save_slice_info:
         return list(variable._save_slice_info.full_shape)
     return variable.shape.as_list() if variable.shape.is_fully_defined() else None
 
 
 def object_checkpoint_keys(prefix: str) -> dict[str, str]:
-    """Variable names to keys, for a checkpoint that was saved by object, as Keras models are."""
+    """Maps variables' names to keys, if the checkpoint was saved by object, as Keras's are."""
     try:
         return saver_lib.object_graph_key_mapping(prefix)
     except tf.errors.NotFoundError:
@@ -291,7 +287,7 @@ def op_determinism(enabled: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def keras_seeds_from(source: random.Random | None) -> Iterator[None]:
-    """Has Keras draw the seeds of its initialisers from `source`, or from `random` if None."""
+    """Makes Keras draw the seeds of its initialisers from `source`, or from `random` if None."""
     previous = keras_seed_source()
     set_keras_seed_source(source)
     try:

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.framework import attr_value_pb2
 
+from estimator_harness.compat.patches import patching
 from estimator_harness.compat.private import internals
 
 _PARALLEL = "parallel_iterations"
@@ -21,10 +22,11 @@ def may_be_in_loop(graph: tf.Graph) -> bool:
 
 
 def order_loops_in_functions(graph: tf.Graph) -> None:
-    """Has the unfinished functions around `graph` build loops that run one iteration at a time."""
+    """Makes later loops in the unfinished functions around `graph` run one iteration at a time."""
     while graph.building_function:
         if not isinstance(graph._create_op_internal, functools.partial):
-            graph._create_op_internal = functools.partial(_create_op, graph._create_op_internal)
+            create = functools.partial(_create_op, graph._create_op_internal)
+            patching.override(graph, _create_op_internal=create)
         graph = graph.outer_graph
 
 

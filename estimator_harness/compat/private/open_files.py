@@ -20,7 +20,7 @@ class OpenFiles:
     def flush(self, is_wanted: Callable[[str], bool]) -> set[str]:
         """Empties the buffers of the wanted files, and returns the paths of all open ones."""
         descriptors = _descriptors()
-        wanted = {each for each in descriptors if is_wanted(each[0])}
+        wanted = {(path, number) for path, number in descriptors if is_wanted(path)}
         if wanted - self._known:  # Searching all objects takes a moment.
             self._writers = weakref.WeakSet(_writers_of({path for path, _ in wanted}))
         self._known = wanted
@@ -30,28 +30,29 @@ class OpenFiles:
         return {path for path, _ in descriptors}
 
     def seek_to_end(self, path: str) -> None:
-        for each, descriptor in _descriptors():
-            if each == path:
+        for open_path, descriptor in _descriptors():
+            if open_path == path:
                 os.lseek(descriptor, 0, os.SEEK_END)
 
 
 def _descriptors() -> set[tuple[str, int]]:
     found = psutil.Process().open_files()
-    return {(each.path, each.fd) for each in found if getattr(each, "mode", "w") != "r"}
+    return {(file.path, file.fd) for file in found if getattr(file, "mode", "w") != "r"}
 
 
 def _writers_of(paths: set[str]) -> list[Any]:
-    tensorflows: tuple[type, ...] = ()
+    tensorflow_writers: tuple[type, ...] = ()
     if "tensorflow" in sys.modules:
         from tensorflow.python.lib.io import file_io, tf_record
 
-        tensorflows = file_io.FileIO, tf_record.TFRecordWriter
+        tensorflow_writers = file_io.FileIO, tf_record.TFRecordWriter
     numbers = {descriptor for path, descriptor in _descriptors() if path in paths}
     writers = []
-    for each in gc.get_objects():
-        if issubclass(type(each), tensorflows):
-            writers.append(each)
-        elif issubclass(type(each), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
+    for value in gc.get_objects():
+        if issubclass(type(value), tensorflow_writers):
+            writers.append(value)
+        elif issubclass(type(value), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
             with contextlib.suppress(OSError, ValueError):
-                writers += [each] if each.fileno() in numbers else []
+                if value.fileno() in numbers:
+                    writers.append(value)
     return writers

@@ -5,6 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_harness.compat.patches import patching
+from estimator_harness.compat.tf_types import Optimizer
+
 # The method behind a legacy Keras optimizer's `minimize`.
 LEGACY_COMPUTE = "_compute_gradients"
 
@@ -31,7 +34,7 @@ def is_loss_scale_optimizer(value: object) -> bool:
     )
 
 
-def scale_setting(scaler: Any) -> ScaleSetting:
+def scale_setting(scaler: Optimizer) -> ScaleSetting:
     if not _is_v1_scaler(scaler):
         if scaler.dynamic:
             return ScaleSetting(True, scaler.initial_scale, scaler.dynamic_growth_steps)
@@ -42,13 +45,13 @@ def scale_setting(scaler: Any) -> ScaleSetting:
     return ScaleSetting(True, config["initial_loss_scale"], config["increment_period"])
 
 
-def current_scale(scaler: Any) -> tf.Tensor:
+def current_scale(scaler: Optimizer) -> tf.Tensor:
     return tf.convert_to_tensor(
         scaler._loss_scale() if _is_v1_scaler(scaler) else scaler.loss_scale
     )
 
 
-def schedule_of(optimizer: Any) -> Any:
+def schedule_of(optimizer: Optimizer) -> Any:
     """A Keras optimizer's learning-rate schedule, or None."""
     rate = vars(optimizer).get(
         "_learning_rate", vars(optimizer).get("_hyper", {}).get("learning_rate")
@@ -56,41 +59,41 @@ def schedule_of(optimizer: Any) -> Any:
     return rate if isinstance(rate, tf.keras.optimizers.schedules.LearningRateSchedule) else None
 
 
-def untie_first_rate(optimizer: Any) -> None:
-    """A scheduled rate's variable starts from the step's, which may not be initialised by then.
+def untie_first_rate(optimizer: Optimizer) -> None:
+    """Initialises a scheduled rate's variable with zero, and not from the step's variable.
 
-    Each update sets it anew before using it, so any first value will do.
+    The step may not be initialised by then. Each update sets the rate anew before using it.
     """
     rate = getattr(optimizer, "_current_learning_rate", None)
     if rate is not None:
         rate.initializer._update_input(1, tf.zeros([], rate.dtype))
 
 
-def _is_legacy(optimizer: Any) -> bool:
+def _is_legacy(optimizer: Optimizer) -> bool:
     return isinstance(optimizer, tf.keras.optimizers.legacy.Optimizer)
 
 
-def ensure_rate_variable(optimizer: Any) -> None:
+def ensure_rate_variable(optimizer: Optimizer) -> None:
     """Makes what a current optimizer's first step would, if it got a schedule after it was made."""
     if not _is_legacy(optimizer) and schedule_of(optimizer) is not None:
         optimizer._compute_current_learning_rate()
 
 
-def slots(optimizer: Any) -> list[Any]:
+def slots(optimizer: Optimizer) -> list[Any]:
     """The variables that a Keras optimizer has made for the weights that it was built with."""
     if _is_legacy(optimizer):
         return list(optimizer._weights) if optimizer._slots else []
     # A slot's name has the weight's after a slash; the constructor's variables have no scope.
-    return [each for each in optimizer._variables if "/" in each.name]
+    return [variable for variable in optimizer._variables if "/" in variable.name]
 
 
-def hyper_variables(optimizer: Any) -> list[Any]:
+def hyper_variables(optimizer: Optimizer) -> list[Any]:
     """The hyperparameters of a legacy optimizer that it keeps in variables."""
     values = optimizer._hyper.values() if _is_legacy(optimizer) else ()
-    return [each for each in values if isinstance(each, tf.Variable)]
+    return [value for value in values if isinstance(value, tf.Variable)]
 
 
-def computed_hypers(optimizer: Any) -> list[str]:
+def computed_hypers(optimizer: Optimizer) -> list[str]:
     """The names that a legacy optimizer's tensors and functions would have as numbers."""
     schedule = tf.keras.optimizers.schedules.LearningRateSchedule
     return [
@@ -100,22 +103,28 @@ def computed_hypers(optimizer: Any) -> list[str]:
     ]
 
 
-def reset(optimizer: Any) -> None:
-    """Has a Keras optimizer's copy make its slots anew."""
+def reset(optimizer: Optimizer) -> None:
+    """Drops the slots of a Keras optimizer's copy, so that it makes them anew."""
     if _is_legacy(optimizer):
-        vars(optimizer).update(
-            _slots={}, _slot_names=[], _weights=[], _iterations=None, _hypers_created=False
+        patching.override(
+            optimizer,
+            _slots={},
+            _slot_names=[],
+            _weights=[],
+            _iterations=None,
+            _hypers_created=False,
         )
     elif getattr(optimizer, "_built", False):
-        optimizer._built = False
+        patching.override(optimizer, _built=False)
 
 
-def skip_first_trace(optimizer: Any, original: Any, variables: list[Any]) -> None:
-    """The current Nadam counts in Python as it is traced, and `fit` traces twice to build it."""
+def skip_first_trace(optimizer: Optimizer, original: Optimizer, variables: list[Any]) -> None:
+    """Advances the count that Nadam keeps in Python, as the first of `fit`'s two traces would."""
     if isinstance(optimizer, tf.keras.optimizers.Nadam) and not getattr(original, "_built", False):
         with tf.name_scope(optimizer.name):
             optimizer.build(variables)
-        optimizer._u_product_counter += len(variables)
+        count = optimizer._u_product_counter + len(variables)
+        patching.override(optimizer, _u_product_counter=count)
 
 
 def runs_eagerly(model: Any) -> bool:

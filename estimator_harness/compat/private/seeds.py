@@ -1,16 +1,15 @@
 """How TensorFlow hands seeds to random ops, and how to change them in a finished graph."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.data.util import random_seed as dataset_seeds
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import random_seed
 
-from estimator_harness.compat.patches.patching import overriding
+from estimator_harness.compat.patches import patching, table
 
 # Datasets that take their seeds as inputs. Other random ops have them as attributes.
 SEEDED_DATASETS = ("ShuffleDataset", "ShuffleAndRepeatDataset", "RandomDataset", "SamplingDataset")
@@ -27,25 +26,31 @@ def marking_unseeded_ops() -> Iterator[None]:
     Under a graph's seed, TensorFlow numbers those from 0 in each function, so an op's seeds alone
     don't say whether it was meant to draw like another.
     """
-    stock_op_seeds, stock_dataset_seeds = random_seed.get_seed, dataset_seeds.get_seed
+    with (
+        patching.wrapping(table.UNSEEDED_OPS, _marking_op),
+        patching.wrapping(table.UNSEEDED_DATASETS, _drawing_in_functions),
+    ):
+        yield
 
+
+def _marking_op(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def op_seeds(seed: Any) -> Any:
         if seed is None and not tf.executing_eagerly():
             _mark_next_random_op(tf.compat.v1.get_default_graph())
-        return stock_op_seeds(seed)
+        return stock(seed)
 
+    return op_seeds
+
+
+def _drawing_in_functions(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def seeds_of_dataset(seed: Any) -> Any:
         graph = tf.compat.v1.get_default_graph()
         if seed is None and getattr(graph, "name", "").startswith(_DATASET_FUNCTIONS):
             # It is made anew for each element, and a constant would shuffle every file alike.
             return tf.unstack(tf.random.uniform([2], 1, 2**62, tf.int64))
-        return stock_dataset_seeds(seed)
+        return stock(seed)
 
-    with (
-        overriding(random_seed, get_seed=op_seeds),
-        overriding(dataset_seeds, get_seed=seeds_of_dataset),
-    ):
-        yield
+    return seeds_of_dataset
 
 
 def _mark_next_random_op(graph: tf.Graph) -> None:
@@ -54,14 +59,14 @@ def _mark_next_random_op(graph: tf.Graph) -> None:
     def mark(node: Any) -> Any:
         if "seed2" not in node.attr and not node.op.startswith(SEEDED_DATASETS):
             return None
-        graph._attr_scope_map = others
+        patching.override(graph, _attr_scope_map=others)
         return tf.compat.v1.AttrValue(b=True)
 
-    graph._attr_scope_map = {**others, _UNSEEDED: mark}
+    patching.override(graph, _attr_scope_map={**others, _UNSEEDED: mark})
 
 
 def is_unseeded(node: Any) -> bool:
-    """Takes a NodeDef. An op from a graph that had no seed has two zeros."""
+    """Whether the user gave this NodeDef no seed. In a graph with none, it then has two zeros."""
     has_zeros = "seed2" in node.attr and not (node.attr["seed"].i or node.attr["seed2"].i)
     return has_zeros or _UNSEEDED in node.attr
 
@@ -71,7 +76,7 @@ def of_an_unseeded_op(graph: tf.Graph) -> tuple[int, int]:
     attributes = graph._attr_scope_map
     with graph.as_default():
         first, second = random_seed.get_seed(None)
-    graph._attr_scope_map = attributes  # No op follows, so none must be marked.
+    patching.override(graph, _attr_scope_map=attributes)  # No op follows, so none must be marked.
     return first or 0, second or 0
 
 
@@ -87,10 +92,10 @@ def add_function(graph: tf.Graph, definition: Any) -> None:
 def global_seed(seed: int | None) -> Iterator[None]:
     """Like `tf.random.set_seed`, but afterwards the caller's draws go on where they were."""
     eager, graph = context.context(), tf.compat.v1.get_default_graph()
-    former, graph_seed = (eager._seed, getattr(eager, "_rng", None)), graph.seed
+    eager_seed, generator, graph_seed = eager._seed, getattr(eager, "_rng", None), graph.seed
     tf.random.set_seed(seed)
     try:
         yield
     finally:
-        eager._seed, eager._rng = former
+        patching.override(eager, _seed=eager_seed, _rng=generator)
         graph.seed = graph_seed

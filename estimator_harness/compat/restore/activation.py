@@ -8,7 +8,7 @@ import wrapt
 
 from estimator_harness.compat import missing_names, versions
 
-# Those of cluster/environment.py, which is a layer above this one.
+# The launchers' variables for a worker's rank. `cluster` knows them too, but is a layer above.
 _RANK_VARIABLES = ("HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
 

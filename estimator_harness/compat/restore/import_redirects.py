@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
+from estimator_harness.compat.patches import patching
 from estimator_harness.compat.restore.module_view import ModuleView
 
 # The globals of the module that has the import statement.
@@ -31,7 +32,8 @@ def redirect(package: str, choose: Chooser) -> None:
     global _stock_import, _stock_import_module
     if not _choosers:
         _stock_import, _stock_import_module = builtins.__import__, importlib.import_module
-        vars(builtins)["__import__"], vars(importlib)["import_module"] = _import, _import_module
+        patching.override(builtins, __import__=_import)
+        patching.override(importlib, import_module=_import_module)
     _choosers[package] = choose
 
 

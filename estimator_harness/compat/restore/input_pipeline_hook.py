@@ -7,6 +7,8 @@ import tensorflow as tf
 from tensorflow.python.data.experimental.ops import iterator_ops as experimental_iterator_ops
 from tensorflow.python.data.ops import iterator_ops
 
+from estimator_harness.compat.tf_types import Estimator, Session
+
 
 class CheckpointInputPipelineHook(tf.compat.v1.train.SessionRunHook):
     """Saves an Estimator's iterators at its checkpoint cadence, and restores them on a restart.
@@ -14,7 +16,7 @@ class CheckpointInputPipelineHook(tf.compat.v1.train.SessionRunHook):
     The file names are those of TensorFlow 2.15, so that a model_dir written there resumes here.
     """
 
-    def __init__(self, estimator: Any, external_state_policy: str | None = None) -> None:
+    def __init__(self, estimator: Estimator, external_state_policy: str | None = None) -> None:
         self._policy = experimental_iterator_ops._convert_external_state_policy_to_enum(
             external_state_policy or "fail"
         )
@@ -40,7 +42,7 @@ class CheckpointInputPipelineHook(tf.compat.v1.train.SessionRunHook):
             every_steps=self._config.save_checkpoints_steps,
         )
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
+    def after_create_session(self, session: Session, coord: Any) -> None:
         self._restored = False
 
     def before_run(self, run_context: Any) -> None:
@@ -57,10 +59,10 @@ class CheckpointInputPipelineHook(tf.compat.v1.train.SessionRunHook):
         if self._timer.should_trigger_for_step(run_context.session.run(self._global_step)):
             self._save(run_context.session)
 
-    def end(self, session: Any) -> None:
+    def end(self, session: Session) -> None:
         self._save(session)
 
-    def _save(self, session: Any) -> None:
+    def _save(self, session: Session) -> None:
         step = session.run(self._global_step)
         self._timer.update_last_triggered_step(step)
         self._saver.save(

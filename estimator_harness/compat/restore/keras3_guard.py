@@ -3,42 +3,25 @@
 Keras 3 is left as it is outside a model_fn.
 """
 
-import contextlib
 import contextvars
 import traceback
 from typing import Any
 
-import wrapt
-
+from estimator_harness.compat.patches import patching, table
 from estimator_harness.compat.versions import is_keras3
 from estimator_harness.errors import UsageError
 
 _in_model_fn = contextvars.ContextVar("in_model_fn", default=False)
 
-_KERAS3_ENTRY_POINTS = (
-    ("keras.src.layers.layer", "Layer.__call__"),
-    ("keras.src.losses.loss", "Loss.__call__"),
-    ("keras.src.metrics.metric", "Metric.__init__"),
-    ("keras.src.optimizers.base_optimizer", "BaseOptimizer.__init__"),
-    ("keras.src.optimizers.base_optimizer", "BaseOptimizer.apply_gradients"),
-)
-
 
 def install() -> None:
-    wheel = "tensorflow_estimator.python.estimator"
-    _wrap_on_import(f"{wheel}.estimator", "Estimator._call_model_fn", _watch_model_fn)
-    _wrap_on_import(f"{wheel}.keras_lib", "_clone_and_build_model", _refuse_keras3_arguments)
-    _wrap_on_import(f"{wheel}.keras_lib", "_any_weight_initialized", _refuse_keras3_arguments)
-    for module, name in _KERAS3_ENTRY_POINTS:
-        _wrap_on_import(module, name, _refuse_in_model_fn)
-
-
-def _wrap_on_import(module: str, name: str, wrapper: Any) -> None:
-    def wrap(loaded: Any) -> None:
-        with contextlib.suppress(AttributeError):  # A newer Keras 3 only loses the clear error.
-            wrapt.wrap_function_wrapper(loaded, name, wrapper)
-
-    wrapt.register_post_import_hook(wrap, module)
+    wrappers = {
+        "Estimator._call_model_fn": patching.around(_watch_model_fn),
+        "_clone_and_build_model": patching.around(_refuse_keras3_arguments),
+        "_any_weight_initialized": patching.around(_refuse_keras3_arguments),
+    }
+    patching.install(table.KERAS3_IN_ESTIMATOR, wrappers)
+    patching.install(table.KERAS3_ENTRY_POINTS, patching.around(_refuse_in_model_fn))
 
 
 def _refusal(value: object) -> UsageError:
@@ -56,8 +39,9 @@ def _refuse_in_model_fn(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> 
 
 
 def _refuse_keras3_arguments(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-    for value in filter(is_keras3, (*args, *kwargs.values())):
-        raise _refusal(value)
+    culprit = next(filter(is_keras3, (*args, *kwargs.values())), None)
+    if culprit is not None:
+        raise _refusal(culprit)
     return wrapped(*args, **kwargs)
 
 

@@ -7,25 +7,24 @@ no longer takes a float there. Each such generator now does, and draws what it a
 import functools
 import random
 import threading
-from types import ModuleType
 
-import wrapt
+from estimator_harness.compat.patches import patching, table
 
 
 def install() -> None:
-    wrapt.register_post_import_hook(_patch, "tf_keras.src.backend")
+    patching.install(table.KERAS_SEED_HOLDER, _replace_holder)
 
 
-def _patch(backend: ModuleType) -> None:
+def _replace_holder(stock: threading.local) -> threading.local:
     holder = _GeneratorHolder()
-    holder.generator = getattr(backend._SEED_GENERATOR, "generator", None)
-    vars(backend)["_SEED_GENERATOR"] = holder
+    holder.generator = getattr(stock, "generator", None)
+    return holder
 
 
 class _GeneratorHolder(threading.local):
     def __setattr__(self, name: str, value: object) -> None:
         if isinstance(value, random.Random):
-            vars(value)["randint"] = functools.partial(_randint, value)
+            patching.override(value, randint=functools.partial(_randint, value))
         super().__setattr__(name, value)
 
 

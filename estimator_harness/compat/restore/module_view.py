@@ -27,7 +27,7 @@ class ModuleView(ModuleType):
 
     def __getattr__(self, name: str) -> Any:
         if name == "__all__":
-            return [each for each in dir(self) if not each.startswith("_")]
+            return [public for public in dir(self) if not public.startswith("_")]
         if name in self.__computed:
             value = vars(self)[name] = self.__computed[name]()
             return value

@@ -6,7 +6,6 @@ own `__path__`, and served `tensorflow.estimator` likewise. The same is done her
 
 import functools
 import importlib.util
-import itertools
 import os
 import sys
 from pathlib import Path
@@ -15,12 +14,8 @@ from types import ModuleType
 import wrapt
 from tensorflow.python.util import lazy_loader
 
+from estimator_harness.compat.patches import patching, table
 from estimator_harness.compat.restore import keras_seeds
-
-# Each can be imported under two names, and each name gives a module object of its own.
-_ROOTS = ("tensorflow", "tensorflow._api.v2")
-_COMPAT = (".compat.v1", ".compat.v2")
-_NESTED_COMPAT = tuple(map("".join, itertools.product(_COMPAT, repeat=2)))
 
 _KERAS_ALIASES = ("losses", "metrics", "optimizers", "initializers")
 _LEGACY = "__internal__.legacy"
@@ -30,8 +25,7 @@ def install() -> None:
     os.environ["TF_USE_LEGACY_KERAS"] = "1"
     _forget_keras3_imports()
     keras_seeds.install()
-    names = [root + suffix for root in _ROOTS for suffix in (*_COMPAT, *_NESTED_COMPAT)]
-    for name in ("tensorflow", *names):
+    for name in dict.fromkeys(target.module for target in patching.targets_of(table.NAMESPACES)):
         wrapt.register_post_import_hook(functools.partial(_complete, name), name)
 
 
@@ -63,13 +57,14 @@ def _attach_keras_part(module: ModuleType, name: str, *, submodule: str, api: st
 
 
 def _attach(module: ModuleType, name: str, value: ModuleType) -> None:
-    setattr(module, name, value)
+    patching.override(module, **{name: value})
     if name not in getattr(module, "__all__", [name]):
         module.__all__.append(name)
 
 
 def _search_first(module: ModuleType, folder: Path) -> None:
-    module.__path__ = [str(folder), *(path for path in module.__path__ if path != str(folder))]
+    others = [path for path in module.__path__ if path != str(folder)]
+    patching.override(module, __path__=[str(folder), *others])
 
 
 def _folder(package: str) -> Path:

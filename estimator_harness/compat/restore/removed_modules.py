@@ -9,8 +9,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn
 
-import wrapt
 from tensorflow.python.util import tf_export
+
+from estimator_harness.compat.patches import patching, table
 
 _WHEEL = "tensorflow_estimator.python.estimator"
 _FORWARDED = "tensorflow.python.estimator"
@@ -19,7 +20,6 @@ _TPU_MODULES = {
     f"tensorflow.python.tpu.{name}"
     for name in ("session_support", "tpu_embedding", "tpu_embedding_gradient")
 }
-_TPU_OPTIMIZERS = ("Adagrad", "Adam", "Ftrl", "StochasticGradientDescent")
 _COORDINATOR = "tensorflow.python.distribute.estimator_training"
 
 _NO_TPUS = (
@@ -37,25 +37,24 @@ def install() -> None:
     _register_api_name()
     # Last, so that a TensorFlow that still has one of the modules keeps its own.
     sys.meta_path.append(_RemovedModuleFinder())
-    wrapt.register_post_import_hook(_refuse_real_tpus, f"{_WHEEL}.tpu.tpu_estimator")
-    for root in ("tensorflow", "tensorflow._api.v2"):
-        for api in ("", ".compat.v1", ".compat.v2"):
-            _after_import(f"{root}{api}.data.experimental", _attach_input_pipeline_hook)
-        _after_import(f"{root}.compat.v1.tpu.experimental", _attach_tpu_optimizers)
-
-
-def _after_import(name: str, complete: Callable[[Any], None]) -> None:
-    wrapt.register_post_import_hook(lambda _: complete(sys.modules[name]), name)
+    patching.install(table.REAL_TPUS, _refusing_real_tpus)
+    patching.install(table.INPUT_PIPELINE_HOOK, _input_pipeline_hook)
+    names = {target.name for target in patching.targets_of(table.TPU_OPTIMIZERS)}
+    placeholders = {name: functools.partial(_or_tpu_placeholder, name) for name in names}
+    patching.install(table.TPU_OPTIMIZERS, placeholders)
 
 
 def _register_api_name() -> None:
     if hasattr(tf_export, "ESTIMATOR_API_NAME"):
         return
-    tf_export.ESTIMATOR_API_NAME = "estimator"
-    for table, suffix in ((tf_export.API_ATTRS, ""), (tf_export.API_ATTRS_V1, "_v1")):
-        table["estimator"] = tf_export._Attributes(
-            f"_estimator_api_names{suffix}", f"_estimator_api_constants{suffix}"
-        )
+    v2 = tf_export._Attributes("_estimator_api_names", "_estimator_api_constants")
+    v1 = tf_export._Attributes("_estimator_api_names_v1", "_estimator_api_constants_v1")
+    patching.override(
+        tf_export,
+        ESTIMATOR_API_NAME="estimator",
+        API_ATTRS={**tf_export.API_ATTRS, "estimator": v2},
+        API_ATTRS_V1={**tf_export.API_ATTRS_V1, "estimator": v1},
+    )
 
 
 class _RemovedModuleFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -82,22 +81,27 @@ def _forward(module: ModuleType) -> None:
     if suffix in _FORWARDED_PACKAGES:
         return
     target = importlib.import_module(_WHEEL + (".keras_lib" if suffix == ".keras" else suffix))
-    vars(module).update({k: v for k, v in vars(target).items() if not k.startswith("__")})
+    vars(module).update(
+        {name: value for name, value in vars(target).items() if not name.startswith("__")}
+    )
 
 
 def _init_run_config(config: Any, tf_config: dict[str, Any]) -> None:
     """Sets up a RunConfig that has a distribution strategy, as long as it needs no coordinator."""
     experimental = config._experimental_distribute
     if experimental:
-        config._train_distribute = config._train_distribute or experimental.train_distribute
-        config._eval_distribute = config._eval_distribute or experimental.eval_distribute
+        patching.override(
+            config,
+            _train_distribute=config._train_distribute or experimental.train_distribute,
+            _eval_distribute=config._eval_distribute or experimental.eval_distribute,
+        )
     cluster = tf_config.get("cluster")
     spans_cluster = (cluster and "master" not in cluster) or (
         experimental and experimental.remote_cluster
     )
     if config._train_distribute and spans_cluster:
         raise NotImplementedError(_NO_CLUSTERS)
-    config._distribute_coordinator_mode = None
+    patching.override(config, _distribute_coordinator_mode=None)
     config._init_distributed_setting_from_environment_var(tf_config)
     config._maybe_overwrite_session_config_for_distributed_training()
 
@@ -114,21 +118,17 @@ def _tpu_placeholder(name: str) -> type:
     return type(name, (), {"__init__": refuse})
 
 
-def _attach_tpu_optimizers(module: ModuleType) -> None:
-    for name in (f"{optimizer}Parameters" for optimizer in _TPU_OPTIMIZERS):
-        if not hasattr(module, name):
-            setattr(module, name, _tpu_placeholder(name))
+def _or_tpu_placeholder(name: str, stock: type | None) -> type:
+    return stock or _tpu_placeholder(name)
 
 
-def _attach_input_pipeline_hook(module: Any) -> None:
+def _input_pipeline_hook(_: object) -> type:
     from estimator_harness.compat.restore.input_pipeline_hook import CheckpointInputPipelineHook
 
-    module.CheckpointInputPipelineHook = CheckpointInputPipelineHook
+    return CheckpointInputPipelineHook
 
 
-def _refuse_real_tpus(module: Any) -> None:
-    initialize = module.TPUEstimator.__init__
-
+def _refusing_real_tpus(initialize: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(initialize)
     def initialize_without_tpus(self: Any, *args: Any, **kwargs: Any) -> None:
         use_tpu = args[4] if len(args) > 4 else kwargs.get("use_tpu", True)
@@ -136,4 +136,4 @@ def _refuse_real_tpus(module: Any) -> None:
             raise NotImplementedError(_NO_TPUS)
         initialize(self, *args, **kwargs)
 
-    module.TPUEstimator.__init__ = initialize_without_tpus
+    return initialize_without_tpus
