@@ -106,6 +106,17 @@ def test_a_dead_writers_files_are_cleared_and_no_others():
     assert not [*Path("data").glob("*.lockfile"), *Path("data").glob("*.tempstate*")]
 
 
+def test_an_unfinished_cache_with_no_owner_is_left_alone():
+    with reading(cached(), mode=None) as read:
+        read(2)
+        keep_files()
+    as_if_killed()
+    leftovers = list(Path("data").iterdir())
+    assert read_all(cached(10)) == [10, 11, 12, 13]
+    assert leftovers and all(file.exists() for file in leftovers)
+    assert whole_caches() == ["cache.1"]
+
+
 @pytest.mark.parametrize("mode", ["train", None], ids=["ours", "stock"])
 @pytest.mark.parametrize("scheme", ["", "file://"], ids=["locks", "no locks"])
 def test_a_live_writer_is_left_alone(mode, scheme, tmp_path):

@@ -11,7 +11,6 @@ import itertools
 import json
 import os
 import re
-import signal
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -37,7 +36,8 @@ class FileCaches:
     """The file caches of one input. Close it after the sessions that read the input."""
 
     def __init__(self, mode: str, *, seed: int, settings: object, suffix: str = "") -> None:
-        """
+        """Takes what tells this input from others with the same ops.
+
         Args:
             settings: What the input_fn is told. It counts where the ops don't show all its effect.
             suffix: Ends the name of each cache.
@@ -49,7 +49,8 @@ class FileCaches:
 
     @classmethod
     def of_worker(cls, mode: str, setup: TrialSetup, *, is_sharded: bool) -> "FileCaches":
-        workers, config, suffix = setup.collective, setup.config, ""
+        workers, config = setup.collective, setup.config
+        suffix = ""
         if workers.size > 1:
             suffix = f".worker-{workers.rank}-of-{workers.size}{'' if is_sharded else '-unsharded'}"
         settings = config.hyperparameters, config.data, config.accumulate_steps
@@ -90,15 +91,15 @@ class FileCaches:
         pipelines = [identity.of([op] if op else [])]
         graph = tf.compat.v1.get_default_graph()
         while graph.building_function:  # The function's arguments come from the graph around it.
-            captured = [each.op for each in graph.external_captures if tf.is_symbolic_tensor(each)]
+            captured = filter(tf.is_symbolic_tensor, graph.external_captures)
             graph = graph.outer_graph
-            sources = [each for each in graph.get_operations() if datasets.is_dataset(each.type)]
-            pipelines += [identity.of(sources), *(identity.of([each]) for each in captured)]
-        functions = [function for each in pipelines for function in each.python_functions]
-        parts = [[each.digest for each in pipelines], functions]
+            sources = [outer for outer in graph.get_operations() if datasets.is_dataset(outer.type)]
+            pipelines += [identity.of(sources), *(identity.of([tensor.op]) for tensor in captured)]
+        functions = [function for pipeline in pipelines for function in pipeline.python_functions]
+        parts = [[pipeline.digest for pipeline in pipelines], functions]
         if functions or op is None:
             parts.append([self._settings])
-        if any(each.has_unseeded_ops for each in pipelines):
+        if any(pipeline.has_unseeded_ops for pipeline in pipelines):
             parts.append([seeds.derive(self._seed, "cache")])
         return Fingerprints().of(parts)
 
@@ -124,9 +125,11 @@ class FileCaches:
             if _is_whole(name):
                 return _read_owner(name) == owner
             leftovers = _leftovers(name)
-            if is_taken or (leftovers and not is_locked) or any(map(_is_being_written, leftovers)):
+            former_owner = _read_owner(name)
+            # A free lock shows that an owner is dead. Leftovers with no owner may be in use.
+            if is_taken or (leftovers and not (is_locked and former_owner)):
                 return False
-            if not is_locked and _read_owner(name) not in (None, owner):
+            if not is_locked and former_owner not in (None, owner):
                 return False
             try:
                 for file in leftovers:
@@ -144,7 +147,7 @@ class FileCaches:
 
 
 def _check_loads(graph: tf.Graph) -> None:
-    """`Dataset.load` would read what a killed `save` left as if it were all."""
+    """Refuses what a killed `Dataset.save` has left, which `load` would take for the whole."""
     loads = (op for op in graph.get_operations() if op.type == "LoadDataset")
     for path in (tf.get_static_value(op.inputs[0]) for op in loads):
         if path is not None and datasets.is_unfinished_save(_text(path)):
@@ -186,15 +189,3 @@ def _leftovers(name: str) -> list[str]:
     prefixes = "|".join(map(re.escape, [base, *(lock.removesuffix(".lockfile") for lock in locks)]))
     part = re.compile(rf"({prefixes})\.(index|data-\d+-of-\d+)(\.tempstate\d+)?")
     return [os.path.join(folder, file) for file in (*filter(part.fullmatch, files), *locks)]
-
-
-def _is_being_written(path: str) -> bool:
-    """Finds a writer that takes no lock, as stock TensorFlow. Linux denies a lease on its file."""
-    try:
-        with open(path, "rb") as file:
-            # Opening a leased file signals the holder, by default with a signal that kills.
-            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
-            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-    except (OSError, AttributeError) as error:
-        return isinstance(error, BlockingIOError)
-    return False
