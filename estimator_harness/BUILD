@@ -1,5 +1,3 @@
-package(default_visibility = ["//:__subpackages__"])
-
 # Each layer, with those that it imports. A test compares this with the code.
 LAYERS = {
     "cli": ["api", "commands", "config", "loading", "loop", "report", "scripts", "storage", "trials"],
@@ -57,7 +55,7 @@ py_library(
             [layer + "/template*/*"],
             allow_empty = True,
         ),
-        deps = [":base"] + [":" + each for each in imported],
+        deps = [":base"] + [":" + name for name in imported],
     )
     for layer, imported in LAYERS.items()
 ]
@@ -69,26 +67,16 @@ py_library(
     deps = [":" + layer for layer in LAYERS],
 )
 
-# Released labels whose code is now in these layers.
-[
-    py_library(
-        name = name,
-        deps = [":" + layer for layer in layers],
-    )
-    for name, layers in {
-        "distributed": ["cluster", "gradients"],
-        "jobs": ["commands"],
-        "training": ["estimator"],
-        "trial": ["loading"],
-    }.items()
-]
-
 py_binary(
     name = "command",
     srcs = ["cli/bazel.py"],
     legacy_create_init = False,
     main = "cli/bazel.py",
+    visibility = ["//:__pkg__"],
     deps = [":estimator_harness"],
 )
 
-exports_files(["BUILD"])
+exports_files(
+    ["BUILD"],
+    visibility = ["//tests:__pkg__"],
+)
