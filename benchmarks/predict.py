@@ -35,7 +35,7 @@ BARE_LOOP = """
 loaded = tf.saved_model.load(model)
 serve = loaded.signatures["serving_default"]
 for records in tf.data.TFRecordDataset(source).batch(512).prefetch(2):
-    outputs = {name: each.numpy() for name, each in serve(records).items()}
+    outputs = {name: output.numpy() for name, output in serve(records).items()}
 """
 
 
@@ -51,10 +51,10 @@ def write_inputs(folder, count):
                 feature = example.features.feature[name]
                 if isinstance(value, str):
                     feature.bytes_list.value.append(value.encode())
+                elif name == "distance":
+                    feature.float_list.value.append(value)
                 else:
-                    (feature.float_list if name == "distance" else feature.int64_list).value.append(
-                        value
-                    )
+                    feature.int64_list.value.append(value)
             writer.write(example.SerializeToString())
 
 
@@ -69,10 +69,10 @@ def seconds(code, *arguments):
 def compare(title, pairs, rows, theirs, ours):
     times = [[], []]
     for number in range(pairs):
-        for side in sorted((0, 1), reverse=number % 2):
+        for side in (1, 0) if number % 2 else (0, 1):
             times[side].append(seconds(*(theirs, ours)[side]))
     ratios = [a / b for a, b in zip(*times, strict=True)]
-    first, second = (rows / statistics.median(each) for each in times)
+    first, second = (rows / statistics.median(side) for side in times)
     print(
         f"{title}: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}); "
         f"{second:,.0f} rows a second against {first:,.0f}",

@@ -8,7 +8,7 @@ _BASIC_FORMAT = logging.Formatter(logging.BASIC_FORMAT)
 
 
 def handlers_of(record: logging.LogRecord, users_level: int | None) -> Iterator[logging.Handler]:
-    """Those that `logging` would give a record to, with our logger at the user's level."""
+    """The user's handlers that would get a record, if our logger had the user's level."""
     is_ours = record.name == "estimator_harness"
     source: logging.Logger | None = logging.getLogger(record.name)
     while source is not None:
@@ -43,7 +43,7 @@ def _is_library_default(handler: logging.Handler, owner: logging.Logger) -> bool
 
 
 def _is_absl_on_screen() -> bool:
-    """False if it writes to the user's log file alone, as with `--log_dir`."""
+    """Whether absl writes to the screen, and not just to a log file, as with `--log_dir`."""
     from absl import flags
     from absl import logging as absl_logging
 

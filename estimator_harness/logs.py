@@ -59,7 +59,7 @@ class Log:
             os.dup2(file.fileno(), 2)
 
     def write_failure(self, error: BaseException | None) -> None:
-        """Once for each error, however many callers it passes on its way out."""
+        """Logs an error once, however many callers it passes on its way out."""
         if isinstance(error, Exception) and error is not self._written_failure:
             self._written_failure = error
             write_to_file(_describe_failure(error))
@@ -75,7 +75,7 @@ def _describe_failure(error: Exception) -> str:
 
 
 def write_failure(error: BaseException | None) -> None:
-    """A capture does this as it ends. Call it where the log is needed before then."""
+    """Logs the error now, for a caller that needs the log before the capture ends."""
     if _active is not None:
         _active.write_failure(error)
 
@@ -133,7 +133,7 @@ class _ScreenHandler(logging.Handler):
 _active: Log | None = None
 # The level that the user has given our logger, whose own is INFO while its records are routed.
 _users_level: int | None = None
-# Those of `also_to_file`.
+# The handlers that `also_to_file` has added.
 _copies: list[logging.Handler] = []
 # In a launched worker, this sends a record to the launcher.
 _forward: Callable[[dict[str, Any]], None] | None = None
@@ -157,8 +157,8 @@ def _new_capture(to_screen: bool) -> Iterator[Log]:
         stack.enter_context(_screen_on_its_own_descriptor())
         log = stack.enter_context(contextlib.closing(Log()))
         stack.enter_context(_own_records([_FileHandler(), _WarningsHandler(log)], to_screen))
-        stack.enter_context(_tensorflow_records(to_screen))
-        stack.enter_context(_library_warnings_in_file(to_screen))
+        stack.enter_context(_library_records(to_screen))
+        stack.enter_context(_library_warnings_in_file())
         _active = log
         try:
             yield log
@@ -192,7 +192,7 @@ def tensorflow_level() -> int:
 
 
 def forward_records(send: Callable[[dict[str, Any]], None], level: int) -> None:
-    """For a launched worker, whose user has their handlers, and their `level`, in the launcher."""
+    """Sends a launched worker's records to the launcher, which has the user's handlers."""
     global _forward
     _forward = send
     if level != tensorflow_level():
@@ -200,7 +200,7 @@ def forward_records(send: Callable[[dict[str, Any]], None], level: int) -> None:
 
 
 def handle_forwarded(fields: dict[str, Any]) -> None:
-    """The worker has seen to the screen."""
+    """Gives a worker's record to the user's handlers. The worker itself writes to the screen."""
     record = logging.makeLogRecord(fields)
     for handler in log_handlers.handlers_of(record, _users_level):
         if not log_handlers.writes_to_screen(handler):
@@ -212,7 +212,7 @@ def handle_forwarded(fields: dict[str, Any]) -> None:
 
 @functools.cache
 def _screen_descriptor() -> int:
-    """One for all captures, never closed: the user's progress bar or handler may still hold it."""
+    """All captures share it, and it is never closed, since the user's handlers may keep it."""
     return os.dup(2)
 
 
@@ -246,10 +246,11 @@ def silence_screen() -> None:
 
 
 def _replace_stderr(old: Any, new: Any) -> None:
+    """Also moves the log handlers that hold the old stream, or they would leave the screen."""
     if sys.stderr is old:
         sys.stderr = new
     loggers = (logging.root, *logging.root.manager.loggerDict.values())
-    handlers = [handler for each in loggers for handler in getattr(each, "handlers", ())]
+    handlers = [handler for owner in loggers for handler in getattr(owner, "handlers", ())]
     if "absl.logging" in sys.modules:
         handlers.append(sys.modules["absl.logging"].get_absl_handler().python_handler)
     for handler in handlers:
@@ -262,47 +263,55 @@ def _own_records(handlers: list[logging.Handler], to_screen: bool) -> Iterator[N
     global _users_level
     screen, previous_level, outer_users_level = _ScreenHandler(), logger.level, _users_level
 
-    def route(record: logging.LogRecord) -> None:
+    def route(record: logging.LogRecord) -> bool:
         for handler in (*handlers, *_copies):
             handler.handle(record)
         is_shown = _pass_to_user(record, to_screen)
         if to_screen and not is_shown:
             screen.handle(record)
+        return False
 
     if outer_users_level is None:
         _users_level = previous_level
     logger.setLevel(logging.INFO)
     try:
-        with _diverted(logger, route):
+        with _filtered(logger, route):
             yield
     finally:
         logger.setLevel(previous_level)
         _users_level = outer_users_level
 
 
-def _tensorflow_records(to_screen: bool) -> contextlib.AbstractContextManager[None]:
-    return _diverted(_TENSORFLOW, lambda record: _route_library_record(record, to_screen))
+@contextlib.contextmanager
+def _library_records(to_screen: bool) -> Iterator[None]:
+    """Sends TensorFlow's records to the file and to the user's handlers, and nowhere else."""
+    from absl import logging as absl_logging
 
+    def route(record: logging.LogRecord) -> bool:
+        _FileHandler().handle(record)
+        _pass_to_user(record, to_screen)
+        return False
 
-def _route_library_record(record: logging.LogRecord, to_screen: bool) -> None:
-    _FileHandler().handle(record)
-    _pass_to_user(record, to_screen)
+    def route_from_absl(record: logging.LogRecord) -> bool:
+        if not _LIBRARY_FILE.search(record.pathname):
+            return True
+        route(record)
+        if str(record.msg).startswith("`lr` is deprecated"):
+            logger.warning("A Keras optimizer ignores its `lr`. Write learning_rate instead.")
+        return False
+
+    with _filtered(_TENSORFLOW, route), _filtered(absl_logging.get_absl_logger(), route_from_absl):
+        yield
 
 
 @contextlib.contextmanager
-def _diverted(source: logging.Logger, route: Callable[[logging.LogRecord], None]) -> Iterator[None]:
-    """Sends a logger's records to `route`, and nowhere else."""
-
-    def divert(record: logging.LogRecord) -> bool:
-        route(record)
-        # A filter, unlike a change of handlers, also silences those added later.
-        return False
-
-    source.addFilter(divert)
+def _filtered(source: logging.Logger, keeps: Callable[[logging.LogRecord], bool]) -> Iterator[None]:
+    """A change of handlers won't do, since TensorFlow adds one for the screen as it first logs."""
+    source.addFilter(keeps)
     try:
         yield
     finally:
-        source.removeFilter(divert)
+        source.removeFilter(keeps)
 
 
 def _pass_to_user(record: logging.LogRecord, to_screen: bool) -> bool:
@@ -322,7 +331,7 @@ def _pass_to_user(record: logging.LogRecord, to_screen: bool) -> bool:
 
 
 @contextlib.contextmanager
-def _library_warnings_in_file(to_screen: bool) -> Iterator[None]:
+def _library_warnings_in_file() -> Iterator[None]:
     show = warnings.showwarning
 
     def route(message: Any, category: Any, filename: str, lineno: int, *rest: Any) -> None:
@@ -332,25 +341,8 @@ def _library_warnings_in_file(to_screen: bool) -> Iterator[None]:
         else:
             show(message, category, filename, lineno, *rest)
 
-    def divert_deprecation(record: logging.LogRecord) -> bool:
-        from_library = bool(_LIBRARY_FILE.search(record.pathname))
-        if from_library:
-            _route_library_record(record, to_screen)
-            if str(record.msg).startswith("`lr` is deprecated"):
-                logger.warning("A Keras optimizer ignores its `lr`. Write learning_rate instead.")
-        return not from_library
-
-    absl_logger = _absl_logger()
     warnings.showwarning = route  # type: ignore[assignment]
-    absl_logger.addFilter(divert_deprecation)
     try:
         yield
     finally:
-        absl_logger.removeFilter(divert_deprecation)
         warnings.showwarning = show
-
-
-def _absl_logger() -> logging.Logger:
-    from absl import logging as absl_logging
-
-    return absl_logging.get_absl_logger()

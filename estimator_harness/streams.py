@@ -11,7 +11,7 @@ import wrapt
 
 
 class Tolerant(wrapt.ObjectProxy):
-    """A stream that drops its text once its terminal or pipe has closed, and so costs no work."""
+    """A stream that drops its text, and raises no error, once its terminal or pipe has closed."""
 
     def write(self, text: str) -> int:
         with self._dropping():

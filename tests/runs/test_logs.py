@@ -8,6 +8,7 @@ import sys
 import pytest
 import tensorflow as tf
 from models import FLEXIBLE, batches, trial_of
+from support import run_process
 
 import estimator_harness as eh
 from estimator_harness import logs
@@ -69,6 +70,23 @@ def test_each_line_is_on_the_screen_once(format, level, expected, capsys):
         logs.logger.warning("care")
         tf.get_logger().warning("noise")
     assert capsys.readouterr().err == expected
+
+
+@pytest.mark.any_stack
+@pytest.mark.usefixtures("fresh_processes")
+def test_the_users_own_lines_stay_on_a_real_screen_and_tensorflows_default_handler_is_silent():
+    program = """
+import logging
+from estimator_harness import logs
+logging.getLogger("mine").addHandler(logging.StreamHandler())
+with logs.capture():
+    logging.getLogger("mine").warning("from the model")
+    default = logging.StreamHandler()  # As `tf.get_logger` makes it, on its first call.
+    default.setFormatter(logging.Formatter(logging.BASIC_FORMAT))
+    logging.getLogger("tensorflow").addHandler(default)
+    logging.getLogger("tensorflow").warning("noise")
+"""
+    assert run_process(sys.executable, "-c", program).stderr == "from the model\n"
 
 
 def test_the_users_level_holds_for_their_handlers_alone(capsys):

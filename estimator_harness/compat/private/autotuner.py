@@ -2,6 +2,9 @@
 
 TensorFlow wakes that thread first, and tells it to stop a moment later. If the thread runs in
 between, it goes back to sleep for up to a minute, and whatever ends the iterator waits for it.
+
+A session can't be left to close on another thread. The process's exit would wait for an ordinary
+thread, and aborts if a daemon thread returns from TensorFlow while Python is shutting down.
 """
 
 import contextlib
@@ -39,20 +42,20 @@ class IteratorEnder:
 
 
 def close_promptly(session: Session) -> None:
-    """Has a session's `close` end its iterators without that wait."""
+    """Makes a session's `close` end its iterators without that wait."""
     close = type(session).close
 
     def prompt_close() -> None:
         patching.remove_override(session, "close")
-        with _taking_turns():
+        with _without_preemption():
             close(session)
 
     patching.override(session, close=prompt_close)
 
 
 @contextlib.contextmanager
-def _taking_turns() -> Iterator[None]:
-    """For a moment, this process's threads share one core, and one that wakes does not cut in."""
+def _without_preemption() -> Iterator[None]:
+    """Moves this process's threads to one core, where a woken thread doesn't preempt its waker."""
     if not os.path.isdir(_THREADS):  # Not Linux.
         yield
         return

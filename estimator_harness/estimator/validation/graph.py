@@ -3,7 +3,6 @@
 import contextlib
 import enum
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from estimator_harness.api import reducers, slot_size
 from estimator_harness.api.setup import InputCall, TrialSetup
 from estimator_harness.compat.private import autotuner, estimators, internals
 from estimator_harness.compat.private.seeds import SEEDED_DATASETS
+from estimator_harness.compat.tf_types import EstimatorSpec, Hook, Session
 from estimator_harness.embedding.graph_tables import BorrowedTables, TrainingTables
 from estimator_harness.errors import UsageError
 from estimator_harness.estimator.input.input_fns import ModelInput
@@ -48,7 +48,7 @@ class ValidationGraph:
         self,
         definition: Definition,
         input_fn: Callable[..., Any],
-        hooks: Sequence[Any],
+        hooks: Sequence[Hook],
         setup: TrialSetup,
         tables: TrainingTables | None,
         *,
@@ -56,7 +56,7 @@ class ValidationGraph:
     ) -> None:
         estimator = definition.estimator
         self._session_config = estimator.config.session_config
-        self._resident: Any = None
+        self._resident: Session = None
         self.graph = tf.Graph()
         call = InputCall(
             is_sharded=sharing is Sharing.OWN_SHARDS, deals_batches=sharing is Sharing.BATCHES
@@ -103,9 +103,10 @@ class ValidationGraph:
                 self._cardinality = self.input.dataset.cardinality()
                 self._ender = autotuner.IteratorEnder(self.input.iterator)
 
-    def _with_loss(self, spec: Any) -> dict[str, tuple[Any, Any]]:
+    def _with_loss(self, spec: EstimatorSpec) -> dict[str, tuple[Any, Any]]:
         metrics = {name: _as_pair(metric) for name, metric in spec.eval_metric_ops.items()}
-        for name in {"loss", "global_step"} & set(metrics):
+        if reserved := {"loss", "global_step"} & set(metrics):
+            name = min(reserved)
             raise UsageError(f"Estimator keeps the metric name '{name}' for itself. Rename yours.")
         weight = next(iter(self.graph.get_collection(BATCH_WEIGHT)), None)
         return {**metrics, "loss": tf.compat.v1.metrics.mean(spec.loss, weight)}
@@ -165,7 +166,7 @@ class ValidationGraph:
         prefix: str,
         limit: int,
         is_aborted: Callable[[], bool],
-        merge: Callable[[Any, int], None],
+        merge: Callable[[Session, int], None],
     ) -> dict[str, Any]:
         """Runs up to `limit` batches on the weights at `prefix`, and returns the metrics.
 
@@ -176,7 +177,7 @@ class ValidationGraph:
         with self.graph.as_default(), self._session(prefix) as (session, update):
             batches = 0
             with contextlib.suppress(tf.errors.OutOfRangeError, StopIteration):
-                for _ in itertools.takewhile(lambda _: not is_aborted(), range(limit)):
+                while batches < limit and not is_aborted():
                     update()
                     batches += 1
             if self._tables:
@@ -185,7 +186,7 @@ class ValidationGraph:
         return self._last_hook.values
 
     @contextlib.contextmanager
-    def _session(self, prefix: str) -> Iterator[tuple[Any, Callable[[], Any]]]:
+    def _session(self, prefix: str) -> Iterator[tuple[Session, Callable[[], Any]]]:
         creator = tf.compat.v1.train.ChiefSessionCreator(
             self._scaffold, config=self._session_config, checkpoint_filename_with_path=prefix
         )
@@ -204,7 +205,7 @@ class ValidationGraph:
         yield self._resident, self._run_batch
         self._last_hook.end(self._resident)
 
-    def _batch_callable(self, session: Any) -> Callable[[], Any]:
+    def _batch_callable(self, session: Session) -> Callable[[], Any]:
         build = functools.partial(internals.fast_callable, session, {"update": self._update})
         ops = ancestry.ancestors([self._update])
         # One thread can't run ops that wait for each other, and two callables may not share state.
@@ -216,7 +217,7 @@ class ValidationGraph:
         if self._resident is not None:
             self._ender.start(self._resident)
 
-    def _monitored(self, creator: Any) -> Iterator[tuple[Any, Callable[[], Any]]]:
+    def _monitored(self, creator: Any) -> Iterator[tuple[Session, Callable[[], Any]]]:
         """A session that serves hooks and queue runners, and lasts for one pass."""
         raw = self._last_hook
         with tf.compat.v1.train.MonitoredSession(creator, [self.input, *self._hooks, raw]) as run:
@@ -240,11 +241,11 @@ class _LastHook(tf.compat.v1.train.SessionRunHook):
         self._metrics = metrics
         self.values: dict[str, Any] = {}
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
+    def after_create_session(self, session: Session, coord: Any) -> None:
         self.session = session
         autotuner.close_promptly(session)
 
-    def end(self, session: Any) -> None:
+    def end(self, session: Session) -> None:
         self.values = session.run(self._metrics)
 
 
