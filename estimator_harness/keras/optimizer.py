@@ -95,8 +95,6 @@ class CompiledOptimizer:
         ):
             for member in filter(_is_keras, copying.owned_by(optimizer, _is_keras)):
                 stock.reset(member)
-            if source is self._optimizer:
-                _add_unused_variables(optimizer)
             optimizer.iterations = tf.compat.v1.train.get_global_step()
             stock.skip_first_trace(optimizer, source, [variable for _, variable in pairs])
             if _runs_users_updates(optimizer):
@@ -146,15 +144,6 @@ class _GraphVariables:
             is_written = any(tensor is variable.handle for tensor in written)
             key = _Keys.GLOBAL_VARIABLES if is_written else _Keys.LOCAL_VARIABLES
             tf.compat.v1.add_to_collection(key, variable)
-
-
-def _add_unused_variables(optimizer: Optimizer) -> None:
-    """Released checkpoints hold these, and a run resumes only with the variables that it had."""
-    if isinstance(optimizer, tf.keras.optimizers.Optimizer):
-        tf.Variable(0, name="iteration", dtype=tf.int64, trainable=False)
-    else:
-        for name in stock.computed_hypers(optimizer):
-            tf.Variable(0.0, name=name, trainable=False)
 
 
 def _is_keras(value: object) -> bool:

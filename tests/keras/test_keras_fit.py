@@ -161,7 +161,7 @@ def test_an_optimizer_is_the_one_that_was_built(make, run_dir):
 def test_an_optimizers_functions_and_their_state(run_dir):
     saved = weights(check(run_dir, tempered(legacy_with_functions)))
     assert [value for name, value in saved.items() if "optimizer_state" in name] == [STEPS]
-    assert "SGD/learning_rate" in saved  # As in released runs.
+    assert "SGD/learning_rate" not in saved  # A function gives it.
 
 
 def test_sgd_on_a_table_clips_and_schedules_as_it_does_in_fit(tmp_path):
@@ -195,7 +195,7 @@ def test_trainable_is_what_it_was_at_compile(run_dir):
     assert {name for name in weights(check(run_dir, build)) if "norm" not in name} == {
         *("a/kernel", "a/bias", "b/kernel", "b/bias", "keras_weight_names"),
         *(f"Adam/{slot}/b/{name}" for slot in "mv" for name in ("kernel", "bias")),
-        *("global_step", "iteration", "learning_rate"),
+        *("global_step", "learning_rate"),
     }
 
 

@@ -93,16 +93,6 @@ def hyper_variables(optimizer: Optimizer) -> list[Any]:
     return [value for value in values if isinstance(value, tf.Variable)]
 
 
-def computed_hypers(optimizer: Optimizer) -> list[str]:
-    """The names that a legacy optimizer's tensors and functions would have as numbers."""
-    schedule = tf.keras.optimizers.schedules.LearningRateSchedule
-    return [
-        f"{optimizer._name}/{name}"
-        for name, value in sorted(optimizer._hyper.items())
-        if (tf.is_tensor(value) or callable(value)) and not isinstance(value, schedule)
-    ]
-
-
 def reset(optimizer: Optimizer) -> None:
     """Drops the slots of a Keras optimizer's copy, so that it makes them anew."""
     if _is_legacy(optimizer):

@@ -17,6 +17,7 @@ from estimator_harness.estimator.reporting.display import Display
 from estimator_harness.logs import logger
 from estimator_harness.loop.state import RunState
 from estimator_harness.storage import metrics as rows
+from estimator_harness.storage import migrations
 from estimator_harness.storage.directory import RunDirectory
 from estimator_harness.storage.events import EventFile
 from estimator_harness.storage.record import RunRecord
@@ -66,7 +67,8 @@ class Recorder(NullRecorder):
         self._timed_from: tuple[int, float] | None = None
 
     def check_variables(self, variables: dict[str, str]) -> None:
-        changes = list(differences(self._record.variables, variables))
+        recorded = migrations.without_unused_keras_variables(self._record.variables, variables)
+        changes = list(differences(recorded, variables))
         if changes and self._record.has_saved:
             more = [f"and {len(changes) - 10} more"] if len(changes) > 10 else []
             raise UsageError(

@@ -9,6 +9,7 @@ read those.
 """
 
 import contextlib
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,8 @@ ReadConfig = Callable[[], Config]
 
 # Scratch space that a search of format 1 may have left.
 OBSOLETE_IN_A_SEARCH = ("questions",)
+# A variable's name and signature: a current optimizer's step, or a legacy one's hyperparameter.
+_UNUSED_BY_KERAS = re.compile(r"iteration(_\d+)? int64\[\]|[^/]+/[^/]+ float32\[\]")
 
 
 def _run_from_1(values: Values, read_config: ReadConfig) -> Values:
@@ -45,3 +48,19 @@ def run_record(values: Values, version: int, read_config: ReadConfig) -> Values:
 def run_state(values: Values) -> Values:
     """Upgrades the state in a checkpoint's manifest, which has no version of its own."""
     return {"call": None, "first_step": 0, "interim_steps": [], "hourly_steps": [], **values}
+
+
+def without_unused_keras_variables(
+    recorded: dict[str, str], current: dict[str, str]
+) -> dict[str, str]:
+    """Drops the variables that a Keras run of format 1 saved, though no op used them.
+
+    An optimizer may also have a real variable of such a name, which the current graph then has.
+    """
+    if "keras_weight_names" not in recorded:
+        return recorded
+    return {
+        name: signature
+        for name, signature in recorded.items()
+        if name in current or not _UNUSED_BY_KERAS.fullmatch(f"{name} {signature}")
+    }
