@@ -27,7 +27,7 @@ def preload(kind):
     from estimator_harness.compat.patches import script_calls
 
     gc.disable()
-    # A script on one worker has the seams put in before TensorFlow's modules name their targets.
+    # A script on one worker is patched before TensorFlow's modules copy the patches' targets.
     with script_calls.intercepted_by(None) if kind == "scripts" else contextlib.nullcontext():
         import tensorflow as tf
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from estimator_harness import logs
+from estimator_harness.compat.patches import patching
 from estimator_harness.compat.patches.path_arguments import Use
 from estimator_harness.compat.patches.script_calls import Call
 from estimator_harness.compat.private import estimators
@@ -156,7 +157,7 @@ class Follower:
         if folder != call.estimator.model_dir:  # A temporary one, or one with the time.
             self.translate(event.model_dir, Use.MODEL_DIR)
             config = call.estimator.config.replace(model_dir=folder)
-            vars(call.estimator).update(estimators.configured_fields(config))
+            patching.override(call.estimator, **estimators.configured_fields(config))
         return event
 
     def check_estimator(self, estimator: Any) -> None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from estimator_harness import scratch
 from estimator_harness.compat import missing_names
+from estimator_harness.compat.patches import patching
 from estimator_harness.errors import UsageError
 from estimator_harness.loading import model_source, user_flags
 from estimator_harness.storage import checkpoints, metrics
@@ -66,10 +67,10 @@ class Run(Status):
                 estimator = definition.estimator
                 fields = rebuild.run_fields(estimator, setup, model_dir)
             weakref.finalize(estimator, stack.pop_all().close)
-        vars(estimator).update(fields)
+        patching.override(estimator, **fields)
         flags = directory.read_record().model.flags
         scope = functools.partial(user_flags.as_recorded, flags)
-        vars(estimator).update(estimators.model_fn_within(estimator, scope))
+        patching.override(estimator, **estimators.model_fn_within(estimator, scope))
         checkpoints.point_tensorflow_at(pinned.prefix, model_dir)
         return estimator
 

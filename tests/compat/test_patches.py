@@ -36,11 +36,6 @@ OWN_OBJECTS = (
 )
 # What a package means to be set.
 SETTINGS = ("sys.stdout", "sys.stderr", "sys.argv", "warnings.showwarning", "mpi4py.rc.finalize")
-# These have their rows in the table, but do not call `patching` yet.
-BY_HAND = (
-    *("vars(estimator).update", "vars(call.estimator).update"),
-    *("vars(module)['init']", "server.handle_error"),
-)
 
 
 def root_of(node):
@@ -128,7 +123,7 @@ def test_no_code_patches_by_hand():
         if not name.startswith(("compat/patches/patching.py", "compat/tf1/"))
         and not DATA_MODULES.fullmatch(name)
         for code in patches_in(path.read_text())
-        if not code.startswith((*OWN_OBJECTS, *SETTINGS, *BY_HAND))
+        if not code.startswith((*OWN_OBJECTS, *SETTINGS))
     ]
     assert not found, "\n".join(found)
 

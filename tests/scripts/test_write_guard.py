@@ -10,7 +10,7 @@ import estimator_harness
 import numpy as np
 import pytest
 import tensorflow as tf
-from estimator_harness.compat import file_writes
+from estimator_harness.compat.patches import file_writes
 from estimator_harness.scripts.write_guard import WriteGuard
 
 np.savetxt("log.copy", [1])

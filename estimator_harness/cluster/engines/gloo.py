@@ -15,6 +15,7 @@ from estimator_harness.cluster import environment, rendezvous, signing
 from estimator_harness.cluster.jobs import Job
 from estimator_harness.cluster.launch import placement
 from estimator_harness.cluster.launch.placement import Place
+from estimator_harness.compat.patches import patching
 
 _ADDRESS = "HOROVOD_GLOO_RENDEZVOUS_ADDR"
 _TIMEOUT = "HOROVOD_GLOO_TIMEOUT_SECONDS"
@@ -39,7 +40,8 @@ def serving(
     with http_server.RendezvousHTTPServer((address, 0), handler, 0) as server:
         port = server.server_address[1]
         server.daemon_threads = True
-        server.handle_error = lambda *_: None  # A worker that dies in mid-request.
+        # A worker may die in mid-request.
+        patching.override(server, handle_error=lambda *_: None)
         server.init(places)
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         shared = {

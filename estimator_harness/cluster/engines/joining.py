@@ -5,8 +5,6 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypedDict
 
-import wrapt
-
 from estimator_harness.cluster import jobs
 from estimator_harness.cluster.collective import Collective
 from estimator_harness.cluster.engines import gloo, local_transport, mpi_process
@@ -14,6 +12,7 @@ from estimator_harness.cluster.engines.choice import HOROVOD, MPI
 from estimator_harness.cluster.engines.transport import Transport
 from estimator_harness.cluster.jobs import Job
 from estimator_harness.cluster.signing import SecretStore
+from estimator_harness.compat.patches import patching, table
 from estimator_harness.compat.private.errors import failed_nodes
 from estimator_harness.errors import UsageError, WorkerLost
 from estimator_harness.graphs.names import is_collective_op
@@ -104,11 +103,7 @@ def before_sudden_exit() -> None:
 
 def on_own_use(call: Callable[[], None]) -> None:
     """Makes the user's own `hvd.init()` run `call` instead. Use it after joining."""
-
-    def patch(module: object) -> None:
-        vars(module)["init"] = lambda *args, **kwargs: call()
-
-    wrapt.register_post_import_hook(patch, "horovod.tensorflow")
+    patching.install(table.SCRIPT_HOROVOD, lambda _: lambda *args, **kwargs: call())
 
 
 def is_peer_failure(error: BaseException) -> bool:

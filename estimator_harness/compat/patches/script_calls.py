@@ -26,7 +26,7 @@ class Call:
     """A call of one of Estimator's methods, as it arrives below any subclass's own."""
 
     # None for a function that reads a checkpoint.
-    estimator: Any
+    estimator: Estimator
     # By name, with the defaults filled in.
     arguments: dict[str, Any]
     method: Callable[..., Any]
