@@ -4,18 +4,26 @@ PYTHON ?= python3
 
 VENV := $(if $(filter legacy,$(STACK)),.venv-legacy,.venv)
 BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
 READY := $(VENV)/.ready
-PYTEST := $(BIN)/pytest -q -n 2 --dist loadgroup --durations=25
+INSTALL := $(BIN)/pip install --quiet -c constraints/$(STACK).txt
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder --durations=25
 
-.PHONY: quickstart test test-fast test-core test-slow test-clusters lint horovod soak two-hosts bazel-test test-matrix bench bench-scaling bench-predict bench-search bench-tables baselines
+# Building graphs is mostly small allocations, for which jemalloc on huge pages is quicker than
+# the allocators of glibc and Python. The tests use it where it is installed.
+JEMALLOC := $(firstword $(wildcard /usr/lib/*/libjemalloc.so.2))
+MALLOC_CONF := thp:always,metadata_thp:always,narenas:2,dirty_decay_ms:60000
+ALLOCATOR := $(if $(JEMALLOC),LD_PRELOAD=$(JEMALLOC) MALLOC_CONF=$(MALLOC_CONF) PYTHONMALLOC=malloc)
 
-quickstart: $(READY)
+.PHONY: quickstart test test-fast test-core test-long test-slow soak test-clusters lint horovod bazel-test test-matrix bench bench-scaling bench-predict bench-search bench-tables baselines
+
+quickstart: $(INSTALLED)
 	$(BIN)/estimator-harness train digits
 
 test: $(READY)
 	@$(MAKE) --no-print-directory horovod || { [ -z "$$CI" ] && \
 		echo "Horovod could not be built, so its tests are skipped."; }
-	$(PYTEST) -m 'not slow and not real_cluster' $(TESTS)
+	$(ALLOCATOR) $(PYTEST) -m 'not slow and not real_cluster' $(TESTS)
 
 test-fast: $(READY)
 	$(PYTEST) tests/loop tests/config tests/test_layout.py
@@ -30,8 +38,19 @@ CORE := compat graphs gradients/test_gradients.py keras/test_keras_fit.py storag
 test-core: horovod
 	$(PYTEST) -m 'not slow and not any_stack' $(addprefix tests/,$(CORE))
 
+# The tests that CI leaves out. A part that fails does not keep the others from running.
+test-long:
+	$(MAKE) --keep-going --jobs=1 test-slow soak test-clusters
+
 test-slow: horovod
-	$(PYTEST) -m slow $(TESTS)
+	$(ALLOCATOR) $(PYTEST) -m slow $(TESTS)
+
+soak: $(READY)
+	$(BIN)/python tests/soak.py
+
+# Needs root, and: apt install iproute2 libpmix-dev munge openssh-server slurm-wlm
+test-clusters: horovod
+	$(BIN)/pytest -q --durations=25 -m real_cluster $(TESTS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -39,16 +58,6 @@ lint: $(READY)
 	$(BIN)/mypy
 
 horovod: $(VENV)/.horovod
-
-soak: $(READY)
-	$(BIN)/python tests/soak.py
-
-# Needs root, and: apt install iproute2 libpmix-dev munge openssh-server slurm-wlm
-test-clusters: horovod
-	$(BIN)/pytest -q -m real_cluster $(TESTS)
-
-two-hosts:
-	$(MAKE) test-clusters TESTS='-k sshd'
 
 bazel-test: horovod
 	PATH="$(abspath $(BIN)):$$PATH" "$$(bazel/find)" test --config=offline $(or $(TARGETS),//...)
@@ -75,10 +84,14 @@ bench-tables: horovod
 baselines: $(READY)
 	$(BIN)/python benchmarks/baselines.py
 
-$(READY): pyproject.toml setup.py constraints/$(STACK).txt
+$(INSTALLED): pyproject.toml setup.py constraints/$(STACK).txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints/$(STACK).txt -e '.[dev,gcs,models,mpi,s3]'
+	$(INSTALL) -e '.[models]'
 	$(BIN)/python -m compileall -q estimator_harness
+	touch $@
+
+$(READY): $(INSTALLED)
+	$(INSTALL) -e '.[dev,gcs,models,mpi,s3]'
 	touch $@
 
 $(VENV)/.horovod: $(READY)

@@ -4,9 +4,11 @@ import os
 import types
 import uuid
 
+import forking
 import hypothesis
 import pytest
-from quickening import fork_server, fresh_processes  # noqa: F401
+from early_failures import EarlyFailures
+from quickening import fork_server, fresh_processes, frozen_leftovers  # noqa: F401
 from repeatable import drawn_seeds, seed_zero  # noqa: F401
 from worker_pool import WorkerPool
 
@@ -15,8 +17,16 @@ from estimator_harness.cluster import engines
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
+# Their tests start right after those of the engines, so that neither process ends on a long one.
+LONG_FOLDERS = ("outside", "scripts", "storage", "tuning")
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    if os.environ.get("CI") and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(EarlyFailures(config))
 
 
 def pytest_generate_tests(metafunc):
@@ -31,18 +41,24 @@ def engines_of(item):
     return [name for name in engines.FASTEST_FIRST if item.get_closest_marker(name)]
 
 
+def group_of(item):
+    """One process runs a whole group, so each pool starts once and each fixture is made once."""
+    return next(iter(engines_of(item)), item.path.stem)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         is_local = engines_of(item)[:1] in ([], [engines.LOCAL])
-        if item.get_closest_marker("slow_on_horovod") and not is_local:
+        if item.get_closest_marker("slow_unless_local") and not is_local:
             item.add_marker(pytest.mark.slow)
-        for name in engines_of(item)[:1]:  # One job at a time, and one start of each pool.
-            item.add_marker(pytest.mark.xdist_group(name))
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+    items.sort(key=lambda item: (not engines_of(item), item.path.parent.name not in LONG_FOLDERS))
 
 
 def pytest_collection_finish():
     gc.freeze()  # Or each collection would walk all that TensorFlow's import has made.
+    forking.tune_process()
 
 
 def pytest_runtest_setup(item):

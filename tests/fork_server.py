@@ -137,6 +137,7 @@ def main():
     installed_path = [each for each in sys.path if each not in (here, *python_path())]
     given = dict(os.environ)
     preload(sys.argv[2])
+    forking.tune_process()
     added_by_imports = {name: value for name, value in os.environ.items() if name not in given}
 
     connection = socket.socket(fileno=int(sys.argv[1]))

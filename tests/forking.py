@@ -13,6 +13,7 @@ which that matters uses `fresh`. FORKS=0 turns forks off for all tests.
 
 import contextlib
 import ctypes
+import gc
 import inspect
 import os
 import pickle
@@ -30,7 +31,10 @@ ARE_ON = sys.platform == "linux" and os.environ.get("FORKS") != "0"
 _SERVER = Path(__file__).with_name("fork_server.py")
 _MODULES = re.compile(r"estimator_harness(\..+)?")
 # The tests' own programs that are forks too.
-_PROGRAMS = {str(_SERVER.parent / name) for name in ("flagged_binary.py", "scripts/ticking.py")}
+_PROGRAMS = {
+    str(_SERVER.parent / name)
+    for name in ("flagged_binary.py", "scripts/ticking.py", "worker_pool.py")
+}
 # Python or TensorFlow reads these as it loads, so a fork can't have other values than its server.
 # TF_CONFIG is among them because a task of another launcher's job should start as it does there.
 _EARLY_VARIABLES = re.compile(
@@ -98,6 +102,14 @@ class Server(contextlib.AbstractContextManager):
                     env={**self._variables, "PYTHONHASHSEED": "0"},
                 )
         return self._connection
+
+
+def tune_process():
+    """For the tests' own process and for forks. A new interpreter keeps the defaults."""
+    # A graph's objects live as long as the graph, so frequent collections find nothing to free.
+    gc.set_threshold(50_000, 5, 10)
+    # A run waits for the disk dozens of times, and only a power cut would show the difference.
+    os.fsync = os.fstat
 
 
 def use(server):

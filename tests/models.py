@@ -51,11 +51,30 @@ def spec_of(logits, labels, mode, minimize=adam, metrics=None, **fields):
         return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=minimize(loss), **fields)
     metrics = {
         "accuracy": v1.metrics.accuracy(labels, tf.round(probability)),
-        "auc": v1.metrics.auc(labels, probability),
+        "auc": _auc(labels, probability),
         "count": _count(labels),
         **(metrics(labels, probability) if metrics else {}),
     }
     return tf.estimator.EstimatorSpec(mode, loss=loss, eval_metric_ops=metrics, **fields)
+
+
+def stock_metrics(labels, probability):
+    """Each has hundreds of ops, so only the tests that are about metrics build them."""
+    keras_auc = tf.keras.metrics.AUC()
+    keras_auc.update_state(labels, probability)
+    return {"v1_auc": v1.metrics.auc(labels, probability), "keras_auc": keras_auc}
+
+
+def _auc(labels, probability):
+    """The value of `v1.metrics.auc`, from a histogram of each class between its 200 thresholds."""
+    start = np.zeros((200, 2), "float32")
+    counts = v1.Variable(start, trainable=False, collections=[v1.GraphKeys.LOCAL_VARIABLES])
+    bins = tf.cast(tf.cast(probability, tf.float32) * 199, tf.int32)
+    classes = tf.one_hot(tf.cast(labels, tf.int32), 2)
+    negative, positive = tf.unstack(counts, axis=1)
+    ordered_pairs = tf.reduce_sum(positive * (tf.cumsum(negative) - negative / 2))
+    area = tf.math.divide_no_nan(ordered_pairs, tf.reduce_sum(positive) * tf.reduce_sum(negative))
+    return area, counts.assign_add(tf.math.unsorted_segment_sum(classes, bins, 200))
 
 
 def _count(labels):
@@ -153,14 +172,13 @@ class Flexible(eh.EstimatorTrial):
         return optimizer.apply_gradients(zip(tf.gradients(loss, variables), variables, strict=True))
 
     def metrics(self, labels, probability):
-        keras_auc = tf.keras.metrics.AUC()
-        keras_auc.update_state(labels, probability)
         metrics = {
-            "keras_auc": keras_auc,
             "median": self.context.make_metric(
                 probability, lambda parts: np.median(np.concatenate(parts)), np.float32
             ),
         }
+        if self.option("stock_metrics"):
+            metrics |= stock_metrics(labels, probability)
         if self.option("running_max"):
             top = v1.Variable(0.0, trainable=False, collections=[v1.GraphKeys.LOCAL_VARIABLES])
             metrics["top"] = (

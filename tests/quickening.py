@@ -1,4 +1,6 @@
-"""Fixtures that spare the tests the import of TensorFlow in each process that they start."""
+"""Fixtures that spare the tests the costs of TensorFlow's import."""
+
+import gc
 
 import forking
 import pytest
@@ -15,3 +17,11 @@ def fresh_processes():
     """For a test of what happens before TensorFlow's import or during it."""
     with forking.fresh():
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_leftovers():
+    """Keeps the garbage collector off what a file's tests have imported, cached or unfrozen."""
+    yield
+    gc.collect()
+    gc.freeze()

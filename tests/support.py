@@ -85,14 +85,14 @@ def missing_tool(cause):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(cause)
 
 
-def cases(values, *, on_horovod=(), slow=()):
-    """Parameters, of which CI runs only some on Horovod too, and the slow ones on no engine."""
+def cases(values, *, on_every_engine=(), slow=()):
+    """Parameters, of which CI runs only some on MPI and Horovod too, and the slow ones nowhere."""
     import pytest
 
     def marks(value):
         if value in slow:
             return pytest.mark.slow
-        return () if value in on_horovod else pytest.mark.slow_on_horovod
+        return () if value in on_every_engine else pytest.mark.slow_unless_local
 
     return [pytest.param(*v if isinstance(v, tuple) else [v], marks=marks(v)) for v in values]
 

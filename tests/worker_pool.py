@@ -35,7 +35,8 @@ LAUNCHERS = {
         *("mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
         *("--mca", "pml", "ob1", "--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"),
     ],
-    "horovod": [Path(sys.executable).with_name("horovodrun")],
+    # Without the flag, it imports TensorFlow once more, to find out that it has no MPI.
+    "horovod": [Path(sys.executable).with_name("horovodrun"), "--gloo"],
 }
 
 

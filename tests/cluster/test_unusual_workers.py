@@ -30,7 +30,7 @@ def config_of(options=None, **changes):
         (StatefulRnn, {}, {"accumulate_steps": 2}),
     ],
 )
-@pytest.mark.slow_on_horovod
+@pytest.mark.slow_unless_local
 def test_two_workers_give_one_workers_weights(trial, options, changes, two_workers, tmp_path):
     many = two_workers.train(named(trial), config_of(options, **changes), tmp_path / "many").run
     one = eh.train(trial, config_of(options), run_dir=tmp_path / "one")
@@ -45,7 +45,7 @@ def test_two_workers_give_one_workers_weights(trial, options, changes, two_worke
         (TrainedByAHook, {}, {"precision": "float16"}, "only hooks run optimizers"),
     ],
 )
-@pytest.mark.slow_on_horovod
+@pytest.mark.slow_unless_local
 def test_a_refusal_names_the_true_cause(trial, options, changes, cause, two_workers, run_dir):
     for error in two_workers.train(named(trial), config_of(options, **changes), run_dir).errors:
         assert cause in error and "Wrap each" not in error
@@ -65,7 +65,7 @@ def test_each_worker_gets_its_own_state_back(trial, two_workers, tmp_path):
     assert largest_difference(straight, resumed) == 0 and resumed.exact_resume
 
 
-@pytest.mark.slow_on_horovod
+@pytest.mark.slow_unless_local
 def test_the_workers_inputs_draw_alike_before_the_shard_alone(two_workers, tmp_path):
     outcome = two_workers.train(
         named(Noisy), config_of(max_steps=1), tmp_path / "run", DRAWS=str(tmp_path)
@@ -83,21 +83,25 @@ FAULTS = [
     ({"BAD_INPUT": "validation", "BAD_RECORD": "51"}, 9, "n/a"),
     ({"FAULT": "raise:1:7"}, 7, "the user's own bug"),
 ]
+NOISY = config_of({"batch_norm": True, "dropout": 0.2})
+
+
+@pytest.fixture(scope="module")
+def faultless(pool_of, engine, tmp_path_factory):
+    return pool_of(engine, 2).train(named(BadRecord), NOISY, tmp_path_factory.mktemp("run")).run
 
 
 @pytest.mark.parametrize(
     ("fault", "saved_step", "cause"),
-    cases(FAULTS, on_horovod=FAULTS[:1]),
+    cases(FAULTS, on_every_engine=FAULTS[:1]),
 )
-def test_a_failure_on_one_worker_costs_no_step(fault, saved_step, cause, two_workers, tmp_path):
-    def train(name, **variables):
-        config = config_of({"batch_norm": True, "dropout": 0.2})
-        return two_workers.train(named(BadRecord), config, tmp_path / name, **variables)
-
-    failed = train("run", **fault)
+def test_a_failure_on_one_worker_costs_no_step(
+    fault, saved_step, cause, faultless, two_workers, run_dir
+):
+    failed = two_workers.train(named(BadRecord), NOISY, run_dir, **fault)
     assert all(cause in error for error in failed.errors), failed.errors
     run = eh.load_run(failed.run_dir)
     assert (run.state, run.step, weights(run)["global_step"]) == ("failed", saved_step, saved_step)
-    resumed, straight = train("run").run, train("straight").run
-    assert largest_difference(resumed, straight) == 0
-    assert history(resumed) == history(straight)
+    resumed = two_workers.train(named(BadRecord), NOISY, run_dir).run
+    assert largest_difference(resumed, faultless) == 0
+    assert history(resumed) == history(faultless)

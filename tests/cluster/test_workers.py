@@ -43,15 +43,16 @@ def assert_same_answer(many, one):
 
 
 SAME_ANSWER = {
+    "v1": {"stock_metrics": True},
     **{
         name: {"optimizer": name}
-        for name in ("v1", "legacy", "current", "two", "own_gradients", "clipped")
+        for name in ("legacy", "current", "two", "own_gradients", "clipped")
     },
     "canned": {"canned": True},
     "unwrapped": {"unwrapped": True},
     "noisy": {"dropout": 0.3, "batch_norm": True, "optimizer": "two"},
-    "empty_shard": {"validation_records": 1},
-    "running_max": {"running_max": True},
+    "empty_shard": {"validation_records": 1, "stock_metrics": True},
+    "running_max": {"running_max": True, "stock_metrics": True},
 }
 
 
@@ -59,7 +60,7 @@ SAME_ANSWER = {
     ("size", "case"),
     cases(
         [*((2, case) for case in SAME_ANSWER), (3, "v1"), (3, "canned"), (3, "empty_shard")],
-        on_horovod=[(2, "v1")],
+        on_every_engine=[(2, "v1")],
         slow=[(2, "legacy"), (3, "canned"), (3, "empty_shard")],
     ),
 )
@@ -72,7 +73,7 @@ def test_the_same_answer_as_one_worker(size, case, engine, pool_of, tmp_path):
     assert many.said.count("Every worker validates on the whole set") == (case == "running_max")
 
 
-@pytest.mark.parametrize("size", cases([2, 3], on_horovod=[2]))
+@pytest.mark.parametrize("size", cases([2, 3], on_every_engine=[2]))
 def test_the_collective_ops_against_numpy(size, engine, pool_of, run_dir):
     model = f"{TESTS}/collective_checks.py:Checked"
     outcome = pool_of(engine, size).train(model, config_of(max_steps=1), run_dir)
@@ -96,18 +97,19 @@ def test_accumulation_and_compression(size, one_worker, engine, pool_of, tmp_pat
     assert 1e-6 < largest_difference(compressed, one_worker) < 1e-2
 
 
-@pytest.mark.slow_on_horovod
+@pytest.mark.slow_unless_local
 def test_dropout_and_batch_norm_resume_exactly(two_workers, tmp_path):
-    noisy = {"dropout": 0.3, "batch_norm": True}
+    noisy = {"dropout": 0.3, "batch_norm": True, "stock_metrics": True}
     straight = two_workers.train(FLEXIBLE, config_of(noisy), tmp_path / "straight").run
     two_workers.train(FLEXIBLE, config_of(noisy, max_steps=13), tmp_path / "run")
     resumed = two_workers.train(FLEXIBLE, config_of(noisy), tmp_path / "run").run
     assert largest_difference(straight, resumed) == 0
-    score = straight.estimator().evaluate(batches)["auc"]
+    score = straight.estimator().evaluate(batches)["v1_auc"]
+    assert score == pytest.approx(straight.metrics["v1_auc"], abs=1e-6)
     assert score == pytest.approx(straight.metrics["auc"], abs=1e-6)
 
 
-@pytest.mark.slow_on_horovod
+@pytest.mark.slow_unless_local
 def test_a_run_resumes_on_more_workers(two_workers, one_worker, run_dir):
     eh.train(FLEXIBLE, config_of(max_steps=11), run_dir=run_dir)
     grown = two_workers.train(FLEXIBLE, config_of(), run_dir)
@@ -115,7 +117,7 @@ def test_a_run_resumes_on_more_workers(two_workers, one_worker, run_dir):
     assert "with workers=1. Each worker's input starts anew and skips ahead 11 steps" in grown.said
 
 
-@pytest.mark.slow_on_horovod
+@pytest.mark.slow_unless_local
 def test_a_run_resumes_on_fewer_workers(two_workers, one_worker, run_dir):
     assert two_workers.train(FLEXIBLE, config_of(max_steps=11), run_dir).run.step == 11
     assert largest_difference(eh.train(FLEXIBLE, config_of(), run_dir=run_dir), one_worker) < 1e-5
@@ -128,7 +130,7 @@ def test_a_run_resumes_on_fewer_workers(two_workers, one_worker, run_dir):
         (config_of(max_steps=None), "Set max_steps"),
     ],
 )
-@pytest.mark.slow_on_horovod
+@pytest.mark.slow_unless_local
 def test_what_workers_need_is_asked_for(config, fix, two_workers, run_dir):
     assert all(fix in error for error in two_workers.train(FLEXIBLE, config, run_dir).errors)
 
@@ -153,7 +155,7 @@ def assert_gone(processes):
     wait_until(lambda: all(map(is_gone, processes)), seconds=30)
 
 
-@pytest.mark.slow_on_horovod
+@pytest.mark.slow_unless_local
 def test_digits_on_two_workers_exports_no_collective_op(engine, run_dir):
     done = run_process(
         *COMMAND,
@@ -177,7 +179,7 @@ def test_digits_on_two_workers_exports_no_collective_op(engine, run_dir):
     assert done.stderr.count("validation") == 1
 
 
-@pytest.mark.slow_on_horovod
+@pytest.mark.slow_unless_local
 def test_a_killed_worker_and_a_signal_leave_the_result_alone(
     engine, two_workers, tmp_path, monkeypatch
 ):
@@ -213,7 +215,7 @@ def test_a_killed_worker_and_a_signal_leave_the_result_alone(
 
 
 @pytest.mark.any_stack
-@pytest.mark.slow_on_horovod
+@pytest.mark.slow_unless_local
 def test_a_stop_on_one_worker_stops_all(two_workers, run_dir):
     run = two_workers.train(FLEXIBLE, config_of(), run_dir, FAULT="stop:1:7").run
     assert (run.state, run.checkpoints, weights(run)["global_step"]) == ("completed", [7], 7)
@@ -238,7 +240,7 @@ def test_a_stop_on_one_worker_stops_all(two_workers, run_dir):
             "hang:0:7",
             {"worker_timeout_secs": 12},
             "Worker 0 is frozen",
-            marks=pytest.mark.slow_on_horovod,
+            marks=pytest.mark.slow_unless_local,
         ),
         pytest.param(
             "1", {"worker_timeout_secs": 12}, "Worker 1 is frozen", marks=pytest.mark.slow
@@ -262,7 +264,7 @@ def test_a_fault_ends_the_job_with_its_cause(fault, changes, message, engine, ru
     assert (eh.load_run(run_dir).state, saved_steps(run_dir)) == ("failed", saved)
 
 
-@pytest.mark.slow_on_horovod
+@pytest.mark.slow_unless_local
 def test_workers_that_drift_apart_save_no_more(two_workers, run_dir):
     config = config_of(checkpoint_every=5)
     errors = two_workers.train(FLEXIBLE, config, run_dir, FAULT="drift:1:7").errors
@@ -271,7 +273,7 @@ def test_workers_that_drift_apart_save_no_more(two_workers, run_dir):
 
 
 @pytest.mark.any_stack
-@pytest.mark.slow_on_horovod
+@pytest.mark.slow_unless_local
 def test_workers_end_when_the_launcher_is_killed(engine, run_dir):
     with background(
         *train_command(run_dir, config_of(max_steps=10**6, checkpoint_every=5, engine=engine))

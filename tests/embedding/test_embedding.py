@@ -282,7 +282,7 @@ def on_one_worker(tmp_path_factory):
     ("size", "case"),
     cases(
         [*((2, case) for case in ON_WORKERS), (3, "words"), (3, "uneven")],
-        on_horovod=[(2, "words"), (2, "overflow")],
+        on_every_engine=[(2, "words"), (2, "overflow")],
         slow=[(2, "scope"), (2, "scoped_half"), (3, "uneven")],
     ),
 )
@@ -294,14 +294,14 @@ def test_many_workers_match_one(size, case, engine, pool_of, on_one_worker, run_
     assert case != "sharded" or "all-to-alls: 3\n" in outcome.said
 
 
-@pytest.mark.slow_on_horovod
+@pytest.mark.slow_unless_local
 def test_shards_resume_exactly(two_workers, tmp_path):
     two_workers.train(TABLES, config_of(max_steps=7), tmp_path / "resumed")
     runs = [two_workers.train(TABLES, config_of(), tmp_path / n).run for n in ("resumed", "calm")]
     assert_alike(*runs, 0)
 
 
-@pytest.mark.slow_on_horovod
+@pytest.mark.slow_unless_local
 def test_shards_resume_on_another_number_of_workers(two_workers, on_one_worker, tmp_path):
     eh.train(TABLES, config_of(max_steps=7), run_dir=tmp_path / "grown")
     grown = two_workers.train(TABLES, config_of(), tmp_path / "grown").run
@@ -312,7 +312,7 @@ def test_shards_resume_on_another_number_of_workers(two_workers, on_one_worker, 
     assert_alike(shrunk, on_one_worker("words"))
 
 
-@pytest.mark.slow_on_horovod
+@pytest.mark.slow_unless_local
 def test_clipping_a_shard_is_refused(two_workers, run_dir):
     errors = two_workers.train(TABLES, config_of({"clip": True}), run_dir).errors
     assert errors[0].startswith("UsageError: Clipping would see one worker's share")

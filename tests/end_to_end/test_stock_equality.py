@@ -3,7 +3,20 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from models import IDS, TRAIN, X, Y, batches, logits_of, model_fn, records, spec_of, trial_of, v1
+from models import (
+    IDS,
+    TRAIN,
+    X,
+    Y,
+    batches,
+    logits_of,
+    model_fn,
+    records,
+    spec_of,
+    stock_metrics,
+    trial_of,
+    v1,
+)
 from support import largest_difference
 
 import estimator_harness as eh
@@ -84,6 +97,13 @@ def custom(config):
     return tf.estimator.Estimator(model_fn, config=config)
 
 
+def with_stock_metrics(config):
+    def model(features, labels, mode):
+        return spec_of(logits_of(features), labels, mode, metrics=stock_metrics)
+
+    return tf.estimator.Estimator(model, config=config)
+
+
 def shuffled():
     return records().shuffle(40).repeat().batch(16)
 
@@ -146,7 +166,7 @@ def constants():
 
 
 CASES = {
-    "custom": (custom, shuffled, batches),
+    "custom": (with_stock_metrics, shuffled, batches),
     "canned": (canned, shuffled, batches),
     "canned v1": (canned_v1, shuffled, batches),
     "tables and scaffold": (with_tables_and_scaffold, shuffled, batches),
@@ -161,7 +181,7 @@ CASES = {
     "input producer": (custom, produced, batches),
     "random start": (with_random_start_and_a_reset, shuffled, batches),
     "constants": (custom, constants, constants),
-    "shuffled validation": (custom, shuffled, lambda: records().shuffle(99).batch(16)),
+    "shuffled validation": (with_stock_metrics, shuffled, lambda: records().shuffle(99).batch(16)),
 }
 
 

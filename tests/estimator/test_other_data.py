@@ -54,7 +54,7 @@ def test_a_resume_changes_nothing(run, run_dir):
     assert resumed.history("validation") == run.history("validation")
 
 
-@pytest.mark.slow_on_horovod
+@pytest.mark.slow_unless_local
 def test_two_workers_validate_each_set_and_the_chief_alone_hears(run, two_workers, tmp_path):
     config = {**CONFIG, "data": {**CONFIG["data"], "log": str(tmp_path / "log")}}
     many = two_workers.train(SEVERAL_SETS, config, tmp_path / "run").run

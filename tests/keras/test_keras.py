@@ -427,7 +427,7 @@ class OnWorkers(keras_trial(subclassed)):
         return FORMS[self.form](head(self.data))
 
 
-@pytest.mark.slow_on_horovod
+@pytest.mark.slow_unless_local
 def test_two_workers_match_one(two_workers, tmp_path):
     # A Sequence's batches are each worker's own, so two of them make a global batch.
     configs = {

@@ -49,7 +49,9 @@ def bazel_in(workspace, scratch, version=PINNED):
     if found.returncode:
         missing_tool(found.stderr)
     program = Path(found.stdout.strip())
-    startup = [program, f"--output_base={scratch / 'output'}"]
+    # The server ends too soon for Java's optimizing compiler to earn its time.
+    quick_java = "--host_jvm_args=-XX:TieredStopAtLevel=1"
+    startup = [program, f"--output_base={scratch / 'output'}", quick_java]
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     variables = {**os.environ, "PATH": path, "USE_BAZEL_VERSION": version}
     if (java := program.parents[1] / "lib/jvm").is_dir() and version != PINNED:

@@ -1,21 +1,51 @@
 """A wheel, an sdist and a git URL, each in an environment that has never seen this checkout."""
 
+import importlib.metadata
 import json
 import os
 import sys
+import zipfile
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from support import ROOT, copy_of_checkout, run_process
 
 pytestmark = pytest.mark.any_stack
 
 
 def succeed(*arguments, **options):
-    unwanted = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")  # TensorFlow is compiled only once.
+    unwanted = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")  # Each module is compiled only once.
     environment = {name: value for name, value in os.environ.items() if name not in unwanted}
     done = run_process(*arguments, timeout=900, env=environment, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def installed_dependencies(distribution, extras, found):
+    """Adds to `found` what the distribution needs with these extras, as far as it is here."""
+    for needed in map(Requirement, distribution.requires or []):
+        marker, key = needed.marker, (canonicalize_name(needed.name), *sorted(needed.extras))
+        applies = not marker or any(marker.evaluate({"extra": each}) for each in ("", *extras))
+        if applies and key not in found:
+            for installed in importlib.metadata.distributions(name=needed.name):
+                found.setdefault(key, installed)
+                installed_dependencies(installed, needed.extras, found)
+    return found
+
+
+def link_dependencies(wheel, extra, site):
+    """Spares pip unpacking and compiling TensorFlow. pip installs whatever this leaves out."""
+    (metadata,) = (x for x in zipfile.Path(wheel).iterdir() if x.name.endswith(".dist-info"))
+    found = installed_dependencies(importlib.metadata.PathDistribution(metadata), [extra], {})
+    by_name = {key[0]: distribution for key, distribution in found.items()}
+    for name, distribution in by_name.items():
+        if any(importlib.metadata.distributions(name=name, path=[str(site)])):
+            continue  # A new environment has its own setuptools.
+        for file in distribution.files:
+            if ".." not in file.parts and not os.path.lexists(site / file):
+                (site / file).parent.mkdir(parents=True, exist_ok=True)
+                (site / file).symlink_to(file.locate())
 
 
 def test_each_way_of_installing_trains_digits(tmp_path):
@@ -30,11 +60,7 @@ def test_each_way_of_installing_trains_digits(tmp_path):
     assert [each.suffix for each in sources[:2]] == [".whl", ".gz"]
 
     pins = f"--constraint={ROOT / 'constraints/current.txt'}"
-    # uv unpacks the dependencies far sooner than pip, which installs whatever it has left out.
-    uv = [sys.executable, "-m", "uv", "--no-config", "pip"]
-    there = f"--python={bin_folder / 'python'}"
-    run_process(*uv, "install", there, pins, f"{sources[0]}[models]", timeout=900)
-    run_process(*uv, "uninstall", there, "estimator-harness")
+    link_dependencies(sources[0], "models", next(tmp_path.glob("venv/lib/*/site-packages")))
 
     for number, source in enumerate(sources):
         # The extra's packages stay for the later ones.

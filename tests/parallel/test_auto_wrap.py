@@ -14,7 +14,7 @@ KINDS = [*unwrapped_models.LOSSES, "canned", "canned_v1", "keras"]
     ("kind", "is_fixed"),
     [*((each, False) for each in KINDS), ("noisy", True), ("across_rows", True)],
 )
-@pytest.mark.slow_on_horovod
+@pytest.mark.slow_unless_local
 def test_two_workers_end_as_one_does(kind, is_fixed, two_workers, tmp_path):
     model = f"{unwrapped_models.__file__}:Unwrapped{'Keras' * (kind == 'keras')}"
     hyperparameters = {"kind": kind, "is_fixed": is_fixed, "global_batch_size": 16}

@@ -41,7 +41,7 @@ def test_on_threads(count):
 
 
 @pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.slow_on_horovod
+@pytest.mark.slow_unless_local
 def test_real_workers_against_stock_estimator(size, engine, pool_of, tmp_path_factory):
     @settings(max_examples=2, phases=[Phase.generate])
     @given(_blocks, _losses, st.booleans())

@@ -28,7 +28,7 @@ def spreads(run):
 
 
 @pytest.mark.parametrize("changes", [{}, {"auto_wrap": True}, {"accumulate_steps": 2}], ids=str)
-@pytest.mark.slow_on_horovod
+@pytest.mark.slow_unless_local
 def test_hooks_and_summaries_get_whole_values(changes, two_workers, tmp_path, monkeypatch):
     for name in ("alone", "together"):
         (tmp_path / name).mkdir()
@@ -44,7 +44,7 @@ def test_hooks_and_summaries_get_whole_values(changes, two_workers, tmp_path, mo
     assert spreads(one) and spreads(outcome.run) == pytest.approx(spreads(one), abs=1e-5)
 
 
-@pytest.mark.slow_on_horovod
+@pytest.mark.slow_unless_local
 def test_a_kept_per_slot_size_is_the_global_one_in_the_model(two_workers, tmp_path):
     one = eh.train(KeepingItsSize, config_of(), run_dir=tmp_path / "one")
     two = two_workers.train(named(KeepingItsSize), config_of(), tmp_path / "two").run

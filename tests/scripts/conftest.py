@@ -1,4 +1,7 @@
+import fcntl
+import os
 import random
+import shutil
 import sys
 
 import forking
@@ -28,3 +31,23 @@ def forks():
 @pytest.fixture
 def job_of(forks, tmp_path):
     return lambda body, name="job": Job(forks, tmp_path / name, body)
+
+
+@pytest.fixture(scope="session")
+def stock_dir_of(tmp_path_factory):
+    """Returns the model_dir that a flow leaves under stock. All of xdist's processes share it."""
+    import script_runs  # It loads TensorFlow, which xdist's own process does not need.
+
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+    def get(flow):
+        out = shared / f"stock-{flow}"
+        with out.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (out / "results.json").exists():
+                shutil.rmtree(out, ignore_errors=True)
+                script_runs.run(out, flow, flags=())
+        return out
+
+    return get

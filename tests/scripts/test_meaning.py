@@ -1,5 +1,7 @@
 """A managed script does what it does under plain `exec`, which is stock Estimator."""
 
+import shutil
+
 import pytest
 import script_runs
 import support
@@ -8,13 +10,13 @@ import estimator_harness as eh
 
 
 @pytest.mark.parametrize("flow", script_runs.ALL)
-def test_a_script_ends_as_with_stock(flow, tmp_path):
-    stock = script_runs.run(tmp_path / "stock", flow, flags=())
+def test_a_script_ends_as_with_stock(flow, stock_dir_of, tmp_path):
+    stock = script_runs.Left.at(stock_dir_of(flow))
     managed = script_runs.run(tmp_path / "managed", flow)
 
     managed.assert_is_close_to(stock)
     assert managed.checkpoints == stock.checkpoints
-    files = [script_runs.checkpoint_files(tmp_path / each) for each in ("stock", "managed")]
+    files = [script_runs.checkpoint_files(x) for x in (stock_dir_of(flow), tmp_path / "managed")]
     assert files[0] == files[1] or flow == "own_saver_hook"  # Whose files are never deleted.
     assert (tmp_path / "managed" / "graph.pbtxt").exists()
     status = eh.load_run(tmp_path / "managed")
@@ -26,18 +28,19 @@ def test_a_hook_finds_a_large_checkpoint_as_soon_as_with_stock(tmp_path):
     assert left.results["files"] == [0, 0, 0, 0, 1, 1, 1]
 
 
-def test_a_finished_script_runs_again_as_with_stock(tmp_path):
+def test_a_finished_script_runs_again_as_with_stock(stock_dir_of, tmp_path):
+    shutil.copytree(stock_dir_of("epochs"), tmp_path / "stock")
+    stock = script_runs.run(tmp_path / "stock", "epochs", flags=())
     for _ in range(2):
-        stock = script_runs.run(tmp_path / "stock", "epochs", flags=())
         managed = script_runs.run(tmp_path / "managed", "epochs")
     assert managed.weights["global_step"] == 30
     managed.assert_is_close_to(stock)
     assert managed.checkpoints == stock.checkpoints
 
 
-def test_a_stock_model_dir_is_continued_and_its_files_stay(tmp_path, capsys):
+def test_a_stock_model_dir_is_continued_and_its_files_stay(stock_dir_of, tmp_path, capsys):
     for name in ("stock", "managed"):
-        script_runs.run(tmp_path / name, "epochs", flags=())
+        shutil.copytree(stock_dir_of("epochs"), tmp_path / name)
     before = {each: each.read_bytes() for each in (tmp_path / "managed").glob("model.ckpt*")}
 
     stock = script_runs.run(tmp_path / "stock", "epochs", flags=())

@@ -32,16 +32,16 @@ def job(engine, flows, tmp_path_factory):
 
 
 @pytest.mark.parametrize("flow", support.cases(FLOWS))
-def test_two_workers_end_as_stock_does(flow, job, tmp_path):
+def test_two_workers_end_as_stock_does(flow, job, stock_dir_of):
     out, process = job
     assert (out / flow / "results.json").exists(), process.stderr
-    stock = script_runs.run(tmp_path, flow, flags=())
+    stock = script_runs.Left.at(stock_dir_of(flow))
     managed = script_runs.Left.at(out / flow)
     managed.assert_is_close_to(stock)
     assert managed.checkpoints == stock.checkpoints
 
 
-@pytest.mark.slow_on_horovod
+@pytest.mark.slow_unless_local
 def test_the_scripts_own_effects_happen_once(job, flows):
     out, process = job
     assert (process.returncode, process.stdout) == (3, "done\n"), process.stderr
@@ -53,7 +53,7 @@ def test_the_scripts_own_effects_happen_once(job, flows):
     assert len(list(out.glob("*/harness/journal"))) == 1  # It has failed, and so can be resumed.
 
 
-@pytest.mark.slow_on_horovod
+@pytest.mark.slow_unless_local
 def test_a_killed_worker_and_a_signal_change_nothing(engine, tmp_path):
     def start(name):
         variables = {**os.environ, "OUT": str(tmp_path / name)}

@@ -242,7 +242,7 @@ def test_a_run_starts_from_a_bucket(key, source, bucket, on_disk, tmp_path):
     assert largest_difference(*runs) == 0
 
 
-@pytest.mark.slow_on_horovod
+@pytest.mark.slow_unless_local
 def test_workers_with_disks_of_their_own_resume_their_shards(two_workers, bucket, tmp_path):
     """Each process has its own working copy, and so shares no file with the other."""
     config = {"hyperparameters": {"global_batch_size": 12}, "max_steps": 9, "validate_every": 4}
