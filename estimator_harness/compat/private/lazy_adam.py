@@ -43,7 +43,14 @@ class LazyAdamOptimizer(tf.compat.v1.train.AdamOptimizer):
     """For a model_fn in the style of `tf.compat.v1.train`."""
 
     def _resource_apply_sparse(self, grad: Any, var: Any, indices: Any) -> Any:
-        first_power, second_power = self._get_beta_accumulators()
-        rate = self._lr_t * tf.sqrt(1 - second_power) / (1 - first_power)
-        moments, betas = [self.get_slot(var, name) for name in "mv"], (self._beta1_t, self._beta2_t)
-        return _update_rows(var, moments, grad, indices, rate, betas, self._epsilon_t)
+        rate, betas, epsilon = adam_settings(self, var.dtype.base_dtype)
+        moments = [self.get_slot(var, name) for name in "mv"]
+        return _update_rows(var, moments, grad, indices, rate, betas, epsilon)
+
+
+def adam_settings(adam: Any, dtype: tf.DType) -> tuple[tf.Tensor, list[tf.Tensor], tf.Tensor]:
+    """The corrected rate, the two betas and epsilon of a `tf.compat.v1.train.AdamOptimizer`."""
+    first_power, second_power = (tf.cast(each, dtype) for each in adam._get_beta_accumulators())
+    rate = tf.cast(adam._lr_t, dtype) * tf.sqrt(1 - second_power) / (1 - first_power)
+    betas = [tf.cast(each, dtype) for each in (adam._beta1_t, adam._beta2_t)]
+    return rate, betas, tf.cast(adam._epsilon_t, dtype)

@@ -18,17 +18,19 @@ def enable_tf1() -> None:
 
     Call it before that import, in the model's file. It lasts for the rest of the process.
     """
-    enable(requirements.package_of(sys._getframe(1).f_globals))
+    caller = sys._getframe(1).f_globals
+    around = requirements.packages_of_file(caller["__file__"]) if "__file__" in caller else ()
+    enable(requirements.package_of(caller), *around)
 
 
-def enable(package: str = "__main__") -> None:
+def enable(*packages: str) -> None:
     """Does not import TensorFlow, since a script may first set the variables that it reads.
 
     Args:
-        package: Gets TensorFlow 1, whatever its metadata and its source say.
+        packages: These get TensorFlow 1, whatever their metadata and their source say.
     """
     was_enabled = is_enabled()
-    importers.tf1_packages.update({"__main__", package})
+    importers.tf1_packages.update({"__main__", *packages})
     if was_enabled:
         return
     if holder := _holder_of_tf2():
@@ -49,10 +51,11 @@ def is_enabled() -> bool:
 
 def _switch_behavior(_: ModuleType) -> None:
     global _has_switched
-    from estimator_harness.compat.tf1 import moved_names
+    from estimator_harness.compat.tf1 import keras_cells, moved_names
 
     sys.modules["tensorflow"].compat.v1.disable_v2_behavior()
     moved_names.restore()
+    keras_cells.restore_names()
     _has_switched = True
 
 

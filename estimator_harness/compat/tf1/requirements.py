@@ -1,7 +1,9 @@
 """What the distribution of an imported module says that it needs."""
 
 import functools
+import itertools
 import re
+import sysconfig
 from collections.abc import Collection
 from importlib import metadata
 from pathlib import Path
@@ -16,6 +18,23 @@ def package_of(importer: Importer) -> str:
     """The top-level package, also of a module that runs as `__main__`."""
     name = getattr(importer.get("__spec__"), "name", None) or importer.get("__name__", "")
     return str(name).partition(".")[0]
+
+
+def packages_of_file(file: str) -> set[str]:
+    """The top-level package that a script is in, or those of the distribution that installed it."""
+    path = Path(file).resolve()
+    if path.parent == Path(sysconfig.get_path("scripts")).resolve():
+        return _installed_with(path)
+    around = list(itertools.takewhile(lambda each: (each / "__init__.py").is_file(), path.parents))
+    return {around[-1].name} if around else set()
+
+
+def _installed_with(command: Path) -> set[str]:
+    for distribution in metadata.distributions():
+        record = distribution.read_text("RECORD") or ""
+        if f"/{command.parent.name}/{command.name}," in record:
+            return set(re.findall(r"(?m)^(\w+)(?:/|\.py,)", record))
+    return set()
 
 
 def rules_out(importer: Importer, distributions: Collection[str], major: int) -> bool:

@@ -28,13 +28,13 @@ def crf_sequence_score(
 
 
 def crf_unary_score(tag_indices: Any, sequence_lengths: Any, inputs: Any) -> tf.Tensor:
-    scores = tf.gather(inputs, tag_indices, batch_dims=2)
+    scores = tf.gather(inputs, _without_padding(tag_indices, sequence_lengths), batch_dims=2)
     mask = tf.sequence_mask(sequence_lengths, tf.shape(scores)[1], scores.dtype)
     return tf.reduce_sum(scores * mask, axis=1)
 
 
 def crf_binary_score(tag_indices: Any, sequence_lengths: Any, transition_params: Any) -> tf.Tensor:
-    tags = tf.convert_to_tensor(tag_indices)
+    tags = _without_padding(tag_indices, sequence_lengths)
     scores = tf.gather_nd(transition_params, tf.stack([tags[:, :-1], tags[:, 1:]], axis=2))
     mask = tf.sequence_mask(sequence_lengths, tf.shape(tags)[1], scores.dtype)
     return tf.reduce_sum(scores * mask[:, 1:], axis=1)
@@ -76,6 +76,12 @@ def viterbi_decode(score: Any, transition_params: Any) -> tuple[list[Any], Any]:
     for origin in reversed(origins):
         tags.append(origin[tags[-1]])
     return tags[::-1], best.max()
+
+
+def _without_padding(tag_indices: Any, lengths: Any) -> tf.Tensor:
+    """Puts tag 0 past each row's length, since the padding may be a number that is not a tag."""
+    tags = tf.convert_to_tensor(tag_indices)
+    return tags * tf.sequence_mask(lengths, tf.shape(tags)[1], tags.dtype)
 
 
 def _forward(inputs: Any, lengths: Any, transitions: Any, reduce: Any) -> tf.Tensor:

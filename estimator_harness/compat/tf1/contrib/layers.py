@@ -39,9 +39,12 @@ def safe_embedding_lookup_sparse(
     sparse_ids: Any,
     sparse_weights: Any = None,
     combiner: str | None = None,
-    *args: Any,
-    **kwargs: Any,
+    default_id: int | None = None,
+    name: str | None = None,
+    partition_strategy: str = "div",
+    max_norm: float | None = None,
 ) -> tf.Tensor:
+    options = (combiner or "mean", default_id, name, partition_strategy, max_norm)
     return v1.nn.safe_embedding_lookup_sparse(
-        embedding_weights, sparse_ids, sparse_weights, combiner or "mean", *args, **kwargs
+        embedding_weights, sparse_ids, sparse_weights, *options
     )

@@ -58,7 +58,15 @@ ALIASES = {
     "rnn.python.ops.rnn_cell": "rnn",
     "rnn.python.ops.lstm_ops": "rnn",
     "training.python.training.hparam": "training",
+    "cudnn_rnn.python.ops.cudnn_rnn_ops": "cudnn_rnn",
+    "feature_column.python.feature_column.sequence_feature_column": "feature_column",
+    "image.python.ops.image_ops": "image",
+    "layers.feature_column": "layers",
+    "layers.python.layers.feature_column": "layers",
+    "layers.python.layers.feature_column_ops": "layers",
     "learn.python.learn": "learn",
+    "learn.python.learn.experiment": "learn",
+    "learn.python.learn.export_strategy": "learn",
     "learn.python.learn.estimators.run_config": "learn",
     **{
         f"data.python.ops.{name}": "data"
@@ -66,11 +74,21 @@ ALIASES = {
     },
     **{
         f"estimator.python.estimator.{name}": "estimator"
-        for name in ("early_stopping", "extenders", "head")
+        for name in ("early_stopping", "extenders", "head", "multi_head", "rnn")
     },
     **{
         f"opt.python.training.{name}": "opt"
-        for name in ("lazy_adam_optimizer", "weight_decay_optimizers")
+        for name in (
+            *("adamax", "lars_optimizer", "lazy_adam_optimizer", "moving_average_optimizer"),
+            *("nadam_optimizer", "weight_decay_optimizers"),
+        )
+    },
+    **{
+        f"seq2seq.python.ops.{name}": "seq2seq"
+        for name in (
+            *("attention_wrapper", "basic_decoder", "beam_search_decoder", "beam_search_ops"),
+            *("decoder", "helper", "loss"),
+        )
     },
 }
 
@@ -92,6 +110,9 @@ NAMES = {
         """crf_binary_score crf_decode crf_log_likelihood crf_log_norm crf_sequence_score
         crf_unary_score viterbi_decode""",
         f"{_ADAPTERS}crf:",
+    ),
+    **_each(
+        "cudnn_rnn", "CudnnCompatibleGRUCell CudnnCompatibleLSTMCell", f"{_ADAPTERS}cudnn_rnn:"
     ),
     **_each(
         "data",
@@ -135,10 +156,27 @@ NAMES = {
     "estimator.read_eval_metrics": f"{_ESTIMATOR}early_stopping:read_eval_metrics",
     **_each(
         "estimator",
-        "binary_classification_head forward_features multi_class_head regression_head",
-        f"{_ADAPTERS}estimator:",
+        """binary_classification_head logistic_regression_head multi_class_head
+        poisson_regression_head regression_head""",
+        f"{_ADAPTERS}estimator.heads:",
     ),
-    "estimator.clip_gradients_by_norm": f"{_ADAPTERS}optimizers:clip_gradients_by_norm",
+    **_each("estimator", "multi_head", f"{_ADAPTERS}estimator.multi_head:"),
+    **_each("estimator", "multi_label_head", f"{_ADAPTERS}estimator.multi_label_head:"),
+    **_each("estimator", "RNNClassifier RNNEstimator", f"{_ADAPTERS}estimator.rnn:"),
+    **_each("estimator", "forward_features", f"{_ADAPTERS}estimator.extenders:"),
+    **_each("estimator", "clip_gradients_by_norm", f"{_ADAPTERS}opt.wrappers:"),
+    **_each(
+        "feature_column",
+        """sequence_categorical_column_with_hash_bucket sequence_categorical_column_with_identity
+        sequence_categorical_column_with_vocabulary_file
+        sequence_categorical_column_with_vocabulary_list""",
+        f"{_V1}feature_column.",
+    ),
+    **_each(
+        "feature_column",
+        "sequence_input_layer sequence_numeric_column",
+        f"{_ADAPTERS}columns.sequences:",
+    ),
     **_each("framework", _ARG_SCOPE, "tf_slim.ops.arg_scope:"),
     **_each("framework.python.ops", _ARG_SCOPE, "tf_slim.ops.arg_scope:"),
     **_each(
@@ -170,8 +208,36 @@ NAMES = {
             ("safe_embedding_lookup_sparse", f"{_ADAPTERS}layers:"),
         )
     },
-    **_each("learn", "ModeKeys RunConfig", f"{_ADAPTERS}learn:"),
-    **_each("learn.monitors", "replace_monitors_with_hooks", f"{_ADAPTERS}learn:"),
+    **_each(
+        "layers",
+        """bucketized_column crossed_column embedding_column one_hot_column real_valued_column
+        shared_embedding_columns sparse_column_with_hash_bucket
+        sparse_column_with_integerized_feature sparse_column_with_keys
+        sparse_column_with_vocabulary_file weighted_sparse_column""",
+        f"{_ADAPTERS}columns.constructors:",
+    ),
+    **_each(
+        "layers",
+        """create_feature_spec_for_parsing input_from_feature_columns
+        sequence_input_from_feature_columns weighted_sum_from_feature_columns""",
+        f"{_ADAPTERS}columns.layers:",
+    ),
+    "layers.SPARSE_FEATURE_CROSS_DEFAULT_HASH_KEY": f"{_ADAPTERS}columns.crosses:DEFAULT_HASH_KEY",
+    **_each(
+        "image",
+        """angles_to_projective_transforms compose_transforms flat_transforms_to_matrices
+        matrices_to_flat_transforms rotate transform translate
+        translations_to_projective_transforms""",
+        f"{_ADAPTERS}image:",
+    ),
+    **_each("learn", "ModeKeys RunConfig", f"{_ADAPTERS}learn.run_config:"),
+    **_each("learn", "Experiment", f"{_ADAPTERS}learn.experiment:"),
+    **_each("learn", "ExportStrategy make_export_strategy", f"{_ADAPTERS}learn.exports:"),
+    **_each("learn.learn_runner", "run", f"{_ADAPTERS}learn.experiment:"),
+    **_each("learn.monitors", "replace_monitors_with_hooks", f"{_ADAPTERS}learn.run_config:"),
+    **_each(
+        "learn.utils.saved_model_export_utils", "make_export_strategy", f"{_ADAPTERS}learn.exports:"
+    ),
     **_each(
         "lookup",
         """FastHashSpec HasherSpec IdTableWithHashBuckets InitializableLookupTableBase
@@ -183,19 +249,20 @@ NAMES = {
     **_each(
         "lookup",
         """HashTable index_table_from_tensor index_to_string index_to_string_table_from_tensor
-        string_to_index""",
+        string_to_index string_to_index_table_from_file string_to_index_table_from_tensor""",
         f"{_ADAPTERS}lookup:",
     ),
     "lookup.MutableDenseHashTable": f"{_PYTHON}ops.lookup_ops:DenseHashTable",
-    "lookup.string_to_index_table_from_file": f"{_PYTHON}ops.lookup_ops:index_table_from_file",
-    "lookup.string_to_index_table_from_tensor": f"{_ADAPTERS}lookup:index_table_from_tensor",
     "metrics.confusion_matrix": f"{_V1}confusion_matrix",
     **_each("metrics", "set_difference set_intersection set_size set_union", f"{_V1}sets."),
+    **_each("opt", "AdaMaxOptimizer LazyAdamOptimizer NadamOptimizer", f"{_ADAPTERS}opt.adam:"),
+    **_each("opt", "LARSOptimizer", f"{_ADAPTERS}opt.lars:"),
+    **_each("opt", "MovingAverageOptimizer", f"{_ADAPTERS}opt.wrappers:"),
     **_each(
         "opt",
-        """AdamWOptimizer LazyAdamOptimizer MomentumWOptimizer
+        """AdamWOptimizer DecoupledWeightDecayExtension MomentumWOptimizer
         extend_with_decoupled_weight_decay""",
-        f"{_ADAPTERS}optimizers:",
+        f"{_ADAPTERS}opt.weight_decay:",
     ),
     "predictor.from_saved_model": f"{_ADAPTERS}predictor:from_saved_model",
     **_each(
@@ -205,11 +272,55 @@ NAMES = {
         f"{_V1}nn.rnn_cell.",
     ),
     **_each("rnn", "static_bidirectional_rnn static_rnn static_state_saving_rnn", f"{_V1}nn."),
-    **_each("rnn", "LSTMBlockCell stack_bidirectional_dynamic_rnn", f"{_ADAPTERS}rnn:"),
+    **_each(
+        "rnn",
+        """InputProjectionWrapper LSTMBlockCell LayerNormBasicLSTMCell OutputProjectionWrapper
+        stack_bidirectional_dynamic_rnn""",
+        f"{_ADAPTERS}rnn:",
+    ),
     **_each("rnn", "LSTMBlockFusedCell TimeReversedFusedRNN", f"{_ADAPTERS}fused_rnn:"),
     "rnn.LayerRNNCell": f"{_ADAPTERS}rnn:LayerRNNCell",
     "rnn.transpose_batch_time": f"{_PYTHON}ops.rnn:_transpose_batch_time",
-    **_each("seq2seq", "gather_tree sequence_loss tile_batch", f"{_ADAPTERS}seq2seq:"),
+    **_each("seq2seq", "gather_tree sequence_loss tile_batch", f"{_ADAPTERS}seq2seq.functions:"),
+    **_each(
+        "seq2seq",
+        """CustomHelper GreedyEmbeddingHelper Helper InferenceHelper SampleEmbeddingHelper
+        ScheduledEmbeddingTrainingHelper ScheduledOutputTrainingHelper TrainingHelper""",
+        f"{_ADAPTERS}seq2seq.helpers:",
+    ),
+    **_each(
+        "seq2seq",
+        "BasicDecoder BasicDecoderOutput Decoder dynamic_decode",
+        f"{_ADAPTERS}seq2seq.decoders:",
+    ),
+    **_each(
+        "seq2seq",
+        """AttentionMechanism BahdanauAttention BahdanauMonotonicAttention LuongAttention
+        LuongMonotonicAttention hardmax monotonic_attention safe_cumprod""",
+        f"{_ADAPTERS}seq2seq.attention:",
+    ),
+    **_each(
+        "seq2seq",
+        "AttentionWrapper AttentionWrapperState",
+        f"{_ADAPTERS}seq2seq.attention_wrapper:",
+    ),
+    **_each(
+        "seq2seq",
+        """BeamSearchDecoder BeamSearchDecoderOutput BeamSearchDecoderState
+        FinalBeamSearchDecoderOutput""",
+        f"{_ADAPTERS}seq2seq.beam_search:",
+    ),
+    # Private, but models with an attention of their own import them.
+    **_each(
+        "seq2seq.python.ops.attention_wrapper",
+        "_BaseAttentionMechanism _BaseMonotonicAttentionMechanism _maybe_mask_score",
+        f"{_ADAPTERS}seq2seq.attention:",
+    ),
+    **_each(
+        "seq2seq.python.ops.attention_wrapper",
+        "_compute_attention",
+        f"{_ADAPTERS}seq2seq.attention_wrapper:",
+    ),
     **_each(
         "stateless",
         """stateless_multinomial stateless_random_normal stateless_random_uniform
@@ -271,21 +382,24 @@ NAMES = {
 # modules, so these must not claim a name that they never had.
 GONE = {
     "": _PACKAGES,
-    "opt": """AGNCustomGetter AGNOptimizer AdaMaxOptimizer AdamGSOptimizer AddSignOptimizer
-        DecoupledWeightDecayExtension DropStaleGradientOptimizer ElasticAverageCustomGetter
-        ElasticAverageOptimizer ExternalOptimizerInterface GGTOptimizer LARSOptimizer
-        LazyAdamGSOptimizer ModelAverageCustomGetter ModelAverageOptimizer MovingAverageOptimizer
-        MultitaskOptimizerWrapper NadamOptimizer PowerSignOptimizer RegAdagradOptimizer
+    "opt": """AGNCustomGetter AGNOptimizer AdamGSOptimizer AddSignOptimizer
+        DropStaleGradientOptimizer ElasticAverageCustomGetter ElasticAverageOptimizer
+        ExternalOptimizerInterface GGTOptimizer LazyAdamGSOptimizer ModelAverageCustomGetter
+        ModelAverageOptimizer MultitaskOptimizerWrapper PowerSignOptimizer RegAdagradOptimizer
         ScipyOptimizerInterface ShampooOptimizer VariableClippingOptimizer
         clip_gradients_by_global_norm""",
     "rnn": """AttentionCellWrapper BidirectionalGridLSTMCell CompiledWrapper Conv1DLSTMCell
         Conv2DLSTMCell Conv3DLSTMCell ConvLSTMCell CoupledInputForgetGateLSTMCell EmbeddingWrapper
         FusedRNNCell FusedRNNCellAdaptor GLSTMCell GRUBlockCell GRUBlockCellV2 GridLSTMCell
-        HighwayWrapper IndRNNCell IndyGRUCell IndyLSTMCell InputProjectionWrapper
-        IntersectionRNNCell LSTMBlockWrapper LayerNormBasicLSTMCell NASCell OutputProjectionWrapper
-        PhasedLSTMCell SRUCell TimeFreqLSTMCell UGRNNCell best_effort_input_batch_size
+        HighwayWrapper IndRNNCell IndyGRUCell IndyLSTMCell IntersectionRNNCell LSTMBlockWrapper
+        NASCell PhasedLSTMCell SRUCell TimeFreqLSTMCell UGRNNCell best_effort_input_batch_size
         stack_bidirectional_rnn""",
 }
+
+BOOSTED_TREES = (
+    "TensorFlow has removed the kernels of its tree models. Train the model again with the ydf "
+    "package's GradientBoostedTreesLearner or RandomForestLearner, which can export a SavedModel."
+)
 
 # What to use in the place of a name that has no successor, by a pattern that its path starts with.
 ADVICE = {
@@ -293,9 +407,13 @@ ADVICE = {
     r"estimator\.(replicate_model_fn|TowerOptimizer)|distribute": (
         "Remove it, and set `workers` to train on several devices."
     ),
-    r"estimator\.\w*head": "Use the heads of tf.estimator, such as MultiLabelHead and MultiHead.",
+    r"(estimator\.)?boosted_trees|tensor_forest": BOOSTED_TREES,
+    r"cudnn_rnn": (
+        "CudnnCompatibleLSTMCell and CudnnCompatibleGRUCell compute the same on any device. For "
+        "cuDNN's speed, use tf.keras.layers.CuDNNLSTM or CuDNNGRU."
+    ),
     r"learn": "Use tf.estimator.",
-    r"cudnn_rnn|rnn": "Use a cell of tf.nn.rnn_cell, or a recurrent layer of tf.keras.layers.",
+    r"rnn": "Use a cell of tf.nn.rnn_cell, or a recurrent layer of tf.keras.layers.",
     r"distributions|bayesflow": "Use tensorflow-probability.",
     r"opt": "Use an optimizer of tf.train or tf.keras.optimizers.",
 }

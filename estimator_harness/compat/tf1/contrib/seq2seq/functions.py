@@ -1,4 +1,4 @@
-"""The plain functions of `tf.contrib.seq2seq`, which models with their own decoders use."""
+"""The functions that models with their own decoders use too."""
 
 from typing import Any
 

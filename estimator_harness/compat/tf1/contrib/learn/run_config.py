@@ -1,4 +1,4 @@
-"""The parts of `tf.contrib.learn` that scripts kept when they moved to `tf.estimator`."""
+"""The modes, the RunConfig and the monitors, as far as `tf.estimator` took them."""
 
 import json
 import os
@@ -30,9 +30,14 @@ class RunConfig(tf.compat.v1.estimator.RunConfig):
         save_summary_steps: int | None = 100,
         save_checkpoints_secs: float | None = 0,
         save_checkpoints_steps: int | None = None,
-        *,
+        keep_checkpoint_max: int | None = 5,
+        keep_checkpoint_every_n_hours: float = 10000,
+        log_step_count_steps: int | None = 100,
+        protocol: str | None = None,
         evaluation_master: str | None = "",
-        **kwargs: Any,
+        model_dir: str | None = None,
+        session_config: Any = None,
+        session_creation_timeout_secs: int = 7200,
     ) -> None:
         if json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster"):
             raise UsageError(
@@ -40,7 +45,15 @@ class RunConfig(tf.compat.v1.estimator.RunConfig):
                 "have no successor. Use tf.estimator.RunConfig, or unset TF_CONFIG."
             )
         super().__init__(
-            tf_random_seed=tf_random_seed, save_summary_steps=save_summary_steps, **kwargs
+            model_dir=model_dir,
+            tf_random_seed=tf_random_seed,
+            save_summary_steps=save_summary_steps,
+            session_config=session_config,
+            keep_checkpoint_max=keep_checkpoint_max,
+            keep_checkpoint_every_n_hours=keep_checkpoint_every_n_hours,
+            log_step_count_steps=log_step_count_steps,
+            protocol=protocol,
+            session_creation_timeout_secs=session_creation_timeout_secs,
         )
         # Set afterwards, since the base class refuses some values that this one took.
         if save_checkpoints_secs == 0:

@@ -1,53 +1,11 @@
-"""The heads and extenders of `tf.contrib.estimator`."""
+"""`forward_features`, which puts a row's key beside its prediction."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow_estimator.python.estimator.canned import head
 
 v1 = tf.compat.v1
-# The default of contrib's heads. The canned Estimators' heads, which they are made of, sum.
-_MEAN = v1.losses.Reduction.SUM_OVER_BATCH_SIZE
-
-
-def binary_classification_head(
-    weight_column: Any = None,
-    thresholds: Any = None,
-    label_vocabulary: Any = None,
-    loss_reduction: str = _MEAN,
-    loss_fn: Any = None,
-    name: str | None = None,
-) -> Any:
-    return head._binary_logistic_head_with_sigmoid_cross_entropy_loss(
-        weight_column, thresholds, label_vocabulary, loss_reduction, loss_fn, name
-    )
-
-
-def multi_class_head(
-    n_classes: int,
-    weight_column: Any = None,
-    label_vocabulary: Any = None,
-    loss_reduction: str = _MEAN,
-    loss_fn: Any = None,
-    name: str | None = None,
-) -> Any:
-    return head._multi_class_head_with_softmax_cross_entropy_loss(
-        n_classes, weight_column, label_vocabulary, loss_reduction, loss_fn, name
-    )
-
-
-def regression_head(
-    weight_column: Any = None,
-    label_dimension: int = 1,
-    loss_reduction: str = _MEAN,
-    loss_fn: Any = None,
-    inverse_link_fn: Any = None,
-    name: str | None = None,
-) -> Any:
-    return head._regression_head(
-        weight_column, label_dimension, loss_reduction, loss_fn, inverse_link_fn, name
-    )
 
 
 def forward_features(

@@ -1,0 +1,1 @@
+"""The heads, Estimators and extenders of `tf.contrib.estimator`."""
