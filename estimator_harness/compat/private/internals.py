@@ -18,6 +18,7 @@ from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.training import saver as saver_lib
 
 from estimator_harness.compat.patches import patching
+from estimator_harness.compat.tf1 import keras_cells
 from estimator_harness.compat.tf_types import Dataset, Saver, Session, Variable
 
 ResourceVariable: TypeAlias = resource_variable_ops.ResourceVariable
@@ -265,11 +266,17 @@ def saved_shape(variable: Variable) -> list[int] | None:
 
 
 def object_checkpoint_keys(prefix: str) -> dict[str, str]:
-    """Maps variables' names to keys, if the checkpoint was saved by object, as Keras's are."""
+    """Maps variables' names to keys, where the checkpoint has them under other keys.
+
+    It does if it was saved by object, as Keras's are, or if it has TensorFlow 2's names for the
+    recurrent layers that TensorFlow 1 mode has built in the default graph.
+    """
     try:
         return saver_lib.object_graph_key_mapping(prefix)
     except tf.errors.NotFoundError:
-        return {}
+        longer = keras_cells.longer_names()
+    saved = tf.train.load_checkpoint(prefix) if longer else None
+    return {name: key for name, key in longer.items() if saved and saved.has_tensor(key)}
 
 
 @contextlib.contextmanager

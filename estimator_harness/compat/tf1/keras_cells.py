@@ -13,6 +13,7 @@ from typing import Any
 import tensorflow as tf
 import wrapt
 
+from estimator_harness.compat import versions
 from estimator_harness.compat.restore.module_view import ModuleView
 from estimator_harness.compat.tf_types import Saver, Session
 
@@ -22,10 +23,27 @@ _longer_names: weakref.WeakKeyDictionary[tf.Graph, dict[str, str]] = weakref.Wea
 
 
 def restore_names() -> None:
-    for package in ("keras", "tf_keras"):
-        for module in ("base_rnn", "stacked_rnn_cells"):
-            wrapt.register_post_import_hook(_drop_scopes, f"{package}.src.layers.rnn.{module}")
+    # Keras 3 has modules of the same names, which must stay as they are.
+    package = "keras" if versions.has_estimator(tf.__version__) else "tf_keras"
+    for module in ("base_rnn", "stacked_rnn_cells"):
+        wrapt.register_post_import_hook(_drop_scopes, f"{package}.src.layers.rnn.{module}")
     wrapt.wrap_function_wrapper(v1.train.Saver, "restore", _restore_either_names)
+
+
+def longer_names(graph: tf.Graph | None = None) -> dict[str, str]:
+    """TensorFlow 2's name for each variable that has a shorter one. Empty outside the mode."""
+    graph = graph or v1.get_default_graph()
+    longer = _longer_names.get(graph)
+    if not longer:
+        return {}
+    # The name of a slot has that of its weight in it.
+    pattern = re.compile(f"(?<![^/])({'|'.join(map(re.escape, longer))})(?![^/])")
+    names = (each.op.name for each in graph.get_collection(v1.GraphKeys.GLOBAL_VARIABLES))
+    return {
+        name: pattern.sub(lambda found: longer[found[0]], name)
+        for name in names
+        if pattern.search(name)
+    }
 
 
 def _drop_scopes(module: Any) -> None:
@@ -56,17 +74,16 @@ def _restore_either_names(restore: Any, saver: Saver, args: Any, kwargs: Any) ->
 
 def _restore_longer_names(saver: Saver, sess: Session, save_path: str) -> bool:
     """Feeds the Saver's ops the longer names. Returns False if the checkpoint lacks those too."""
-    longer = sess and _longer_names.get(sess.graph)
+    longer = sess and longer_names(sess.graph)
     if not longer:
         return False
-    # The name of a slot has that of its weight in it.
-    pattern = re.compile(f"(?<![^/])({'|'.join(map(re.escape, longer))})(?![^/])")
     saved = tf.train.load_checkpoint(save_path)
     restore_op = sess.graph.as_graph_element(saver.saver_def.restore_op_name)
     feeds: dict[Any, Any] = {saver.saver_def.filename_tensor_name: save_path}
     for wanted in _lists_of_names(restore_op):
-        names = (each.decode() for each in tf.get_static_value(wanted))
-        feeds[wanted] = [pattern.sub(lambda found: longer[found[0]], name) for name in names]
+        # Not get_static_value, after which the tensor could no longer be fed.
+        names = (each.decode() for each in tf.make_ndarray(wanted.op.get_attr("value")))
+        feeds[wanted] = [longer.get(name, name) for name in names]
         if not all(map(saved.has_tensor, feeds[wanted])):
             return False
     sess.run(restore_op, feeds)

@@ -57,6 +57,7 @@ def without_unused_keras_variables(
 
     An optimizer may also have a real variable of such a name, which the current graph then has.
     """
+    recorded = _with_shorter_cell_names(recorded)
     if "keras_weight_names" not in recorded:
         return recorded
     return {
@@ -64,3 +65,11 @@ def without_unused_keras_variables(
         for name, signature in recorded.items()
         if name in current or not _UNUSED_BY_KERAS.fullmatch(f"{name} {signature}")
     }
+
+
+def _with_shorter_cell_names(recorded: dict[str, str]) -> dict[str, str]:
+    """In format 1, TensorFlow 1 mode kept TensorFlow 2's names for recurrent Keras layers."""
+    from estimator_harness.compat.tf1 import keras_cells  # It imports TensorFlow.
+
+    shorter = {longer: name for name, longer in keras_cells.longer_names().items()}
+    return {shorter.get(name, name): signature for name, signature in recorded.items()}

@@ -1,0 +1,41 @@
+hyperparameters: {}
+data: {}
+seed: 0
+deterministic: true
+max_steps: 2
+validate_every: null
+validation_steps: null
+input_resume: auto
+checkpoint_every: null
+checkpoint_every_secs: 600
+async_checkpoints: true
+metric: loss
+mode: min
+keep_latest: 2
+keep_best: 1
+early_stopping:
+  patience: null
+  min_delta: 0
+warm_start: null
+continue_from: null
+workers: 1
+engine: auto
+hosts: null
+auto_wrap: false
+max_restarts: 3
+worker_timeout_secs: 600
+accumulate_steps: 1
+gradient_compression: false
+precision: float32
+loss_scale: dynamic
+graph_rewrite: false
+fast_columns: true
+threads: null
+profile_steps: null
+search:
+  method: asha
+  max_trials: 16
+  parallel: 1
+  reduction_factor: 3
+  min_steps: null
+determined: {}
