@@ -6,7 +6,8 @@ import os
 import runpy
 import sys
 
-from estimator_harness.compat.tf1 import hints, mode
+from estimator_harness.compat.early_tf2 import mode as early_tf2
+from estimator_harness.compat.tf1 import hints, mode, requirements
 from estimator_harness.errors import UsageError
 
 
@@ -24,12 +25,15 @@ def check(script: Script) -> None:
 
 
 def enable_tf1(script: Script) -> None:
-    mode.enable(script.name.partition(".")[0] if script.is_module else "__main__")
+    if script.is_module:
+        mode.enable(script.name.partition(".")[0])
+    else:
+        mode.enable(*requirements.packages_of_file(script.name))
 
 
 def run(script: Script) -> None:
     sys.argv = [script.name, *script.arguments]
-    with hints.suggesting(hints.FOR_A_SCRIPT):
+    with hints.suggesting(hints.FOR_A_SCRIPT), early_tf2.enabled():
         if script.is_module:
             sys.path[0] = os.getcwd()
             _check_module(script.name)

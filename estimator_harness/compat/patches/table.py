@@ -160,7 +160,81 @@ TENSORFLOW_1 = Patch(
     "TensorFlow 1 mode",
     PROCESS,
     {},
-    listed_in=("compat.tf1.moved_names", "compat.tf1.python_names", "compat.tf1.interface"),
+    listed_in=(
+        *("compat.tf1.moved_names", "compat.tf1.python_names", "compat.tf1.interface"),
+        "compat.tf1.keras_cells",
+    ),
+)
+
+# Scripts for TensorFlow 2.0 to 2.14.
+
+_EARLY = "a script for an early TensorFlow 2"
+_V2_API = ("tensorflow._api.v2", "tensorflow._api.v2.compat.v2")
+_KERAS_API = (
+    *(f"{KERAS2}.api._{api}.keras" for api in ("v1", "v2")),
+    *(f"tensorflow{api}.keras" for api in _COMPAT),
+)
+_KERAS_CLASSES = ("Adadelta", "Adagrad", "Adam", "Adamax", "Ftrl", "Nadam", "RMSprop", "SGD")
+
+EARLY_NAMES = Patch(
+    _EARLY,
+    BLOCK,
+    {
+        **dict.fromkeys(("tensorflow", "tensorflow.compat.v2", _V2_API[1]), "mixed_precision"),
+        **dict.fromkeys(
+            (f"{root}.train.experimental" for root in _V2_API),
+            """DynamicLossScale FixedLossScale LossScale disable_mixed_precision_graph_rewrite
+            enable_mixed_precision_graph_rewrite""",
+        ),
+        **dict.fromkeys(
+            (f"tensorflow._api.v2{api}.data.experimental" for api in _COMPAT),
+            "StatsAggregator bytes_produced_stats latency_stats",
+        ),
+        **dict.fromkeys(
+            (f"{_WHEEL}.api._{api}.estimator" for api in ("v1", "v2")),
+            "BoostedTreesClassifier BoostedTreesEstimator BoostedTreesRegressor",
+        ),
+    },
+    adds_names=True,
+)
+EARLY_DATA_OPTIONS = Patch(
+    _EARLY,
+    BLOCK,
+    {
+        f"{_TF}.data.ops.options:Options": "_to_proto",
+        f"{_TF}.data.ops.options:OptimizationOptions": """autotune autotune_buffers
+            autotune_cpu_budget autotune_ram_budget filter_with_random_uniform_fusion
+            hoist_random_uniform map_vectorization""",
+    },
+    adds_names=True,
+)
+EARLY_KERAS_NAMES = Patch(
+    _EARLY,
+    BLOCK,
+    {
+        **{f"{root}.mixed_precision": "experimental" for root in _KERAS_API},
+        **dict.fromkeys(
+            (f"{root}.experimental" for root in _KERAS_API),
+            "LinearCosineDecay NoisyLinearCosineDecay PeepholeLSTMCell",
+        ),
+        f"{KERAS2}.src.engine.base_layer:Layer": "apply",
+        f"{KERAS2}.src.engine.sequential:Sequential": "predict_classes predict_proba",
+        f"{KERAS2}.src.engine.training:Model": "compile",
+        f"{KERAS2}.src.engine.training_v1:Model": "compile",
+    },
+    adds_names=True,
+)
+# A script's own class of optimizer. An optimizer's `__class__` is changed under WRAPPED_OPTIMIZER.
+EARLY_SUBCLASS = Patch(_EARLY, OBJECT, {"builtins:type": "__bases__"}, on_objects=True)
+EARLY_OPTIMIZERS = Patch(
+    _EARLY,
+    BLOCK,
+    {
+        **{f"{KERAS2}.src.optimizers.{name.lower()}:{name}": "__init__" for name in _KERAS_CLASSES},
+        _KERAS_OPTIMIZER: "__init_subclass__ apply_gradients get_gradients get_updates minimize",
+        f"{_WHEEL}.canned.optimizers": "get_optimizer_instance_v2",
+    },
+    adds_names=True,
 )
 
 # Managed scripts. A follower's guard comes first, so that it gets a local path in a URL's place.
