@@ -10,9 +10,11 @@ py_library(
         exclude = ["**/test_*.py"],
     ),
     data = glob([
+        "compat/probes/**/*.py",
         "compat/tf1/checks/*",
         "find_minio",
         "find_mpi",
+        "find_tensorflow",
         "released/**",
     ]) + [
         "//:docs",

@@ -1,6 +1,6 @@
 """Runs probes, and writes what they find as JSON.
 
-    python probing.py FOLDER OUTPUT [--reference=OUTPUT_OF_THE_REAL_ONE] [--only=PATTERN]
+    python probing.py FOLDER OUTPUT [--reference=OUTPUT_OF_THE_REAL_ONE] [--only FILE.PROBE ...]
 
 A probe is a function `probe_*` in a file of FOLDER. The same probe runs on a real old TensorFlow
 and under `exec`, and test_old_tensorflows.py compares the findings. It gets a new graph, and
@@ -12,6 +12,7 @@ returns any nest of tensors and plain values. The findings are:
 """
 
 import argparse
+import gc
 import importlib
 import json
 import re
@@ -24,6 +25,8 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.training import training_util
+from tensorflow.python.util import deprecation
 
 v1 = tf.compat.v1
 # Optimizing these small graphs would take longer than running them.
@@ -157,12 +160,12 @@ def start_of(variable):
         if op not in ops and "Variable" not in op.type:
             ops.add(op)
             pending += [each.op for each in op.inputs]
-    random = sorted(op.type for op in ops if re.search("Random|Truncated", op.type))
+    random = sorted(op.type for op in ops if re.search("Uniform|Normal", op.type))
     if not random:
         return variable.initial_value
     constants = (op.outputs[0] for op in ops if op.type == "Const")
     sizes = {abs(float(tf.get_static_value(each))) for each in constants if _is_number(each)}
-    return {"ops": " ".join(random).replace("Stateless", "").replace("V2", ""), "scale": max(sizes)}
+    return {"ops": re.sub("Stateless|Standard|V2", "", " ".join(random)), "scale": max(sizes)}
 
 
 def _is_number(tensor):
@@ -217,18 +220,27 @@ def all_probes(folder):
                 yield f"{file.stem}.{name[len('probe_') :]}", probe
 
 
+def save_time():
+    """Turns off what no finding depends on. Each of these takes about a tenth of the time."""
+    gc.disable()
+    deprecation._PRINT_DEPRECATION_WARNINGS = False
+    training_util.write_graph = lambda *args, **kwargs: None
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path)
     parser.add_argument("output", type=Path)
     parser.add_argument("--reference", type=Path)
-    parser.add_argument("--only", default="")
+    parser.add_argument("--only", nargs="+")
     flags = parser.parse_args()
     v1.logging.set_verbosity(v1.logging.ERROR)
+    save_time()
     for name, probe in all_probes(flags.folder):
-        if not re.search(flags.only, name):
+        if flags.only and name not in flags.only:
             continue
         results, start = {}, time.process_time()
+        shutil.rmtree(flags.output / name, ignore_errors=True)
         each_case = {case: [value] for case, value in getattr(probe, "cases", {}).items()}
         for case, arguments in (each_case or {"only": []}).items():
             Current.folder = flags.output / name / case

@@ -4,6 +4,7 @@ import numpy as np
 import tensorflow as tf
 from probing import cases, given, no_gradients, normal, unsized
 from tensorflow.contrib import crf, cudnn_rnn, rnn
+from tensorflow.contrib.rnn import LayerRNNCell
 
 LENGTHS = [4, 2, 0]
 CLIPPED = {"forget_bias": 0.5, "cell_clip": 0.3, "use_peephole": True}
@@ -27,7 +28,7 @@ CLIPPED = {"forget_bias": 0.5, "cell_clip": 0.3, "use_peephole": True}
 def probe_cells(make):
     cell = make()
     steps = rnn.static_rnn(cell, tf.unstack(given("x", 2, 3, 2)), dtype=tf.float32)
-    return steps, isinstance(cell, rnn.RNNCell)
+    return steps, isinstance(cell, rnn.RNNCell), issubclass(rnn.GRUCell, LayerRNNCell)
 
 
 def probe_a_block_cell_in_a_loop():

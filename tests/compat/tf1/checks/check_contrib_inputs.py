@@ -7,6 +7,8 @@ import pytest
 import tensorflow as tf
 from graphs import assert_close, normal, run, variable_names
 
+from estimator_harness import UsageError
+
 data, lookup, layers = tf.contrib.data, tf.contrib.lookup, tf.contrib.layers
 
 
@@ -80,3 +82,10 @@ def test_a_sparse_lookup_averages_and_skips_invalid_ids():
     ids = tf.SparseTensor([[0, 0], [0, 1], [0, 2]], np.int64([1, 3, -1]), [2, 3])
     found = run(layers.safe_embedding_lookup_sparse([tf.constant(table)], ids))
     assert_close(found, np.stack([table[[1, 3]].mean(0), np.zeros(3)]))
+
+
+def test_an_argument_of_a_column_that_is_not_supported_is_refused():
+    with pytest.raises(UsageError, match="doesn't support hash_keys"):
+        layers.sparse_column_with_hash_bucket("x", 5, hash_keys=[[1, 2]])
+    with pytest.raises(ValueError, match="use its input_layer"):
+        layers.input_from_feature_columns({}, [tf.feature_column.numeric_column("x")])

@@ -57,11 +57,11 @@ def test_each_name_that_is_listed_as_gone_is_unavailable():
     ],
 )
 def test_a_name_without_a_successor_raises_when_it_is_used(use):
-    from tensorflow.contrib.learn import Experiment
+    from tensorflow.contrib.learn import DNNClassifier
 
-    message = r"tf\.contrib\.learn\.Experiment\S* has no successor .* Use tf\.estimator\.\nIt is"
+    message = r"tf\.contrib\.learn\.DNNClassifier\S* has no successor .* Use tf\.estimator\.\nIt is"
     with pytest.raises(UsageError, match=message):
-        use(Experiment)
+        use(DNNClassifier)
 
 
 def _subclass(base):
@@ -72,9 +72,9 @@ def _subclass(base):
 
 
 def test_a_name_without_a_successor_can_be_imported_and_passed_around():
-    from tensorflow.contrib.cudnn_rnn.python.ops import cudnn_rnn_ops
+    from tensorflow.contrib.quantize.python import quantize_graph
 
-    params = {"cell": tf.contrib.rnn.NASCell, "ops": cudnn_rnn_ops}
+    params = {"cell": tf.contrib.rnn.NASCell, "ops": quantize_graph}
     assert copy.deepcopy(params)["cell"] is params["cell"]
     assert not isinstance(1, params["cell"])
     assert isinstance(_subclass(params["cell"]), type)
@@ -82,9 +82,22 @@ def test_a_name_without_a_successor_can_be_imported_and_passed_around():
 
 def test_the_error_has_the_line_of_the_use():
     with pytest.raises(UsageError) as raised:
-        tf.contrib.layers.real_valued_column("x")
+        tf.contrib.layers.scattered_embedding_column("x")
     assert "Use the columns of tf.feature_column." in str(raised.value)
     assert f"{__file__}, line {raised.tb.tb_lineno}." in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda: tf.estimator.BoostedTreesClassifier([], 1),
+        lambda: tf.contrib.boosted_trees.estimator_batch.estimator.GradientBoostedDecisionTree(),
+        lambda: tf.contrib.estimator.boosted_trees_classifier_train_in_memory(),
+    ],
+)
+def test_boosted_trees_name_the_way_forward(use):
+    with pytest.raises(UsageError, match="ydf package's GradientBoostedTreesLearner"):
+        use()
 
 
 def test_names_that_never_existed_are_missing():

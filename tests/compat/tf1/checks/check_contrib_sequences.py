@@ -54,6 +54,15 @@ def test_an_empty_row_has_a_likelihood_of_one():
     assert run(likelihood) == [0]
 
 
+def test_a_crfs_padding_may_be_any_number():
+    inputs, transitions = tf.constant(normal(1, 4, 3)), normal(3, 3)
+    found = [
+        crf.crf_log_likelihood(inputs, [[1, 2, padding, padding]], [2], transitions)[0]
+        for padding in (3, -1, 0)
+    ]
+    assert_close(run(found[:2]), run(found[2:] * 2))
+
+
 def lstm(x, lengths, kernel, bias, peepholes=(0, 0, 0), *, forget_bias=1, clip=np.inf, state=None):
     """`x` is [time, batch, depth]. Returns the outputs, and the last c and h."""
 

@@ -253,6 +253,13 @@ def test_learns_run_config_refuses_a_cluster(monkeypatch):
         tf.contrib.learn.RunConfig()
 
 
+def test_an_experiment_refuses_a_cluster(monkeypatch, tmp_path):
+    cluster = {"cluster": {"chief": ["localhost:1"]}, "task": {"type": "chief", "index": 0}}
+    monkeypatch.setenv("TF_CONFIG", json.dumps(cluster))
+    with pytest.raises(UsageError, match=r"Use tf\.estimator\.train_and_evaluate"):
+        tf.contrib.learn.Experiment(tf.estimator.Estimator(doubling, str(tmp_path)), rows, rows)
+
+
 def test_hooks_pass_for_monitors_and_monitors_are_refused():
     replace, hook = tf.contrib.learn.monitors.replace_monitors_with_hooks, tf.train.SessionRunHook()
     assert (replace([hook], None), replace(None, None)) == ([hook], [])

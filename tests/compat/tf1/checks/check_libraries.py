@@ -2,10 +2,13 @@
 
 import importlib
 import sys
+import sysconfig
 
 import pytest
 import tensorflow as tf
 from graphs import assert_close, normal, run
+
+from estimator_harness.compat.tf1 import requirements
 
 OLD, NEW, EITHER = "tf.placeholder", "tf.summary.create_file_writer", "tf.nn.relu"
 
@@ -65,3 +68,12 @@ def test_tensorboard_writes_summaries():
 
     written = tf.Summary.FromString(run(summary.op("loss", tf.constant(0.5))))
     assert tf.make_ndarray(written.value[0].tensor) == 0.5
+
+
+def test_a_command_belongs_to_the_packages_that_were_installed_with_it(tmp_path, monkeypatch):
+    (tmp_path / "zoo-1.dist-info").mkdir()
+    (tmp_path / "zoo-1.dist-info/RECORD").write_text("../bin/feed,,\nzoo/a.py,,\nkeeper.py,,\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sysconfig, "get_path", lambda name: str(tmp_path / "bin"))
+    assert requirements.packages_of_file(str(tmp_path / "bin/feed")) == {"zoo", "keeper"}
+    assert requirements.packages_of_file(str(tmp_path / "bin/other")) == set()

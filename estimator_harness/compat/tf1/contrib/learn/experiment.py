@@ -93,8 +93,10 @@ class Experiment:
 
     def train_and_evaluate(self) -> tuple[Metrics, list[Any]]:
         """Also evaluates each checkpoint that is `min_eval_frequency` steps past the last such."""
-        if self._exports_each_checkpoint:
-            listener = _Evaluating(0, self._evaluate_and_export)
+        config = self.estimator.config
+        has_cadence = config.save_checkpoints_secs or config.save_checkpoints_steps
+        if self._exports_each_checkpoint and has_cadence:
+            listener = _Evaluating(0, lambda: self._evaluate_and_export("intermediate_export"))
             self._train(listener, max_steps=self.train_steps)
             return listener.result or self._evaluate_and_export()
         listener = _Evaluating(self._min_eval_frequency, self._evaluate, self.train_steps)
@@ -131,7 +133,7 @@ class Experiment:
         continuous_eval_predicate_fn: Any = None,
         name: str = "continuous",
     ) -> None:
-        """Evaluates and exports what another process saves, until that has reached `train_steps`."""
+        """Evaluates and exports what another process saves, until that reaches `train_steps`."""
         waits, only_once = (delay_secs, throttle_delay_secs), evaluate_checkpoint_only_once
         self._watch(
             self._evaluate_and_export, *waits, only_once, continuous_eval_predicate_fn, name

@@ -11,7 +11,7 @@ _NOT_FLOATS = ("indices", "use_locking", "use_nesterov")
 
 
 def apply_kernel(name: str, variables: Mapping[str, Variable], **inputs: Any) -> tf.Operation:
-    """`name` is that of the form for reference variables. The inputs are cast to the weight's type."""
+    """`name` is the form for reference variables. The inputs are cast to the weight's type."""
     weight = variables["var"]
     inputs = {
         key: value if key in _NOT_FLOATS else tf.cast(value, weight.dtype.base_dtype)

@@ -71,7 +71,7 @@ class AttentionWrapper(tf.compat.v1.nn.rnn_cell.RNNCell):
         self._attention_fn = attention_fn or _compute_attention
         self._output_attention, self._alignment_history = output_attention, alignment_history
         # Past Keras, which would turn a state's tuples into wrappers of its own.
-        vars(self)["_initial_cell_state"] = initial_cell_state
+        self.__dict__["_initial_cell_state"] = initial_cell_state
 
     def _attention_size(self) -> int:
         depths = [int(each.values.shape[-1]) for each in self._attention_mechanisms]

@@ -1,4 +1,4 @@
-"""Beam search. Its tensors are [batch, beam, ...], and the cell sees them as [batch * beam, ...]."""
+"""Beam search. Its tensors are [batch, beam, ...], and the cell gets [batch * beam, ...]."""
 
 import math
 from typing import Any, NamedTuple
