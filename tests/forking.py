@@ -36,9 +36,8 @@ _PROGRAMS = {
     for name in ("flagged_binary.py", "scripts/ticking.py", "worker_pool.py")
 }
 # Python or TensorFlow reads these as it loads, so a fork can't have other values than its server.
-# TF_CONFIG is among them because a task of another launcher's job should start as it does there.
 _EARLY_VARIABLES = re.compile(
-    r"PYTHON(?!PATH|HASHSEED)|LD_|LANG|LC_|CUDA_|XLA_|TF_(?!NUM_|USE_LEGACY_KERAS)"
+    r"PYTHON(?!PATH|HASHSEED)|LD_|LANG|LC_|CUDA_|XLA_|TF_(?!CONFIG|NUM_|USE_LEGACY_KERAS)"
 )
 # The arguments of `Popen` that a fork does not honour.
 _UNSUPPORTED = ("executable", "preexec_fn", "shell", "gid", "gids", "uid")

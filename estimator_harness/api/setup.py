@@ -65,6 +65,8 @@ class InputCall:
     deals_batches: bool = False
     # Whether a Dataset that it returns will be repeated.
     is_repeated: bool = False
+    # What a distribution strategy tells the input_fn.
+    input_context: Any = None
     # The `shard_dataset` of each `wrap_dataset` in it.
     wrap_calls: list[bool] = dataclasses.field(default_factory=list)
 

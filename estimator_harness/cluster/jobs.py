@@ -24,10 +24,9 @@ _PORTS = range(20_000, 30_000)
 # The keys of TF_CONFIG, and of its `task`, that give a process its place in a cluster.
 _CLUSTER_KEYS = ("cluster", "sparseCluster", "task", "session_master", "eval_session_master")
 _PLACE_KEYS = ("type", "index")
-_FIXES = {
-    "ps": "The workers keep the variables themselves, and need no parameter server",
-    "evaluator": "The workers validate as they train",
-}
+PARAMETER_SERVER, EVALUATOR = "ps", "evaluator"
+
+Address = tuple[str, int]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,10 +41,8 @@ class Job:
     # Whether the launcher offers PMI-1 or PMI-2, which MPICH can use but most Open MPIs can't.
     has_old_pmi: bool = False
     # Where rank 0 can wait for the others, and what tells them from another job's tasks.
-    chief: tuple[str, int] | None = None
+    chief: Address | None = None
     name: str = ""
-    # The types of the cluster's tasks that become no rank.
-    unused_types: tuple[str, ...] = ()
     # False for a `sparseCluster` that lists only some tasks. `size` is then the least it can be.
     is_size_known: bool = True
 
@@ -56,11 +53,43 @@ class Job:
         return f"one of the {self.size} tasks of {source}"
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Cluster:
+    """The cluster in TF_CONFIG, as one of its tasks sees it."""
+
+    task_type: str
+    own_address: Address | None
+    # Whether this is the first of the tasks that train.
+    is_first: bool
+    # The addresses of the `ps` tasks.
+    servers: tuple[Address, ...]
+    # The same for all tasks of the job.
+    name: str
+
+
+def find_cluster() -> Cluster | None:
+    values = _parsed_tf_config(os.environ)
+    job = _tf_config(os.environ)  # Which refuses a TF_CONFIG that makes no sense.
+    if not (tasks := _cluster_in(values)):
+        return None
+    kind, index = str(values["task"]["type"]), str(values["task"].get("index", 0))
+    own = {str(number): address for number, address in _numbered(tasks.get(kind) or [], kind)}
+    listed = _numbered(tasks.get(PARAMETER_SERVER) or [], PARAMETER_SERVER)
+    servers = tuple(filter(None, (_address(text) for _, text in listed)))
+    return Cluster(
+        task_type=kind,
+        own_address=_address(own.get(index, "")),
+        is_first=job is not None and job.rank == 0,
+        servers=servers,
+        name=",".join(str(port) for _, port in servers),
+    )
+
+
 def find() -> Job | None:
     """Returns the innermost launcher's job, since mpirun may itself run in a Slurm step."""
     for read in (_horovodrun, _open_mpi, _other_mpi, _tf_config, _srun):
         job = read(os.environ)
-        if job and (job.size > 1 or job.unused_types or not job.is_size_known):
+        if job and (job.size > 1 or not job.is_size_known):
             return job
     return None
 
@@ -69,11 +98,14 @@ def resolve(values: Mapping[str, Any]) -> tuple[dict[str, Any], Job | None, list
     """Returns the config's `values` with `workers` resolved, the job to join, and notes to log."""
     values = dict(values)
     job = find()
+    if job is None and (cluster := find_cluster()) and not cluster.is_first:
+        # A `ps` or `evaluator` task has the workers' command, but starts and joins none.
+        return {key: values[key] for key in values if key not in ("workers", "hosts")}, None, []
     if is_auto := str(values.get("workers")).strip().lower() == "auto":
         del values["workers"]
     workers = values.get("workers")
     notes = list(_notes(job, is_auto))
-    if job is None or (job.size == 1 and job.is_size_known):
+    if job is None:
         return values, None, notes
     if job.launcher == SRUN and not (job.is_always_joined or is_auto or "workers" in values):
         raise UsageError(
@@ -114,11 +146,6 @@ def _how_to_join(job: Job) -> str:
 
 
 def _notes(job: Job | None, is_auto: bool) -> Iterator[str]:
-    if job and job.unused_types:
-        yield (
-            f"TF_CONFIG lists tasks of type {' and '.join(job.unused_types)}, which take no part "
-            "and exit with an error. Remove them from the job."
-        )
     tasks = os.environ.get("SLURM_NTASKS", "1")
     if is_auto and job is None and tasks != "1" and "SLURM_STEP_NUM_TASKS" not in os.environ:
         yield (
@@ -235,11 +262,12 @@ def _tf_config(variables: Mapping[str, str]) -> Job | None:
     if not isinstance(cluster, dict) or not isinstance(task, dict) or "type" not in task:
         raise _bad_tf_config("needs a `cluster` of addresses by type, and a `task` with its `type`")
     kind, index = str(task["type"]), str(task.get("index", 0))
+    if kind in (PARAMETER_SERVER, EVALUATOR):
+        return None
     if kind not in _RANKED_TYPES:
-        fix = _FIXES.get(kind, f"The types that train are {', '.join(_RANKED_TYPES)}")
         raise UsageError(
-            f"TF_CONFIG makes this process a task of type '{kind}', which has nothing to do "
-            f"here. {fix}, so remove such tasks from the job."
+            f"TF_CONFIG makes this process a task of type '{kind}', which has nothing to do here. "
+            f"The types are {', '.join(_RANKED_TYPES)}, ps and evaluator, so remove such tasks."
         )
     addresses = {
         (role, str(number)): address
@@ -264,16 +292,19 @@ def _tf_config(variables: Mapping[str, str]) -> Job | None:
             address, count = re.subn(pattern, "-worker-0", address)
             if count != 1:
                 address = ""
-    host, _, port = address.rpartition(":")
     return Job(
         launcher=TF_CONFIG,
         rank=rank,
         size=size,
-        chief=(host, int(port)) if host and port.isdecimal() and int(port) < 2**16 else None,
+        chief=_address(address),
         name=address,
-        unused_types=tuple(role for role in cluster if cluster[role] and role not in _RANKED_TYPES),
         is_size_known=not is_partial,
     )
+
+
+def _address(text: object) -> Address | None:
+    host, _, port = str(text).rpartition(":")
+    return (host, int(port)) if host and port.isdecimal() and int(port) < 2**16 else None
 
 
 def _numbered(tasks: Any, kind: str) -> list[tuple[Any, Any]]:

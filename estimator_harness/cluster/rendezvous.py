@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from estimator_harness.cluster import signing
-from estimator_harness.cluster.jobs import Job
+from estimator_harness.cluster.jobs import Address, Job
 from estimator_harness.cluster.launch.placement import LOOPBACK, is_loopback
 from estimator_harness.errors import RunError
 
@@ -39,12 +39,13 @@ def meet(
 def _gather(
     job: Job, store: signing.SecretStore, own_report: Any, reply: Reply, deadline: float
 ) -> Any:
+    assert job.chief is not None
     reports = {0: own_report}
     tasks = {}
     own_addresses = []
     name = signing.new_name()
     with contextlib.ExitStack() as stack:
-        server = stack.enter_context(_listen(job))
+        server = stack.enter_context(listen(job.chief, "Worker 0", backlog=job.size))
         secret = stack.enter_context(store.offering(name))
         while len(reports) < job.size:
             if (connection := _accept(server, deadline)) is None:
@@ -82,9 +83,9 @@ def _accept(server: socket.socket, deadline: float) -> socket.socket | None:
     return connection
 
 
-def _listen(job: Job) -> socket.socket:
-    assert job.chief is not None
-    host, port = job.chief
+def listen(own: Address, who: str, backlog: int | None = None) -> socket.socket:
+    """Listens on a task's own address, as its job's description gives it."""
+    host, port = own
     if host == "localhost":
         address = LOOPBACK
     elif host.replace(".", "").isdecimal():
@@ -93,10 +94,10 @@ def _listen(job: Job) -> socket.socket:
         # A name may stand for a service in front of this host, or here alone for its loopback.
         address = ""
     try:
-        return socket.create_server((address, port), backlog=job.size)
+        return socket.create_server((address, port), backlog=backlog)
     except OSError as error:
         raise RunError(
-            f"Worker 0 can't wait for the others at {host}:{port}: {error.strerror}. Start the "
+            f"{who} can't wait for the others at {host}:{port}: {error.strerror}. Start the "
             "job again, or give it another address."
         ) from None
 

@@ -21,6 +21,7 @@ from estimator_harness.cluster.collective import Collective
 from estimator_harness.compat.private.optimizers import ScaleSetting
 from estimator_harness.compat.tf_types import Estimator, Hook, Session
 from estimator_harness.config.schema import Config
+from estimator_harness.estimator.distribution import Distribution
 from estimator_harness.estimator.reporting.recorder import NullRecorder
 from estimator_harness.loop.actions import Action
 from estimator_harness.loop.schedule import Schedule
@@ -59,6 +60,7 @@ class Plan:
     needs_steps: bool = True
     # Gives the loss scale that the gradient path is to apply.
     scale_setting: Callable[[], ScaleSetting | None] = lambda: None
+    distribution: Distribution = dataclasses.field(default_factory=Distribution)
     recorder: NullRecorder
     signal: StopSignal
     stopwatch: Stopwatch

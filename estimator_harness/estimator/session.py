@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from estimator_harness.compat.patches import checkpoint_readers
-from estimator_harness.compat.private import autotuner, estimators
+from estimator_harness.compat.private import autotuner, estimators, strategies
 from estimator_harness.compat.private import hooks as stock_hooks
 from estimator_harness.compat.tf_types import Session
 from estimator_harness.errors import Interrupted
@@ -71,8 +71,7 @@ class TrainingSession:
         omitted = variables.OmittedVariables(model.spec.scaffold)
         self._graph = TrainGraph(
             model,
-            input_rank=0 if config.auto_wrap else collective.rank,
-            first_step=plan.state.step,
+            plan,
             # So that the model's graph is the same on all workers.
             has_hooks=any(collective.all_gather_object("own hooks", self._has_own_hooks)),
         )
@@ -87,6 +86,7 @@ class TrainingSession:
             model.ops,
             config,
             first_step=plan.state.first_step,
+            step_increment=plan.state.step_increment,
             repeated=plan.max_steps is not None,
             check_signal=self._check_signal,
         )
@@ -117,6 +117,8 @@ class TrainingSession:
         )
         if self._graph.parallel and self._is_watched:
             self._graph.parallel.expect_hooks()
+        if plan.distribution.cluster_config:
+            strategies.place_on_this_task(model.spec.loss.graph)
         collective.prepare_session(model.spec.loss.graph, estimators.session_config(plan.estimator))
 
     def open(self, session: Session, coordinator: Any) -> None:
@@ -271,7 +273,7 @@ class TrainingSession:
         run_ops = self._graph.ops | self._watcher.ops_run
         yield from mistakes.in_training(self._graph.loss, run_ops, has_hooks=self._has_own_hooks)
         collective = self._plan.collective
-        if not self._plan.config.auto_wrap:
+        if not (self._plan.config.auto_wrap or self._plan.distribution.has_own_inputs):
             yield from self._python.warnings(collective.size)
 
     def _check_signal(self) -> None:
@@ -290,6 +292,7 @@ def _schedule(plan: Plan) -> Schedule:
         summarize_every=run_config.save_summary_steps or None,
         patience=config.early_stopping.patience,
         pauses=(first - 1, last),
+        increment=plan.state.step_increment,
     )
 
 

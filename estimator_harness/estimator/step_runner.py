@@ -53,7 +53,7 @@ class StepRunner:
         self._request = plan.setup.stop_request
         self._on_summary = plan.recorder.summary
         self._needs_steps = plan.needs_steps
-        self._inputs_end_together = plan.config.auto_wrap
+        self._inputs_end_together = plan.config.auto_wrap or plan.distribution.has_own_inputs
         self._parallel = graph.parallel
         self._has_run_step = False
         self._callables: dict[tuple[Any, ...], Callable[[], Any]] = {}
@@ -86,6 +86,8 @@ class StepRunner:
         try:
             if self._hooks:
                 self._hooks.run(self._session, [graph.model_train_op, graph.loss], self._run_slowly)
+            elif graph.replicas:
+                self._run_slowly()
             # The errors of a first run show the line that built the op.
             elif not self._has_run_step or (parallel and not parallel.has_batch_in_graph(step)):
                 self._has_run_step = True
@@ -99,9 +101,12 @@ class StepRunner:
     def _run_slowly(self, hook_fetches: Any = None, feeds: Any = None, **arguments: Any) -> Any:
         """Returns the values of the hooks' fetches."""
         session, fetches = self._session, self._fetches()
+        if self._graph.replicas:
+            feeds = {**self._graph.replicas.read(session, feeds or {}), **(feeds or {})}
         if self._parallel:
             run = functools.partial(self._parallel.run, session, self.step)
-            results, for_hooks = run(fetches, hook_fetches, feeds, **arguments)
+            with self._graph.counting_batches(session):
+                results, for_hooks = run(fetches, hook_fetches, feeds, **arguments)
         else:
             results, for_hooks = session.run([fetches, hook_fetches or {}], feeds, **arguments)
         self._record(results)
@@ -142,7 +147,7 @@ class StepRunner:
             )
         if "first_batch" in results:
             self._position.record_first_batch(results["first_batch"])
-        self._position.advance()
+        self._position.advance(self._graph.missed_reads)
         self.losses.append(loss)
         if results.get("overflows"):
             self._check_overflows(int(results["overflows"]))

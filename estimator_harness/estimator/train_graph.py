@@ -1,18 +1,24 @@
 """The training graph that the model_fn and the hooks have built, with the loop's ops added."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
+from typing import Any
 
 import tensorflow as tf
 
 from estimator_harness.cluster.collective import Collective
-from estimator_harness.compat.private import estimators, internals
+from estimator_harness.compat.private import estimators, internals, strategies
 from estimator_harness.compat.tf_types import EstimatorSpec, Session
 from estimator_harness.config.schema import MAX_WORKERS, Config
 from estimator_harness.embedding.graph_tables import TrainingTables
 from estimator_harness.estimator.checkpointing.rollback import Rollback
+from estimator_harness.estimator.plan import Plan
 from estimator_harness.gradients.gradient_path import GradientPath
 from estimator_harness.graphs import ancestry, ordering, random_ops, random_streams, sums
+from estimator_harness.loop.state import JOINED_BATCHES, REPLICAS, SYNC_REPLICAS
 from estimator_harness.parallel.global_batch import GlobalBatch
+from estimator_harness.parallel.replica_group import ReplicaGroup
 from estimator_harness.parallel.step import ParallelStep
 
 
@@ -32,45 +38,33 @@ class ModelGraph:
     summary_tags: set[str]
     # None if a step is one batch on one worker.
     batch: GlobalBatch | None
+    # None unless replicas on several workers compute gradients of their own.
+    replicas: ReplicaGroup | None
+    # The global variables whose values differ between replicas.
+    replica_variables: list[tf.Variable]
     # In the order of their making, which is the same on every worker.
     all_ops: list[tf.Operation]
 
     @classmethod
-    def of(
-        cls,
-        spec: EstimatorSpec,
-        path: GradientPath,
-        tables: TrainingTables,
-        input_ops: set[tf.Operation],
-        batch: GlobalBatch | None,
-    ) -> "ModelGraph":
+    def of(cls, spec: EstimatorSpec, **parts: Any) -> "ModelGraph":
+        """`parts` are the fields that the graph itself does not show."""
         summaries = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.SUMMARIES)
         summary = spec.scaffold.summary_op
         if summary is None and summaries:
             summary = tf.compat.v1.summary.merge(summaries)
         return cls(
             spec=spec,
-            path=path,
-            tables=tables,
-            input_ops=input_ops,
             ops=ancestry.ancestors([spec.train_op, spec.loss]),
-            variables=tf.compat.v1.global_variables(),
+            variables=strategies.components(tf.compat.v1.global_variables()),
             summary=summary,
             summary_tags={tensor.op.name for tensor in summaries},
-            batch=batch,
             all_ops=spec.loss.graph.get_operations(),
+            **parts,
         )
 
 
 class TrainGraph:
-    def __init__(
-        self,
-        model: ModelGraph,
-        *,
-        input_rank: int,
-        first_step: int,
-        has_hooks: bool,
-    ) -> None:
+    def __init__(self, model: ModelGraph, plan: Plan, *, has_hooks: bool) -> None:
         path, model_op = model.path, ancestry.op_of(model.spec.train_op)
         self._model = model
         self.loss, self.summary, self.ops = model.spec.loss, model.summary, model.ops
@@ -79,7 +73,8 @@ class TrainGraph:
         self.global_step = tf.compat.v1.train.get_global_step()
         # A hook that fetches the step beside the train_op is in the same race.
         fetched = [self.loss.graph.as_graph_element(self.global_step)] if has_hooks else []
-        ordering.read_before_writing(self.global_step, self.ops | ancestry.ancestors(fetched))
+        for copy in strategies.components([self.global_step]):
+            ordering.read_before_writing(copy, self.ops | ancestry.ancestors(fetched))
         sums.fix_order(self.ops)
         # With a loss scale: how many steps in a row have overflowed, which also adjusts it.
         self.overflows = path.count_overflows(model_op, self.ops)
@@ -90,16 +85,22 @@ class TrainGraph:
         )
         batch = self._batch.read_value()
         with tf.control_dependencies([batch]):
-            count = self._batch.assign_add(1, read_value=False)
+            count = self._batch.assign_add(plan.state.step_increment, read_value=False)
         with tf.control_dependencies([model_op]):
             self.train_op = tf.group(count, tf.no_op())
 
         # Fed in a hook's own runs, which so draw other numbers than the step does.
         self.salt = tf.compat.v1.placeholder_with_default(tf.constant(0, tf.int64), [])
         self.replaced_ops = _prepare_random_ops(
-            model, batch, self.salt if has_hooks else None, input_rank, first_step
+            model, plan, batch, self.salt if has_hooks else None
         )
         self._step_number = batch
+        self.replicas = model.replicas
+        self._counts_batches = plan.distribution.kind == JOINED_BATCHES
+        if self._counts_batches:
+            self._read_step = self.global_step.read_value()
+            self._new_step = tf.compat.v1.placeholder(self.global_step.dtype.base_dtype, [])
+            self._set_step = self.global_step.assign(self._new_step, read_value=False)
         self.parallel: ParallelStep | None = None
         scaffold = model.spec.scaffold
         has_own_start = scaffold.init_op is not None or scaffold.init_feed_dict
@@ -136,27 +137,48 @@ class TrainGraph:
         """The rollback of the graph that the steps now run."""
         return self._rollbacks[bool(self.parallel and self.parallel.is_split)]
 
+    @property
+    def missed_reads(self) -> int:
+        """How many batches this worker lacked in the last step, because its input has ended."""
+        reader = self.replicas or self._model.batch
+        return reader.missed_reads if reader else 0
+
+    @contextlib.contextmanager
+    def counting_batches(self, session: Session) -> Iterator[None]:
+        """Around a step. It advances the global step once for each task's batch, as stock does."""
+        if not self._counts_batches:
+            yield
+            return
+        assert self._model.batch is not None
+        before = session.run(self._read_step)
+        yield
+        advance = (session.run(self._read_step) - before) * self._model.batch.joined_count
+        session.run(self._set_step, {self._new_step: before + advance})
+
     def start(self, session: Session, step: int) -> None:
         session.run(self._batch.initializer, {self._batch.initializer.inputs[1]: step})
 
 
 def _prepare_random_ops(
-    model: ModelGraph, batch: tf.Tensor, salt: tf.Tensor | None, input_rank: int, first_step: int
+    model: ModelGraph, plan: Plan, batch: tf.Tensor, salt: tf.Tensor | None
 ) -> set[tf.Operation]:
     """Makes random ops independent and, where it can, stateless. Returns those it has replaced."""
-    graph = batch.graph
+    graph, rank, distribution = batch.graph, plan.collective.rank, plan.distribution
+    input_rank = 0 if plan.config.auto_wrap and not distribution.has_own_inputs else rank
+    # A model of the global batch draws alike on all workers, and replicas draw by themselves.
+    model_rank = rank if distribution.kind in (REPLICAS, SYNC_REPLICAS) else 0
     # An initialiser runs before there is a batch.
     ops = set(graph.get_operations()) - ancestry.initializers()
     apart = _apart_from_steps(model, ops)
     replaced = random_ops.replaceable(ops & model.ops if salt is None else ops - apart)
     random_streams.RandomStreams(graph).separate(replaced, rank=0)
-    # The model is that of the global batch, and so draws alike on all workers.
-    ranks = {op: input_rank if op in model.input_ops else 0 for op in replaced}
+    ranks = {op: input_rank if op in model.input_ops else model_rank for op in replaced}
     random_ops.key_on_batch(ranks, batch, salt)
-    others = random_streams.RandomStreams(graph)
+    others = random_streams.RandomStreams(graph, shuffles_apart=distribution.shuffles_apart)
     others.separate((ops & (model.input_ops | apart)) - replaced, input_rank)
     # These start anew in each process, and must not repeat the draws of the first steps.
-    others.separate(ops - model.input_ops - apart - replaced, first_step * MAX_WORKERS)
+    stream = plan.state.step * MAX_WORKERS + model_rank
+    others.separate(ops - model.input_ops - apart - replaced, stream)
     return replaced
 
 

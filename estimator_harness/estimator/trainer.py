@@ -6,6 +6,7 @@ with on_the_loop(plan, plan_model):
 
 import contextlib
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -19,9 +20,10 @@ from estimator_harness.compat.private import hooks as stock_hooks
 from estimator_harness.compat.tf_types import EstimatorSpec, Hook, SessionConfig
 from estimator_harness.embedding.graph_tables import TrainingTables
 from estimator_harness.errors import UsageError
-from estimator_harness.estimator import seeding, train_graph
+from estimator_harness.estimator import distribution, replica_graph, seeding, train_graph
 from estimator_harness.estimator.checks import gradient_checks
 from estimator_harness.estimator.control import ControlHook
+from estimator_harness.estimator.distribution import Rebuild
 from estimator_harness.estimator.hooks import hook_list
 from estimator_harness.estimator.input import global_input
 from estimator_harness.estimator.input.input_fns import ModelInput
@@ -30,10 +32,11 @@ from estimator_harness.estimator.session import TrainingSession
 from estimator_harness.estimator.train_graph import ModelGraph
 from estimator_harness.gradients.gradient_path import GradientPath
 from estimator_harness.graphs import ancestry, fast_columns
+from estimator_harness.loop.state import JOINED_BATCHES
 from estimator_harness.precision import policy
 
-# Takes the built model, the chief's hooks, and the other hooks.
-PlanModel = Callable[[ModelGraph, Sequence[Hook], Sequence[Hook]], ModelPlan]
+# Takes the plan as the input has settled it, the built model, the chief's hooks and the others.
+PlanModel = Callable[[Plan, ModelGraph, Sequence[Hook], Sequence[Hook]], ModelPlan]
 # Takes the function that calls the input_fn, and calls it.
 AroundInput = Callable[[Callable[[], ModelInput]], ModelInput]
 
@@ -43,21 +46,33 @@ def on_the_loop(
     plan: Plan, plan_model: PlanModel, *, around_input: AroundInput = lambda build: build()
 ) -> Iterator[None]:
     """The block calls `Estimator.train` with the input_fn alone. The hooks are in the plan."""
-    config, estimator = plan.config, plan.estimator
+    config, estimator, chosen = plan.config, plan.estimator, plan.distribution
     path = GradientPath(plan.collective, plan.scale_setting)
+    replicas = replica_graph.group_for(chosen, plan.collective)
+    strategy = replica_graph.strategy_for(chosen, replicas)
     with contextlib.ExitStack() as cleanup, contextlib.ExitStack() as in_model_fn:
         cleanup.enter_context(seeding.for_unseeded_ops())
         cleanup.enter_context(secret_seeds.stream("training"))
         cleanup.enter_context(seeds.marking_unseeded_ops())
+        if chosen.cluster_config and strategy is None:
+            cleanup.enter_context(replica_graph.aggregating(replicas))
 
         def build_input() -> tuple[ModelInput, estimators.CompleteSpec]:
+            if chosen.cluster_config:
+                in_model_fn.enter_context(
+                    estimators.seeing_cluster(estimator, chosen.cluster_config)
+                )
             source = around_input(functools.partial(_input, plan, cleanup))
+            settled = _settled_by_the_input(plan, source)
+            source.batches = source.batches_for(chosen.local_replicas, in_order=replicas is None)
             input_ops = set(tf.compat.v1.get_default_graph().get_operations())
+            if replicas:
+                source.batches = replicas.connect(source.batches)
             in_model_fn.enter_context(path.active())
-            in_model_fn.enter_context(fast_columns.active(config.fast_columns))
-            batch = global_input.batch_of(plan, source)
-            if batch:
-                source.features, source.labels = batch.value
+            # A strategy builds each replica on a thread of its own, with variables of another kind.
+            in_model_fn.enter_context(fast_columns.active(config.fast_columns and not strategy))
+            if batch := global_input.batch_of(settled, source):
+                source.batches = [batch.value]
                 in_model_fn.enter_context(slot_size.multiplied(batch.parts, estimator))
             table_seed = seeding.table_seed(config.seed, estimator.config)
             tables = TrainingTables(plan.collective, table_seed)
@@ -67,13 +82,33 @@ def on_the_loop(
                 if plan.max_steps is not None:
                     source.repeat()
                 tables.finish(spec)
-                model = ModelGraph.of(spec, path, tables, input_ops, batch)
-                return _with_control_hook(plan, plan_model, model, source, cleanup)
+                spec, replica_variables = replica_graph.finish(spec, settled.distribution, replicas)
+                model = ModelGraph.of(
+                    spec,
+                    path=path,
+                    tables=tables,
+                    input_ops=input_ops,
+                    batch=batch,
+                    replicas=replicas,
+                    replica_variables=replica_variables,
+                )
+                return _with_control_hook(settled, plan_model, model, source, cleanup)
 
             return source, complete_spec
 
-        with estimators.training_with(estimator, build_input):
+        with estimators.training_with(estimator, build_input, strategy):
             yield
+
+
+def _settled_by_the_input(plan: Plan, source: ModelInput) -> Plan:
+    """A trial that calls `wrap_dataset` has asked for the harness's own way to share out a step."""
+    if plan.distribution.kind and (source.wrap_calls or plan.setup.calls.has_wrapped_dataset):
+        if plan.distribution.kind != JOINED_BATCHES:
+            raise Rebuild(distribution.GLOBAL_BATCH)
+        shared = plan.distribution.as_kind(distribution.GLOBAL_BATCH, plan.collective)
+        plan = dataclasses.replace(plan, distribution=shared)
+    distribution.record(plan.distribution, plan.state)
+    return plan
 
 
 def on_own_gpus(session_config: SessionConfig) -> SessionConfig:
@@ -87,8 +122,13 @@ def on_own_gpus(session_config: SessionConfig) -> SessionConfig:
 
 
 def _input(plan: Plan, cleanup: contextlib.ExitStack) -> ModelInput:
-    is_auto, size = plan.config.auto_wrap, plan.collective.size
-    call = InputCall(is_sharded=not is_auto, is_repeated=plan.max_steps is not None)
+    has_own_input, size = plan.distribution.has_own_inputs, plan.collective.size
+    is_auto = plan.config.auto_wrap and not has_own_input
+    call = InputCall(
+        is_sharded=not is_auto,
+        is_repeated=plan.max_steps is not None,
+        input_context=plan.distribution.input_context(plan.collective.rank),
+    )
     source = ModelInput(
         plan.estimator, plan.input_fn, tf.estimator.ModeKeys.TRAIN, plan.setup, call
     )
@@ -98,7 +138,8 @@ def _input(plan: Plan, cleanup: contextlib.ExitStack) -> ModelInput:
             "With auto_wrap, every worker reads the whole batch and takes a slice, but the "
             "input_fn shards the data itself (shard_dataset=False). Choose one of the two."
         )
-    if size > 1 and not (is_auto or source.wrap_calls or plan.setup.calls.has_wrapped_dataset):
+    is_wrapped = source.wrap_calls or plan.setup.calls.has_wrapped_dataset
+    if size > 1 and not (is_auto or has_own_input or is_wrapped):
         raise UsageError(
             f"With workers={size}, each would train on the same records. In the TrainSpec's "
             "input_fn, call context.wrap_dataset(dataset) after shuffle and repeat and before "
@@ -118,13 +159,16 @@ def _with_control_hook(
     spec = model.spec
     plan.recorder.check_variables(train_graph.variable_signature() | model.tables.signature())
     given = [*plan.hooks, *spec.training_hooks]
+    if plan.distribution.cluster_config:  # The tasks start together, so none waits for a step.
+        given = [hook for hook in given if not stock_hooks.awaited_step(hook)]
     all_given = [*spec.training_chief_hooks, *given]
     hook_list.refuse_waits_for_a_cluster(all_given, spec.loss.graph, plan.state.step)
     has_own_hooks = not all(map(stock_hooks.is_stock, all_given))
     gradient_checks.check(model, has_own_hooks=has_own_hooks)
     global_input.check_readers(plan, model)
     policy.warn_if_idle(ancestry.ancestors([spec.loss], control=False))
-    planned = plan_model(model, spec.training_chief_hooks, given)
+    planned = plan_model(plan, model, spec.training_chief_hooks, given)
+    distribution.announce(plan.distribution, plan.collective)
     control = ControlHook(lambda: TrainingSession(planned, model, source, cleanup))
     return spec._replace(
         training_chief_hooks=[control.opening_hook, *planned.first_hooks, *planned.chief_hooks],

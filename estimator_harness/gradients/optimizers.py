@@ -129,10 +129,14 @@ def adapters(base: Any) -> dict[str, Any]:
             return updates[0] if len(updates) == 1 else tf.group(updates)
         return result
 
+    def apply_gradients(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """Looked up at each call, since SyncReplicasOptimizer's is patched for one graph."""
+        return base.apply_gradients(self, *args, **kwargs)
+
     if issubclass(base, v1):
         return {
             "compute_gradients": _taking(base.compute_gradients),
-            "apply_gradients": _applying(base.apply_gradients),
+            "apply_gradients": _applying(apply_gradients),
         }
     if issubclass(base, legacy_keras):
         stock_gradients = base.get_gradients

@@ -12,6 +12,10 @@ _RELAYS = (
     *("Prefetch", "Repeat", "Options", "Take", "Skip", "Cache", "Shuffle", "Filter", "Model"),
     *("Shard", "AssertCardinality", "IgnoreErrors"),
 )
+_KEEP_ENDLESS = (
+    *("Prefetch", "Options", "Model", "Skip", "Shard", "ShuffleDataset", "Map", "ParallelMap"),
+    *("Batch", "ParallelBatch", "PaddedBatch", "ParseExample"),
+)
 _PADDED = "PaddedBatchDatasetV2"
 
 
@@ -19,6 +23,16 @@ def _last_change(dataset: tf.Operation) -> tf.Operation:
     while dataset.type.startswith(_RELAYS):
         dataset = dataset.inputs[0].op
     return dataset
+
+
+def is_endless(dataset: tf.Operation) -> bool:
+    """Whether the pipeline repeats for ever, and only stages that can't end it come after that."""
+    while dataset.type.startswith(_KEEP_ENDLESS):
+        dataset = dataset.inputs[0].op
+    counts = {"RepeatDataset": 1, "ShuffleAndRepeatDataset": 4, "ShuffleAndRepeatDatasetV2": 4}
+    return (
+        dataset.type in counts and tf.get_static_value(dataset.inputs[counts[dataset.type]]) == -1
+    )
 
 
 def ends_in_batching(dataset: tf.Operation) -> bool:

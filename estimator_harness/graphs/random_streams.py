@@ -34,8 +34,9 @@ def before_shard(ops: Iterable[tf.Operation]) -> set[tf.Operation]:
 class RandomStreams:
     """The seeds that one graph has used."""
 
-    def __init__(self, graph: tf.Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: tf.Graph, *, shuffles_apart: bool = False) -> None:
+        """With `shuffles_apart`, the workers shuffle differently even where none takes a shard."""
+        self._graph, self._shuffles_apart = graph, shuffles_apart
         self._uses: collections.Counter[tuple[int, int]] = collections.Counter()
 
     def separate(self, ops: Container[tf.Operation], rank: int) -> None:
@@ -47,9 +48,12 @@ class RandomStreams:
         shared = before_shard(ordered)
         for op in ordered:
             # With no shard in sight, the user may divide the records after a shuffle.
-            own_rank = 0 if op in shared or (op.type == "RandomShuffle" and not shared) else rank
+            may_differ = bool(shared) or self._shuffles_apart
+            own_rank = (
+                0 if op in shared or (op.type == "RandomShuffle" and not may_differ) else rank
+            )
             if op.type.startswith(seeds.SEEDED_DATASETS):
-                if shared and own_rank and seeds.is_unseeded(op.node_def):
+                if may_differ and own_rank and seeds.is_unseeded(op.node_def):
                     seed = tf.constant(derive_seed(op.name, own_rank), tf.int64)
                     internals.replace_input(op, _seed_input(op.type), seed)
             elif _random_nodes(op):
@@ -91,7 +95,7 @@ class RandomStreams:
             own_rank = 0 if node.name in shared else rank
             if not node.op.startswith(seeds.SEEDED_DATASETS):
                 self._reseed(node, own_rank)
-            elif shared and own_rank and seeds.is_unseeded(node):
+            elif (shared or self._shuffles_apart) and own_rank and seeds.is_unseeded(node):
                 seed = function.node_def.add(name=f"{node.name}/own_seed", op="Const")
                 value = tf.make_tensor_proto(derive_seed(node.name, own_rank), tf.int64)
                 seed.attr["value"].tensor.CopyFrom(value)

@@ -11,7 +11,7 @@ from estimator_harness.api import determined
 from estimator_harness.api.setup import TrialSetup
 from estimator_harness.api.trial import EstimatorTrial
 from estimator_harness.compat.private import estimators
-from estimator_harness.compat.tf_types import Estimator, EvalSpec, TrainSpec
+from estimator_harness.compat.tf_types import Estimator, EvalSpec, RunConfig, TrainSpec
 from estimator_harness.errors import UsageError
 
 # An EvalSpec with this default is validated on the whole set, unless that is endless.
@@ -29,6 +29,8 @@ class Definition:
     # Further names for the validation's metrics, each with the model's own name.
     metric_aliases: Mapping[str, str]
     extra_eval_specs: Mapping[str, EvalSpec]
+    # The RunConfig that the trial gave its Estimator, with any strategy and cluster.
+    own_run_config: RunConfig = None
 
 
 def build_estimator(trial: EstimatorTrial) -> Estimator:

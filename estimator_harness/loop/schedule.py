@@ -16,6 +16,8 @@ class Schedule:
     patience: int | None = None
     # Other steps after which the loop must pause.
     pauses: tuple[int, ...] = ()
+    # Where an update counts for several steps, an event falls on the update that passes its step.
+    increment: int = 1
 
     def is_last(self, step: int) -> bool:
         return self.max_steps is not None and step >= self.max_steps
@@ -26,21 +28,25 @@ class Schedule:
         return EARLY_STOPPING if state.is_out_of_patience(self.patience) else None
 
     def validates(self, step: int) -> bool:
-        return self.is_last(step) or _falls_on(step, self.validate_every)
+        return self.is_last(step) or self._falls_on(step, self.validate_every)
 
     def reports(self, step: int) -> bool:
-        return self.validates(step) or _falls_on(step, self.report_every)
+        return self.validates(step) or self._falls_on(step, self.report_every)
 
     def checkpoints(self, step: int) -> bool:
-        return self.is_last(step) or _falls_on(step, self.checkpoint_every)
+        return self.is_last(step) or self._falls_on(step, self.checkpoint_every)
 
     def checkpoints_between_validations(self) -> bool:
         every = self.checkpoint_every
-        return bool(every and not self.is_last(every) and not _falls_on(every, self.validate_every))
+        return bool(
+            every and not self.is_last(every) and not self._falls_on(every, self.validate_every)
+        )
 
     def summarizes(self, step: int) -> bool:
         """Whether the model's own summaries are taken: at steps 1, 101, ... as in Estimator."""
-        return self.summarize_every is not None and (step - 1) % self.summarize_every == 0
+        return (
+            self.summarize_every is not None and (step - 1) % self.summarize_every < self.increment
+        )
 
     def next_event(self, step: int) -> int:
         """The first step after `step` at which something is due."""
@@ -49,6 +55,5 @@ class Schedule:
         later_pauses = [pause for pause in self.pauses if pause > step]
         return min(nearest, self.max_steps or nearest, *later_pauses)
 
-
-def _falls_on(step: int, period: int | None) -> bool:
-    return period is not None and step > 0 and step % period == 0
+    def _falls_on(self, step: int, period: int | None) -> bool:
+        return period is not None and step > 0 and step % period < self.increment

@@ -15,6 +15,14 @@ STOP_REQUESTED = "stop_requested"
 INPUT_ENDED = "input_ended"
 PRUNED = "pruned"
 
+# What a step means, where it is not one global batch that the workers share out.
+# Each task reads its own input, and a step is that of one worker on the joined batches.
+JOINED_BATCHES = "joined_batches"
+# Each replica computes gradients on a batch of its own, and a strategy combines them.
+REPLICAS = "replicas"
+# Each task is one replica, and a SyncReplicasOptimizer combines their gradients.
+SYNC_REPLICAS = "sync_replicas"
+
 
 @dataclasses.dataclass
 class Validation:
@@ -72,6 +80,10 @@ class RunState:
     # The steps that `keep_every_hours` keeps.
     hourly_steps: list[int] = dataclasses.field(default_factory=list)
 
+    # One of the three meanings above, and the numbers of tasks and of replicas in each.
+    distribution: str | None = None
+    replicas: list[int] = dataclasses.field(default_factory=lambda: [1, 1])
+
     signal_number: int | None = _of_this_process(None)
     checkpoint_is_old: bool = _of_this_process(False)
     checkpoint_is_written: bool = _of_this_process(True)
@@ -96,6 +108,11 @@ class RunState:
     def to_json(self) -> dict[str, Any]:
         values, fields = dataclasses.asdict(self), dataclasses.fields(self)
         return {f.name: values[f.name] for f in fields if f.metadata.get("is_saved", True)}
+
+    @property
+    def step_increment(self) -> int:
+        """By how much an update advances `step`. A script goes by its own global step instead."""
+        return self.replicas[0] if self.distribution == JOINED_BATCHES and self.call is None else 1
 
     @property
     def is_validated(self) -> bool:
@@ -137,7 +154,7 @@ class RunState:
             self.best = ranked[: max(config.keep_best, 1)]
         # A last step off the cadence is left out, so that a continued run stops where one that
         # went straight through would have.
-        if config.validate_every and self.step % config.validate_every == 0:
+        if config.validate_every and self.step % config.validate_every < self.step_increment:
             margin = config.early_stopping.min_delta
             if score is not None and (
                 self.score_to_beat is None or score < self.score_to_beat - margin

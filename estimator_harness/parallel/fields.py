@@ -27,13 +27,13 @@ class Dense:
     def assemble(self, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
         return tensors[0]
 
-    def joined_shapes(self, parts: int) -> list[tf.TensorShape]:
+    def joined_shapes(self, parts: int | None) -> list[tf.TensorShape]:
         shape = self.tensors[0].shape
         if shape.rank is None:
             return [shape]
         dims = shape.as_list()
         if dims[self.axis]:
-            dims[self.axis] *= parts
+            dims[self.axis] = dims[self.axis] * parts if parts else None
         return [tf.TensorShape(dims)]
 
     def count(self, arrays: Arrays) -> int | None:
@@ -64,15 +64,18 @@ class Sparse:
     # Its indices, values and dense shape.
     tensors: list[tf.Tensor]
     shape: tf.TensorShape
-    parts: int
+    # How many batches are joined, if that and their sizes are fixed.
+    parts: int | None
 
     def assemble(self, tensors: Sequence[tf.Tensor]) -> tf.SparseTensor:
         sparse = tf.SparseTensor(*tensors)
         if self.shape.rank:
-            sparse.set_shape([self.shape[0] and self.shape[0] * self.parts, *self.shape[1:]])
+            sparse.set_shape(
+                [self.parts and self.shape[0] and self.shape[0] * self.parts, *self.shape[1:]]
+            )
         return sparse
 
-    def joined_shapes(self, parts: int) -> list[tf.TensorShape]:
+    def joined_shapes(self, parts: int | None) -> list[tf.TensorShape]:
         rank = self.shape.rank
         return [tf.TensorShape(dims) for dims in ([None, rank], [None], [rank])]
 
@@ -108,7 +111,7 @@ class Ragged:
     def assemble(self, tensors: Sequence[tf.Tensor]) -> tf.RaggedTensor:
         return tf.RaggedTensor.from_nested_row_splits(tensors[0], tensors[1:], validate=False)
 
-    def joined_shapes(self, parts: int) -> list[tf.TensorShape]:
+    def joined_shapes(self, parts: int | None) -> list[tf.TensorShape]:
         return [tf.TensorShape([None]).concatenate(tensor.shape[1:]) for tensor in self.tensors]
 
     def count(self, arrays: Arrays) -> int | None:

@@ -12,6 +12,7 @@ import tensorflow as tf
 from estimator_harness.cluster.collective import Collective
 from estimator_harness.errors import UsageError
 from estimator_harness.graphs import ancestry, batching
+from estimator_harness.logs import logger
 from estimator_harness.parallel import fields
 from estimator_harness.parallel.fields import Arrays, Dense, Field, Ragged, Sparse
 
@@ -25,6 +26,16 @@ class Reading(enum.Enum):
     SHARDS = enum.auto()
     # What they read depends on timing, so all take what rank 0 has read.
     RANK_0 = enum.auto()
+    # Each is a task with an input of its own, which may end before the others' do.
+    TASKS = enum.auto()
+
+
+class DifferentBatches(UsageError):
+    """The workers were to read the same input, and have not."""
+
+
+def end_of_input() -> Exception:
+    return tf.errors.OutOfRangeError(None, None, "The input of every task has ended.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,13 +62,24 @@ class GlobalBatch:
         reads_per_step: int,
         dataset: tf.Operation | None,
         per_slot_size: int | None,
+        has_fixed_parts: bool = True,
+        may_be_copies: bool = True,
     ) -> None:
-        """`batch` has the features and the labels that one read of the input gives."""
+        """`batch` has the features and the labels that one read of the input gives.
+
+        The last two are for tasks: whether their batches are always there and of one size, and
+        whether they may all be the same.
+        """
         self._collective = collective
         self._reading = reading
         self.reads_per_step = reads_per_step
         # How many batches of the input make one step's.
-        self.parts = reads_per_step * (collective.size if reading is Reading.SHARDS else 1)
+        readers = collective.size if reading in (Reading.SHARDS, Reading.TASKS) else 1
+        self.parts = reads_per_step * readers
+        self._fixed_parts = self.parts if has_fixed_parts else None
+        self._may_be_copies, self._has_read = may_be_copies, False
+        # How many tasks gave a batch to the last read, and whether this one gave none.
+        self.joined_count, self.missed_reads = 1, 0
         # Whether the plain graph has its batch only if a run feeds it.
         self.needs_feeding = self.parts > 1 or reading is Reading.RANK_0
         # Whether `read` gives all that a step takes from the input.
@@ -97,7 +119,7 @@ class GlobalBatch:
     def _field(self, name: str, leaf: Any, padding: Any) -> Field | None:
         if isinstance(leaf, tf.SparseTensor):
             tensors = [leaf.indices, leaf.values, leaf.dense_shape]
-            return Sparse(name, tensors, leaf.shape, self.parts)
+            return Sparse(name, tensors, leaf.shape, self._fixed_parts)
         if isinstance(leaf, tf.RaggedTensor):
             return Ragged(name, [leaf.flat_values, *leaf.nested_row_splits])
         is_data = isinstance(leaf, tf.Tensor) and leaf.dtype not in (tf.resource, tf.variant)
@@ -126,7 +148,7 @@ class GlobalBatch:
         inlets = field.tensors
         if self.needs_feeding:
             # The default, of the wrong size, only shows which ops the batch comes from.
-            shapes = field.joined_shapes(self.parts)
+            shapes = field.joined_shapes(self._fixed_parts)
             inlets = [
                 _with_default(_with_default(inlet, None), shape)
                 for inlet, shape in zip(inlets, shapes, strict=True)
@@ -145,6 +167,8 @@ class GlobalBatch:
         All workers call it, unless one `is_alone`. Its own rows then stand in for the others'.
         """
         fetches = [field.tensors for field in self.fields], self.others
+        if self._reading is Reading.TASKS and not is_alone:
+            return self._read_of_tasks(lambda: run(fetches, feeds))
         reads = [run(fetches, feeds) for _ in range(self.reads_per_step)]
         own = [[list(map(np.asarray, arrays)) for arrays in read] for read, _ in reads]
         everyone = [own]
@@ -159,6 +183,35 @@ class GlobalBatch:
             return BatchValues(own[0], everyone[0][0], reads[0][1])
         joined = [self._join(turn, in_turns=True) for turn in zip(*everyone, strict=True)]
         return BatchValues(own[0], self._join(joined, in_turns=False), reads[0][1])
+
+    def _read_of_tasks(self, read_own: Callable[[], Any]) -> BatchValues:
+        try:
+            by_field, others = read_own()
+            own = [list(map(np.asarray, arrays)) for arrays in by_field], others
+        except tf.errors.OutOfRangeError:
+            own = None
+        given = list(filter(None, self._collective.all_gather_object("batch", own)))
+        if not given:
+            raise end_of_input()
+        self.joined_count, self.missed_reads = len(given), int(own is None)
+        parts = [part for part, _ in given]
+        if not self._has_read and len(parts) > 1 and len(set(map(_digest, parts))) == 1:
+            self._on_copies()
+        self._has_read = True
+        # A task whose input has ended feeds another's batch, so that it does not read again.
+        first, others = own or given[0]
+        return BatchValues(first, self._join(parts, in_turns=False), others)
+
+    def _on_copies(self) -> None:
+        if not self._may_be_copies:
+            raise UsageError(
+                "The tasks have read the same batch, so each would train on the same records. Have "
+                "each read a shard of its own, call context.wrap_dataset, or set auto_wrap."
+            )
+        logger.warning(
+            "All tasks have read the same first batch, so more tasks add nothing to a step. Give "
+            "each a shard of its own, or a shuffle with no seed."
+        )
 
     def _join(self, parts: Sequence[list[Arrays]], *, in_turns: bool) -> list[Arrays]:
         if len(parts) == 1:
@@ -209,15 +262,14 @@ class GlobalBatch:
     def check_is_same(self, values: BatchValues) -> None:
         if not self.are_copies:
             return
-        digest = hashlib.sha256()
-        for array in (array for arrays in values.whole for array in arrays):
-            is_text = array.dtype == object
-            digest.update(repr(array.tolist()).encode() if is_text else array.tobytes())
-        if len(set(self._collective.all_gather_object("batch's digest", digest.digest()))) > 1:
-            raise UsageError(DIFFERENT_BATCHES)
+        digests = self._collective.all_gather_object("batch's digest", _digest(values.whole))
+        if len(set(digests)) > 1:
+            raise DifferentBatches(DIFFERENT_BATCHES)
 
     def _refusal(self, cause: str) -> UsageError:
         fix = "Set auto_wrap" if self.reads_per_step == 1 else "Leave accumulate_steps at 1"
+        if self._reading is Reading.TASKS:
+            fix = "Use SyncReplicasOptimizer"
         return UsageError(
             f"A step joins {self.parts} batches of the training input into one, but {cause}. "
             f"{fix}, or have the input_fn end in batch or padded_batch, and do the rest in the "
@@ -231,6 +283,15 @@ DIFFERENT_BATCHES = (
     "in other ways than from TensorFlow, `random` or `np.random`, and let no hook of the chief's "
     "alone take batches from it."
 )
+
+
+def _digest(values: list[Arrays]) -> bytes:
+    digest = hashlib.sha256()
+    for arrays in values:
+        for array in arrays:
+            is_text = array.dtype == object
+            digest.update(repr(array.tolist()).encode() if is_text else array.tobytes())
+    return digest.digest()
 
 
 def _other_tensors(batch: Any, known: list[Field]) -> list[tf.Tensor]:

@@ -10,11 +10,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from estimator_harness import logs, signals
-from estimator_harness.cluster import agreement, engines, environment, jobs
+from estimator_harness.cluster import agreement, engines, environment, jobs, parameter_servers
 from estimator_harness.cluster.collective import OneWorker
 from estimator_harness.cluster.launch import restarts
 from estimator_harness.cluster.launch.pipe import AskSearch
 from estimator_harness.compat import missing_names
+from estimator_harness.compat.patches import cluster_tasks
 from estimator_harness.errors import Interrupted, RunError, UsageError, WorkerLost
 from estimator_harness.runs.request import Request
 from estimator_harness.runs.worker import Worker
@@ -32,8 +33,13 @@ def run(
 
     Without `stop`, a lone worker is left to handle signals itself.
     """
+    if (cluster := jobs.find_cluster()) and cluster.task_type == jobs.PARAMETER_SERVER:
+        with logs.beside_other_output():
+            parameter_servers.wait_for_the_job(cluster, request.config.worker_timeout_secs)
+        return {}
     with contextlib.ExitStack() as stack:
         stack.enter_context(environment.using_threads(request.config.threads))
+        stack.enter_context(_in_its_cluster(request))
         if not request.shares_screen:
             stack.enter_context(logs.capture(to_screen=request.is_chief))
         if request.job:
@@ -44,6 +50,17 @@ def run(
             with request.owning() as settled, settled.in_worker(None):
                 settled.work(Worker(collective=OneWorker(), stop=stop, ask_search=ask_search))
     return {}
+
+
+@contextlib.contextmanager
+def _in_its_cluster(request: Request) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if (cluster := jobs.find_cluster()) and cluster.is_first:
+            stack.enter_context(parameter_servers.kept_waiting(cluster))
+        stack.enter_context(cluster_tasks.without_servers())
+        if not request.cluster:
+            stack.enter_context(jobs.without_cluster())
+        yield
 
 
 def _launch(request: Request, stop: StopSignal, ask_search: AskSearch | None) -> dict[str, Any]:

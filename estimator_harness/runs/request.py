@@ -40,6 +40,14 @@ class Request(abc.ABC):
     def launches_workers(self) -> bool:
         return self.job is None and (self.config.workers > 1 or bool(self.config.hosts))
 
+    @property
+    def cluster(self) -> jobs.Cluster | None:
+        """The cluster in TF_CONFIG, if the user's code is to see it and its tasks do the work."""
+        found, job = jobs.find_cluster(), jobs.find()
+        if job and not (self.job and job.launcher == jobs.TF_CONFIG):
+            return None
+        return None if self.launches_workers else found
+
     def with_recorded(self: _Request, recorded: Config, keys: Collection[str]) -> _Request:
         """Takes these keys from a run's recorded config."""
         values = recorded.to_mapping()

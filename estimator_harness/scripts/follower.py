@@ -6,6 +6,7 @@ gets the outcomes of the calls on the way. So what follows the last one is rank 
 
 import collections
 import contextlib
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -127,6 +128,8 @@ class Follower:
     def _other(self, kind: str, call: Call) -> Any:
         if self._is_training:  # A hook's, which may act on the result.
             return call.run_as_stock() if kind == calls.EVALUATE else b""
+        if self._process.cluster and not self._is_upcoming(kind):  # Only this task makes the call.
+            return call.run_as_stock() if kind == calls.EVALUATE else b""
         outcome = self._next(kind, call).outcome
         assert outcome is not None
         return CallEffects(self._process, kind, call).take_over(outcome)
@@ -148,7 +151,15 @@ class Follower:
         served = self._events[0].results if self._events and not self._is_training else []
         return served.pop(0)[1] if served and served[0][0] == kind else None
 
+    def _is_upcoming(self, kind: str) -> bool:
+        """Whether rank 0 has made such a call before its next call of `train`."""
+        before_train = itertools.takewhile(lambda event: event.kind != calls.TRAIN, self._events)
+        return any(event.kind == kind for event in before_train)
+
     def _next(self, kind: str, call: Call) -> Event:
+        # In a cluster, a script may leave evaluations and exports to its chief.
+        while self._process.cluster and self._events[0].kind not in (kind, calls.TRAIN):
+            self._events.popleft()
         event = self._events.popleft()
         if event.kind != kind:
             cause = f"The script calls `{kind}` here, where worker 0 has called `{event.kind}`."

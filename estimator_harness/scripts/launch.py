@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 
 from estimator_harness import logs
-from estimator_harness.cluster import jobs
+from estimator_harness.cluster import environment, jobs
 from estimator_harness.errors import HarnessError
 from estimator_harness.runs import launch
 from estimator_harness.scripts import worker
@@ -51,7 +51,10 @@ def run(
 
 
 def _run_once(request: ScriptRequest) -> int:
-    with jobs.without_cluster():
+    if request.own_tf_config:
+        with environment.using({jobs.TF_CONFIG: request.own_tf_config}):
+            reported = launch.run(_with_likely_record(request.in_own_cluster()), stop=None)
+    else:
         reported = launch.run(request, stop=None)
     if "again" in reported:
         values, reason = reported["again"]

@@ -322,7 +322,11 @@ class Leader:
     def check_estimator(self, estimator: Any) -> None:
         from estimator_harness.scripts import refusals
 
-        refusals.check(estimator)
+        process = self._process
+        is_alone = process.cluster is None and process.collective.size == 1
+        if is_alone and estimator.config.cluster_spec and not process.request.own_tf_config:
+            self._resumption.join_own_cluster()
+        refusals.check(estimator, process.collective.size if process.cluster else 1)
 
     def _look_again(self, folder: str) -> None:
         self._process.paths.refresh_unless_locked(Path(key_of(folder)))

@@ -25,6 +25,10 @@ class Answer:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Listeners:
     listeners: Sequence[Any]
+    # Whether rank 0 has any. In a cluster, the other tasks may have none.
+    exist: bool
+    # False where each task keeps the state of its own hooks, as in a stock cluster.
+    shares_python_state: bool
     hooks: Sequence[Hook]
     process: Process
     # The seeds of each call of a listener are derived from it.
@@ -36,13 +40,13 @@ class Listeners:
     broadcast: tf.Operation
 
     def __bool__(self) -> bool:
-        return bool(self.listeners)
+        return self.exist
 
     def call(self, method: str, global_step: int) -> Answer:
         """Every worker calls it."""
         work = functools.partial(self._call_here, method, global_step)
         answer: Answer = self.process.turns.on_rank_0(work)
-        if self.process.collective.rank:
+        if self.process.collective.rank and self.shares_python_state:
             self.python.load(answer.python_state)
         if answer.has_changed_variables:
             self.session.run(self.broadcast)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from estimator_harness.cluster.collective import Collective
+from estimator_harness.cluster.jobs import Cluster
 from estimator_harness.config.schema import Config
 from estimator_harness.scripts.randomness import Randomness
 from estimator_harness.scripts.turns import Turns
@@ -30,6 +31,8 @@ class Process:
     # A resume puts the recorded seed and mode in it, where the user has given none.
     request: ScriptRequest
     collective: Collective
+    # That of TF_CONFIG when the script began, if its tasks are the workers.
+    cluster: Cluster | None
     turns: Turns
     paths: BucketPaths
     randomness: Randomness

@@ -25,8 +25,16 @@ class PythonState:
     """
 
     def __init__(
-        self, objects: ObjectState, state: RunState, source: Randomness, *, calls_python: bool
+        self,
+        objects: ObjectState,
+        state: RunState,
+        source: Randomness,
+        *,
+        calls_python: bool,
+        is_own: bool,
     ) -> None:
+        """With `is_own`, this worker takes over nothing that rank 0's listeners have left."""
+        self._is_own = is_own
         self._objects, self._state, self._calls_python = objects, state, calls_python
         self._randomness, self._first_globals = source, randomness.globals_state()
         self._listeners_have_drawn = False
@@ -52,7 +60,8 @@ class PythonState:
 
     def restore(self, session: Any, folder: CheckpointFolder) -> None:
         call = self._state.call
-        text = call.python_state if call and call.stock_step == self._state.step else None
+        is_newer = call is not None and call.stock_step == self._state.step and not self._is_own
+        text = call.python_state if call and is_newer else None
         try:
             text = text or folder.read(_FILE).decode()
         except FileNotFoundError:

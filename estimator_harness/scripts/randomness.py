@@ -79,6 +79,14 @@ class Randomness:
         ):
             yield
 
+    def seed_apart(self, *identity: object) -> None:
+        """Gives this task draws of its own, from each generator that the script left unseeded."""
+        seed = self.seed_for(*identity)
+        if "python" not in self._seeded_by_the_script:
+            random.seed(seed)
+        if "numpy" not in self._seeded_by_the_script:
+            np.random.seed([seeds.derive(seed, "numpy", word, bits=32) for word in range(4)])
+
     def next_op_seeds(self) -> tuple[int, int]:
         self._count += 1
         if not seeds.is_drawn(self.seed):

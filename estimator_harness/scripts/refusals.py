@@ -1,31 +1,26 @@
 """What a managed script can't do, which is refused before it trains."""
 
-from typing import Any
-
 from estimator_harness.compat.private import estimators
+from estimator_harness.compat.tf_types import Estimator
 from estimator_harness.errors import UsageError
 from estimator_harness.storage.scripts.model_dir import ModelDir
 
 _UNMANAGED = "or run the script without --managed"
 
 
-def check(estimator: Any) -> None:
+def check(estimator: Estimator, joined_tasks: int) -> None:
     config = estimator.config
-    if estimators.has_strategy(estimator):
-        raise UsageError(
-            "The script's RunConfig has a distribution strategy, which can't be managed. Turn it "
-            f"off (many scripts have a flag for that) and use --set=workers=N, {_UNMANAGED}."
-        )
     if estimators.uses_real_tpus(estimator):
         raise UsageError(
             "The script's TPUEstimator is set to use a TPU, which can't be managed. Give it "
             f"use_tpu=False (many scripts have --use_tpu=false), {_UNMANAGED}."
         )
-    tasks = sum(map(len, config.cluster_spec.as_dict().values()))
-    if tasks > 1:
+    tasks = config.num_worker_replicas
+    if config.cluster_spec and config.task_type != "evaluator" and tasks != joined_tasks:
         raise UsageError(
-            f"The script has made this process one of {tasks} tasks, by a TF_CONFIG of its own. "
-            f"Set TF_CONFIG before the script starts and use --set=workers=auto, {_UNMANAGED}."
+            f"The script's RunConfig has {tasks} tasks that train, and the job was started with "
+            f"{joined_tasks}. Leave `workers` unset, and start each task either with no TF_CONFIG "
+            f"or with the one that the script makes, {_UNMANAGED}."
         )
     try:
         ModelDir(estimator.model_dir)

@@ -28,6 +28,8 @@ from estimator_harness.storage.scripts.model_dir import RUN_FOLDER
 _DEFAULTS = {"auto_wrap": True, "keep_best": 0}
 # The flags by which scripts usually take their model_dir.
 _OUTPUT_FLAG = re.compile(r"--?(checkpoint|job|model|out|output|train)[-_]?(dir|path)")
+# The flags by which they usually learn which task of a cluster they are.
+_TASK_FLAG = re.compile(r"--?((job|task|worker)[-_]?(name|type|index|id)?|index|rank|role)")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,6 +45,8 @@ class ScriptRequest(Request):
     may_open_early: bool = True
     # The model_dir whose journal is to be open from the script's first line.
     resumes_in: str | None = None
+    # The TF_CONFIG that the script sets by itself, once that is known.
+    own_tf_config: str | None = None
     # None if the script runs inside another program's process, or in a launched worker.
     own_process: script_worker.OwnProcess | None = None
 
@@ -63,6 +67,20 @@ class ScriptRequest(Request):
         name = script.name if script.is_module else os.path.basename(script.name)
         return {"script": name, "arguments": list(script.arguments), "tf1": self.tf1}
 
+    @property
+    def shared_command(self) -> dict[str, Any]:
+        """What the tasks of a job must have in common."""
+        words = [word for argument in self.script.arguments for word in argument.split("=", 1)]
+        pairs = itertools.pairwise(["", *words])
+        shared = [word for flag, word in pairs if not _TASK_FLAG.fullmatch(flag)]
+        return {**self.command, "arguments": shared} if self.cluster else self.command
+
+    def in_own_cluster(self) -> "ScriptRequest":
+        """The request of a task of the cluster that is now in TF_CONFIG."""
+        given = {key: value for key, value in self.config.to_mapping().items() if key != "workers"}
+        values, job, _ = jobs.resolve(given)
+        return dataclasses.replace(self, config=Config.from_mapping(values), job=job)
+
     def to_json(self) -> dict[str, Any]:
         return {
             "script": dataclasses.asdict(self.script),
@@ -72,6 +90,7 @@ class ScriptRequest(Request):
             "recorded_engine": self.recorded_engine,
             "may_open_early": self.may_open_early,
             "resumes_in": self.resumes_in,
+            "own_tf_config": self.own_tf_config,
         }
 
     @classmethod

@@ -18,8 +18,9 @@ from estimator_harness.compat.private import estimators, internals
 from estimator_harness.compat.private import hooks as stock_hooks
 from estimator_harness.compat.tf_types import Hook, Session
 from estimator_harness.errors import Interrupted
-from estimator_harness.estimator import seeding, trainer
+from estimator_harness.estimator import distribution, seeding, trainer
 from estimator_harness.estimator.checks import replicas
+from estimator_harness.estimator.distribution import Distribution, Rebuild
 from estimator_harness.estimator.hooks.hook_session import HookSession
 from estimator_harness.estimator.input.input_fns import ModelInput
 from estimator_harness.estimator.plan import LoopPlan, ModelPlan, OnSession, Plan
@@ -28,10 +29,18 @@ from estimator_harness.estimator.seeding import TrainingPython
 from estimator_harness.estimator.train_graph import ModelGraph
 from estimator_harness.gradients import optimizers
 from estimator_harness.loading import importing
-from estimator_harness.loop.state import INPUT_ENDED, RunState, TrainProgress
+from estimator_harness.loop.state import (
+    INPUT_ENDED,
+    JOINED_BATCHES,
+    REPLICAS,
+    RunState,
+    TrainProgress,
+)
 from estimator_harness.loop.stopwatch import Stopwatch
 from estimator_harness.objects.state import ObjectState
+from estimator_harness.parallel.global_batch import DifferentBatches
 from estimator_harness.runs import lifecycle
+from estimator_harness.scripts import randomness
 from estimator_harness.scripts.calls import Chief, OtherCall, TrainArguments, TrainStart
 from estimator_harness.scripts.listeners import Listeners
 from estimator_harness.scripts.process import Process
@@ -53,12 +62,17 @@ class ScriptTraining:
     ) -> None:
         self._process, self._arguments, self._start, self._chief = process, arguments, start, chief
         self._model_dir = ModelDir(start.model_dir)
-        self._plan = self._make_plan(saved_step, stop)
+        chosen = distribution.choose(
+            arguments.estimator.config, process.collective, process.cluster
+        )
+        self._plan = self._make_plan(saved_step, stop, chosen)
+        # The state in which this task's own input has left the global generators.
+        self._own_globals: dict[str, Any] | None = None
         # Until the session is there, Estimator finds the checkpoint that this call goes on from.
         self._pointer_override = contextlib.ExitStack()
         self._input_has_drawn: Callable[[], bool] = lambda: False
 
-    def _make_plan(self, saved_step: int | None, stop: StopSignal) -> Plan:
+    def _make_plan(self, saved_step: int | None, stop: StopSignal, chosen: Distribution) -> Plan:
         process, start, chief, run = self._process, self._start, self._chief, self._model_dir.run
         state = RunState(start.first_step, start.first_step, call=TrainProgress())
         if saved_step is not None:
@@ -92,6 +106,7 @@ class ScriptTraining:
             saved_step=saved_step,
             initial_prefix=start.prefix,
             needs_steps=False,
+            distribution=distribution.for_state(chosen, state, process.collective),
             recorder=recorder,
             signal=stop,
             stopwatch=Stopwatch(chief.record.seconds if chief else {}, since=time.monotonic()),
@@ -110,19 +125,37 @@ class ScriptTraining:
             stack.enter_context(lifecycle.explaining_failures(plan.directory, plan.config))
             stack.enter_context(internals.op_determinism(plan.config.deterministic))
             stack.enter_context(overriding(estimator, **estimators.configured_fields(run_config)))
-            if process.collective.size > 1:
+            if process.collective.size > 1 and plan.distribution.kind != REPLICAS:
                 optimizers.wrap_existing()
                 stack.enter_context(optimizers.wrapping_all())
-            stack.enter_context(estimators.with_final_loss(estimator, lambda: plan.state.last_loss))
+            stack.enter_context(
+                estimators.with_final_loss(estimator, lambda: self._plan.state.last_loss)
+            )
             plan.directory.check_is_shared(plan.collective)
-            with trainer.on_the_loop(plan, self._plan_model, around_input=self._build_input):
-                self._call_train()
+            plan = self._train()
         if plan.state.signal_number:  # The listeners' `end` is left to the resume.
             raise Interrupted(plan.state.signal_number)
         process.randomness.move_to(self._start.identity, "end")
         if self._input_has_drawn() and plan.state.stop_reason != INPUT_ENDED:
             # How far its threads have read ahead is a matter of timing.
             seeding.seed_globals(process.randomness.seed_for(self._start.identity, "globals"))
+
+    def _train(self) -> Plan:
+        """Starts anew if the first step or the model shows that a step has another meaning."""
+        while True:
+            plan = self._plan
+            try:
+                with trainer.on_the_loop(plan, self._plan_model, around_input=self._build_input):
+                    self._call_train()
+                return plan
+            except Rebuild as rebuild:
+                kind = rebuild.kind
+            except DifferentBatches:
+                if not self._process.cluster or plan.state.step > plan.state.first_step:
+                    raise
+                kind = JOINED_BATCHES
+            chosen = plan.distribution.as_kind(kind, plan.collective)
+            self._plan = self._make_plan(None, plan.signal, chosen)
 
     def _call_train(self) -> None:
         process, start, plan = self._process, self._start, self._plan
@@ -141,7 +174,7 @@ class ScriptTraining:
         """The workers take turns, since an input_fn may download or convert its data."""
 
         def build_and_check() -> tuple[ModelInput, bool]:
-            source = build()
+            source = self._build_own(build) if self._plan.distribution.has_own_inputs else build()
             return source, self._chief is None or self._chief.accepts_input()
 
         source, is_accepted = self._process.turns.one_by_one(build_and_check)
@@ -149,10 +182,20 @@ class ScriptTraining:
             raise OtherCall
         return source
 
+    def _build_own(self, build: Callable[[], ModelInput]) -> ModelInput:
+        """A task's input draws by itself, as in stock, and the model draws alike on all tasks."""
+        shared, rank = randomness.globals_state(), self._plan.collective.rank
+        if rank:
+            self._process.randomness.seed_apart(self._start.identity, "input", rank)
+        source = build()
+        self._own_globals = randomness.globals_state()
+        randomness.set_globals_state(shared)
+        return source
+
     def _plan_model(
-        self, model: ModelGraph, chief_hooks: Sequence[Hook], hooks: Sequence[Hook]
+        self, plan: Plan, model: ModelGraph, chief_hooks: Sequence[Hook], hooks: Sequence[Hook]
     ) -> ModelPlan:
-        plan, given = self._plan, [*chief_hooks, *hooks]
+        given = [*chief_hooks, *hooks]
         listeners, run_config = self._arguments.listeners, plan.estimator.config
         own_savers = list(filter(stock_hooks.is_saver, given))
         has_cadence = bool(run_config.save_checkpoints_steps or run_config.save_checkpoints_secs)
@@ -173,13 +216,17 @@ class ScriptTraining:
             is_chief=plan.collective.rank == 0,
             on_session=self._pointer_override.close,
         )
+        # The tasks of a cluster may differ in these, and rank 0 is the one that saves.
+        own = bool(saver_hook.listeners), has_cadence and not own_savers
+        has_listeners, saves_as_stock = plan.collective.broadcast_object("saving", own)
         on_graph = functools.partial(
             self._add_ops,
             model=model,
             hooks=[*chief_hooks, *hooks],
             objects=objects,
             saver_hook=saver_hook,
-            saves_as_stock=has_cadence and not own_savers,
+            saves_as_stock=saves_as_stock,
+            has_listeners=has_listeners,
         )
         return ModelPlan(
             plan=plan,
@@ -200,14 +247,22 @@ class ScriptTraining:
         objects: ObjectState,
         saver_hook: "_InPlaceOfTheSaver",
         saves_as_stock: bool,
+        has_listeners: bool,
     ) -> OnSession:
         process, plan = self._process, self._plan
         global_step = tf.compat.v1.train.get_global_step().read_value()
-        variables = model.variables if saver_hook.listeners else []
+        variables = model.variables if has_listeners else []
         broadcast = replicas.broadcast_op(variables, plan.collective)
         watcher.saves_all_hooks = True
+        if self._own_globals:
+            randomness.set_globals_state(self._own_globals)
+        is_own = plan.collective.rank > 0 and plan.distribution.has_own_inputs
         python = PythonState(
-            objects, plan.state, process.randomness, calls_python=training_python.is_called
+            objects,
+            plan.state,
+            process.randomness,
+            calls_python=training_python.is_called,
+            is_own=is_own,
         )
         self._input_has_drawn = python.input_has_drawn
 
@@ -223,6 +278,8 @@ class ScriptTraining:
                 python=python,
                 listeners=Listeners(
                     listeners=saver_hook.listeners,
+                    exist=has_listeners,
+                    shares_python_state=not is_own,
                     hooks=hooks,
                     process=process,
                     call_identity=self._start.identity,

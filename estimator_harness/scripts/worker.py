@@ -57,7 +57,7 @@ def run(request: ScriptRequest, worker: Worker) -> None:
     collective, stop = worker.collective, worker.stop
     if request.job:
         fix = "Run the same command in every task."
-        agreement.check(collective, "another command", request.command, fix)
+        agreement.check(collective, "another command", request.shared_command, fix)
 
     def exit(error: BaseException | None) -> NoReturn:
         if error is not None and worker.launcher and collective.rank:
@@ -73,6 +73,7 @@ def run(request: ScriptRequest, worker: Worker) -> None:
     process = Process(
         request=request,
         collective=collective,
+        cluster=request.cluster,
         turns=Turns(collective, stop or signals.StopSignal(), lambda n: exit(Interrupted(n))),
         paths=BucketPaths(is_chief=collective.rank == 0),
         randomness=Randomness(request.config.seed),

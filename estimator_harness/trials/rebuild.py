@@ -5,6 +5,7 @@ settings, and hooks and exporters that hold it see the run.
 """
 
 import contextlib
+import dataclasses
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -46,9 +47,11 @@ def built(
         if announce:
             _announce_overrides(estimator, config.seed, model_dir)
         _remove_if_unused(estimator.model_dir)
+        own_run_config = estimator.config
         # Before the specs are built, whose hooks may take the model_dir at once.
         with overriding(estimator, **run_fields(estimator, setup, model_dir)):
-            yield definitions.build_rest(trial, estimator, setup)
+            definition = definitions.build_rest(trial, estimator, setup)
+            yield dataclasses.replace(definition, own_run_config=own_run_config)
 
 
 def run_fields(estimator: Estimator, setup: TrialSetup, model_dir: Path) -> dict[str, Any]:
@@ -105,8 +108,6 @@ def _announce_overrides(estimator: Estimator, seed: int, model_dir: Path) -> Non
         _say(f"model_dir={theirs.model_dir}", f"the run directory is used.{hint}")
     if theirs.tf_random_seed not in (None, seeding.graph_seed(seed, theirs)):
         _say(f"tf_random_seed={theirs.tf_random_seed}", f"the config's seed, {seed}, is used.")
-    if theirs.train_distribute or theirs.eval_distribute or theirs.cluster_spec:
-        _say("distribution strategy or cluster", "set workers and hosts.")
 
 
 def _say(setting: str, instead: str) -> None:

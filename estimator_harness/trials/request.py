@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,9 +23,12 @@ from estimator_harness.runs import launch, lifecycle
 from estimator_harness.runs.request import Request
 from estimator_harness.runs.worker import Worker
 from estimator_harness.storage.directory import RunDirectory
+from estimator_harness.storage.record import COMPLETED
 from estimator_harness.storage.store import FencingToken
 from estimator_harness.trials import admission, config_warnings
 from estimator_harness.trials import worker as trial_worker
+
+_EVALUATOR_POLL_SECS = 2
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -140,6 +144,17 @@ class TrialRequest(Request):
             token=values["token"] and FencingToken(**values["token"]),
         )
 
+    @property
+    def cluster(self) -> jobs.Cluster | None:
+        """With `auto_wrap`, the tasks read one input, which must not be sharded by TF_CONFIG."""
+        return None if self.config.auto_wrap else super().cluster
+
+    @property
+    def is_chief(self) -> bool:
+        cluster = jobs.find_cluster()
+        is_idle = cluster and cluster.task_type in (jobs.PARAMETER_SERVER, jobs.EVALUATOR)
+        return super().is_chief and not is_idle
+
     def engine(self) -> str:
         if self.job is None:
             self.check_can_be_imported("Workers")
@@ -196,7 +211,17 @@ class TrialRequest(Request):
         """Trains the model, or resumes its run."""
         launch.refuse_in_a_worker()
         with signals.handled() as stop, importing.own_search_path():
-            launch.run(self, stop)
+            cluster = jobs.find_cluster()
+            if cluster and cluster.task_type == jobs.EVALUATOR:
+                self._wait_for_the_workers()
+            else:
+                launch.run(self, stop)
+
+    def _wait_for_the_workers(self) -> None:
+        with logs.beside_other_output():
+            logger.info("The workers validate and export, so this evaluator waits for their end.")
+        while not ((record := self.directory.find_record()) and record.state == COMPLETED):
+            time.sleep(_EVALUATOR_POLL_SECS)
 
 
 def _is_mode_of_another_metric(

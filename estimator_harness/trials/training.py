@@ -11,15 +11,18 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.api.hooks import RunHook
+from estimator_harness.api.setup import TrialSetup
+from estimator_harness.cluster.jobs import Cluster
 from estimator_harness.compat.private import estimators
 from estimator_harness.compat.private import hooks as stock_hooks
 from estimator_harness.compat.tf_types import Hook, Session
 from estimator_harness.errors import Interrupted, RunError, UsageError
-from estimator_harness.estimator import seeding, trainer
+from estimator_harness.estimator import distribution, seeding, trainer
 from estimator_harness.estimator.checkpointing import continuation
 from estimator_harness.estimator.checkpointing.checkpointer import Checkpointer, SavePolicy
 from estimator_harness.estimator.checkpointing.warm_start import WarmStart, find_checkpoint
 from estimator_harness.estimator.checks.first_steps import NEVER_ADVANCES, GlobalStepCheck
+from estimator_harness.estimator.distribution import Distribution, Rebuild
 from estimator_harness.estimator.hooks import hook_list
 from estimator_harness.estimator.hooks.hook_session import HookSession
 from estimator_harness.estimator.hooks.hook_state import RunHookState
@@ -30,10 +33,11 @@ from estimator_harness.estimator.validation import validator
 from estimator_harness.estimator.validation.sets import ValidationSets
 from estimator_harness.graphs import ancestry
 from estimator_harness.loading.definition import Definition
+from estimator_harness.logs import logger
 from estimator_harness.loop import action_lists
 from estimator_harness.loop.actions import Action, Notify
 from estimator_harness.loop.schedule import Schedule
-from estimator_harness.loop.state import Validation
+from estimator_harness.loop.state import JOINED_BATCHES, REPLICAS, RunState, Validation
 from estimator_harness.loop.stopwatch import CHECKPOINTS
 from estimator_harness.precision import policy
 from estimator_harness.storage import checkpoints, stock_names
@@ -44,6 +48,28 @@ from estimator_harness.trials.exports import Exports
 def eval_dir(run_path: Path, definition: Definition) -> Path:
     name = definition.eval_spec.name
     return run_path / (f"eval_{name}" if name else "eval")
+
+
+def choose_distribution(
+    definition: Definition, setup: TrialSetup, state: RunState, cluster: Cluster | None
+) -> Distribution:
+    """Where the config says how to share out a step, that takes the place of a strategy."""
+    config, collective, own = setup.config, setup.collective, definition.own_run_config
+    has_other_workers = collective.size > 1 and cluster is None
+    if has_other_workers or config.auto_wrap or config.accumulate_steps > 1:
+        if own.train_distribute:
+            logger.warning("The Estimator's distribution strategy is overridden by the config.")
+        return distribution.for_state(Distribution(), state, collective)
+    chosen = distribution.choose(own, collective, cluster)
+    if chosen.kind is None and collective.size > 1:
+        chosen = chosen.as_kind(JOINED_BATCHES, collective)
+    chosen = distribution.for_state(chosen, state, collective)
+    if chosen.kind == REPLICAS and policy.scale_setting():
+        raise UsageError(
+            "The harness can't scale a float16 loss under a distribution strategy. Use bfloat16, "
+            "or remove the strategy and set `workers`."
+        )
+    return chosen
 
 
 class TrialTraining:
@@ -91,20 +117,29 @@ class TrialTraining:
         with self._warm_start_pin as pin:
             if plan.config.warm_start and plan.saved_step is None:  # Before the slow build.
                 prefix = pin.enter_context(find_checkpoint(plan.config.warm_start, plan.collective))
-                self.plan = plan = dataclasses.replace(plan, initial_prefix=prefix)
-            with trainer.on_the_loop(plan, self._plan_model):
-                try:
-                    seeding.seed_globals(plan.config.seed)
-                    plan.estimator.train(plan.input_fn)
-                finally:
-                    estimators.close_summary_writers(plan.estimator.model_dir)
+                self.plan = dataclasses.replace(plan, initial_prefix=prefix)
+            try:
+                self._train()
+            except Rebuild as rebuild:
+                chosen = plan.distribution.as_kind(rebuild.kind, plan.collective)
+                self.plan = dataclasses.replace(self.plan, distribution=chosen)
+                self._train()
         if state.signal_number and not (state.stop_reason and state.is_validated):
             raise Interrupted(state.signal_number)
 
+    def _train(self) -> None:
+        plan = self.plan
+        with trainer.on_the_loop(plan, self._plan_model):
+            try:
+                seeding.seed_globals(plan.config.seed)
+                plan.estimator.train(plan.input_fn)
+            finally:
+                estimators.close_summary_writers(plan.estimator.model_dir)
+
     def _plan_model(
-        self, model: ModelGraph, chief_hooks: Sequence[Hook], hooks: Sequence[Hook]
+        self, plan: Plan, model: ModelGraph, chief_hooks: Sequence[Hook], hooks: Sequence[Hook]
     ) -> ModelPlan:
-        plan, all_hooks = self.plan, [*chief_hooks, *hooks]
+        all_hooks = [*chief_hooks, *hooks]
         global_step = tf.compat.v1.train.get_global_step()
         if not all_hooks and global_step.op not in ancestry.writers(model.ops):  # A hook might.
             raise RunError(NEVER_ADVANCES)
@@ -129,13 +164,15 @@ class TrialTraining:
         )
 
     def _adapted(self, hooks: Sequence[Hook]) -> list[Hook]:
-        period = self.plan.config.validate_every
+        period, increment = self.plan.config.validate_every, self.plan.state.step_increment
         for hook in hooks:
             stock_hooks.count_from(hook, self.plan.state.first_step)
         return hook_list.adapted(
             hooks,
             eval_dir=str(eval_dir(self.plan.directory.path, self._definition)),
-            ignored_steps=[step for step in self._restarts if not period or step % period],
+            ignored_steps=[
+                step for step in self._restarts if not period or step % period >= increment
+            ],
         )
 
     def _warm_start_hooks(self) -> list[Hook]:

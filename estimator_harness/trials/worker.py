@@ -90,14 +90,14 @@ def _train_from(
 ) -> None:
     from estimator_harness.estimator.plan import Plan
     from estimator_harness.estimator.reporting.recorder import NullRecorder, Recorder
-    from estimator_harness.trials.training import TrialTraining, eval_dir
+    from estimator_harness.trials import training
 
     directory, record, rank = request.directory, start.record, worker.collective.rank
     with logs.capture() as log:
         log.move_to(directory.open_worker_log(rank))
     recorder = NullRecorder()
     if rank == 0:
-        events = eval_dir(directory.path, definition)
+        events = training.eval_dir(directory.path, definition)
         recorder = Recorder(
             directory, record, request.config, model_dir=directory.path, eval_dir=events
         )
@@ -112,11 +112,12 @@ def _train_from(
         max_steps=record.max_steps,
         saved_step=start.saved_step,
         initial_prefix=continued,
+        distribution=training.choose_distribution(definition, setup, start.state, request.cluster),
         recorder=recorder,
         signal=worker.stop,
         stopwatch=Stopwatch(record.seconds, since=log.started_at),
     )
-    training = TrialTraining(
+    trial = training.TrialTraining(
         definition,
         plan,
         restarts=record.restarts,
@@ -124,9 +125,9 @@ def _train_from(
         should_prune=functools.partial(_should_prune, request, worker),
         on_built=functools.partial(_note_late_imports, request, worker.collective, record),
     )
-    training.run()
+    trial.run()
     if rank == 0:
-        _complete(training.plan, training.exports, record)
+        _complete(trial.plan, trial.exports, record)
 
 
 def _warn_if_threads_are_settled(threads: int | None) -> None:

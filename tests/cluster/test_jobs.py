@@ -154,8 +154,7 @@ def test_tf_config_keeps_all_but_the_place_in_the_cluster(more, monkeypatch):
 @pytest.mark.parametrize(
     ("variables", "message"),
     [
-        (tf_config("ps", chief=["a:1"], ps=["b:1"]), "need no parameter server, so remove"),
-        (tf_config("evaluator", chief=["a:1"]), "validate as they train, so remove"),
+        (tf_config("reader", chief=["a:1"], reader=["b:1"]), "so remove such tasks"),
         (
             tf_config("worker", 2, worker=["a:1", "b:1"]),
             "worker 2, which its cluster does not list",
@@ -233,6 +232,7 @@ def test_a_released_run_of_several_workers_is_horovods(run_dir):
 
 @pytest.mark.local
 @pytest.mark.horovod
+@pytest.mark.usefixtures("fresh_processes")
 def test_tf_config_on_horovod_gives_the_bits_of_the_local_engine(pool_of, tmp_path):
     cluster = {"chief": [f"localhost:{s3_server.free_port()}"], "worker": ["localhost:1"]}
     train = [*COMMAND, "train", FLEXIBLE, f"--run_dir={tmp_path}/run", *sets(CONFIG)]

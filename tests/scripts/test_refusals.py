@@ -31,18 +31,14 @@ def refusal(tmp_path, capsys, monkeypatch):
     return run
 
 
-def test_a_distribution_strategy(refusal):
-    config = "tf.estimator.RunConfig(train_distribute=v1.distribute.OneDeviceStrategy('/cpu:0'))"
-    said = refusal(f"tf.estimator.Estimator(flows.model_fn, out, {config})", "--managed")
-    assert "has a distribution strategy" in said and "--set=workers=N" in said
+def test_a_script_that_changes_its_cluster(refusal, monkeypatch):
+    def layout(**cluster):
+        return json.dumps({"cluster": cluster, "task": {"type": "chief", "index": 0}})
 
-
-def test_a_cluster_that_the_script_sets_up_itself(refusal, monkeypatch):
-    cluster = {"chief": ["127.0.0.1:1"], "worker": ["127.0.0.1:2"]}
-    value = json.dumps({"cluster": cluster, "task": {"type": "chief", "index": 0}})
-    monkeypatch.setenv("TF_CONFIG", "{}")
+    monkeypatch.setenv("TF_CONFIG", layout(chief=["127.0.0.1:1"]))
+    value = layout(chief=["127.0.0.1:1"], worker=["127.0.0.1:2"])
     build = f"import os; os.environ['TF_CONFIG'] = {value!r}; {PLAIN}"
-    assert "one of 2 tasks, by a TF_CONFIG of its own" in refusal(build, "--managed")
+    assert "has 2 tasks that train, and the job was started with 1" in refusal(build, "--managed")
 
 
 def test_a_real_tpu(refusal):

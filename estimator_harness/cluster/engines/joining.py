@@ -55,15 +55,14 @@ def connect(invitation: Invitation, on_arrival: Callable[[], None]) -> Transport
 @contextlib.contextmanager
 def joined(job: Job, engine: str, store: SecretStore, timeout_secs: float) -> Iterator[Collective]:
     """Joins the tasks of a job that another launcher has started."""
-    with jobs.without_cluster():
-        if engine == HOROVOD:  # It stays started, since the user's program may use it too.
-            yield _join_horovod(job, store, timeout_secs)
-        else:
-            transport = mpi_process.connect(job.size, timeout_secs, lambda: None)
-            try:
-                yield _python_workers(MPI, transport, store)
-            finally:
-                transport.leave()
+    if engine == HOROVOD:  # It stays started, since the user's program may use it too.
+        yield _join_horovod(job, store, timeout_secs)
+    else:
+        transport = mpi_process.connect(job.size, timeout_secs, lambda: None)
+        try:
+            yield _python_workers(MPI, transport, store)
+        finally:
+            transport.leave()
 
 
 def _python_workers(engine: str, transport: Transport, secret: bytes | SecretStore) -> Collective:

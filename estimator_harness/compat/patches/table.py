@@ -361,7 +361,7 @@ ESTIMATOR_IN_A_RUN = Patch(
     {
         _ESTIMATOR: """_config _model_dir _session_config _device_fn _train_distribution
             _eval_distribution _call_model_fn _call_input_fn _get_features_and_labels_from_input_fn
-            _train_model _train_with_estimator_spec _actual_eval"""
+            _get_iterator_from_input_fn _train_model _train_with_estimator_spec _actual_eval"""
     },
     on_objects=True,
 )
@@ -375,16 +375,17 @@ ESTIMATOR_OF_A_RUN = Patch(
     on_objects=True,
 )
 RUN_CONFIG = Patch(
-    "a RunConfig with no cluster",
+    "a RunConfig with or without its cluster",
     OBJECT,
     {
         f"{_WHEEL}.run_config:RunConfig": """_train_distribute _eval_distribute
-            _experimental_distribute _session_config"""
+            _experimental_distribute _session_config _cluster_spec _task_type _task_id _is_chief
+            _num_ps_replicas _num_worker_replicas _global_id_in_cluster _master _service"""
     },
     on_objects=True,
 )
 COORDINATOR_MODE = Patch(
-    "a RunConfig with no cluster",
+    "a RunConfig with or without its cluster",
     OBJECT,
     {f"{_WHEEL}.run_config:RunConfig": "_distribute_coordinator_mode"},
     on_objects=True,
@@ -399,6 +400,37 @@ TRAINING_SESSION = Patch(
         _SESSION: "close",
     },
     on_objects=True,
+)
+
+# Jobs that were written for a cluster.
+
+_MULTI_WORKER = f"{_TF}.distribute.collective_all_reduce_strategy:CollectiveAllReduceExtended"
+CLUSTER_TASKS = Patch(
+    "a cluster's task",
+    BLOCK,
+    {
+        f"{_WHEEL}.run_config": "distribute_coordinator_training",
+        f"{_WHEEL}.run_config:RunConfig": "_init_distributed_setting_from_environment_var",
+        f"{_WHEEL}.training": "_DELAY_SECS_PER_WORKER",
+        f"{_WHEEL}.training:_TrainingExecutor": "_start_std_server run",
+        _MULTI_WORKER: "_initialize_multi_worker",
+    },
+)
+MULTI_WORKER_STRATEGY = Patch(
+    "a cluster's task",
+    OBJECT,
+    {_MULTI_WORKER: "_num_workers _id_in_cluster _is_chief _call_for_each_replica"},
+    on_objects=True,
+)
+SYNC_REPLICAS = Patch(
+    "a cluster's task",
+    BLOCK,
+    {
+        f"{_TF}.training.sync_replicas_optimizer:SyncReplicasOptimizer": "apply_gradients",
+        f"{_TF}.training.sync_replicas_optimizer:_SyncReplicasOptimizerHook": (
+            "begin after_create_session"
+        ),
+    },
 )
 
 # Hooks.

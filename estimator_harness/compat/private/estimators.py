@@ -6,6 +6,7 @@ import functools
 import logging
 import os
 import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -16,10 +17,23 @@ from tensorflow_estimator.python.estimator import estimator as estimator_lib
 from tensorflow_estimator.python.estimator import util
 
 from estimator_harness.compat.patches.patching import override, overriding
+from estimator_harness.compat.private import strategies
 from estimator_harness.compat.tf_types import EstimatorSpec, Hook, RunConfig, Session, SessionConfig
 
 # The base of both tf.estimator.Estimator and tf.compat.v1.estimator.Estimator.
 Estimator: TypeAlias = estimator_lib.Estimator
+
+_CLUSTER_FIELDS = [
+    "_cluster_spec",
+    "_task_type",
+    "_task_id",
+    "_is_chief",
+    "_num_ps_replicas",
+    "_num_worker_replicas",
+    "_global_id_in_cluster",
+    "_master",
+    "_service",
+]
 
 
 def local_config(config: RunConfig, **changes: Any) -> RunConfig:
@@ -39,6 +53,13 @@ def local_config(config: RunConfig, **changes: Any) -> RunConfig:
         override(config, _session_config=unfiltered)
     config._init_distributed_setting_from_environment_var({})
     return config.replace(**changes)
+
+
+def seeing_cluster(estimator: Estimator, own: RunConfig) -> contextlib.AbstractContextManager[None]:
+    """Gives the Estimator's config the cluster and the task of another, for a block."""
+    config = copy.copy(estimator._config)
+    override(config, **{name: getattr(own, name) for name in _CLUSTER_FIELDS})
+    return overriding(estimator, _config=config)
 
 
 def configured_fields(config: RunConfig) -> dict[str, Any]:
@@ -63,12 +84,6 @@ def checked_callbacks(hooks: Any, listeners: Any) -> tuple[list[Hook], list[Any]
     return estimator_lib._check_hooks_type(hooks), estimator_lib._check_listeners_type(listeners)
 
 
-def has_strategy(estimator: Estimator) -> bool:
-    config = estimator.config
-    given = config.train_distribute, config.eval_distribute, config._experimental_distribute
-    return any(strategy is not None for strategy in given)
-
-
 def uses_real_tpus(estimator: Estimator) -> bool:
     return bool(getattr(getattr(estimator, "_ctx", None), "_use_tpu", False))
 
@@ -86,8 +101,12 @@ def warm_start_settings(estimator: Estimator) -> Any:
     return estimator._warm_start_settings
 
 
-def call_input_fn(estimator: Estimator, input_fn: Callable[..., Any], mode: str) -> Any:
-    return estimator._call_input_fn(input_fn, mode)
+def call_input_fn(
+    estimator: Estimator, input_fn: Callable[..., Any], mode: str, input_context: Any = None
+) -> Any:
+    if input_context is None:  # A TPUEstimator's method has no such parameter.
+        return estimator._call_input_fn(input_fn, mode)
+    return estimator._call_input_fn(input_fn, mode, input_context)
 
 
 def around_input_fn(
@@ -103,12 +122,19 @@ def around_input_fn(
     return overriding(estimator, _call_input_fn=call)
 
 
-def build_input_alone(estimator: Estimator, input_fn: Callable[..., Any], mode: str) -> None:
+def build_input_alone(
+    estimator: Estimator,
+    input_fn: Callable[..., Any],
+    mode: str,
+    strategy: strategies.Strategy | None = None,
+    input_context: Any = None,
+) -> None:
     """Calls an input_fn in a graph of its own, which starts as that of a real call does."""
     with context.graph_mode(), tf.Graph().as_default():
         tf.compat.v1.set_random_seed(estimator.config.tf_random_seed)
         create_global_step(estimator)
-        call_input_fn(estimator, input_fn, mode)
+        with strategy.scope() if strategy else contextlib.nullcontext():
+            call_input_fn(estimator, input_fn, mode, input_context)
 
 
 def with_final_loss(
@@ -174,14 +200,17 @@ CompleteSpec = Callable[[EstimatorSpec], EstimatorSpec]
 
 @contextlib.contextmanager
 def training_with(
-    estimator: Estimator, build_input: Callable[[], tuple[Hook, CompleteSpec]]
+    estimator: Estimator,
+    build_input: Callable[[], tuple[Hook, CompleteSpec]],
+    strategy: strategies.Strategy | None,
 ) -> Iterator[None]:
     """Supplies the input of the next `Estimator.train`, and edits the spec that it will run.
 
     Args:
-        build_input: Returns a hook that has `features` and `labels`, and a function that takes
-            the model_fn's EstimatorSpec and returns the one to run. That spec's `training_hooks`
-            are the last hooks of all.
+        build_input: Returns a hook whose `batches` has each replica's features and labels, and
+            a function that takes the model_fn's EstimatorSpec and returns the one to run. That
+            spec's `training_hooks` are the last hooks of all.
+        strategy: Builds the model for each replica. All that follows is outside its scope.
     """
     completions: list[CompleteSpec] = []
     stock_input = estimator._get_features_and_labels_from_input_fn
@@ -192,10 +221,17 @@ def training_with(
             return stock_input(fn, mode)
         source, complete_spec = build_input()
         completions.append(complete_spec)
-        return source.features, source.labels, [source]
+        return *source.batches[0], [source]
+
+    def get_iterator(*_: Any) -> Any:
+        source, complete_spec = build_input()
+        completions.append(complete_spec)
+        batches = strategies.per_replica(source.batches)
+        return types.SimpleNamespace(get_next=lambda: batches), [source]
 
     def loop(spec: EstimatorSpec, *args: Any) -> Any:
-        spec = completions.pop()(spec)
+        with strategies.outside_scope():
+            spec = completions.pop()(spec)
         # The control hook does the work of the hooks that these would add. From the first
         # hook's `begin` on, all see the user's values again.
         quiet = estimator.config.replace(
@@ -204,14 +240,30 @@ def training_with(
             save_checkpoints_steps=None,
             save_checkpoints_secs=None,
         )
-        with contextlib.ExitStack() as quietly, _without_warning_of_no_steps():
+        with (
+            contextlib.ExitStack() as quietly,
+            contextlib.ExitStack() as outside,
+            _without_warning_of_no_steps(),
+        ):
+
+            def at_begin() -> None:
+                quietly.close()
+                outside.enter_context(strategies.outside_scope())
+
             quietly.enter_context(overriding(estimator, _config=quiet))
-            hooks = [_AtBegin(quietly.close), *spec.training_chief_hooks]
+            hooks = [_AtBegin(at_begin), *spec.training_chief_hooks]
             return stock_loop(spec._replace(training_chief_hooks=hooks), *args)
 
-    with overriding(
-        estimator, _get_features_and_labels_from_input_fn=get_input, _train_with_estimator_spec=loop
-    ):
+    fields: dict[str, Any] = {"_get_features_and_labels_from_input_fn": get_input}
+    if strategy is not None:
+        config = copy.copy(estimator._config)
+        override(config, _train_distribute=strategy)
+        fields = {
+            "_config": config,
+            "_train_distribution": strategy,
+            "_get_iterator_from_input_fn": get_iterator,
+        }
+    with overriding(estimator, _train_with_estimator_spec=loop, **fields):
         yield
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import internals, strategies
 from estimator_harness.graphs import ancestry
 from estimator_harness.graphs.names import is_collective_op
 
@@ -24,7 +24,9 @@ class Rollback:
         self._collectives = {op for op in ops if is_collective_op(op.name)}
         self._writers = ancestry.state_writers(ops)
         held_up = ancestry.waiting_for(self._collectives or filter(ancestry.reads_input, ops), ops)
-        variables = tf.compat.v1.global_variables() + tf.compat.v1.local_variables()
+        variables = strategies.components(
+            tf.compat.v1.global_variables() + tf.compat.v1.local_variables()
+        )
         early = {
             each.op: each
             for each in variables

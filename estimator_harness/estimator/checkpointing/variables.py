@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.compat.patches.patching import overriding
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import internals, strategies
 from estimator_harness.estimator.train_graph import ModelGraph
 from estimator_harness.graphs import ancestry
 from estimator_harness.storage.checkpoint_folder import CheckpointFolder
@@ -21,7 +21,7 @@ _MAX_VALUES_FOR_HOOKS = 2**20
 def state_of(each: Any) -> set[tf.Operation]:
     """The ops that hold the state of a variable, or of another object that a Saver takes."""
     if isinstance(each, tf.Variable):
-        return {each.op}
+        return {variable.op for variable in strategies.components([each])}
     ops = ancestry.ancestors(spec.tensor for spec in each.specs)
     return {op for op in ops if any(output.dtype == tf.resource for output in op.outputs)}
 
@@ -44,7 +44,8 @@ def of_this_worker(model: ModelGraph, rank: int, *, has_hooks: bool) -> list[Any
         is_free = variable.op not in written and not variable.trainable
         return has_hooks and is_free and size <= _MAX_VALUES_FOR_HOOKS
 
-    found = [v for v in tf.compat.v1.local_variables() if v.op in written or hooks_may_set(v)]
+    local = strategies.components(tf.compat.v1.local_variables())
+    found = [v for v in local if v.op in written or hooks_may_set(v)] + model.replica_variables
     if rank:
         by_hooks = written.keys() - ancestry.writers(model.ops).keys()
         found += [v for v in model.variables if v.op in by_hooks or hooks_may_set(v)]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
+from estimator_harness.compat.private import strategies
 from estimator_harness.graphs import ancestry, random_ops
 
 _Keys = tf.compat.v1.GraphKeys
@@ -60,8 +61,9 @@ def _always_drops(op: tf.Operation, ops: set[tf.Operation]) -> bool:
 
 def _never_updated(graph: tf.Graph, run_ops: set[tf.Operation], *, has_hooks: bool) -> list[str]:
     ops = set(graph.get_operations())
-    variables = graph.get_collection(_Keys.GLOBAL_VARIABLES)
-    trainable = {variable.op for variable in graph.get_collection(_Keys.TRAINABLE_VARIABLES)}
+    variables = strategies.components(graph.get_collection(_Keys.GLOBAL_VARIABLES))
+    trained = strategies.components(graph.get_collection(_Keys.TRAINABLE_VARIABLES))
+    trainable = {variable.op for variable in trained}
     initializers = ancestry.ancestors(variable.initializer for variable in variables)
     updates = tf.nest.flatten(graph.get_collection(_Keys.UPDATE_OPS))
     declared = ancestry.ancestors(

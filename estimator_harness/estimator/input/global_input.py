@@ -2,13 +2,16 @@
 
 import os
 
+import tensorflow as tf
+
 from estimator_harness.compat.private import datasets
 from estimator_harness.errors import UsageError
 from estimator_harness.estimator.input.input_fns import ModelInput
 from estimator_harness.estimator.plan import Plan
 from estimator_harness.estimator.train_graph import ModelGraph
-from estimator_harness.graphs import ancestry, pipelines, provenance
+from estimator_harness.graphs import ancestry, batching, pipelines, provenance
 from estimator_harness.logs import logger
+from estimator_harness.loop.state import JOINED_BATCHES, REPLICAS, SYNC_REPLICAS
 from estimator_harness.parallel.global_batch import GlobalBatch, Reading
 
 
@@ -17,14 +20,40 @@ def batch_of(plan: Plan, source: ModelInput) -> GlobalBatch | None:
     config = plan.config
     if plan.collective.size == 1 and config.accumulate_steps == 1:
         return None
+    if plan.distribution.kind in (REPLICAS, SYNC_REPLICAS):
+        return None
+    dataset = None if source.dataset is None else datasets.dataset_op(source.dataset)
+    if plan.distribution.kind == JOINED_BATCHES:
+        return _of_tasks(plan, source, dataset)
     has_size = "global_batch_size" in config.hyperparameters
     return GlobalBatch(
         (source.features, source.labels),
         plan.collective,
         reading=_reading(plan, source),
         reads_per_step=config.accumulate_steps,
-        dataset=None if source.dataset is None else datasets.dataset_op(source.dataset),
+        dataset=dataset,
         per_slot_size=config.per_slot_batch_size() if has_size else None,
+    )
+
+
+def _of_tasks(plan: Plan, source: ModelInput, dataset: tf.Operation | None) -> GlobalBatch:
+    """The joined batch has a fixed size only if the tasks' batches are alike, and none can end."""
+    is_endless = dataset is not None and (
+        plan.max_steps is not None or batching.is_endless(dataset)
+    )
+    shapes: list[list[int | None]] = [
+        tensor.shape[:1].as_list() if tensor.shape.rank else [] for tensor in source.tensors
+    ]
+    everyone = plan.collective.all_gather_object("tasks' batches", (is_endless, shapes))
+    return GlobalBatch(
+        (source.features, source.labels),
+        plan.collective,
+        reading=Reading.TASKS,
+        reads_per_step=1,
+        dataset=dataset,
+        per_slot_size=None,
+        has_fixed_parts=all(theirs == (True, shapes) for theirs in everyone),
+        may_be_copies=plan.distribution.has_parameter_servers,
     )
 
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 from estimator_harness.api.setup import InputCall, TrialSetup
 from estimator_harness.compat.private import datasets, estimators
 from estimator_harness.compat.tf_types import Coordinator, Estimator, Session
+from estimator_harness.errors import UsageError
 from estimator_harness.estimator.input.file_cache import FileCaches
 from estimator_harness.graphs import ancestry, random_streams
 
@@ -33,7 +34,7 @@ class ModelInput(tf.compat.v1.train.SessionRunHook):
         self.name = getattr(input_fn, "__qualname__", type(input_fn).__name__)
         self.caches = FileCaches.of_worker(mode, setup, is_sharded=call.is_sharded)
         with self.caches.active(), call.active():
-            result = estimators.call_input_fn(estimator, input_fn, mode)
+            result = estimators.call_input_fn(estimator, input_fn, mode, call.input_context)
         self.wrap_calls = call.wrap_calls
         self.is_dealt = False
         self.dataset = self.iterator = self.initializer = None
@@ -48,9 +49,26 @@ class ModelInput(tf.compat.v1.train.SessionRunHook):
             self.initializer = self.iterator.initializer
             result = self.iterator.get_next()
         self.features, self.labels = estimators.split_features_and_labels(result)
+        # The features and labels that each replica's model_fn gets.
+        self.batches = [(self.features, self.labels)]
         # Taken now, because a model_fn may change the dict that it is given.
         parts = tf.nest.flatten(result, expand_composites=True)
         self.tensors = [part for part in parts if isinstance(part, tf.Tensor)]
+
+    def batches_for(self, replicas: int, *, in_order: bool) -> list[tuple[Any, Any]]:
+        """Returns each replica's features and labels. `in_order` is needless if they are fed."""
+        batches, last = [(self.features, self.labels)], self.tensors
+        while len(batches) < replicas:
+            if self.iterator is None:
+                raise UsageError(
+                    "With a distribution strategy, the input_fn must return a Dataset."
+                )
+            readers = filter(ancestry.reads_input, ancestry.ancestors(last, control=False))
+            with tf.control_dependencies(ancestry.in_order(readers) if in_order else []):
+                batch = self.iterator.get_next()
+            batches.append(estimators.split_features_and_labels(batch))
+            last = tf.nest.flatten(batch, expand_composites=True)
+        return batches
 
     def repeat(self) -> None:
         if self.dataset is not None and self.iterator is not None:

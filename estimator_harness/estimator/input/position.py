@@ -39,17 +39,19 @@ class InputPosition:
         config: Config,
         *,
         first_step: int,
+        step_increment: int,
         repeated: bool,
         check_signal: Callable[[], None],
     ) -> None:
         # Batches are numbered as if the input had begun at step 0. `origin` is the number of the
         # first batch that it gives.
         self.origin = self.batches = first_step * config.accumulate_steps
-        # How many more batches hooks have taken, by the reader's name.
+        # By the reader's name: how many more batches hooks have taken, less those not read.
         self.extra_reads: collections.Counter[str] = collections.Counter()
         # Why the input can't be brought back exactly, as far as is known.
         self.inexact_causes: list[str] = []
         self._source = source
+        self._step_increment = step_increment
         self._train_ops = train_ops
         self._is_deterministic = config.deterministic
         # An iterator's state holds the seeds of its shuffles.
@@ -81,7 +83,9 @@ class InputPosition:
         self._own_reader: list[tf.Operation] = []
         if self._source.iterator is not None:
             handle = internals.iterator_handle(self._source.iterator)
-            self._own_reader = [op for op in readers if op.inputs and op.inputs[0] is handle]
+            own = (op for op in readers if op.inputs and op.inputs[0] is handle)
+            self._own_reader = ancestry.in_order(own)
+        self._first_readers = readers & ancestry.ancestors(self._source.tensors)
         self._other_readers = ancestry.in_order(readers - set(self._own_reader))
         if any(op.type.startswith("QueueDequeue") for op in readers) and any(
             op.type.startswith("RandomShuffleQueue") for op in train_ops
@@ -99,9 +103,11 @@ class InputPosition:
     def is_at_origin(self) -> bool:
         return self.batches == self.origin
 
-    def advance(self) -> None:
-        """Counts the batches of one step."""
-        self.batches += self._layout["accumulate_steps"]
+    def advance(self, missed_reads: int = 0) -> None:
+        """Counts the batches of one step. A task whose input has ended has missed its reads."""
+        self.batches += self._layout["accumulate_steps"] * self._step_increment
+        if unread := missed_reads + self._step_increment - 1:
+            self.extra_reads.subtract({op.name: unread for op in self._first_readers})
 
     @property
     def first_batch_fetches(self) -> list[tf.Tensor]:
@@ -180,11 +186,15 @@ class InputPosition:
 
     def _replay(self, session: Session, taken: collections.Counter[str]) -> None:
         """Skips each reader ahead to its saved position, from the position in `taken`."""
-        readers = [op.name for op in (*self._own_reader, *self._other_readers)]
-        by_steps = dict.fromkeys(readers, self.batches - self.origin)
-        goal = self.extra_reads + collections.Counter(by_steps)
+        readers = [op.name for op in (*self._own_reader[:1], *self._other_readers)]
+        by_steps = collections.Counter(dict.fromkeys(readers, self.batches - self.origin))
+        for replica in self._own_reader[1:]:  # The first reader can skip for all of one iterator.
+            by_steps[readers[0]] += self.batches - self.origin + self.extra_reads[replica.name]
+            taken[replica.name] = self.extra_reads[replica.name]
+        goal = self.extra_reads + by_steps
         if self._anchor:
-            at_anchor = self._anchor[0] - self.origin + self._extra_reads_at_anchor
+            steps = self._anchor[0] - self.origin
+            at_anchor = steps * len(self._own_reader) + self._extra_reads_at_anchor
             taken[self._own_reader[0].name] = at_anchor
         behind = goal - taken
         left = {name: count for name, count in behind.items() if name not in self._saved_readers}

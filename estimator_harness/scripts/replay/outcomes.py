@@ -13,9 +13,12 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import tensorflow as tf
+
+from estimator_harness.loop.state import REPLICAS
 from estimator_harness.compat.patches.script_calls import Call
 from estimator_harness.compat.private import estimators, seeds
-from estimator_harness.estimator import seeding
+from estimator_harness.estimator import distribution, seeding
 from estimator_harness.estimator.input.file_cache import FileCaches
 from estimator_harness.objects.encoding import CannotEncode, Decoder, Encoder
 from estimator_harness.objects.state import ObjectState, is_transient
@@ -81,7 +84,18 @@ class CallEffects:
             self.watching_input(around),
         ):
             estimator, input_fn = self.call.estimator, self.call.arguments["input_fn"]
-            estimators.build_input_alone(estimator, input_fn, _MODES[self.kind])
+            estimators.build_input_alone(estimator, input_fn, _MODES[self.kind], *self._strategy())
+
+    def _strategy(self) -> tuple[Any, Any]:
+        """The strategy in whose scope the real call has its input_fn, and the `input_context`."""
+        config, process = self.call.estimator.config, self._process
+        if self.kind == calls.TRAIN:
+            chosen = distribution.choose(config, process.collective, process.cluster)
+            strategy = chosen.strategy if chosen.kind == REPLICAS else None
+            return strategy, chosen.input_context(process.collective.rank)
+        if self.kind == calls.EVALUATE and (strategy := config.eval_distribute):
+            return strategy, tf.distribute.InputContext(1, 0, strategy.num_replicas_in_sync)
+        return None, None
 
     @contextlib.contextmanager
     def as_stock(self, cleanup: contextlib.ExitStack) -> Iterator[None]:

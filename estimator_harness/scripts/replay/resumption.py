@@ -14,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from estimator_harness.cluster import jobs
 from estimator_harness.compat.patches import file_events
 from estimator_harness.compat.patches.file_events import Access
 from estimator_harness.compat.patches.path_arguments import Use
@@ -341,6 +342,14 @@ class Resumption:
                 self._process.request, may_open_early=False, resumes_in=None
             )
             self.restart(request, "it has seen its files as they were before")
+
+    def join_own_cluster(self) -> None:
+        """The script has put a cluster into TF_CONFIG, whose tasks must meet before it starts."""
+        if tf_config := os.environ.get(jobs.TF_CONFIG):
+            if self.journal:
+                self.journal.leave(will_restart=True)
+            request = dataclasses.replace(self._process.request, own_tf_config=tf_config)
+            self.restart(request, "it has made this process a task of a cluster")
 
     def on_lost_content(self, path: str) -> None:
         if self.watch.is_before_first_call:

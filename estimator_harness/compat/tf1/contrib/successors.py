@@ -133,7 +133,25 @@ NAMES = {
         f"{_ADAPTERS}data:",
     ),
     **_each("distribute", "OneDeviceStrategy ReductionToOneDevice", f"{_V1}distribute."),
-    "distribute.MirroredStrategy": f"{_ADAPTERS}distribute:MirroredStrategy",
+    **_each(
+        "distribute",
+        """CrossDeviceOps ReplicaContext get_loss_reduction get_replica_context get_strategy
+        has_strategy in_cross_replica_context""",
+        f"{_V1}distribute.",
+    ),
+    **_each(
+        "distribute",
+        """AllReduceCrossDeviceOps CollectiveAllReduceStrategy MirroredStrategy
+        ParameterServerStrategy""",
+        f"{_ADAPTERS}distribute:",
+    ),
+    "distribute.AllReduceCrossTowerOps": f"{_ADAPTERS}distribute:AllReduceCrossDeviceOps",
+    "distribute.DistributeConfig": f"{_PYTHON}distribute.distribute_config:DistributeConfig",
+    "distribute.DistributionStrategy": f"{_V1}distribute.Strategy",
+    "distribute.ReductionToOneDeviceCrossDeviceOps": f"{_V1}distribute.ReductionToOneDevice",
+    "distribute.get_distribution_strategy": f"{_V1}distribute.get_strategy",
+    "distribute.has_distribution_strategy": f"{_V1}distribute.has_strategy",
+    **_each("estimator", "TowerOptimizer replicate_model_fn", f"{_ADAPTERS}towers:"),
     **_each(
         "distributions",
         """Bernoulli Beta Categorical Dirichlet DirichletMultinomial Exponential Gamma Laplace
@@ -404,9 +422,6 @@ BOOSTED_TREES = (
 # What to use in the place of a name that has no successor, by a pattern that its path starts with.
 ADVICE = {
     r"(layers|slim)\.\w*column": "Use the columns of tf.feature_column.",
-    r"estimator\.(replicate_model_fn|TowerOptimizer)|distribute": (
-        "Remove it, and set `workers` to train on several devices."
-    ),
     r"(estimator\.)?boosted_trees|tensor_forest": BOOSTED_TREES,
     r"cudnn_rnn": (
         "CudnnCompatibleLSTMCell and CudnnCompatibleGRUCell compute the same on any device. For "
