@@ -102,7 +102,7 @@ OTHER_FILES = (
     ),
     *("trials/config_warnings.py", "trials/request.py"),
     *("estimator/input/file_cache.py", "estimator/input/input_fns.py", "trials/rebuild.py"),
-    "estimator/checkpointing/warm_start.py",
+    *("estimator/checkpointing/warm_start.py", "estimator/distribution.py"),
 )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import graph_edits, op_facts
 from estimator_harness.embedding import graph_tables
 from estimator_harness.embedding.spec import TableSpec
 
@@ -24,7 +24,7 @@ def lookup(spec: TableSpec, keys: tf.Tensor) -> tf.Tensor:
         return deferred.add(spec, keys)
     if graph.building_function and graph.name.endswith("_scratch_graph"):
         return _stand_in(spec, keys)  # Keras is only finding a layer's output shape.
-    if tf.executing_eagerly() or internals.is_in_control_flow():
+    if tf.executing_eagerly() or op_facts.is_in_control_flow():
         raise spec.error(
             "can only be looked up in a model_fn or through the Keras bridge, and there outside "
             "any tf.cond, loop or tf.function"
@@ -63,7 +63,7 @@ class DeferredLookups:
         """Puts real lookups in the place of the stand-ins' copies."""
         self._vectors = [lookup(spec, copy_of(keys)) for spec, keys in self._requests]
         for stand_in, vectors in zip(self.stand_ins, self._vectors, strict=True):
-            internals.replace_input(copy_of(stand_in).op, 0, vectors)
+            graph_edits.replace_input(copy_of(stand_in).op, 0, vectors)
 
     def pairs(self, gradients: Sequence[Any]) -> list[tuple[Any, tf.Variable]]:
         """Backpropagates the stand-ins' gradients, and returns each table's with its variable."""

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from estimator_harness.cluster.collective import Collective
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import graph_edits
 from estimator_harness.embedding.table import owners_of
 from estimator_harness.graphs import ancestry
 
@@ -130,5 +130,5 @@ class Exchange:
         arrived_pieces = tf.split(arrived, sizes, num=size * (parts + 1))
         for index, transfer in enumerate(transfers):
             values = tf.concat(arrived_pieces[index + 1 :: parts + 1], 0)
-            internals.replace_input(transfer.received.op, 0, values)
-            internals.replace_input(transfer.received_counts.op, 0, expected[:, index])
+            graph_edits.replace_input(transfer.received.op, 0, values)
+            graph_edits.replace_input(transfer.received_counts.op, 0, expected[:, index])

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from estimator_harness.cluster.collective import Collective, OneWorker
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import graph_edits
 from estimator_harness.compat.private.errors import OWN_CHECK
 from estimator_harness.compat.tf_types import EstimatorSpec, Session
 from estimator_harness.embedding import initial
@@ -228,7 +228,7 @@ class BorrowedTables(Tables):
         # A worker whose input has ended must find that out before it joins any round.
         for waiting in (has_batch, *self._keys):
             for tensor in batch:
-                internals.add_control_input(waiting.op, tensor.op)
+                graph_edits.add_control_input(waiting.op, tensor.op)
         readers = self.collective.all_reduce(has_batch)
         nothing = {keys.op: tf.constant([], keys.dtype) for keys in self._keys}
         self._idle_fetches = copy_on(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import graph_edits, keras_state
 from estimator_harness.embedding.spec import TableSpec
 from estimator_harness.graphs import ancestry, random_ops
 
@@ -47,7 +47,7 @@ def blocks(spec: TableSpec, run_seed: int, rows: int) -> Iterator[tuple[int, np.
             yield start, matrix[start : start + block_rows]
         return
     seed = _seed(spec, run_seed)
-    with tf.Graph().as_default() as graph, internals.keras_seeds_from(random.Random(seed)):
+    with tf.Graph().as_default() as graph, keras_state.keras_seeds_from(random.Random(seed)):
         tf.compat.v1.set_random_seed(seed)
         number = tf.compat.v1.placeholder(tf.int64, [])
         block = tf.convert_to_tensor(initializer([block_rows, spec.dimension], dtype=tf.float32))
@@ -71,7 +71,7 @@ def _key_on(block: tf.Tensor, number: tf.Tensor) -> None:
     for op in ancestry.in_order(ops):
         if op.type == "StatelessRandomGetKeyCounter":
             seed = op.inputs[0]
-            internals.replace_input(op, 0, seed + tf.cast(tf.stack([0, number]), seed.dtype))
+            graph_edits.replace_input(op, 0, seed + tf.cast(tf.stack([0, number]), seed.dtype))
     random_ops.key_on_batch(dict.fromkeys(random_ops.replaceable(ops), 0), number, None)
 
 

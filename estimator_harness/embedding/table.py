@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import graph_edits, savers
 from estimator_harness.compat.private.errors import OWN_CHECK
 from estimator_harness.embedding import initial
 from estimator_harness.embedding.spec import TableSpec
@@ -15,7 +15,7 @@ INSERTION = "harness_insertion"
 _FEWEST_ROWS = 1024
 
 
-class EmbeddingVariable(internals.ResourceVariable):
+class EmbeddingVariable(savers.ResourceVariable):
     """This worker's rows of a table. It is never averaged or broadcast."""
 
     is_shard = True
@@ -180,7 +180,7 @@ class DynamicShard(Shard):
                 grown = tf.cond(
                     more > 0, lambda more=more: self._grow(more), lambda: tf.constant(False)
                 )
-            internals.add_control_input(has_room, grown.op)
+            graph_edits.add_control_input(has_room, grown.op)
 
     def _grow(self, more: tf.Tensor) -> tf.Tensor:
         grown = [

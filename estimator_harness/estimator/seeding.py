@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from estimator_harness.compat.patches import determinism, secret_seeds
-from estimator_harness.compat.private import internals, seeds
+from estimator_harness.compat.private import keras_state, seeds
 from estimator_harness.config import seeds as run_seeds
 from estimator_harness.graphs import ancestry, random_streams
 
@@ -34,7 +34,7 @@ def _seed_python_and_numpy(seed: int) -> None:
 
 def seed_globals(seed: int) -> None:
     _seed_python_and_numpy(seed)
-    internals.set_keras_seed_source(None)  # Its initialisers then draw their seeds from `random`.
+    keras_state.set_keras_seed_source(None)  # Its initialisers then draw their seeds from `random`.
 
 
 def globals_state() -> bytes:
@@ -56,7 +56,7 @@ def own_globals(seed: int) -> Iterator[None]:
 
 def isolated_rng(seed: int) -> contextlib.AbstractContextManager[None]:
     """Builds another graph without drawing from `random`, which the training input may use."""
-    return internals.keras_seeds_from(random.Random(_for_purpose(seed, "keras")))
+    return keras_state.keras_seeds_from(random.Random(_for_purpose(seed, "keras")))
 
 
 @contextlib.contextmanager
@@ -64,7 +64,7 @@ def for_run(seed: int) -> Iterator[None]:
     """Seeds every global generator, and afterwards gives the caller's back."""
     with (
         own_globals(seed),
-        internals.keras_seeds_from(None),
+        keras_state.keras_seeds_from(None),
         seeds.global_seed(None if run_seeds.is_drawn(seed) else seed),
         secret_seeds.given_to_unseeded_ops(lambda place: run_seeds.derive(seed, place)),
         for_unseeded_ops(),

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.compat.private import errors as tf_errors
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import sessions
 from estimator_harness.compat.tf_types import Session
 from estimator_harness.errors import InconsistentState, NanLoss, RunError, WorkerLost
 from estimator_harness.estimator.hooks.hook_runner import HookRunner
@@ -117,7 +117,7 @@ class StepRunner:
         key = (parallel and parallel.is_split, *fetches)
         if key not in self._callables:
             twins = {name: parallel.twin(x) if parallel else x for name, x in fetches.items()}
-            self._callables[key] = internals.fast_callable(self._session, twins)
+            self._callables[key] = sessions.fast_callable(self._session, twins)
         return self._callables[key]
 
     def _fetches(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.cluster.collective import Collective
-from estimator_harness.compat.private import estimators, internals, strategies
+from estimator_harness.compat.private import estimators, savers, strategies
 from estimator_harness.compat.tf_types import EstimatorSpec, Session
 from estimator_harness.config.schema import MAX_WORKERS, Config
 from estimator_harness.embedding.graph_tables import TrainingTables
@@ -195,6 +195,6 @@ def _apart_from_steps(model: ModelGraph, ops: set[tf.Operation]) -> set[tf.Opera
 def variable_signature() -> dict[str, str]:
     """The type and shape of each variable, by its name in a checkpoint."""
     return {
-        internals.saved_name(v): f"{v.dtype.base_dtype.name}{internals.saved_shape(v)}"
+        savers.saved_name(v): f"{v.dtype.base_dtype.name}{savers.saved_shape(v)}"
         for v in tf.compat.v1.global_variables()
     }

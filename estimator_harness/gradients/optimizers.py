@@ -85,27 +85,6 @@ def _applying(method: Any, around: Callable[..., Any] = lambda _, run, pairs: ru
     return apply_gradients
 
 
-def _in_order(
-    optimizer: Optimizer, run: Callable[[gradient_path.Pairs], Any], pairs: gradient_path.Pairs
-) -> Any:
-    """Applies the gradients in a tf.function, which current Keras needs to run updates in order.
-
-    In a plain graph, the op that such an optimizer returns would do no more than count the step.
-    """
-    if tf.compat.v1.executing_eagerly_outside_functions():
-        return run(pairs)
-    inner: Optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-    with tf.init_scope(), tf.name_scope(inner.name):
-        inner.build([variable for _, variable in pairs])
-        stock.untie_first_rate(inner)
-
-    def update() -> tf.Tensor:
-        run(pairs)
-        return tf.identity(optimizer.iterations)
-
-    return tf.function(update, autograph=False)()
-
-
 def adapters(base: Any) -> dict[str, Any]:
     """The methods that take the place of those of `base`."""
     v1, legacy_keras, _ = families()
@@ -148,7 +127,7 @@ def adapters(base: Any) -> dict[str, Any]:
     stock_minimize = base.minimize
     return {
         "compute_gradients": _taking(base.compute_gradients),
-        "apply_gradients": _applying(base.apply_gradients, _in_order),
+        "apply_gradients": _applying(base.apply_gradients, stock.apply_in_order),
         "minimize": minimize,  # Keras's own returns nothing.
     }
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import op_facts
 from estimator_harness.graphs.names import is_collective_op
 
 # Python ops that may keep state. With PyFuncStateless, the user has declared that there is none.
@@ -122,7 +122,7 @@ def writers(ops: Iterable[tf.Operation]) -> dict[tf.Operation, list[tf.Operation
     found = collections.defaultdict(list)
     for op in ops:
         if op.type not in _RELAYS:
-            for handle in internals.written_inputs(op):
+            for handle in op_facts.written_inputs(op):
                 while handle.op.type in _RELAYS:
                     handle = handle.op.inputs[0]
                 found[handle.op].append(op)
@@ -148,7 +148,7 @@ def op_types(ops: Iterable[tf.Operation]) -> set[str]:
     An engine's collective ops may call Python, but that is not the model's doing.
     """
     ops = list(ops)
-    nodes = (node for op in ops for node in internals.nodes_in_functions(op))
+    nodes = (node for op in ops for node in op_facts.nodes_in_functions(op))
     named = [(op.name, op.type) for op in ops]
     named += [(node.name, node.op) for node in nodes if not node.name.startswith(BOOKKEEPING)]
     return {kind for name, kind in named if kind not in PYTHON_OPS or not is_collective_op(name)}

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import op_facts
 from estimator_harness.graphs import ancestry
 
 # These hand their input's elements on unchanged.
@@ -57,7 +57,7 @@ def padding_values(dataset: tf.Operation) -> list[Any] | None:
         return [tf.get_static_value(value) for value in values]
     if last.type != "GroupByWindowDataset":
         return None
-    function = internals.function_definition(last.graph, last.get_attr("reduce_func").name)
+    function = op_facts.function_definition(last.graph, last.get_attr("reduce_func").name)
     nodes = {node.name: node for node in function.node_def}
 
     def source(name: str) -> tf.compat.v1.NodeDef | None:

@@ -8,7 +8,7 @@ import dataclasses
 
 import tensorflow as tf
 
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import graph_edits
 
 _HASHES = ("StringToHashBucket", "StringToHashBucketFast", "StringToHashBucketStrong")
 # What the stock columns apply to each value. None of them fails on one that marks a missing value.
@@ -145,7 +145,7 @@ def _for_each_row(
         if op.type == "Fill" and op.inputs[0].op.type == "Shape":
             copies[op] = tf.fill(tf.shape(repeated(op.inputs[0].op.inputs[0])), op.inputs[1])
         elif op.type in _ELEMENTWISE:
-            copies[op] = internals.copy_op(op, [*map(repeated, op.inputs)]).outputs[0]
+            copies[op] = graph_edits.copy_op(op, [*map(repeated, op.inputs)]).outputs[0]
             copies[op].set_shape(values.shape)
         else:
             raise _Unrecognized

@@ -5,7 +5,7 @@ import time
 import numpy as np
 import tensorflow as tf
 
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import graph_edits
 from estimator_harness.graphs import ancestry
 
 # Their GPU kernels refuse, and their CPU kernels are deterministic.
@@ -31,11 +31,11 @@ def make_runnable(graph: tf.Graph) -> None:
 
 def _replace_clocks(graph: tf.Graph) -> None:
     for op in [op for op in graph.get_operations() if op.type == "Timestamp"]:
-        with internals.beside(op), tf.control_dependencies(op.control_inputs):
+        with graph_edits.beside(op), tf.control_dependencies(op.control_inputs):
             now = tf.numpy_function(lambda: np.float64(time.time()), [], tf.float64)
         now.set_shape([])
-        internals.replace_uses(op.outputs[0], now)
-        internals.alias_tensors(graph, {op.outputs[0].name: now})
+        graph_edits.replace_uses(op.outputs[0], now)
+        graph_edits.alias_tensors(graph, {op.outputs[0].name: now})
 
 
 def move_off_the_gpu(graph: tf.Graph) -> None:
@@ -43,7 +43,7 @@ def move_off_the_gpu(graph: tf.Graph) -> None:
     for op in filter(_is_refused_on_a_gpu, graph.get_operations()):
         variables = [tensor.op for tensor in op.inputs if tensor.dtype != tensor.dtype.base_dtype]
         for moved in (op, *variables):
-            internals.place_on_cpu(moved)
+            graph_edits.place_on_cpu(moved)
 
 
 def _is_refused_on_a_gpu(op: tf.Operation) -> bool:

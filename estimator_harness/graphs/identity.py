@@ -16,7 +16,7 @@ from typing import Any
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from estimator_harness.compat.private import datasets, internals, seeds
+from estimator_harness.compat.private import datasets, op_facts, seeds
 from estimator_harness.graphs import ancestry
 
 # These hold names that TensorFlow has counted or drawn.
@@ -136,7 +136,7 @@ class _Hasher:
             name, output = _source(reference)
             inputs = controls if reference.startswith("^") else values
             inputs.append(digests.get(name, b"") + output)
-        is_op = internals.is_registered(node.op)
+        is_op = op_facts.is_registered(node.op)
         kind = node.op.encode() if is_op else self._of_function(node.op)
         return _hashed(kind, *self._attributes(node), *values, *sorted(controls))
 
@@ -167,7 +167,7 @@ class _Hasher:
         return digest
 
     def _of_function(self, name: str) -> bytes:
-        function = internals.function_definition(self._graph, name)
+        function = op_facts.function_definition(self._graph, name)
         if function is not None and name not in self._functions:
             self._functions[name] = b""  # It may call itself.
             signature = function.signature
@@ -190,7 +190,7 @@ def _inputs(node: tf.compat.v1.NodeDef) -> list[str]:
         ignored = _SEED_INPUTS
     if not ignored:
         return list(node.input)
-    names = internals.input_names(node.op)
+    names = op_facts.input_names(node.op)
     skipped = {index for index, name in enumerate(names) if name in ignored}
     return [reference for index, reference in enumerate(node.input) if index not in skipped]
 

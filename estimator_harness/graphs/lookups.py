@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.compat.patches import column_ops
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import savers
 from estimator_harness.compat.tf_types import Variable
 from estimator_harness.graphs.column_ids import FilledIds
 
@@ -23,7 +23,7 @@ COMBINERS = {
 
 
 def look_up(parts: list[Variable], batch: FilledIds, combiner: str, max_norm: Any) -> tf.Tensor:
-    is_one_variable = len(parts) == 1 and type(parts[0]) is internals.ResourceVariable
+    is_one_variable = len(parts) == 1 and type(parts[0]) is savers.ResourceVariable
     if not is_one_variable or max_norm is not None or batch.weights is not None:
         rows = tf.range(tf.size(batch.ids)) if batch.rows is None else batch.rows
         combined = column_ops.combine(

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import graph_edits, op_facts
 from estimator_harness.graphs import ancestry
 
 _IS_INITIALIZED = ("VarIsInitializedOp", "IsVariableInitialized")
@@ -27,9 +27,9 @@ def read_before_writing(variable: tf.Variable, ops: set[tf.Operation]) -> None:
             else:
                 readers.add(op)
     for writer in writers:
-        if not internals.is_in_v1_loop(writer):
+        if not op_facts.is_in_v1_loop(writer):
             for reader in ancestry.in_order(readers):
-                internals.add_control_input(writer, reader)
+                graph_edits.add_control_input(writer, reader)
 
 
 def initializers_after_warm_start() -> list[tf.Operation]:

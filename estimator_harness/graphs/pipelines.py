@@ -4,7 +4,7 @@ import re
 
 import tensorflow as tf
 
-from estimator_harness.compat.private import datasets, internals
+from estimator_harness.compat.private import datasets, op_facts
 from estimator_harness.graphs import ancestry, random_ops
 
 _MUTABLE = re.compile(r"VarHandleOp|Variable(V2)?$|(Anonymous)?Mutable.*HashTable")
@@ -29,7 +29,7 @@ def options(pipeline: set[tf.Operation]) -> list[tf.data.Options]:
 
 
 def _dataset_nodes(pipeline: set[tf.Operation]) -> list[tf.compat.v1.NodeDef]:
-    nodes = [node for op in pipeline for node in internals.nodes_in_functions(op)]
+    nodes = [node for op in pipeline for node in op_facts.nodes_in_functions(op)]
     nodes += [op.node_def for op in pipeline if op.type != "Const"]
     return [node for node in nodes if datasets.is_dataset(node.op)]
 
@@ -105,5 +105,5 @@ def _is_reordered_snapshot(op: tf.Operation) -> bool:
     """Whether a snapshot has other functions than the default ones, which keep the order."""
     if op.type != "SnapshotDatasetV2":
         return False
-    types = {node.op for node in internals.nodes_in_functions(op)}
+    types = {node.op for node in op_facts.nodes_in_functions(op)}
     return op.inputs[0].op.type != "ZipDataset" or not types <= _DEFAULT_SNAPSHOT

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 import tensorflow as tf
 
 from estimator_harness.compat.patches import secret_seeds
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import graph_edits, op_facts
 from estimator_harness.graphs import ancestry
 from estimator_harness.graphs.random_streams import derive_seed
 
@@ -80,13 +80,13 @@ _EQUIVALENTS: dict[str, _Builder] = {
 
 
 def is_random(op_type: str) -> bool:
-    return bool(_RANDOM.search(op_type)) and internals.is_stateful(op_type)
+    return bool(_RANDOM.search(op_type)) and op_facts.is_stateful(op_type)
 
 
 def replaceable(ops: Iterable[tf.Operation]) -> set[tf.Operation]:
     """The random ops that have a stateless equivalent."""
     # In a loop, every iteration would draw the same numbers.
-    return {op for op in ops if op.type in _EQUIVALENTS and not internals.is_in_v1_loop(op)}
+    return {op for op in ops if op.type in _EQUIVALENTS and not op_facts.is_in_v1_loop(op)}
 
 
 def key_on_batch(ranks: dict[tf.Operation, int], batch: tf.Tensor, salt: tf.Tensor | None) -> None:
@@ -112,10 +112,10 @@ def key_on_batch(ranks: dict[tf.Operation, int], batch: tf.Tensor, salt: tf.Tens
 
     aliases = {}
     for op in ancestry.in_order(ranks):
-        with internals.beside(op), tf.control_dependencies(op.control_inputs):
+        with graph_edits.beside(op), tf.control_dependencies(op.control_inputs):
             new = _EQUIVALENTS[op.type](op, key(op, ranks[op]))
         (old,) = op.outputs
         aliases[old.name] = new
-        internals.replace_uses(old, new)
+        graph_edits.replace_uses(old, new)
     if aliases:  # A hook that fetches the old tensor must see what the model has used.
-        internals.alias_tensors(batch.graph, aliases)
+        graph_edits.alias_tensors(batch.graph, aliases)

@@ -13,7 +13,7 @@ from collections.abc import Container, Iterable, Sequence
 
 import tensorflow as tf
 
-from estimator_harness.compat.private import internals, seeds
+from estimator_harness.compat.private import graph_edits, op_facts, seeds
 from estimator_harness.graphs import ancestry
 
 _SHARD = "ShardDataset"
@@ -55,7 +55,7 @@ class RandomStreams:
             if op.type.startswith(seeds.SEEDED_DATASETS):
                 if may_differ and own_rank and seeds.is_unseeded(op.node_def):
                     seed = tf.constant(derive_seed(op.name, own_rank), tf.int64)
-                    internals.replace_input(op, _seed_input(op.type), seed)
+                    graph_edits.replace_input(op, _seed_input(op.type), seed)
             elif _random_nodes(op):
                 old = op.node_def
                 new = op.node_def  # Each read gives a copy.
@@ -79,14 +79,14 @@ class RandomStreams:
             if node.op.startswith("CudnnRNN"):  # Its kernel takes seeds of 32 bits at most.
                 node.attr["seed"].i %= 2**31
                 node.attr["seed2"].i %= 2**31
-        if not internals.is_registered(node.op):
+        if not op_facts.is_registered(node.op):
             node.op = self._reseeded_function(node.op, rank)
-        for function in internals.function_references(node):
+        for function in op_facts.function_references(node):
             function.name = self._reseeded_function(function.name, rank)
 
     def _reseeded_function(self, name: str, rank: int) -> str:
         """Returns the name of a copy with new seeds, or `name` if it needs none."""
-        original = internals.function_definition(self._graph, name)
+        original = op_facts.function_definition(self._graph, name)
         if original is None:
             return name
         function = copy.deepcopy(original)
@@ -120,8 +120,8 @@ def unshare_noisy_datasets(root: tf.Operation) -> None:
             source = tensor.op
             if source in noisy and tensor.dtype == tf.variant and "Dataset" in source.type:
                 if source in visited:
-                    source = internals.copy_op(source)
-                    internals.replace_input(op, index, source.outputs[0])
+                    source = graph_edits.copy_op(source)
+                    graph_edits.replace_input(op, index, source.outputs[0])
                 visited.add(source)
                 visit(source)
 
@@ -129,7 +129,7 @@ def unshare_noisy_datasets(root: tf.Operation) -> None:
 
 
 def _is_random(node: tf.compat.v1.NodeDef) -> bool:
-    return "seed2" in node.attr and internals.is_stateful(node.op)
+    return "seed2" in node.attr and op_facts.is_stateful(node.op)
 
 
 def _seeds_of(node: tf.compat.v1.NodeDef) -> tuple[int, int]:
@@ -138,15 +138,15 @@ def _seeds_of(node: tf.compat.v1.NodeDef) -> tuple[int, int]:
 
 def _random_nodes(op: tf.Operation) -> list[tf.compat.v1.NodeDef]:
     """The op itself and those in its functions, as far as they draw or seed a dataset."""
-    own = [op.node_def] if internals.is_stateful(op.type) else []
-    inner = internals.nodes_in_functions(op)
+    own = [op.node_def] if op_facts.is_stateful(op.type) else []
+    inner = op_facts.nodes_in_functions(op)
     datasets = [node for node in inner if node.op.startswith(seeds.SEEDED_DATASETS)]
     found = [node for node in (*own, *inner) if _is_random(node)]
     return found + [node for node in datasets if seeds.is_unseeded(node)]
 
 
 def _seed_input(op_type: str) -> int:
-    return internals.input_names(op_type).index("seed2")
+    return op_facts.input_names(op_type).index("seed2")
 
 
 def _nodes_before_shard(nodes: Sequence[tf.compat.v1.NodeDef]) -> set[str]:

@@ -6,7 +6,7 @@ Which one that is depends on how the threads happen to run, and the order change
 
 import tensorflow as tf
 
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import graph_edits
 
 _SUMS = ("Add", "AddV2", "AddN")
 _SHAPE_READERS = ("Shape", "ShapeN", "Size", "Rank")
@@ -16,14 +16,14 @@ def fix_order(ops: set[tf.Operation]) -> None:
     sums = {op for op in ops if _is_inexact_sum(op)}
     for root in sums:
         if root.type == "AddN" and len(root.inputs) > 2:
-            internals.never_reuse_inputs(root)
-            internals.never_merge_sum(root)
+            graph_edits.never_reuse_inputs(root)
+            graph_edits.never_merge_sum(root)
         elif not _is_inner(root, sums):
             # Grappler would make one AddN of these.
             tree, terms = _tree(root, sums)
             if len(terms) > 2 and sum(map(_is_shared, terms)) > 1:
                 for op in tree:
-                    internals.never_merge_sum(op)
+                    graph_edits.never_merge_sum(op)
 
 
 def _is_inexact_sum(op: tf.Operation) -> bool:

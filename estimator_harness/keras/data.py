@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from estimator_harness.api.context import TrialContext, setup_of
 from estimator_harness.compat.patches import eager
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import datasets
 from estimator_harness.errors import UsageError
 from estimator_harness.estimator import seeding
 from estimator_harness.graphs import ancestry
@@ -36,7 +36,7 @@ def to_dataset(
     ):
         data = load()
     if isinstance(data, tf.data.Dataset):
-        if internals.is_eager_dataset(data):
+        if datasets.is_eager_dataset(data):
             raise UsageError(
                 f"{method} returned a Dataset that was made earlier, outside Estimator's graph. "
                 "Make it inside that method."

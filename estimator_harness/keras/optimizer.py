@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from estimator_harness.api import keras_compile
 from estimator_harness.compat.patches import eager, patching
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import op_facts
 from estimator_harness.compat.private import optimizers as stock
 from estimator_harness.compat.tf_types import Optimizer
 from estimator_harness.errors import UsageError
@@ -140,7 +140,7 @@ class _GraphVariables:
     def save_those_that_change(self) -> None:
         for variable in self._borrowed:
             users = (op for op in variable.handle.consumers() if op is not variable.initializer)
-            written = (tensor for op in users for tensor in internals.written_inputs(op))
+            written = (tensor for op in users for tensor in op_facts.written_inputs(op))
             is_written = any(tensor is variable.handle for tensor in written)
             key = _Keys.GLOBAL_VARIABLES if is_written else _Keys.LOCAL_VARIABLES
             tf.compat.v1.add_to_collection(key, variable)

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from estimator_harness.compat.private import graph_building, internals
+from estimator_harness.compat.private import graph_building, graph_edits
 from estimator_harness.errors import UsageError
 from estimator_harness.graphs import ancestry, copying
 from estimator_harness.parallel.flat_graph import ENTERS
@@ -84,7 +84,7 @@ class Accumulation:
                         "Group the updates with tf.group, or leave accumulate_steps at 1."
                     )
                 for update in updates[variable]:
-                    internals.add_control_input(update, loop)
+                    graph_edits.add_control_input(update, loop)
 
 
 def _aliased(tensor: tf.Tensor) -> tf.Operation:

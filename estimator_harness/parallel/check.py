@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from estimator_harness.cluster.collective import Collective
 from estimator_harness.compat.private import errors as tf_errors
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import op_facts
 from estimator_harness.compat.tf_types import Session
 from estimator_harness.errors import WorkerLost
 from estimator_harness.graphs import ancestry, copying, provenance, random_ops
@@ -241,8 +241,8 @@ def _has_effects(op: tf.Operation) -> bool:
     if op.type in ancestry.PYTHON_OPS and op.name.startswith(ancestry.BOOKKEEPING):
         return False
     if random_ops.is_random(op.type):
-        return internals.is_in_v1_loop(op)  # Its turns draw in no fixed order.
-    if any(tensor.dtype != tensor.dtype.base_dtype for tensor in internals.written_inputs(op)):
+        return op_facts.is_in_v1_loop(op)  # Its turns draw in no fixed order.
+    if any(tensor.dtype != tensor.dtype.base_dtype for tensor in op_facts.written_inputs(op)):
         return not op.type.startswith("Ref")
-    stateful = (op_type for op_type in ancestry.op_types([op]) if internals.is_stateful(op_type))
+    stateful = (op_type for op_type in ancestry.op_types([op]) if op_facts.is_stateful(op_type))
     return not all(op_type.startswith(_HARMLESS) for op_type in stateful)

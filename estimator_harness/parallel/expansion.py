@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat.private import function_bodies, graph_building, internals
+from estimator_harness.compat.private import function_bodies, graph_building, op_facts
 from estimator_harness.graphs import ancestry
 from estimator_harness.parallel import batch_norm
 
@@ -93,7 +93,7 @@ class Expander:
         return op in self._last_ops or (op.type == "Placeholder" and op.outputs[0] in self._aliases)
 
     def _function(self, reference: tf.compat.v1.NameAttrList) -> Any:
-        return internals.function_definition(self._graph, reference.name)
+        return op_facts.function_definition(self._graph, reference.name)
 
     def _call(
         self,

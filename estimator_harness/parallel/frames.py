@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import graph_edits
 from estimator_harness.parallel.flat_graph import ENTERS, EXITS
 
 # For each loop from the outermost, its name and how many of its turns may run at once.
@@ -22,7 +22,7 @@ class Frames:
             frame = max((self._frames.get(parent, ()) for parent in parents), key=len, default=())
             for index, tensor in enumerate(inputs):
                 if len(self._frames.get(tensor.op, ())) < len(frame):
-                    internals.replace_input(op, index, self._enter(tensor, frame))
+                    graph_edits.replace_input(op, index, self._enter(tensor, frame))
             if op.type in ENTERS:
                 frame = (*frame, (op.get_attr("frame_name"), op.get_attr("parallel_iterations")))
             self._frames[op] = frame[:-1] if op.type in EXITS else frame

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.cluster.collective import Collective
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import graph_edits
 from estimator_harness.graphs import ancestry, copying
 from estimator_harness.parallel.flat_graph import Node, Value
 from estimator_harness.parallel.global_batch import Feeds
@@ -62,7 +62,7 @@ class HookFetches:
             return None
         new = [element for element in elements if element not in self._twins]
         if new or not self._built.keys() >= set(keys):
-            with internals.adding_ops(self._graph):
+            with graph_edits.adding_ops(self._graph):
                 self._split.add([self._part(key) for key in keys if key not in self._built])
                 self._built = dict.fromkeys(keys, chain) | self._built
                 self._twins.update((element, self._twin(element)) for element in new)

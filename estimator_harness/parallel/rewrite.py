@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat.private import graph_building, internals
+from estimator_harness.compat.private import graph_building, graph_edits, op_facts
 from estimator_harness.graphs import random_ops
 from estimator_harness.parallel import containers, exchanges, segments
 from estimator_harness.parallel.accumulation import Accumulation
@@ -105,7 +105,7 @@ class Rewrite:
                 self._frames.connect(self._graph.get_operations()[count:])
                 while self._open_merges:
                     merge, index, value, wanted = self._open_merges.pop()
-                    internals.replace_input(merge, index, self.tensor(value, wanted))
+                    graph_edits.replace_input(merge, index, self.tensor(value, wanted))
 
     def op(self, node: Node) -> tf.Operation:
         return self._ops[self.tasks.for_node(node)]
@@ -285,5 +285,5 @@ class Rewrite:
 
 
 def _has_effects(node: Node) -> bool:
-    is_stateful = internals.is_stateful(node.type) or not internals.is_registered(node.type)
-    return is_stateful or random_ops.is_random(node.type) or bool(internals.written_inputs(node.op))
+    is_stateful = op_facts.is_stateful(node.type) or not op_facts.is_registered(node.type)
+    return is_stateful or random_ops.is_random(node.type) or bool(op_facts.written_inputs(node.op))

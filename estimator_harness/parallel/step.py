@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.cluster.collective import Collective
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import graph_edits
 from estimator_harness.compat.tf_types import Session
 from estimator_harness.errors import UsageError
 from estimator_harness.graphs import ancestry, provenance
@@ -183,7 +183,7 @@ class ParallelStep:
         if agreed and self.is_split:
             fetches = {name: self.twin(fetch) for name, fetch in fetches.items()}
             feeds.update(self._computed_first(session, [*others, *fetches.values()], feeds))
-        with internals.aliased(session.graph, aliases):
+        with graph_edits.aliased(session.graph, aliases):
             results = session.run([fetches, hook_fetches or {}, others], feeds, **arguments)
         return results[0], results[1]
 
@@ -223,7 +223,7 @@ class ParallelStep:
 
     def _make_check(self) -> None:
         try:
-            with internals.adding_ops(self._loss.graph):
+            with graph_edits.adding_ops(self._loss.graph):
                 self._check = Check(
                     self._batch,
                     self._split,

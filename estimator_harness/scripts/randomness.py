@@ -183,10 +183,9 @@ def _from_text(text: str) -> Any:
 
 def _keras_source() -> random.Random | None:
     """The generator that `keras.utils.set_random_seed` gives to initialisers."""
-    if (
-        "estimator_harness.compat.private.internals" not in sys.modules
-    ):  # No call has been made yet.
+    has_made_a_call = "estimator_harness.compat.private.keras_state" in sys.modules
+    if not has_made_a_call:
         return None
-    from estimator_harness.compat.private import internals
+    from estimator_harness.compat.private import keras_state
 
-    return internals.keras_seed_source()
+    return keras_state.keras_seed_source()

@@ -14,7 +14,7 @@ from estimator_harness.api.setup import TrialSetup
 from estimator_harness.cluster import agreement
 from estimator_harness.compat.patches import file_events, script_calls
 from estimator_harness.compat.patches.patching import overriding
-from estimator_harness.compat.private import estimators, internals
+from estimator_harness.compat.private import estimators, sessions
 from estimator_harness.compat.private import hooks as stock_hooks
 from estimator_harness.compat.tf_types import Hook, Session
 from estimator_harness.errors import Interrupted
@@ -123,7 +123,7 @@ class ScriptTraining:
         with contextlib.ExitStack() as stack:
             stack.enter_context(process.turns.training())
             stack.enter_context(lifecycle.explaining_failures(plan.directory, plan.config))
-            stack.enter_context(internals.op_determinism(plan.config.deterministic))
+            stack.enter_context(sessions.op_determinism(plan.config.deterministic))
             stack.enter_context(overriding(estimator, **estimators.configured_fields(run_config)))
             if process.collective.size > 1 and plan.distribution.kind != REPLICAS:
                 optimizers.wrap_existing()
@@ -268,7 +268,7 @@ class ScriptTraining:
 
         def on_session(session: Session) -> LoopPlan:
             objects.include_new_objects()  # Those that a hook's `begin` has made.
-            read = internals.fast_callable(session, {"step": global_step}, is_inline=True)
+            read = sessions.fast_callable(session, {"step": global_step}, is_inline=True)
             loop = ScriptLoop(
                 plan=plan,
                 start=self._start,

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 import tensorflow as tf
 
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import op_facts
 
 _PASSING_ON = ("Identity", "EnsureShape", "Reshape", "ExpandDims", "Squeeze")
 _PARSING = re.compile("Parse(Single)?(Sequence)?Example|DecodeProto")
@@ -37,7 +37,7 @@ class Feature:
 
 def parses(op: tf.Operation) -> bool:
     """Whether it parses records of any kind, itself or in a branch or a loop."""
-    op_types = (op.type, *(node.op for node in internals.nodes_in_functions(op)))
+    op_types = (op.type, *(node.op for node in op_facts.nodes_in_functions(op)))
     return any(map(_PARSING.match, op_types))
 
 

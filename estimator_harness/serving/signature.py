@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import op_facts
 from estimator_harness.compat.private.errors import gist
 from estimator_harness.errors import UsageError, suggest
 from estimator_harness.graphs import ancestry, inlining
@@ -187,7 +187,7 @@ def _describe(tensor: tf.Tensor, inputs: set[tf.Operation]) -> Output:
     types = ancestry.op_types(ops)
     return Output(
         reads_input=bool(ops & inputs),
-        is_random=any(_RANDOM.search(name) and internals.is_stateful(name) for name in types),
+        is_random=any(_RANDOM.search(name) and op_facts.is_stateful(name) for name in types),
         fixed_length=tensor.shape[0] if tensor.shape.rank else None,
     )
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat.private import estimators, internals
+from estimator_harness.compat.private import estimators, op_facts
 from estimator_harness.estimator import seeding
 from estimator_harness.loading.definition import Definition
 from estimator_harness.logs import logger
@@ -75,7 +75,7 @@ def _eval_result(validation: Validation) -> dict[str, Any]:
 
 def _warn_if_it_needs_python(name: str, folder: Path) -> None:
     graph = saved_models.read_graph(folder)
-    if graph and any("PyFunc" in name for name in internals.op_types_in_saved_model(graph)):
+    if graph and any("PyFunc" in name for name in op_facts.op_types_in_saved_model(graph)):
         logger.warning(
             "The export '%s' calls a Python function, which a SavedModel can't hold: it will not "
             "serve. Use TensorFlow ops in place of py_func and numpy_function.",

@@ -17,7 +17,7 @@ from estimator_harness.api.setup import TrialSetup
 from estimator_harness.api.trial import EstimatorTrial
 from estimator_harness.compat.patches import checkpoint_readers
 from estimator_harness.compat.patches.patching import overriding
-from estimator_harness.compat.private import estimators, internals
+from estimator_harness.compat.private import estimators, keras_state, sessions
 from estimator_harness.compat.tf_types import Estimator
 from estimator_harness.embedding import graph_tables
 from estimator_harness.estimator import seeding, trainer
@@ -35,10 +35,10 @@ def built(
     config = setup.config
     with (
         trial_class._process_settings(),
-        internals.op_determinism(config.deterministic),
+        sessions.op_determinism(config.deterministic),
         policy.for_run(config),
         seeding.for_run(config.seed),
-        internals.fresh_keras_names(),
+        keras_state.fresh_keras_names(),
         optimizers.wrapping_all() if config.auto_wrap else contextlib.nullcontext(),
     ):
         with checkpoint_readers.remembering(setup.opened_checkpoints):

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.compat.private import hooks as stock_hooks
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import savers
 from estimator_harness.config.schema import Config
 from estimator_harness.errors import UsageError
 from estimator_harness.loading.definition import Definition
@@ -20,10 +20,10 @@ _NEVER_HOURS = 10_000
 def for_checkpoints(config: Config, run_config: Any, scaffold: Any) -> Config:
     """Call it in the training graph. As in stock, the model's own Saver overrides the RunConfig."""
     most, hours = run_config.keep_checkpoint_max, run_config.keep_checkpoint_every_n_hours
-    savers = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.SAVERS)
-    saver = scaffold.saver or next(iter(savers), None)
+    collected = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.SAVERS)
+    saver = scaffold.saver or next(iter(collected), None)
     if saver is not None:
-        most, hours = internals.retention_of(saver)
+        most, hours = savers.retention_of(saver)
     return config.with_auto_values(
         checkpoint_every=int(run_config.save_checkpoints_steps or 0) or None,
         checkpoint_every_secs=float(run_config.save_checkpoints_secs or 0) or None,

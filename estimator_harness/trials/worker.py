@@ -132,9 +132,9 @@ def _train_from(
 
 def _warn_if_threads_are_settled(threads: int | None) -> None:
     if threads and "tensorflow" in sys.modules:
-        from estimator_harness.compat.private import internals
+        from estimator_harness.compat.private import sessions
 
-        if internals.has_thread_pools():
+        if sessions.has_thread_pools():
             logs.logger.warning(
                 "TensorFlow has already run in this process and keeps its threads, so threads=%d "
                 "has no effect. Train in a new process to have it.",

@@ -1,5 +1,6 @@
 """Scripts for TensorFlow 2.0 to 2.14. test_old_tensorflows.py holds their meaning to a real 2.1."""
 
+import functools
 import json
 
 import numpy as np
@@ -46,6 +47,37 @@ def test_a_later_rate_and_a_loss_scale_are_carried_over(names):
         session.run(tf.compat.v1.global_variables_initializer())
         session.run(step)
         assert session.run([weight, scaler.loss_scale]) == [0.5, 8]
+
+
+def decaying_model(make, folder):
+    def model_fn(features, mode):
+        weight, optimizer = tf.Variable(1.0, name="weight"), make()
+        optimizer.iterations = tf.compat.v1.train.get_global_step()
+        step = tf.group(optimizer.apply_gradients([(features * weight, weight)]))
+        return tf.estimator.EstimatorSpec(mode, loss=weight + 0, train_op=step)
+
+    estimator = tf.estimator.Estimator(model_fn, str(folder))
+    estimator.train(lambda: tf.data.Dataset.from_tensors(2.0).repeat(), steps=3)
+    return estimator.get_variable_value("weight")
+
+
+def trained_eagerly(optimizer):
+    weight = tf.Variable(1.0)
+    for _ in range(3):
+        optimizer.apply_gradients([(2.0 * weight, weight)])
+    return pytest.approx(weight.numpy(), rel=1e-5)
+
+
+def test_a_current_optimizer_updates_the_weights_in_a_model_fn(names, tmp_path):
+    make = functools.partial(optimizers.AdamW, 0.1, weight_decay=0.5)
+    assert decaying_model(make, tmp_path) == trained_eagerly(make())
+
+
+def test_a_checkpoint_of_a_current_optimizer_is_continued(tmp_path):
+    make = functools.partial(optimizers.SGD, 0.1, momentum=0.5)
+    assert decaying_model(make, tmp_path) == 1  # In stock, it only counts the steps.
+    with mode.enabled():
+        assert decaying_model(make, tmp_path) == trained_eagerly(make())
 
 
 def used_already():

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from estimator_harness.compat import versions
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import keras_state
 
 
 @pytest.mark.skipif(versions.has_estimator(tf.__version__), reason="2.15 has no Python 3.12")
@@ -16,7 +16,7 @@ def test_the_generator_takes_the_float_that_some_versions_pass(is_users):
     from tf_keras.src import backend
 
     expected = random.Random(3)
-    with internals.keras_seeds_from(random.Random(0 if is_users else 3)):
+    with keras_state.keras_seeds_from(random.Random(0 if is_users else 3)):
         if is_users:
             tf.keras.utils.set_random_seed(3)
         # The call of tf-keras 2.16 to 2.18.

@@ -17,7 +17,7 @@ from support import largest_difference, setup_of
 import estimator_harness as eh
 from estimator_harness.api.setup import InputCall
 from estimator_harness.cluster.collective import OneWorker
-from estimator_harness.compat.private import datasets, internals
+from estimator_harness.compat.private import datasets, op_facts, sessions
 from estimator_harness.config.schema import Config
 from estimator_harness.determined.estimator import _v1_behavior as v1_behavior
 from estimator_harness.estimator.input import iterator_state
@@ -90,13 +90,13 @@ class Input:
 
 
 def types_and_constants(ops):
-    nodes = [node for op in ops for node in (op.node_def, *internals.nodes_in_functions(op))]
+    nodes = [node for op in ops for node in (op.node_def, *op_facts.nodes_in_functions(op))]
     return sorted((n.op, n.op == "Const" and n.attr["value"].SerializeToString()) for n in nodes)
 
 
 @pytest.mark.parametrize("name", EXACT)
 def test_a_trusted_pipeline_restores_at_every_position(name):
-    with internals.op_determinism(True):
+    with sessions.op_determinism(True):
         current = Input(EXACT[name])
         current.assert_restores_at_every_position()
         with v1_behavior():
@@ -272,7 +272,7 @@ def test_an_order_that_depends_on_timing_is_reported():
     ):
         assert "depends on timing" in causes_of(make, deterministic=False)
         assert causes_of(make) == ""
-        with internals.op_determinism(True), (source := Input(make)).session() as session:
+        with sessions.op_determinism(True), (source := Input(make)).session() as session:
             assert source.read(session, 5) == [[0], [1], [2], [3], [4]]
     assert "timing" in causes_of(lambda: numbers().map(lambda _: tf.random.uniform([]), 2), False)
     assert causes_of(lambda: numbers().map(tf.square, 2).prefetch(2), deterministic=False) == ""

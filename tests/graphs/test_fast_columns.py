@@ -13,7 +13,7 @@ from models import trial_of, v1
 from support import largest_difference
 
 import estimator_harness as eh
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import keras_state
 from estimator_harness.graphs import fast_columns
 
 fc, legacy = tf.feature_column, tf.keras.optimizers.legacy
@@ -145,7 +145,7 @@ def trained(case, lowered):
     """Returns each step's output and then all variables, or the type of the error."""
     partitioner = v1.fixed_size_partitioner(2) if case.is_partitioned else None
     is_keras = case.optimizer.startswith("keras")
-    with tf.Graph().as_default() as graph, internals.fresh_keras_names(), lowered():
+    with tf.Graph().as_default() as graph, keras_state.fresh_keras_names(), lowered():
         v1.set_random_seed(0)
         tf.keras.utils.set_random_seed(0)
         features, feeds = inputs_of(case)

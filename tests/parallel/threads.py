@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from estimator_harness.cluster.collective import Collective
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import keras_state
 from estimator_harness.errors import WorkerLost
 from estimator_harness.graphs import ancestry, random_ops
 from estimator_harness.parallel.global_batch import GlobalBatch, Reading
@@ -99,7 +99,7 @@ class Trained:
     def __init__(self, model, dataset, steps, worker=None, *, own_shards=False, accumulate=1):
         with (
             _building,
-            internals.keras_seeds_from(random.Random(1)),
+            keras_state.keras_seeds_from(random.Random(1)),
             tf.Graph().as_default() as graph,
         ):
             v1.set_random_seed(1)

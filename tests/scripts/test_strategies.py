@@ -44,7 +44,9 @@ def run(tmp_path, monkeypatch):
 
     def run(name, strategy, *flags, status=0, **params):
         script = tmp_path / "script.py"
-        script.write_text(SCRIPT.format(tests=str(support.TESTS), strategy=STRATEGIES[strategy], params=params))
+        script.write_text(
+            SCRIPT.format(tests=str(support.TESTS), strategy=STRATEGIES[strategy], params=params)
+        )
         assert support.command("exec", *flags, script, tmp_path / name) == status
         return status or support.weights(tf.train.latest_checkpoint(str(tmp_path / name)))
 

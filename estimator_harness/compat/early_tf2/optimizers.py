@@ -5,9 +5,12 @@ Their variables and some of their formulas differ, and a script doesn't say whic
 current ones have never worked in an Estimator's graph. So an optimizer becomes the former one if
 it is made or used in such a graph, or gets an argument that only the former one takes. It changes
 in place, since the script and its models may already hold it.
+
+It stays the current one where the Estimator's checkpoint has a current one's variables.
 """
 
 import contextlib
+import contextvars
 import functools
 import inspect
 import weakref
@@ -18,7 +21,8 @@ import tensorflow as tf
 
 from estimator_harness.compat.early_tf2 import keras_modules
 from estimator_harness.compat.patches import patching, table
-from estimator_harness.compat.tf_types import Optimizer
+from estimator_harness.compat.private import optimizers
+from estimator_harness.compat.tf_types import Estimator, Optimizer
 from estimator_harness.errors import UsageError
 
 _NAMES = ("Adadelta", "Adagrad", "Adam", "Adamax", "Ftrl", "Nadam", "RMSprop", "SGD")
@@ -38,6 +42,7 @@ _current, _legacy = tf.compat.v2.keras.optimizers, tf.compat.v2.keras.optimizers
 _FORMER_CLASSES = {getattr(_current, name): getattr(_legacy, name) for name in _NAMES}
 # The rate of a current optimizer, if it was given as a function. Keras keeps only its first value.
 _rate_functions: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
+_continues_current = contextvars.ContextVar("continues_current", default=False)
 
 
 @contextlib.contextmanager
@@ -47,12 +52,26 @@ def following_their_use() -> Iterator[None]:
     }
     wrappers["Optimizer.__init_subclass__"] = lambda _: classmethod(_choose_bases)
     wrappers["get_optimizer_instance_v2"] = _for_canned_estimators
+    wrappers["Estimator._call_model_fn"] = patching.around(_following_the_checkpoint)
     for name in ("get_updates", "get_gradients"):
         wrappers[f"Optimizer.{name}"] = functools.partial(_former_method, name)
     for name in ("apply_gradients", "minimize"):
         wrappers[f"Optimizer.{name}"] = functools.partial(_shared_method, name)
     with patching.wrapping(table.EARLY_OPTIMIZERS, wrappers):
         yield
+
+
+def _following_the_checkpoint(stock: Any, estimator: Estimator, args: Any, kwargs: Any) -> Any:
+    is_training = args[2:3] == (tf.estimator.ModeKeys.TRAIN,)
+    prefix = is_training and estimator.latest_checkpoint()
+    saved = tf.train.list_variables(prefix) if prefix else []
+    names = {name.rpartition("/")[2] for name, _ in saved}
+    has_rate = not names.isdisjoint({"learning_rate", "current_learning_rate"})
+    token = _continues_current.set("iteration" in names and has_rate)
+    try:
+        return stock(*args, **kwargs)
+    finally:
+        _continues_current.reset(token)
 
 
 def _is_in_plain_graph() -> bool:
@@ -68,7 +87,7 @@ def _constructor(cls: type, construct: Any) -> Callable[..., None]:
         is_former = _FORMER_ARGUMENTS & kwargs.keys() or (
             _is_in_plain_graph() and kwargs.keys() <= accepted
         )
-        if is_former and type(self) is cls:
+        if is_former and type(self) is cls and not _continues_current.get():
             _construct_as(former, self, *args, **kwargs)
             return
         construct(self, *args, **kwargs)
@@ -86,9 +105,16 @@ def _former_method(name: str, _: None) -> Any:
 def _shared_method(name: str, current: Any) -> Any:
     @functools.wraps(current)
     def method(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if _is_in_plain_graph() and not _obstacle(self):
+        if not _is_in_plain_graph():
+            return current(self, *args, **kwargs)
+        if not _obstacle(self):
             return getattr(as_former(self), name)(*args, **kwargs)
-        return current(self, *args, **kwargs)
+        given = inspect.signature(current).bind(self, *args, **kwargs).arguments
+        if name == "minimize":  # Keras's own returns no op.
+            pairs = self.compute_gradients(given["loss"], given["var_list"], given.get("tape"))
+            return self.apply_gradients(pairs)
+        pairs = list(given["grads_and_vars"])
+        return optimizers.apply_in_order(self, functools.partial(current, self), pairs)
 
     return method
 

@@ -12,7 +12,7 @@ from tensorflow.python.feature_column import feature_column_v2 as columns_v2
 from tensorflow.python.ops import embedding_ops
 
 from estimator_harness.compat.patches import patching, table
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import op_facts
 from estimator_harness.compat.restore.module_view import ModuleView
 
 # Takes a stock function's arguments, and returns None to leave the call to that function.
@@ -35,7 +35,7 @@ def taking_shortcuts(
     def with_shortcut(shortcut: Shortcut, stock: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
             is_plain = tf.compat.v1.get_default_graph() is graph and not (
-                internals.is_in_control_flow() or record.could_possibly_record()
+                op_facts.is_in_control_flow() or record.could_possibly_record()
             )
             result = shortcut(*args, **kwargs) if is_plain else None
             return stock(*args, **kwargs) if result is None else result

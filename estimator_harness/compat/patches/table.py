@@ -233,6 +233,7 @@ EARLY_OPTIMIZERS = Patch(
         **{f"{KERAS2}.src.optimizers.{name.lower()}:{name}": "__init__" for name in _KERAS_CLASSES},
         _KERAS_OPTIMIZER: "__init_subclass__ apply_gradients get_gradients get_updates minimize",
         f"{_WHEEL}.canned.optimizers": "get_optimizer_instance_v2",
+        _ESTIMATOR: "_call_model_fn",
     },
     adds_names=True,
 )

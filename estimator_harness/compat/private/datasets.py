@@ -12,7 +12,6 @@ from tensorflow.python.framework import op_def_registry
 from tensorflow.python.ops import script_ops
 
 from estimator_harness.compat.patches.patching import overriding
-from estimator_harness.compat.private import internals
 from estimator_harness.compat.tf_types import Dataset
 
 
@@ -47,7 +46,7 @@ def is_unfinished_save(path: str) -> bool:
 
 
 def dataset_op(dataset: Dataset) -> tf.Operation | None:
-    return None if internals.is_eager_dataset(dataset) else dataset._variant_tensor.op
+    return None if is_eager_dataset(dataset) else dataset._variant_tensor.op
 
 
 def make_iterator(dataset: Dataset) -> Any:
@@ -63,7 +62,7 @@ def make_iterator(dataset: Dataset) -> Any:
 
 def make_initializer(iterator: Any, dataset: Dataset) -> tf.Operation:
     """Like `iterator.make_initializer`, whose checks refuse some composite tensors."""
-    handle = internals.iterator_handle(iterator)
+    handle = iterator_handle(iterator)
     with tf.compat.v1.colocate_with(handle):
         return tf.raw_ops.MakeIterator(dataset=dataset._variant_tensor, iterator=handle)
 
@@ -83,3 +82,11 @@ def renaming_caches(rename: Callable[[Any, Any], Any]) -> Iterator[None]:
 
     with overriding(cache_op, _cache=cache):
         yield
+
+
+def is_eager_dataset(dataset: Dataset) -> bool:
+    return not tf.is_symbolic_tensor(dataset._variant_tensor)
+
+
+def iterator_handle(iterator: Any) -> tf.Tensor:
+    return iterator._iterator_resource

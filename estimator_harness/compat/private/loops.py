@@ -8,7 +8,7 @@ import tensorflow as tf
 from tensorflow.core.framework import attr_value_pb2
 
 from estimator_harness.compat.patches import patching
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import op_facts
 
 _PARALLEL = "parallel_iterations"
 _LOOPS = ("While", "StatelessWhile")
@@ -44,7 +44,7 @@ def run_iterations_in_order(graph: tf.Graph, around: Callable[[str], bool]) -> N
     """
     operations, frames, changed = graph.get_operations(), set(), []
     for op in operations:
-        if around(op.name) or any(around(node.name) for node in internals.nodes_in_functions(op)):
+        if around(op.name) or any(around(node.name) for node in op_facts.nodes_in_functions(op)):
             if op.type in _LOOPS:
                 changed.append(op)
             context = op._get_control_flow_context()

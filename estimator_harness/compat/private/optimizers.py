@@ -1,6 +1,7 @@
 """Private parts of the three families of optimizers."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -57,6 +58,25 @@ def schedule_of(optimizer: Optimizer) -> Any:
         "_learning_rate", vars(optimizer).get("_hyper", {}).get("learning_rate")
     )
     return rate if isinstance(rate, tf.keras.optimizers.schedules.LearningRateSchedule) else None
+
+
+def apply_in_order(optimizer: Optimizer, apply: Callable[[Any], Any], pairs: Any) -> Any:
+    """Applies the gradients in a tf.function, which current Keras needs to run updates in order.
+
+    In a plain graph, the op that such an optimizer returns would do no more than count the step.
+    """
+    if tf.compat.v1.executing_eagerly_outside_functions():
+        return apply(pairs)
+    inner: Optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    with tf.init_scope(), tf.name_scope(inner.name):
+        inner.build([variable for _, variable in pairs])
+        untie_first_rate(inner)
+
+    def update() -> tf.Tensor:
+        apply(pairs)
+        return tf.identity(optimizer.iterations)
+
+    return tf.function(update, autograph=False)()
 
 
 def untie_first_rate(optimizer: Optimizer) -> None:

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import savers
 from estimator_harness.errors import UsageError
 from estimator_harness.estimator.checkpointing.warm_start import some
 from estimator_harness.estimator.train_graph import ModelGraph
@@ -13,7 +13,7 @@ _GLOBAL_STEP = tf.compat.v1.GraphKeys.GLOBAL_STEP
 
 def global_step_of(prefix: str) -> int | None:
     reader = tf.train.load_checkpoint(prefix)
-    key = internals.object_checkpoint_keys(prefix).get(_GLOBAL_STEP, _GLOBAL_STEP)
+    key = savers.checkpoint_keys(prefix).get(_GLOBAL_STEP, _GLOBAL_STEP)
     return int(reader.get_tensor(key)) if reader.has_tensor(key) else None
 
 
@@ -37,12 +37,12 @@ def check_variables(prefix: str, source: str, model: ModelGraph) -> None:
     """Names all that is amiss, where Estimator's restore would fail on the first."""
     if model.spec.scaffold.saver or tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.SAVERS):
         return  # It may leave variables out, or give them other names.
-    reader, keys = tf.train.load_checkpoint(prefix), internals.object_checkpoint_keys(prefix)
+    reader, keys = tf.train.load_checkpoint(prefix), savers.checkpoint_keys(prefix)
     shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
     unfit = []
     for variable in model.variables:
-        name = internals.saved_name(variable)
-        key, expected = keys.get(name, name), internals.saved_shape(variable)
+        name = savers.saved_name(variable)
+        key, expected = keys.get(name, name), savers.saved_shape(variable)
         if (shapes.get(key), dtypes.get(key)) != (expected, variable.dtype.base_dtype):
             unfit.append(name)
     if unfit:

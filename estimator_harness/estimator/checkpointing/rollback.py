@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat.private import internals, strategies
+from estimator_harness.compat.private import graph_edits, op_facts, strategies
 from estimator_harness.graphs import ancestry
 from estimator_harness.graphs.names import is_collective_op
 
@@ -42,7 +42,7 @@ class Rollback:
     def _can_copy(self, variable: tf.Variable, at_start: set[tf.Operation]) -> bool:
         """Not if a writer is in a loop, or also runs before there is anything to copy."""
         size, writers = variable.shape.num_elements(), self._writers[variable.op]
-        can_wait = at_start.isdisjoint(writers) and not any(map(internals.is_in_v1_loop, writers))
+        can_wait = at_start.isdisjoint(writers) and not any(map(op_facts.is_in_v1_loop, writers))
         return size is not None and size <= _MAX_VALUES and can_wait
 
     def _build_copies(self, variables: list[tf.Variable], batch: tf.Tensor) -> None:
@@ -63,7 +63,7 @@ class Rollback:
             copied = tf.raw_ops.AssignVariableOp(resource=stamp, value=batch)
         for variable in variables:
             for writer in self._writers[variable.op]:
-                internals.add_control_input(writer, copied)
+                graph_edits.add_control_input(writer, copied)
         self._has_copies = tf.raw_ops.VarIsInitializedOp(resource=stamp)
         self._copied_batch = tf.raw_ops.ReadVariableOp(resource=stamp, dtype=tf.int64)
         self._restore = tf.group(restores)

@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import graph_edits, savers, sessions
 from estimator_harness.graphs import ancestry
 
 # A smaller checkpoint is written in a few hundredths of a second, and training waits for that.
@@ -31,9 +31,9 @@ class Snapshot:
             (each.shape.num_elements() or 0) * each.dtype.base_dtype.size
             for each in session.graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
         )
-        if size < LARGE_BYTES or not internals.takes_new_ops(session):
+        if size < LARGE_BYTES or not sessions.takes_new_ops(session):
             return None
-        if not internals.is_stock_saver(saver):
+        if not savers.is_stock_saver(saver):
             return None
         names = saver.saver_def.save_tensor_name, saver.saver_def.filename_tensor_name
         save, prefix = map(session.graph.as_graph_element, names)
@@ -45,7 +45,7 @@ class Snapshot:
     def _adding_ops(self) -> Iterator[None]:
         """Only once they are needed, which in many runs is never."""
         graph = self._session.graph
-        with internals.adding_ops(graph), graph.name_scope(f"{ancestry.BOOKKEEPING}_snapshot"):
+        with graph_edits.adding_ops(graph), graph.name_scope(f"{ancestry.BOOKKEEPING}_snapshot"):
             yield
 
     @functools.cached_property
@@ -66,7 +66,7 @@ class Snapshot:
     def reserver(self) -> Callable[[], None]:
         """Returns a function that gets the copy's memory, and that any thread may call."""
         return functools.partial(
-            self._session.run, self._copies.reserve, options=internals.on_calling_thread()
+            self._session.run, self._copies.reserve, options=sessions.on_calling_thread()
         )
 
     def take(self) -> None:
@@ -77,7 +77,7 @@ class Snapshot:
     def write(self, prefix: str) -> None:
         """It takes none of the threads that run the steps."""
         copies = self._copies
-        self._session.run(copies.write, {copies.prefix: prefix}, internals.on_calling_thread())
+        self._session.run(copies.write, {copies.prefix: prefix}, sessions.on_calling_thread())
 
 
 class _Copies:

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.compat.patches.patching import overriding
-from estimator_harness.compat.private import internals, strategies
+from estimator_harness.compat.private import savers, strategies
 from estimator_harness.estimator.train_graph import ModelGraph
 from estimator_harness.graphs import ancestry
 from estimator_harness.storage.checkpoint_folder import CheckpointFolder
@@ -77,8 +77,8 @@ class OmittedVariables:
     """Those that a Saver of the model's own was not given, as optimizer slots often aren't."""
 
     def __init__(self, scaffold: Any) -> None:
-        savers = [scaffold.saver, *tf.compat.v1.get_collection(_Keys.SAVERS)]
-        self._own_saver = next(filter(None, savers))
+        candidates = [scaffold.saver, *tf.compat.v1.get_collection(_Keys.SAVERS)]
+        self._own_saver = next(filter(None, candidates))
         restore_op = getattr(getattr(self._own_saver, "saver_def", None), "restore_op_name", None)
         omitted = []
         if restore_op:  # Otherwise it is built later, with all variables.
@@ -128,5 +128,5 @@ def _names_in(folder: CheckpointFolder, name: str) -> set[str]:
 
 def _is_among(each: Any, names: Container[str]) -> bool:
     if isinstance(each, tf.Variable):
-        return internals.saved_name(each) in names
+        return savers.saved_name(each) in names
     return all(spec.name in names for spec in each.specs)

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.cluster.collective import Collective
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import savers
 from estimator_harness.compat.tf_types import Session
 from estimator_harness.errors import UsageError
 from estimator_harness.logs import logger, write_to_file
@@ -73,18 +73,18 @@ class WarmStart(tf.compat.v1.train.SessionRunHook):
     def _saver_of_matches(self, prefix: str) -> Any:
         reader = tf.train.load_checkpoint(prefix)
         shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
-        keys = internals.object_checkpoint_keys(prefix)
+        keys = savers.checkpoint_keys(prefix)
         matches: dict[str, list[Any]] = {}
         for variable in self._variables:
-            name = internals.saved_name(variable)
+            name = savers.saved_name(variable)
             key = keys.get(name, name)
-            expected = internals.saved_shape(variable), variable.dtype.base_dtype
+            expected = savers.saved_shape(variable), variable.dtype.base_dtype
             if (shapes.get(key), dtypes.get(key)) == expected:
                 matches.setdefault(key, []).append(variable)
         if not matches:
             raise UsageError(
                 f"No variable of the model matches one in {self._source} by name, shape and type. "
-                f"The model has {some(map(internals.saved_name, self._variables))}; the "
+                f"The model has {some(map(savers.saved_name, self._variables))}; the "
                 f"checkpoint has {some(shapes)}. Check warm_start."
             )
         self._report(
@@ -98,8 +98,8 @@ class WarmStart(tf.compat.v1.train.SessionRunHook):
         return tf.compat.v1.train.Saver(by_key)
 
     def _report(self, source: str, loaded: list[Any]) -> None:
-        found = set(map(internals.saved_name, loaded))
-        missing = set(map(internals.saved_name, self._variables)) - found
+        found = set(map(savers.saved_name, loaded))
+        missing = set(map(savers.saved_name, self._variables)) - found
         logger.info("Warm start from %s loaded %d variables: %s.", source, len(found), some(found))
         if missing:
             logger.info("It did not load %d: %s.", len(missing), some(missing))

@@ -9,7 +9,7 @@ import time
 
 import tensorflow as tf
 
-from estimator_harness.compat.private import datasets, internals
+from estimator_harness.compat.private import datasets, op_facts
 from estimator_harness.compat.private.errors import gist
 from estimator_harness.compat.tf_types import Session
 from estimator_harness.errors import UsageError
@@ -107,7 +107,7 @@ class IteratorState:
             if mode == "state":
                 raise _cannot_save("the input_fn returns tensors, not a Dataset")
             return
-        handle = internals.iterator_handle(source.iterator)
+        handle = datasets.iterator_handle(source.iterator)
         policy = 2  # Fail on state outside the iterator, rather than leave it out.
         state = tf.raw_ops.SerializeIterator(resource_handle=handle, external_state_policy=policy)
         self._serialized = tf.io.serialize_tensor(state)
@@ -187,7 +187,7 @@ def _holds_error(state: bytes) -> bool:
 def _untrusted_datasets(pipeline: set[tf.Operation]) -> set[str]:
     """Names the dataset ops that TensorFlow may save and then restore wrongly."""
     outer = {op for op in pipeline if datasets.is_dataset(op.type)}
-    inner = {node.op for op in pipeline for node in internals.nodes_in_functions(op)}
+    inner = {node.op for op in pipeline for node in op_facts.nodes_in_functions(op)}
     inner = set(filter(datasets.is_dataset, inner))
     # TensorFlow refuses a generator by itself, and DatasetCardinality has no iterator.
     found = (inner | {op.type for op in outer}) - TRUSTED_DATASETS
@@ -221,9 +221,9 @@ def _stateful_calls(pipeline: set[tf.Operation]) -> set[str]:
     return {
         node.op
         for op in pipeline
-        for node in internals.nodes_in_functions(op)
+        for node in op_facts.nodes_in_functions(op)
         if (
-            internals.is_stateful(node.op)
+            op_facts.is_stateful(node.op)
             and not datasets.is_dataset(node.op)
             and node.op not in _STATELESS
         )

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import datasets
 from estimator_harness.compat.tf_types import Session
 from estimator_harness.config import seeds
 from estimator_harness.config.schema import Config
@@ -82,7 +82,7 @@ class InputPosition:
         self.is_in_model_checkpoint = bool(self._saved_readers)
         self._own_reader: list[tf.Operation] = []
         if self._source.iterator is not None:
-            handle = internals.iterator_handle(self._source.iterator)
+            handle = datasets.iterator_handle(self._source.iterator)
             own = (op for op in readers if op.inputs and op.inputs[0] is handle)
             self._own_reader = ancestry.in_order(own)
         self._first_readers = readers & ancestry.ancestors(self._source.tensors)

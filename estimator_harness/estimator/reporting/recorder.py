@@ -67,7 +67,7 @@ class Recorder(NullRecorder):
         self._timed_from: tuple[int, float] | None = None
 
     def check_variables(self, variables: dict[str, str]) -> None:
-        recorded = migrations.without_unused_keras_variables(self._record.variables, variables)
+        recorded = migrations.upgrade_variables(self._record.variables, variables)
         changes = list(differences(recorded, variables))
         if changes and self._record.has_saved:
             more = [f"and {len(changes) - 10} more"] if len(changes) > 10 else []

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from estimator_harness.api import reducers, slot_size
 from estimator_harness.api.setup import InputCall, TrialSetup
-from estimator_harness.compat.private import autotuner, estimators, internals
+from estimator_harness.compat.private import autotuner, estimators, sessions
 from estimator_harness.compat.private.seeds import SEEDED_DATASETS
 from estimator_harness.compat.tf_types import EstimatorSpec, Hook, Session
 from estimator_harness.embedding.graph_tables import BorrowedTables, TrainingTables
@@ -206,7 +206,7 @@ class ValidationGraph:
         self._last_hook.end(self._resident)
 
     def _batch_callable(self, session: Session) -> Callable[[], Any]:
-        build = functools.partial(internals.fast_callable, session, {"update": self._update})
+        build = functools.partial(sessions.fast_callable, session, {"update": self._update})
         ops = ancestry.ancestors([self._update])
         # One thread can't run ops that wait for each other, and two callables may not share state.
         if any(is_collective_op(op.name) for op in ops) or self.cause_to_rebuild():

@@ -15,11 +15,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.loop.state import REPLICAS
 from estimator_harness.compat.patches.script_calls import Call
 from estimator_harness.compat.private import estimators, seeds
 from estimator_harness.estimator import distribution, seeding
 from estimator_harness.estimator.input.file_cache import FileCaches
+from estimator_harness.loop.state import REPLICAS
 from estimator_harness.objects.encoding import CannotEncode, Decoder, Encoder
 from estimator_harness.objects.state import ObjectState, is_transient
 from estimator_harness.scripts import calls

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import tensorflow as tf
 
-from estimator_harness.compat.private import internals
+from estimator_harness.compat.private import op_facts
 from estimator_harness.graphs import ancestry
 from estimator_harness.serving.layouts import dense, shaping, sizes, sparse
 from estimator_harness.serving.layouts.kinds import (
@@ -122,5 +122,5 @@ def _clips_to_one_value(op: tf.Operation) -> bool:
 def _follows_from_inputs(op: tf.Operation) -> bool:
     if op.type in ("Merge", "RefMerge"):  # A control dependency may choose among its inputs.
         return False
-    op_types = {op.type, *(inner.op for inner in internals.nodes_in_functions(op))}
-    return not any(map(internals.is_stateful, op_types - _READING))
+    op_types = {op.type, *(inner.op for inner in op_facts.nodes_in_functions(op))}
+    return not any(map(op_facts.is_stateful, op_types - _READING))

@@ -50,9 +50,7 @@ def run_state(values: Values) -> Values:
     return {"call": None, "first_step": 0, "interim_steps": [], "hourly_steps": [], **values}
 
 
-def without_unused_keras_variables(
-    recorded: dict[str, str], current: dict[str, str]
-) -> dict[str, str]:
+def upgrade_variables(recorded: dict[str, str], current: dict[str, str]) -> dict[str, str]:
     """Drops the variables that a Keras run of format 1 saved, though no op used them.
 
     An optimizer may also have a real variable of such a name, which the current graph then has.

@@ -170,3 +170,37 @@ def probe_an_experiment_in_parts():
             error_of(learn_runner.run, lambda output_dir: None, folder),
         ],
     }
+
+
+def tower_model(features, labels, mode):
+    table = tf.get_variable("table", [4, 2])
+    words = tf.nn.embedding_lookup_sparse(table, features["word"], None, combiner="sum")
+    is_training = mode == tf.estimator.ModeKeys.TRAIN
+    hidden = tf.concat([words, features["size"]], 1)
+    hidden = tf.layers.batch_normalization(hidden, training=is_training, name="norm")
+    guess = tf.layers.dense(hidden, 1, name="guess")
+    if mode == tf.estimator.ModeKeys.PREDICT:
+        return tf.estimator.EstimatorSpec(mode, {"guess": guess})
+    loss = tf.losses.mean_squared_error(labels, guess)
+    optimizer = contrib.TowerOptimizer(lambda: tf.train.MomentumOptimizer(0.1, 0.9))
+    train_op = optimizer.minimize(loss, tf.train.get_global_step()) if is_training else None
+    metrics = {"error": tf.metrics.mean_absolute_error(labels, guess)}
+    return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train_op, eval_metric_ops=metrics)
+
+
+@cases(
+    averaged={"devices": ["/cpu:0"] * 3},
+    summed={"devices": ["/cpu:0"] * 2, "loss_reduction": tf.losses.Reduction.SUM},
+    alone={},
+)
+def probe_towers(options):
+    def rows():
+        words = tf.SparseTensor([[n // 2, n % 2] for n in range(12)], np.arange(12) % 3, [6, 2])
+        return {"word": words, "size": tf.constant(normal("x", 6, 1))}, tf.constant(
+            normal("y", 6, 1)
+        )
+
+    model_fn = contrib.replicate_model_fn(tower_model, **options)
+    estimator = continued(lambda path: tf.estimator.Estimator(model_fn, path, run_config()), rows)
+    guesses = next(estimator.predict(lambda: rows()[0], yield_single_examples=False))
+    return checkpoint_of(estimator), estimator.evaluate(rows, steps=2), guesses
