@@ -8,7 +8,7 @@ from typing import Any
 from estimator_harness.compat.patches import checkpoint_readers
 from estimator_harness.compat.private import autotuner, estimators, strategies
 from estimator_harness.compat.private import hooks as stock_hooks
-from estimator_harness.compat.tf_types import Session
+from estimator_harness.compat.tf_types import Hook, Session
 from estimator_harness.errors import Interrupted
 from estimator_harness.estimator import seeding
 from estimator_harness.estimator.checkpointing import variables
@@ -21,6 +21,7 @@ from estimator_harness.estimator.checkpointing.snapshot import Snapshot
 from estimator_harness.estimator.checks import exactness, mistakes, replicas
 from estimator_harness.estimator.checks.first_steps import FirstSteps
 from estimator_harness.estimator.hooks import hook_list
+from estimator_harness.estimator.hooks.chief_writes import ChiefWrites
 from estimator_harness.estimator.hooks.hook_runner import HookRunner, watches_steps
 from estimator_harness.estimator.hooks.hook_session import HookSession
 from estimator_harness.estimator.hooks.hook_state import RunHookState, StockHookState
@@ -115,11 +116,22 @@ class TrainingSession:
         self._is_watched = any(
             collective.all_gather_object("hooks", any(map(watches_steps, hooks)))
         )
+        self._step_hooks = self._with_chief_writes(planned)
         if self._graph.parallel and self._is_watched:
             self._graph.parallel.expect_hooks()
         if plan.distribution.cluster_config:
             strategies.place_on_this_task(model.spec.loss.graph)
         collective.prepare_session(model.spec.loss.graph, estimators.session_config(plan.estimator))
+
+    def _with_chief_writes(self, planned: ModelPlan) -> list[Hook]:
+        """In a cluster, any hook may be rank 0's alone."""
+        collective, hooks = self._plan.collective, self._hooks
+        count = len(hooks if self._plan.distribution.cluster_config else planned.chief_hooks)
+        may_write = any(watches_steps(h) and not stock_hooks.is_stock(h) for h in hooks[:count])
+        if collective.size == 1 or not collective.broadcast_object("chief's hooks", may_write):
+            return hooks
+        sharing = ChiefWrites(hooks[:count], self._model.variables, self._watcher, collective)
+        return [*hooks[:count], sharing, *hooks[count:]]
 
     def open(self, session: Session, coordinator: Any) -> None:
         autotuner.close_promptly(session)
@@ -193,7 +205,7 @@ class TrainingSession:
     ) -> Controller:
         plan, graph, recorder = self._plan, self._graph, self._plan.recorder
         schedule = _schedule(plan)
-        hooks = HookRunner(self._hooks, self._watcher, plan.setup.stop_request)
+        hooks = HookRunner(self._step_hooks, self._watcher, plan.setup.stop_request)
         sync = WorkerSync(
             plan.collective,
             request=plan.setup.stop_request,

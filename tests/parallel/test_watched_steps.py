@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import watched_models
 from support import largest_difference
-from watched_models import KeepingItsSize, Summing, Watched, v1
+from watched_models import DecayedByTheChief, KeepingItsSize, Summing, Watched, v1
 
 import estimator_harness as eh
 from estimator_harness.parallel import rules
@@ -42,6 +42,13 @@ def test_hooks_and_summaries_get_whole_values(changes, two_workers, tmp_path, mo
         seen, expected = np.load(tmp_path / f"together/{name}.npy"), tmp_path / f"alone/{like}.npy"
         np.testing.assert_allclose(seen, np.load(expected), atol=1e-5)
     assert spreads(one) and spreads(outcome.run) == pytest.approx(spreads(one), abs=1e-5)
+
+
+@pytest.mark.slow_unless_local
+def test_what_a_chief_hook_writes_reaches_all_workers(two_workers, tmp_path):
+    one = eh.train(DecayedByTheChief, config_of(), run_dir=tmp_path / "one")
+    two = two_workers.train(named(DecayedByTheChief), config_of(), tmp_path / "two").run
+    assert largest_difference(one, two) < 1e-5
 
 
 @pytest.mark.slow_unless_local

@@ -61,6 +61,30 @@ class Watched(Flexible):
         )
 
 
+class Decaying(v1.train.SessionRunHook):
+    """Writes in each of the three ways that a hook can."""
+
+    def __init__(self, rate, count):
+        self._halve, self._raise = rate.assign(rate / 2), rate.assign_add(0.01)
+        self._count = count.assign_add(1)
+
+    def before_run(self, run_context):
+        run_context.session.run(self._raise)
+        return v1.train.SessionRunArgs(self._count)
+
+    def after_run(self, run_context, run_values):
+        run_context.session.run(self._halve)
+
+
+class DecayedByTheChief(Flexible):
+    def model_fn(self, features, labels, mode):
+        rate = v1.get_variable("rate", initializer=0.4, trainable=False)
+        count = v1.get_variable("visits", initializer=0, trainable=False)
+        optimizer, step = v1.train.GradientDescentOptimizer(rate), v1.train.get_global_step()
+        spec = spec_of(logits_of(features), labels, mode, lambda x: optimizer.minimize(x, step))
+        return spec._replace(training_chief_hooks=[Decaying(rate, count)])
+
+
 class KeepingItsSize(Flexible):
     """Divides by a per-slot batch size that it has asked for once."""
 

@@ -35,6 +35,8 @@ class _Effects:
     key: str
     draws: bool
     writes: bool
+    # The names of the variables that it writes.
+    written: set[str]
     # Whether the run does more than store a value, which is all that `variable.load` does.
     computes: bool
     readers: list[str]
@@ -58,6 +60,7 @@ class HookSession:
         # Whether checkpoints hold the Python state of hooks that are no RunHook.
         self.saves_all_hooks = False
         self.changing_hooks: set[int] = set()
+        self._written: dict[int, set[str]] = collections.defaultdict(set)
         self._reads = reads
         self.inexact_causes: list[str] = []
         self._graph = graph
@@ -78,6 +81,13 @@ class HookSession:
     def changing_ops(self) -> set[tf.Operation]:
         """The ops of the runs that have changed the model between steps."""
         return set().union(*self._changing_runs.values())
+
+    def written_by(self, hooks: Sequence[Hook], *, and_forget: bool) -> set[str]:
+        """The variables that these hooks have written, or have asked the step to write."""
+        names = set().union(*(self._written[id(hook)] for hook in hooks))
+        if and_forget:
+            self._written.clear()
+        return names
 
     @contextlib.contextmanager
     def watching(self, session: Session) -> Iterator[None]:
@@ -122,6 +132,7 @@ class HookSession:
         if effects and effects.writes and ancestry.state_writers(effects.ops - self._graph.ops):
             self._note_change()
             self._changing_runs[effects.key] = effects.ops
+            self._written[id(self.hook)] |= effects.written
             self._reads.update(set(effects.readers) - {op.name for op in self._graph.readers})
 
     def note_feed(self) -> None:
@@ -140,6 +151,7 @@ class HookSession:
             self._note_change()
         if effects.writes and self.hook is not None:
             self._changing_runs[effects.key] = effects.ops
+            self._written[id(self.hook)] |= effects.written
         if effects.restarts_input and self.hook is not None:
             self._note_inexact("starts the training input anew; repeat the Dataset instead")
 
@@ -170,6 +182,7 @@ class HookSession:
                 key=format(derive_seed(key), "x"),
                 draws=self._graph.salt.op in ops,
                 writes=writes or bool(restarted & self._graph.ops),
+                written={variable.name for variable in ancestry.writers(ops)},
                 computes=not all(op.type.startswith(_STORING) for op in ops),
                 readers=[op.name for op in readers],
                 restarts_input=bool(restarted & self._graph.ops),
