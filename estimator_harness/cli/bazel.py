@@ -43,7 +43,9 @@ def _binary(runfiles: Path, target: dict[str, Any]) -> int | None:
 
 def _test(runfiles: Path, target: dict[str, Any]) -> None:
     run_dir = tempfile.mkdtemp(prefix="run-", dir=os.environ.get("TEST_TMPDIR"))
-    assignments = [f"--set={each}" for each in (f"max_steps={target['steps']}", *target["set"])]
+    assignments = [
+        f"--set={assignment}" for assignment in (f"max_steps={target['steps']}", *target["set"])
+    ]
     arguments = ["train", f"--run_dir={run_dir}", *assignments, *sys.argv[1:]]
     main.dispatch(arguments, _load(runfiles, target))
     metrics, misses = load_run(run_dir).metrics, []

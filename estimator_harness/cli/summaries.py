@@ -47,7 +47,7 @@ def search(found: Status, directory: SearchDirectory) -> str:
     record, config = directory.find_record(), directory.read_config()
     assert record is not None
     counts = collections.Counter(trial["state"] for trial in found.trials)
-    counts.update(each.state for each in record.draws if each.state == REJECTED)
+    counts.update(draw.state for draw in record.draws if draw.state == REJECTED)
     rows = [
         ("model", found.model),
         ("flags", record.flag_line),
@@ -64,14 +64,14 @@ def search(found: Status, directory: SearchDirectory) -> str:
     rows += [("time", f"{record.seconds:.1f} s"), ("search", found.run_dir)]
     ranked = trial_statuses(directory, record, config, is_running=found.state == "running")
     ranking = [("trial", "state", "step", config.metric, "hyperparameters")]
-    for each in ranked[:_RANKED_TRIALS]:
-        score = "" if each["score"] is None else f"{each['score']:.5g}"
-        values = describe(each["hyperparameters"])
-        ranking.append((str(each["number"]), each["state"], str(each["step"]), score, values))
+    for trial in ranked[:_RANKED_TRIALS]:
+        score = "" if trial["score"] is None else f"{trial['score']:.5g}"
+        values = describe(trial["hyperparameters"])
+        ranking.append((str(trial["number"]), trial["state"], str(trial["step"]), score, values))
     failures = [
-        f"Trial {each['number']} failed: {cause_in_short(each['error'])}"
-        for each in ranked
-        if each["error"]
+        f"Trial {trial['number']} failed: {cause_in_short(trial['error'])}"
+        for trial in ranked
+        if trial["error"]
     ]
     unlisted = len(ranked) - _RANKED_TRIALS
     more = f"\nand {unlisted} more, which `report` shows" if unlisted > 0 else ""
@@ -96,7 +96,7 @@ def check(found: TrialCheck) -> str:
 
 
 def plugins(found: Sequence[Plugin]) -> str:
-    rows = [(each.name, each.package, each.describe()) for each in found]
+    rows = [(model.name, model.package, model.describe()) for model in found]
     return _table(rows) if rows else "No installed package adds a model."
 
 

@@ -32,7 +32,7 @@ def evaluate(
 ) -> Validation:
     """`assignments` change the config for this validation alone."""
     recorded = directory.read_config()
-    changes = [sources.parse_assignment(each) for each in assignments]
+    changes = [sources.parse_assignment(assignment) for assignment in assignments]
     changed = _changed(recorded, changes) if changes else None
     with logs.capture(), pinned_checkpoint(directory, checkpoint) as pinned:
         metrics, uses = _validate(directory, model, pinned, changed)
@@ -48,9 +48,9 @@ def evaluate(
 
         # Only now, since a generator may be the first to read a key.
         for path in _leaves(changed.data):
-            if any(_value_at(each.get("data"), path) is not _ABSENT for each in changes):
+            if any(_value_at(change.get("data"), path) is not _ABSENT for change in changes):
                 _check_has_effect(path, uses, recorded, changed, gives_same_metrics)
-        if changed.validation_steps and not any("validation_steps" in each for each in changes):
+        if changed.validation_steps and not any("validation_steps" in change for change in changes):
             logs.logger.warning(
                 "The run's validation_steps limits this to %d batches. To score the whole "
                 "set, add --set=validation_steps=null.",
@@ -73,7 +73,7 @@ def _validate(
 
 
 def _changed(config: Config, changes: Sequence[dict[str, Any]]) -> Config:
-    for key in (key for each in changes for key in each if key not in _CHANGEABLE):
+    for key in (key for change in changes for key in change if key not in _CHANGEABLE):
         hint = f" Did you mean --set=data.{key}=...?" if key in config.data else ""
         raise UsageError(
             f"evaluate can set only data.KEY and validation_steps, not '{key}': the rest of the "
@@ -94,7 +94,7 @@ def _check_has_effect(
     old_value, name = _value_at(recorded.data, path), _dotted(path)
     if (path, Use.READ) in uses or (old_value is _ABSENT and (path, Use.TESTED) in uses):
         return
-    read = {_dotted(each) for each, use in uses if use is Use.READ}
+    read = {_dotted(used_path) for used_path, use in uses if use is Use.READ}
     known = sorted((read | set(map(_dotted, _leaves(recorded.data)))) - {name})
     hint = suggest(name, known) if old_value is _ABSENT else ""
     if (path, Use.COPIED) not in uses:

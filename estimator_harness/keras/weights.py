@@ -17,12 +17,14 @@ _ORDER = "keras_weight_names"
 
 
 def _weights(model: Any) -> list[tf.Variable]:
-    of_metrics = {id(each) for metric in model.metrics for each in metric.variables}
-    return [each for each in variables_of(model) if id(each) not in of_metrics]
+    of_metrics = {id(variable) for metric in model.metrics for variable in metric.variables}
+    return [variable for variable in variables_of(model) if id(variable) not in of_metrics]
 
 
 def record_order(graph_variables: GraphVariables, model: Any) -> None:
-    names = "\n".join(graph_variables.of(each).op.name for each in eagerly(lambda: _weights(model)))
+    names = "\n".join(
+        graph_variables.of(weight).op.name for weight in eagerly(lambda: _weights(model))
+    )
     tf.compat.v1.Variable(np.frombuffer(names.encode(), np.uint8), trainable=False, name=_ORDER)
 
 
@@ -47,7 +49,7 @@ def _load(model: Any, reader: Any, run_dir: str) -> Any:
     if not model.built:
         raise UsageError("The model has no weights yet. Call it on one batch first.")
     saved, variables = reader.get_tensor(_ORDER).tobytes().decode().split(), _weights(model)
-    own = [each.name.rpartition(":")[0] for each in variables]
+    own = [variable.name.rpartition(":")[0] for variable in variables]
     if len(saved) != len(own):
         raise UsageError(f"The model has {len(own)} weights, and the run's had {len(saved)}.")
     names = own if sorted(own) == sorted(saved) else saved

@@ -138,26 +138,28 @@ def overlaid(curves: Mapping[int, Curve]) -> Markup:
     return chart.svg
 
 
-def against(each: ranges.Range, scored: Sequence[dict[str, Any]], best: int | None) -> Markup:
+def against(
+    value_range: ranges.Range, scored: Sequence[dict[str, Any]], best: int | None
+) -> Markup:
     """The trials' scores against one hyperparameter."""
     with _chart(3.5) as chart:
         for state, colour in (("pruned", _GREY), ("completed", _BLUE), ("best", _GREEN)):
             group = [t for t in scored if state == ("best" if t["number"] == best else t["state"])]
-            across = [trial["drawn"][each.name] for trial in group]
+            across = [trial["drawn"][value_range.name] for trial in group]
             if group:
                 scores = [trial["score"] for trial in group]
                 chart.axes.scatter(across, scores, s=26, color=colour, label=state)
-        if each.values:
-            ticks = range(0, len(each.values), -(-len(each.values) // _MAX_TICKS))
-            labels = [_shortened(show_value(each.values[index])) for index in ticks]
+        if value_range.values:
+            ticks = range(0, len(value_range.values), -(-len(value_range.values) // _MAX_TICKS))
+            labels = [_shortened(show_value(value_range.values[index])) for index in ticks]
             is_crowded = len("".join(labels)) > 30
             slant: dict[str, Any] = {"rotation": 35, "ha": "right"} if is_crowded else {}
             chart.axes.set_xticks(ticks, labels, **slant)
-            chart.axes.set_xlim(-0.5, len(each.values) - 0.5)
-        elif each.type == ranges.LOG:
+            chart.axes.set_xlim(-0.5, len(value_range.values) - 0.5)
+        elif value_range.type == ranges.LOG:
             chart.axes.set_xscale("log")
             _plain_ticks(chart.axes.xaxis)
-        elif each.type == ranges.INT:
+        elif value_range.type == ranges.INT:
             chart.axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True))
     return chart.svg
 

@@ -23,7 +23,7 @@ def write(run_dirs: Sequence[str], output: Path | None) -> Path:
         raise UsageError(
             f"A page compares up to {MAX_RUNS} runs, and these are {len(run_dirs)}. Name fewer."
         )
-    runs = list({each.run_dir: each for each in map(status_of, run_dirs)}.values())
+    runs = list({status.run_dir: status for status in map(status_of, run_dirs)}.values())
     target = output or _DEFAULT_OUTPUT
     for run in runs:
         outputs.report_path(run.run_dir, target)
@@ -43,7 +43,9 @@ def _page(runs: Sequence[Status]) -> str:
     keys = sorted(by_chart, key=lambda key: (key[1] not in ranked_by, key[1] != "loss"))
     captions = {key: f"{key[1]} ({_KINDS.get(key[0], key[0])})" for key in keys}
     settings = [dict(_settings(*both)) for both in zip(runs, directories, strict=True)]
-    rows = {key: [each.get(key) for each in settings] for one in settings for key in one}
+    rows = {
+        key: [run_settings.get(key) for run_settings in settings] for one in settings for key in one
+    }
     names = _short_names(runs)
     return render(
         "comparison.html",

@@ -35,7 +35,7 @@ def _run_page(status: Status) -> str:
         status,
         config,
         restarts=record.restarts,
-        flags=[argument for each in record.model.flags.values() for argument in each],
+        flags=[argument for arguments in record.model.flags.values() for argument in arguments],
         charts={
             name: charts.history(by_name[name], status.best_step, record.restarts)
             for name in names[:MAX_CHARTS]
@@ -65,12 +65,15 @@ def _search_page(status: Status) -> str:
         status,
         config,
         ranking=ranking,
-        names=[each.name for each in found_ranges],
+        names=[value_range.name for value_range in found_ranges],
         rejected=sum(draw.number is None for draw in record.draws),
         seconds=record.seconds,
         curves=charts.trials(histories, status.best_trial) if histories else None,
-        charts={each.name: charts.against(each, scored, status.best_trial) for each in shown},
-        left_out=[each.name for each in found_ranges[MAX_CHARTS:]],
+        charts={
+            value_range.name: charts.against(value_range, scored, status.best_trial)
+            for value_range in shown
+        },
+        left_out=[value_range.name for value_range in found_ranges[MAX_CHARTS:]],
     )
 
 

@@ -41,7 +41,9 @@ class Signature:
     def __init__(self, folder: Path, name: str | None) -> None:
         self._session = tf.compat.v1.Session(graph=tf.Graph())
         found = self._load(folder)
-        signatures = {key: each for key, each in found.signature_def.items() if key[:2] != "__"}
+        signatures = {
+            key: signature for key, signature in found.signature_def.items() if key[:2] != "__"
+        }
         if not signatures:
             raise UsageError(f"{stores.location(folder)} has no signature. Export it with one.")
         name = name or next(filter(signatures.__contains__, _PREFERRED), min(signatures))
@@ -85,7 +87,9 @@ class Signature:
                 parsers, outputs.values(), self._inputs[key], self._session
             )
             self.columns, self.used_columns = self._parser.columns, self._parser.used
-            self._column_names = {each.values.name: each.name for each in self._parser.features}
+            self._column_names = {
+                feature.values.name: feature.name for feature in self._parser.features
+            }
         else:
             self.columns = [_raw_column(key, tensor) for key, tensor in self._inputs.items()]
             self.used_columns = set(inputs)

@@ -167,7 +167,9 @@ def _plain_cells(cells: Cells) -> list[Any]:
         cells = cells.cast(pa.string()).cast(pa.float64())
     is_time = pa.types.is_temporal(cells.type) and not pa.types.is_duration(cells.type)
     values = (cells.cast(pa.string()) if is_time else cells).to_pylist()
-    return [_text(each) if isinstance(each, bytes | decimal.Decimal) else each for each in values]
+    return [
+        _text(value) if isinstance(value, bytes | decimal.Decimal) else value for value in values
+    ]
 
 
 def _plain(name: str, arrays: list[Array]) -> list[Any]:

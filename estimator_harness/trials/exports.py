@@ -22,10 +22,10 @@ class Exports:
         self._definition = definition
         self._seed = seed
         self._root = root
-        self._exporters = {each.name: each for each in definition.eval_spec.exporters}
+        self._exporters = {exporter.name: exporter for exporter in definition.eval_spec.exporters}
         self.names = [*definition.serving_fns, *self._exporters]
         best, final = (
-            [name for name, each in self._exporters.items() if type(each) is kind]
+            [name for name, exporter in self._exporters.items() if type(exporter) is kind]
             for kind in (tf.estimator.BestExporter, tf.estimator.FinalExporter)
         )
         self.plan = ExportPlan(

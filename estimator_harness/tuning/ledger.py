@@ -31,7 +31,7 @@ class Ledger:
         self._directory = directory
         self._config = config
         self._sampler = Sampler(config, record.draws)
-        self._to_resume = [each for each in record.trials if each.state == states.RUNNING]
+        self._to_resume = [trial for trial in record.trials if trial.state == states.RUNNING]
         self._saved_at = time.monotonic()
         self._earlier_draws = len(record.draws)
 
@@ -43,8 +43,8 @@ class Ledger:
         if self._to_resume:
             return self._to_resume.pop(0)
         while self._may_draw():
-            taken = {each.number for each in self.record.trials}
-            number = next(each for each in itertools.count() if each not in taken)
+            taken = {trial.number for trial in self.record.trials}
+            number = next(candidate for candidate in itertools.count() if candidate not in taken)
             # What a rejected draw has left under this number.
             self._directory.remove_trial(number)
             draw = self._sampler.draw(number, threads)
@@ -132,7 +132,7 @@ class Ledger:
 
     def _may_draw(self) -> bool:
         trials = self.record.trials
-        failures = sum(each.state == states.FAILED for each in trials[:FIRST_FAILURES])
+        failures = sum(trial.state == states.FAILED for trial in trials[:FIRST_FAILURES])
         is_hopeless = failures == FIRST_FAILURES and not self.record.has_succeeded
         is_full = len(trials) >= self._config.search.max_trials or self._sampler.is_exhausted
         return not (is_hopeless or is_full or self._is_always_rejected())

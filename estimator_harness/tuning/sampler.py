@@ -21,8 +21,12 @@ from estimator_harness.storage.search import PRUNED, Draw
 class Sampler:
     def __init__(self, config: Config, draws: list[Draw]) -> None:
         self._search, self._seed = config.search, seeds.narrow(config.seed, "search")
-        self._ranges = {each.name: each for each in ranges.find(config.hyperparameters)}
-        self._distributions = {name: _distribution(each) for name, each in self._ranges.items()}
+        self._ranges = {
+            value_range.name: value_range for value_range in ranges.find(config.hyperparameters)
+        }
+        self._distributions = {
+            name: _distribution(value_range) for name, value_range in self._ranges.items()
+        }
         self._first_rung = first_rung(config)
         self._is_grid = config.search.method == "grid"
         self._grid_size = ranges.grid_size(list(self._ranges.values())) if self._is_grid else None
@@ -94,8 +98,10 @@ class Sampler:
 
     def _grid_sampler(self) -> samplers.GridSampler:
         points = {
-            name: range(each.grid_size) if each.values else each.points(each.grid_size)
-            for name, each in self._ranges.items()
+            name: range(value_range.grid_size)
+            if value_range.values
+            else value_range.points(value_range.grid_size)
+            for name, value_range in self._ranges.items()
         }
         return samplers.GridSampler(points, self._seed)
 
@@ -116,10 +122,12 @@ def _sampler(method: str, seed: int) -> samplers.BaseSampler:
         return samplers.TPESampler(seed=seed, constant_liar=True)
 
 
-def _distribution(each: ranges.Range) -> Any:
-    if each.type == ranges.CATEGORICAL:
+def _distribution(value_range: ranges.Range) -> Any:
+    if value_range.type == ranges.CATEGORICAL:
         # Indices, since Optuna takes no list or mapping as a choice.
-        return distributions.CategoricalDistribution(range(len(each.values)))
-    if each.type == ranges.INT:
-        return distributions.IntDistribution(int(each.min), int(each.max))
-    return distributions.FloatDistribution(each.min, each.max, log=each.type == ranges.LOG)
+        return distributions.CategoricalDistribution(range(len(value_range.values)))
+    if value_range.type == ranges.INT:
+        return distributions.IntDistribution(int(value_range.min), int(value_range.max))
+    return distributions.FloatDistribution(
+        value_range.min, value_range.max, log=value_range.type == ranges.LOG
+    )

@@ -48,7 +48,7 @@ class TrialScheduler:
             raise Interrupted(self.stop.signal_number)
 
     def _fill_free_slots(self) -> None:
-        for slot in (each for each in self.slots if each.draw is None):
+        for slot in (candidate for candidate in self.slots if candidate.draw is None):
             draw = self.ledger.next_trial(slot.share.threads)
             if draw is None:
                 return

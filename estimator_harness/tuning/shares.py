@@ -27,9 +27,13 @@ def divide(config: Config) -> list[Share]:
         return [Share(config.threads, hosts, {}) for hosts in _divide_hosts(config, count)]
     threads = config.threads or max(1, environment.core_count() // (count * config.workers))
     gpus = _gpus()
-    each = max(1, len(gpus) // count)
+    per_trial = max(1, len(gpus) // count)
     return [
-        Share(threads, None, _using([gpus[(index * each + n) % len(gpus)] for n in range(each)]))
+        Share(
+            threads,
+            None,
+            _using([gpus[(index * per_trial + n) % len(gpus)] for n in range(per_trial)]),
+        )
         if gpus
         else Share(threads, None, {})
         for index in range(count)

@@ -78,7 +78,7 @@ def _introduce_model(search: Pipe) -> None:
 
 def _open_files() -> set[str]:
     shared = (e for e in Path("/proc/self/fd").glob("*") if e.is_file() or e.is_socket())
-    return {os.path.realpath(each) for each in shared}
+    return {os.path.realpath(descriptor) for descriptor in shared}
 
 
 def _cause_not_to_fork(files_before: set[str]) -> str | None:
@@ -88,7 +88,7 @@ def _cause_not_to_fork(files_before: set[str]) -> str | None:
         os.waitpid(child, 0)
     else:
         os._exit(0)
-    names = [each.read_text() for each in Path("/proc/self/task").glob("*/comm")]
+    names = [file.read_text() for file in Path("/proc/self/task").glob("*/comm")]
     if sum(not name.startswith("jemalloc") for name in names) > 1:  # Arrow's, which is ready too.
         return "its import starts threads, as running a TensorFlow op does"
     if opened := _open_files() - files_before:

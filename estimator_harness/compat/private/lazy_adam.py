@@ -50,7 +50,7 @@ class LazyAdamOptimizer(tf.compat.v1.train.AdamOptimizer):
 
 def adam_settings(adam: Any, dtype: tf.DType) -> tuple[tf.Tensor, list[tf.Tensor], tf.Tensor]:
     """The corrected rate, the two betas and epsilon of a `tf.compat.v1.train.AdamOptimizer`."""
-    first_power, second_power = (tf.cast(each, dtype) for each in adam._get_beta_accumulators())
+    first_power, second_power = (tf.cast(power, dtype) for power in adam._get_beta_accumulators())
     rate = tf.cast(adam._lr_t, dtype) * tf.sqrt(1 - second_power) / (1 - first_power)
-    betas = [tf.cast(each, dtype) for each in (adam._beta1_t, adam._beta2_t)]
+    betas = [tf.cast(beta, dtype) for beta in (adam._beta1_t, adam._beta2_t)]
     return rate, betas, tf.cast(adam._epsilon_t, dtype)

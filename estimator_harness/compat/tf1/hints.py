@@ -38,7 +38,7 @@ def suggesting(fix: str) -> Iterator[None]:
 
 
 def _cause(message: str) -> str | None:
-    found = next(filter(None, (re.search(each, message) for each in _MESSAGES)), None)
+    found = next(filter(None, (re.search(pattern, message) for pattern in _MESSAGES)), None)
     if not found:
         return None
     module, name = found["module"].replace("NumPy", "numpy"), found["name"]
@@ -58,10 +58,10 @@ def _tf1_name(module: str, missing: str) -> str | None:
         return f"{module}.{missing}"
     path = f"{module[prefix.end() :]}.{missing}".split(".")[1:]
     # In TensorFlow 2, `tf.losses` and its like are Keras's modules.
-    for each in (path, path[1:]) if path[0] == "keras" and len(path) > 2 else (path,):
+    for candidate in (path, path[1:]) if path[0] == "keras" and len(path) > 2 else (path,):
         value = sys.modules["tensorflow"].compat.v1
-        for name in each:
+        for name in candidate:
             value = getattr(value, name, None)
-        if value is not None or each[0] == "contrib":
-            return ".".join(["tf", *each])
+        if value is not None or candidate[0] == "contrib":
+            return ".".join(["tf", *candidate])
     return None

@@ -60,10 +60,10 @@ def _tensorflow_paths(tree: ast.AST) -> Iterator[tuple[str, ...]]:
     aliases, names = {"tensorflow"}, []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            aliases |= {each.asname or "" for each in node.names if each.name == "tensorflow"}
-            names += [each.name for each in node.names]
+            aliases |= {alias.asname or "" for alias in node.names if alias.name == "tensorflow"}
+            names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom) and not node.level:
-            names += [f"{node.module}.{each.name}" for each in node.names]
+            names += [f"{node.module}.{alias.name}" for alias in node.names]
         elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name | ast.Attribute):
             names.append(ast.unparse(node))
     for root, *path in (name.split(".") for name in names):

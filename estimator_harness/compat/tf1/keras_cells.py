@@ -38,7 +38,7 @@ def longer_names(graph: tf.Graph | None = None) -> dict[str, str]:
         return {}
     # The name of a slot has that of its weight in it.
     pattern = re.compile(f"(?<![^/])({'|'.join(map(re.escape, longer))})(?![^/])")
-    names = (each.op.name for each in graph.get_collection(v1.GraphKeys.GLOBAL_VARIABLES))
+    names = (variable.op.name for variable in graph.get_collection(v1.GraphKeys.GLOBAL_VARIABLES))
     return {
         name: pattern.sub(lambda found: longer[found[0]], name)
         for name in names
@@ -58,7 +58,7 @@ def _noting_longer_names(cell_name: str) -> Iterator[None]:
     scope, count = f"{graph.get_name_scope()}/".lstrip("/"), len(v1.global_variables())
     yield
     names = _longer_names.setdefault(graph, {})
-    for name in (each.op.name for each in v1.global_variables()[count:]):
+    for name in (variable.op.name for variable in v1.global_variables()[count:]):
         # Stacked cells now share a scope, which numbers their weights.
         inner = names.get(name, re.sub(r"_\d+$", "", name)).removeprefix(scope)
         names[name] = f"{scope}{cell_name}/{inner}"
@@ -82,7 +82,7 @@ def _restore_longer_names(saver: Saver, sess: Session, save_path: str) -> bool:
     feeds: dict[Any, Any] = {saver.saver_def.filename_tensor_name: save_path}
     for wanted in _lists_of_names(restore_op):
         # Not get_static_value, after which the tensor could no longer be fed.
-        names = (each.decode() for each in tf.make_ndarray(wanted.op.get_attr("value")))
+        names = (saved_name.decode() for saved_name in tf.make_ndarray(wanted.op.get_attr("value")))
         feeds[wanted] = [longer.get(name, name) for name in names]
         if not all(map(saved.has_tensor, feeds[wanted])):
             return False
@@ -94,7 +94,7 @@ def _lists_of_names(restore_op: tf.Operation) -> list[tf.Tensor]:
     pending, seen = [restore_op], {restore_op}
     while pending:
         op = pending.pop()
-        before = {*op.control_inputs, *(each.op for each in op.inputs)} - seen
+        before = {*op.control_inputs, *(tensor.op for tensor in op.inputs)} - seen
         seen |= before
         pending += before
     return [op.inputs[1] for op in seen if op.type == "RestoreV2"]

@@ -47,13 +47,13 @@ def module(path: str) -> ModuleType:
     name = f"tensorflow.{path}"
     if path == "python.keras":
         return keras2.interface("v1")
-    below = (each.removeprefix(f"{path}.") for each in _MOVED if each.startswith(f"{path}."))
-    children = {each.partition(".")[0] for each in below}
+    below = (moved.removeprefix(f"{path}.") for moved in _MOVED if moved.startswith(f"{path}."))
+    children = {descendant.partition(".")[0] for descendant in below}
     if path == "python":
         children.add("keras")
     if not children and path not in _MOVED:
         return importlib.import_module(name)
-    sources = [_load(each) for each in _MOVED.get(path, ())]
+    sources = [_load(successor) for successor in _MOVED.get(path, ())]
     with contextlib.suppress(ModuleNotFoundError):
         sources.append(importlib.import_module(name))
     computed = {child: functools.partial(module, f"{path}.{child}") for child in children}

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import wrapt
 
 _NUMPY_VALUES = {
-    **{each.__name__: each for each in (bool, complex, float, int, object, str)},
+    **{builtin.__name__: builtin for builtin in (bool, complex, float, int, object, str)},
     "NINF": -math.inf,
     "asscalar": lambda array: array.item(),
     "math": math,

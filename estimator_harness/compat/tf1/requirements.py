@@ -25,7 +25,9 @@ def packages_of_file(file: str) -> set[str]:
     path = Path(file).resolve()
     if path.parent == Path(sysconfig.get_path("scripts")).resolve():
         return _installed_with(path)
-    around = list(itertools.takewhile(lambda each: (each / "__init__.py").is_file(), path.parents))
+    around = list(
+        itertools.takewhile(lambda parent: (parent / "__init__.py").is_file(), path.parents)
+    )
     return {around[-1].name} if around else set()
 
 
@@ -40,22 +42,27 @@ def _installed_with(command: Path) -> set[str]:
 def rules_out(importer: Importer, distributions: Collection[str], major: int) -> bool:
     """Whether it names one of `distributions`, in an extra or not, and never with that version."""
     named = [
-        each.specifier
-        for each in _requirements(importer)
-        if canonicalize_name(each.name) in distributions
+        requirement.specifier
+        for requirement in _requirements(importer)
+        if canonicalize_name(requirement.name) in distributions
     ]
     releases = [f"{major}.{minor}.{patch}" for minor in range(16) for patch in range(6)]
-    return bool(named) and not any(release in each for each in named for release in releases)
+    return bool(named) and not any(
+        release in specifier for specifier in named for release in releases
+    )
 
 
 def requires(importer: Importer, distribution: str) -> bool:
-    return any(canonicalize_name(each.name) == distribution for each in _requirements(importer))
+    return any(
+        canonicalize_name(requirement.name) == distribution
+        for requirement in _requirements(importer)
+    )
 
 
 def _requirements(importer: Importer) -> list[Requirement]:
     package, file = package_of(importer), Path(str(importer.get("__file__")).removesuffix(".py"))
-    homes = [each for each in (file, *file.parents) if each.name == package]
-    return [each for home in homes for each in _declared(home.parent, package)]
+    homes = [candidate for candidate in (file, *file.parents) if candidate.name == package]
+    return [requirement for home in homes for requirement in _declared(home.parent, package)]
 
 
 @functools.cache

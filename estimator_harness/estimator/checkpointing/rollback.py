@@ -28,13 +28,13 @@ class Rollback:
             tf.compat.v1.global_variables() + tf.compat.v1.local_variables()
         )
         early = {
-            each.op: each
-            for each in variables
-            if held_up and not held_up.issuperset(self._writers.get(each.op, ()))
+            variable.op: variable
+            for variable in variables
+            if held_up and not held_up.issuperset(self._writers.get(variable.op, ()))
         }
         at_start = ancestry.initializers() if early else set()
-        copied = [each for each in early.values() if self._can_copy(each, at_start)]
-        self._copied = {each.op for each in copied}
+        copied = [variable for variable in early.values() if self._can_copy(variable, at_start)]
+        self._copied = {variable.op for variable in copied}
         if copied:
             with batch.graph.name_scope(f"{ancestry.BOOKKEEPING}_rollback/"):
                 self._build_copies(copied, batch)

@@ -28,8 +28,8 @@ class Snapshot:
     def of(cls, session: Any, saver: Any) -> "Snapshot | None":
         """None if the model is small, or if its Saver writes in a way of its own."""
         size = sum(
-            (each.shape.num_elements() or 0) * each.dtype.base_dtype.size
-            for each in session.graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
+            (variable.shape.num_elements() or 0) * variable.dtype.base_dtype.size
+            for variable in session.graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
         )
         if size < LARGE_BYTES or not sessions.takes_new_ops(session):
             return None

@@ -18,11 +18,11 @@ _Keys = tf.compat.v1.GraphKeys
 _MAX_VALUES_FOR_HOOKS = 2**20
 
 
-def state_of(each: Any) -> set[tf.Operation]:
+def state_of(saveable: Any) -> set[tf.Operation]:
     """The ops that hold the state of a variable, or of another object that a Saver takes."""
-    if isinstance(each, tf.Variable):
-        return {variable.op for variable in strategies.components([each])}
-    ops = ancestry.ancestors(spec.tensor for spec in each.specs)
+    if isinstance(saveable, tf.Variable):
+        return {variable.op for variable in strategies.components([saveable])}
+    ops = ancestry.ancestors(spec.tensor for spec in saveable.specs)
     return {op for op in ops if any(output.dtype == tf.resource for output in op.outputs)}
 
 
@@ -30,7 +30,7 @@ def saved_state(own_objects: Iterable[Any]) -> set[tf.Operation]:
     """The ops that hold what is in a checkpoint, given what `of_this_worker` has returned."""
     saveables = tf.compat.v1.get_collection(_Keys.SAVEABLE_OBJECTS)
     objects = [*tf.compat.v1.global_variables(), *saveables, *own_objects]
-    return {op for each in objects for op in state_of(each)}
+    return {op for saveable in objects for op in state_of(saveable)}
 
 
 def of_this_worker(model: ModelGraph, rank: int, *, has_hooks: bool) -> list[Any]:
@@ -50,8 +50,8 @@ def of_this_worker(model: ModelGraph, rank: int, *, has_hooks: bool) -> list[Any
         by_hooks = written.keys() - ancestry.writers(model.ops).keys()
         found += [v for v in model.variables if v.op in by_hooks or hooks_may_set(v)]
         saveables = graph.get_collection(_Keys.SAVEABLE_OBJECTS)
-        found += [each for each in saveables if not state_of(each).isdisjoint(by_hooks)]
-    return list({id(each): each for each in found}.values())
+        found += [saveable for saveable in saveables if not state_of(saveable).isdisjoint(by_hooks)]
+    return list({id(saveable): saveable for saveable in found}.values())
 
 
 class WorkerVariables:
@@ -63,7 +63,9 @@ class WorkerVariables:
         if saved is not None and saved.saved_workers == workers:
             # An edited model may have other local variables.
             names = _names_in(saved, "variables")
-            self._restorer = _saver_of([each for each in objects if _is_among(each, names)])
+            self._restorer = _saver_of(
+                [saveable for saveable in objects if _is_among(saveable, names)]
+            )
 
     def save(self, session: Any, folder: CheckpointFolder) -> None:
         _save(self._saver, session, folder.saver_prefix("variables"))
@@ -85,7 +87,7 @@ class OmittedVariables:
             graph = tf.compat.v1.get_default_graph()
             restored = ancestry.writers(ancestry.ancestors([graph.as_graph_element(restore_op)]))
             objects = tf.compat.v1.global_variables() + graph.get_collection(_Keys.SAVEABLE_OBJECTS)
-            omitted = [each for each in objects if state_of(each).isdisjoint(restored)]
+            omitted = [saveable for saveable in objects if state_of(saveable).isdisjoint(restored)]
         self._saver = _saver_of(omitted)
 
     def save(self, session: Any, folder: CheckpointFolder) -> None:
@@ -123,10 +125,10 @@ def _save(saver: Any, session: Any, prefix: str) -> None:
 def _names_in(folder: CheckpointFolder, name: str) -> set[str]:
     if not folder.has_saver_files(name):
         return set()
-    return {each for each, _ in tf.train.list_variables(folder.saver_prefix(name))}
+    return {saved_name for saved_name, _ in tf.train.list_variables(folder.saver_prefix(name))}
 
 
-def _is_among(each: Any, names: Container[str]) -> bool:
-    if isinstance(each, tf.Variable):
-        return savers.saved_name(each) in names
-    return all(spec.name in names for spec in each.specs)
+def _is_among(saveable: Any, names: Container[str]) -> bool:
+    if isinstance(saveable, tf.Variable):
+        return savers.saved_name(saveable) in names
+    return all(spec.name in names for spec in saveable.specs)

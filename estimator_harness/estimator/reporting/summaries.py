@@ -15,9 +15,9 @@ def of_values(values: dict[str, Any]) -> Any:
     for name, value in values.items():
         if isinstance(value, bytes):
             with contextlib.suppress(Exception):  # Text that is no serialized Summary.
-                for index, each in enumerate(tf.compat.v1.Summary.FromString(value).value):
-                    each.tag = f"{name}/{index}"
-                    summary.value.append(each)
+                for index, entry in enumerate(tf.compat.v1.Summary.FromString(value).value):
+                    entry.tag = f"{name}/{index}"
+                    summary.value.append(entry)
         elif tf.nest.is_nested(value):
             continue
         elif np.ndim(value):

@@ -136,7 +136,7 @@ class FileWatch:
         source = source and places.real_path(source)
         if access is Access.MODEL_DIR:
             self.model_dirs.add(path)
-            self._run_folders = tuple(f"{each}/{RUN_FOLDER}/" for each in self.model_dirs)
+            self._run_folders = tuple(f"{model_dir}/{RUN_FOLDER}/" for model_dir in self.model_dirs)
         elif access is Access.LOG:
             self.logs.add(path)
         elif self._is_ignored(path, access):
@@ -158,7 +158,9 @@ class FileWatch:
             return True
         if access in (Access.WRITE, Access.UPDATE) and os.path.isdir(path):  # It has no name.
             return True
-        if any(places.is_within(path, f"{each}/{RUN_FOLDER}") for each in [*self.model_dirs]):
+        if any(
+            places.is_within(path, f"{model_dir}/{RUN_FOLDER}") for model_dir in [*self.model_dirs]
+        ):
             return access is not Access.REMOVE or os.path.basename(path) != RUN_FOLDER
         return bool(self._ignored) and not self._ignored.isdisjoint([path, *places.parents(path)])
 

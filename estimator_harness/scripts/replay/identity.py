@@ -135,7 +135,7 @@ class Identities:
 
         pipeline = pipelines.of(roots, note_files)
         if not pipeline.op_types.isdisjoint({"TextLineDataset", "CSVDatasetV2", "CSVDataset"}):
-            paths += [input_files.listed_in(each) for each in paths]
+            paths += [input_files.listed_in(group) for group in paths]
         for path, digest in itertools.chain.from_iterable(map(self._files.of_all, paths)):
             name = "" if self._watch.has_written(path) else os.path.basename(path)
             identity.files.append([name, digest])
@@ -150,11 +150,13 @@ class Identities:
 
     def _without_files(self, strings: list[bytes], call: Call) -> tuple[list[bytes], list[str]]:
         """A file counts by its content, wherever it is. Returns the strings left, and the files."""
-        texts, rename = [os.fsdecode(each) for each in strings], self._renaming(call)
+        texts, rename = [os.fsdecode(string) for string in strings], self._renaming(call)
         folder = os.fspath(call.estimator.model_dir)
         named = {text: input_files.named_by(text, folder) for text in input_files.spread(texts)}
         is_a_list_of_files = all(files == [text] for text, files in named.items())
-        paths = texts if is_a_list_of_files else [path for each in named.values() for path in each]
+        paths = (
+            texts if is_a_list_of_files else [path for files in named.values() for path in files]
+        )
         renamed = [b"file" if named.get(text) else os.fsencode(rename(text)) for text in texts]
         return renamed, paths
 
@@ -192,12 +194,14 @@ class Identities:
         """A model_dir may move, and each process has its own temporary files."""
         folder = os.fspath(call.estimator.model_dir) if call.estimator else self._watch.home
         folders = {os.path.abspath(folder), os.path.realpath(folder)} if folder else set()
-        folders |= {stores.location(each) for each in folders}
+        folders |= {stores.location(local) for local in folders}
 
         def rename(text: str) -> str:
             if len(text) > _MAX_PATH_LENGTH or "/" not in text:
                 return text
-            if own := next((each for each in folders if places.is_within(text, each)), None):
+            if own := next(
+                (candidate for candidate in folders if places.is_within(text, candidate)), None
+            ):
                 return places.HOME + text.removeprefix(own)
             return self._watch.temporary.name_of(text) or stores.location(text)
 

@@ -123,7 +123,7 @@ def _of_content(path: str, share: int) -> str | None:
         start = raw.read(4)
     if start == b"PK\3\4" and zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
-            members = [(each.filename, each.CRC) for each in archive.infolist()]
+            members = [(member.filename, member.CRC) for member in archive.infolist()]
         return hashlib.sha256(repr(members).encode()).hexdigest()[:24]
     is_gzip = start[:2] == b"\x1f\x8b"
     for parts_of in (_records, _blocks) if is_gzip else (_records,):

@@ -75,7 +75,7 @@ class Journal:
     def __init__(self, home: ModelDir, watch: FileWatch) -> None:
         self.home, self._store, self._watch = home, home.journal, watch
         self.history = open_history(home, watch)
-        self._entries = [self._parse(each) for each in self._store.read_calls()]
+        self._entries = [self._parse(values) for values in self._store.read_calls()]
         self._position, self.is_trusted = 0, self._store.is_trusted()
         # The last call of `train`, if it has failed. A resume goes on with it.
         self._failed: Entry | None = None
@@ -139,7 +139,7 @@ class Journal:
     @property
     def has_trained(self) -> bool:
         """Whether this process has come past a call of `train`, and so is no mere evaluator."""
-        return any(each.kind == TRAIN for each in self._entries[: self._position])
+        return any(entry.kind == TRAIN for entry in self._entries[: self._position])
 
     @property
     def has_replayed(self) -> bool:
@@ -157,17 +157,19 @@ class Journal:
     @property
     def has_training_left(self) -> bool:
         upcoming = self._entries[self._position :] if self.upcoming else []
-        return any(each.kind == TRAIN for each in upcoming)
+        return any(entry.kind == TRAIN for entry in upcoming)
 
     def trains_in(self, folder: str) -> list[Entry]:
         name = self.name_of(folder)
-        return [each for each in self._entries if (each.kind, each.folder) == (TRAIN, name)]
+        return [entry for entry in self._entries if (entry.kind, entry.folder) == (TRAIN, name)]
 
     def replayed_step(self, folder: str) -> int | None:
         """The global step that a model_dir had at this point of the script, during a replay."""
         if self.upcoming is None or not (trains := self.trains_in(folder)):
             return None
-        ahead = [each for each in trains if any(each is e for e in self._entries[self._position :])]
+        ahead = [
+            train for train in trains if any(train is e for e in self._entries[self._position :])
+        ]
         return ahead[0].train_start("").first_step if ahead else trains[-1].last_step
 
     def pass_call(self) -> Outcome:
@@ -266,7 +268,7 @@ class Journal:
 
     def _first_to_repeat(self) -> int | None:
         """A failed call is replayed only if the script has caught its error and trained on."""
-        trains = [number for number, each in enumerate(self._entries) if each.kind == TRAIN]
+        trains = [number for number, entry in enumerate(self._entries) if entry.kind == TRAIN]
         later = range(trains[-1] if trains else 0, len(self._entries))
         return next((number for number in later if self._entries[number].has_failed), None)
 

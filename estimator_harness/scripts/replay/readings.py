@@ -53,7 +53,9 @@ class LeaderReadings:
             recording = results.ResultWriter(journal, self._watch, own.kind)
             self._results.append(recording)
             self._open_results.add(recording)
-            journal.provisional = lambda: [v for each in self._open_results for v in each.contents]
+            journal.provisional = lambda: [
+                v for writer in self._open_results for v in writer.contents
+            ]
         yield from own.rows(recording, skipped=count)
 
     def pass_call(self) -> None:
@@ -63,9 +65,9 @@ class LeaderReadings:
     def seal(self) -> list[dict[str, Any]]:
         """Returns the records of the results since the last call."""
         sealed, self._results, self._replayed_count = self._results, [], 0
-        for each in sealed:
-            each.seal()
-        return [each.record for each in sealed]
+        for writer in sealed:
+            writer.seal()
+        return [writer.record for writer in sealed]
 
     def take_served(self) -> list[tuple[str, Result | None]]:
         """What the other workers are to find at the same readings."""

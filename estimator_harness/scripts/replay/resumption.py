@@ -185,9 +185,9 @@ class Resumption:
         trains = journal.trains_in(str(managed.model_dir.path))
 
         def has_progress(saved_steps: list[int]) -> bool:
-            first_steps = [each.train_start("").first_step for each in trains]
+            first_steps = [train.train_start("").first_step for train in trains]
             has_steps = bool(trains) and max(saved_steps, default=0) > first_steps[0]
-            return has_steps or any(each.outcome and not each.has_failed for each in trains)
+            return has_steps or any(train.outcome and not train.has_failed for train in trains)
 
         # That check imports TensorFlow, and the process before this one has just made it.
         was_trained_by_another = not self._is_from_first_line and self.was_trained_by_another(
@@ -205,11 +205,11 @@ class Resumption:
 
     def was_trained_by_another(self, managed: ManagedDir, journal: Journal) -> bool:
         model_dir, history = managed.model_dir, journal.history
-        starts = [each.start or {} for each in journal.trains_in(str(model_dir.path))]
+        starts = [train.start or {} for train in journal.trains_in(str(model_dir.path))]
 
         def is_ours(prefix: str) -> bool:
             name = history.places.name_of(places.real_path(f"{prefix}.index"))
-            is_first = any(each.get("prefix") == model_dir.name_of(prefix) for each in starts)
+            is_first = any(start.get("prefix") == model_dir.name_of(prefix) for start in starts)
             return is_first or name in history.timeline or journal.home.journal.has_own_saver
 
         return bool(starts) and managed.was_trained_by_another(is_ours)
@@ -275,7 +275,7 @@ class Resumption:
             header = None if is_home else model_dir.journal.read_header()
             old_command = None if managed.format_1 else model_dir.format_1_calls.read_header()
             others = [header and header["command"], old_command]
-            if any(each not in (None, self._command) for each in others):
+            if any(command not in (None, self._command) for command in others):
                 logger.warning(
                     "Another command has stopped midway in %s. This one does not resume it, but "
                     "starts from the latest checkpoint there.",
@@ -377,9 +377,9 @@ class Resumption:
 
     def is_unfinished(self) -> bool:
         """Whether the script has ended before it came back to a call of `train`."""
-        old = [each.format_1 for each in self.dirs.values() if each.format_1]
+        old = [managed.format_1 for managed in self.dirs.values() if managed.format_1]
         is_replaying = self.journal is not None and self.journal.has_training_left
-        return is_replaying or any(each.upcoming_train() for each in old)
+        return is_replaying or any(journal.upcoming_train() for journal in old)
 
     def same_folder(self, entry: Entry, folder: str) -> bool:
         return self.journal is not None and entry.folder == self.journal.name_of(os.fspath(folder))

@@ -185,7 +185,9 @@ class Client:
         return result
 
     def _connect(self) -> Any:
-        settings = tuple(each for each in os.environ.items() if each[0].startswith(_SETTINGS))
+        settings = tuple(
+            variable for variable in os.environ.items() if variable[0].startswith(_SETTINGS)
+        )
         try:
             fs = _filesystem(self._scheme, settings, os.getpid())
             if fs is not self._reached and not self.is_known_to_work:
@@ -299,8 +301,8 @@ def _status(error: BaseException) -> int | None:
     """The HTTP status that an error stands for. Each library has its own way to say it."""
     if _is_local(error):
         return None
-    causes = [each for each in (error, error.__cause__) if each is not None]
-    names = " ".join(type(each).__name__ for each in causes)
+    causes = [cause for cause in (error, error.__cause__) if cause is not None]
+    names = " ".join(type(cause).__name__ for cause in causes)
     if isinstance(error, PermissionError) or str(error).startswith("Forbidden"):
         return _FORBIDDEN
     if re.search("Credential|Token|ProfileNotFound", names):
@@ -309,8 +311,8 @@ def _status(error: BaseException) -> int | None:
         return _UNAUTHENTICATED
     if isinstance(error, FileNotFoundError | FileExistsError):
         return _MISSING if isinstance(error, FileNotFoundError) else _EXISTS
-    for each in causes:
-        if isinstance(response := getattr(each, "response", None), dict):
+    for cause in causes:
+        if isinstance(response := getattr(cause, "response", None), dict):
             return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
     return getattr(error, "status", None) or getattr(error, "code", None)
 

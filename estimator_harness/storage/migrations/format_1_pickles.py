@@ -49,7 +49,7 @@ _PLAIN = (
     *(types.SimpleNamespace, random.Random),
 )
 _ALLOWED: dict[tuple[str, str], Callable[..., Any]] = {
-    **{(each.__module__, each.__name__): each for each in _PLAIN},
+    **{(kind.__module__, kind.__name__): kind for kind in _PLAIN},
     ("pathlib", "PosixPath"): pathlib.Path,
     ("numpy", "dtype"): _dtype,
     ("numpy", "ndarray"): _nothing,

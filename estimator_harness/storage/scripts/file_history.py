@@ -67,7 +67,11 @@ class FileHistory:
         written, appended = set(written), set(appended)
         self._read_untracked.update(map(self.places.name_of, read))
         still_open = self.open_files.flush(written.__contains__) & written
-        wanted = (each for each in appended if each in written or self.is_in_model_dir(each))
+        wanted = (
+            appended_path
+            for appended_path in appended
+            if appended_path in written or self.is_in_model_dir(appended_path)
+        )
         for path in sorted({*still_open, *wanted}):
             self._appended.add(self.places.name_of(path))
             self._has_opened_files = True
@@ -76,8 +80,8 @@ class FileHistory:
     def note(self, path: str, access: Access, source: str | None = None) -> None:
         name = self.places.name_of(path)
         if access.is_look:
-            for each in () if self.is_in_call else files_read(path, access):
-                self._note_read(each)
+            for read_path in () if self.is_in_call else files_read(path, access):
+                self._note_read(read_path)
         elif access in (Access.WRITE, Access.APPEND, Access.UPDATE):
             self._note_write(path, name, access)
         elif access is Access.CREATED:
@@ -106,8 +110,8 @@ class FileHistory:
     def _note_created(self, path: str, name: str) -> None:
         if self.is_tracked_place(path):
             new_names = [] if name in self.timeline else [name]
-            for each in new_names:
-                self.timeline.track(each, None)
+            for new_name in new_names:
+                self.timeline.track(new_name, None)
             self.timeline.note_touch(name, Touch(OTHER, self.is_in_call), new_names)
 
     def _note_transfer(self, path: str, name: str, access: Access, source: str | None) -> None:
@@ -115,7 +119,7 @@ class FileHistory:
         origins = []
         if source and access is Access.MOVE:
             self._before_change(source, REMOVAL, is_tree=True)
-            origins = [each for versions in self._sources.values() for each in versions]
+            origins = [version for versions in self._sources.values() for version in versions]
         elif source and not self.is_in_call:
             origins = self._hold_source(source)
         self._before_change(path, REMOVAL if access is Access.REMOVE else OTHER, is_tree=True)
@@ -135,23 +139,23 @@ class FileHistory:
 
     def _origins_of(self, name: str) -> list[Version]:
         names = (name, *places.parents(name))
-        return [version for each in names for version in self._sources.get(each, ())]
+        return [version for copy_name in names for version in self._sources.get(copy_name, ())]
 
     def note_child_process(self, command: ChildCommand) -> None:
         """It may change any tracked file, and add files to the folders that it can know of."""
         timeline = self.timeline
         for path in self.places_of_a_child(command):
             name = self.places.name_of(path)
-            below = (self.places.name_of(each) for each in self.paths_below(path))
+            below = (self.places.name_of(child) for child in self.paths_below(path))
             others = [n for n in below if n not in timeline and not self._is_in_new_tree(n)]
             new_names = [] if name in timeline or os.path.lexists(path) else [name]
-            for each in new_names:
-                timeline.track(each, None)
+            for new_name in new_names:
+                timeline.track(new_name, None)
             timeline.note_touch(name, Touch(OTHER, False, True, others), new_names)
         timeline.note_touch(EVERYTHING, Touch(OTHER, False, True))
-        reads = command.reads and [os.path.realpath(each) for each in command.reads]
+        reads = command.reads and [os.path.realpath(read_path) for read_path in command.reads]
         for name, path in self.tracked():
-            if reads is None or any(places.is_within(path, each) for each in reads):
+            if reads is None or any(places.is_within(path, read_path) for read_path in reads):
                 self._note_read(path)
             if version := self.current(name, path):
                 self.hold(path, version)
@@ -160,11 +164,11 @@ class FileHistory:
 
     def places_of_a_child(self, command: ChildCommand) -> list[str]:
         """The model_dirs, and the folders and new names among its arguments."""
-        named = (each for each in map(places.real_path, command.paths) if not os.path.isfile(each))
+        named = (path for path in map(places.real_path, command.paths) if not os.path.isfile(path))
         around = {
-            folder for each in (*self._model_dirs, os.getcwd()) for folder in places.parents(each)
+            folder for start in (*self._model_dirs, os.getcwd()) for folder in places.parents(start)
         }
-        outside = {each for each in named if not self.is_in_model_dir(each)}
+        outside = {path for path in named if not self.is_in_model_dir(path)}
         outside -= {*around, os.getcwd(), os.sep}
         return sorted(
             {*self._model_dirs, *(p for p in outside if os.path.isdir(os.path.dirname(p)))}
@@ -178,8 +182,8 @@ class FileHistory:
             self._read_untracked.add(name)
         elif name not in self._written and (version := self.current(name, path)):
             self.hold(path, version)
-            for each in (version, *self._origins_of(name)):
-                self.timeline.pin(each.content)
+            for needed in (version, *self._origins_of(name)):
+                self.timeline.pin(needed.content)
 
     def defer_reads(self, paths: list[str]) -> None:
         """Collects what is read and pins none of it, for a caller that may keep its result."""
@@ -194,7 +198,9 @@ class FileHistory:
         reads: list[tuple[str, Version | None]] = []
         for path in dict.fromkeys(paths):
             is_tracked = self.places.name_of(path) in self.timeline
-            reads += [(path, each) for each in (self._hold_source(path) if is_tracked else [None])]
+            reads += [
+                (path, version) for version in (self._hold_source(path) if is_tracked else [None])
+            ]
         return reads
 
     def pin(self, reads: Iterable[tuple[str, Version | None]]) -> None:
@@ -220,9 +226,9 @@ class FileHistory:
         if not self.is_tracked_place(path) or (is_published and path.endswith(".partial")):
             return
         paths, new_names = [path, *(self.paths_below(path) if is_tree else ())], []
-        for each in paths:
-            name = self.places.name_of(each)
-            version = self.current(name, each)
+        for changed_path in paths:
+            name = self.places.name_of(changed_path)
+            version = self.current(name, changed_path)
             # What the script has made since the last mark was not there at that mark.
             was_there = name in self.timeline or not self._is_in_new_tree(name)
             if name not in self.timeline:
@@ -232,14 +238,14 @@ class FileHistory:
             self._read_untracked.discard(name)
             is_marked = version == self.timeline.last(name).version
             if version and (is_needed or (is_marked and not is_published)):
-                self.hold(each, version)
+                self.hold(changed_path, version)
             if version and is_needed:
                 self.timeline.pin(version.content)
         touch = Touch(PUBLISH if is_published else how, self.is_in_call, is_tree, (), is_append)
         self.timeline.note_touch(self.places.name_of(path), touch, new_names)
 
     def _is_in_new_tree(self, name: str) -> bool:
-        touches = (self.timeline.touched.get(each) for each in places.parents(name))
+        touches = (self.timeline.touched.get(parent) for parent in places.parents(name))
         trees = [touch for touch in touches if touch and touch.is_tree]
         return bool(trees) and not any(name in touch.others for touch in trees)
 
@@ -270,9 +276,9 @@ class FileHistory:
         for name, touch in list(timeline.touched.items()):
             folder = self.places.path_of(name) if touch.is_tree and touch.how != REMOVAL else None
             for path in self.paths_below(folder) if folder else ():
-                each = self.places.name_of(path)
-                if each not in timeline and each not in others:
-                    timeline.track(each, None)
+                new_name = self.places.name_of(path)
+                if new_name not in timeline and new_name not in others:
+                    timeline.track(new_name, None)
         open_paths = self.flush_open_files() if self._has_opened_files else set()
         for name, path in self.tracked(
             None if is_thorough else timeline.recent_names(timeline.time)
@@ -322,7 +328,7 @@ class FileHistory:
                 yield name, path
 
     def current(self, name: str, path: str, *likely: Version | None) -> Version | None:
-        known = [each.version for each in self.timeline.changes_of(name)[-1:]]
+        known = [change.version for change in self.timeline.changes_of(name)[-1:]]
         try:
             return self.versions.read(path, [*known, *likely])
         except OSError:  # It may not be read, or another thread has just removed it.
@@ -358,11 +364,11 @@ class FileHistory:
 def files_read(path: str, access: Access) -> list[str]:
     """Whoever reads a SavedModel's graph has an op read the rest of it, which is not seen."""
     if access is Access.READ_PREFIX:
-        return [str(each) for each in stock_names.files_of(path)]
+        return [str(file) for file in stock_names.files_of(path)]
     if access is not Access.READ:
         return []
     if os.path.basename(path).startswith("saved_model.pb"):
-        return [str(each) for each in Path(path).parent.rglob("*")]
+        return [str(file) for file in Path(path).parent.rglob("*")]
     return [path]
 
 

@@ -46,14 +46,16 @@ def names_concerned(timeline: Timeline, name: str, access: Access) -> list[str]:
     folder, _, base = name.rpartition("/")
     if access is Access.READ_PREFIX:
         siblings = timeline.below(folder, is_deep=False)
-        below = [each for each in siblings if each.startswith(f"{name}.")]
+        below = [sibling for sibling in siblings if sibling.startswith(f"{name}.")]
     elif access is Access.READ and base.startswith("saved_model.pb"):
         below = timeline.below(folder)
     elif access in (Access.LIST_TREE, Access.REMOVE, Access.MOVE):
         below = timeline.below(name)
     else:
         below = timeline.below(name, is_deep=False) if access is Access.LIST else []
-    around = [each for each in reversed([name, *places.parents(name)]) if each in timeline]
+    around = [
+        ancestor for ancestor in reversed([name, *places.parents(name)]) if ancestor in timeline
+    ]
     return around + below
 
 
@@ -95,7 +97,7 @@ class Rewind:
     def _mark_as_found(self, changed: Iterable[str]) -> None:
         """A file that another program has replaced is that program's from now on."""
         history, timeline = self._history, self._timeline
-        own = {each for name in changed for each in (name, *timeline.below(name))}
+        own = {affected for name in changed for affected in (name, *timeline.below(name))}
         changes = {}
         if timeline.is_as_found:  # An earlier resume was killed. What it touched is not as found.
             for name, path in list(history.tracked()):
@@ -116,10 +118,10 @@ class Rewind:
         touch = self._timeline.touch_of(name)
         if change.version is None or (touch and touch.how != REMOVAL):
             return False
-        known = [each.version for each in self._timeline.changes_of(name) if each.version]
+        known = [earlier.version for earlier in self._timeline.changes_of(name) if earlier.version]
         found, last = change.version, self._timeline.last(name).version
         has_grown = last is not None and last.size < found.size and _starts_alike(last, path, found)
-        is_known = any(_is_alike(found, each) for each in known)
+        is_known = any(_is_alike(found, version) for version in known)
         return not ((has_grown and not touch) or is_known or file_versions.is_placeholder(path))
 
     def leave_markers_alone(self, time: int, *, only_if_empty: bool) -> None:
@@ -129,7 +131,7 @@ class Rewind:
         """
         for name, path in self._history.tracked():
             _, *changes = self._timeline.changes_of(name)
-            is_late = all(each.how == WRITE and each.time > time for each in changes)
+            is_late = all(change.how == WRITE and change.time > time for change in changes)
             is_inside = self._history.is_in_model_dir(path) or places.is_temporary(name)
             has_content = bool(changes and changes[-1].version and changes[-1].version.size)
             if changes and is_late and not is_inside and not (only_if_empty and has_content):
@@ -187,15 +189,15 @@ class Rewind:
             self._changed.add(name)
         concerned = self._concerned(path, access)
         is_replaced = access in (Access.WRITE, Access.CREATED)
-        self._rewind(each for each in concerned if each != name or not is_replaced)
+        self._rewind(affected for affected in concerned if affected != name or not is_replaced)
         reads = [path] if access is Access.UPDATE else files_read(path, access)
         if not history.is_in_call and any(map(file_versions.is_placeholder, reads)):
             raise ContentIsLost(path)
         if not access.is_look and not (access is Access.MAKE_FOLDER and os.path.isdir(path)):
             if access is Access.REMOVE:
                 concerned += self._track_unknown_files(path)
-            for each in concerned:
-                self._hold_as_found(each)
+            for affected in concerned:
+                self._hold_as_found(affected)
             self._note_change(name, access)
             if access in (Access.WRITE, Access.UPDATE, Access.COPY):
                 history.protect(path)
@@ -203,10 +205,10 @@ class Rewind:
     def _track_unknown_files(self, path: str) -> list[str]:
         """The script did not remove these the first time, since they were not there yet."""
         history, timeline, names = self._history, self._timeline, []
-        for each in (path, *history.paths_below(path)):
-            name = history.places.name_of(each)
+        for removed_path in (path, *history.paths_below(path)):
+            name = history.places.name_of(removed_path)
             is_known = name in timeline or not self._made.isdisjoint([name, *places.parents(name)])
-            if not is_known and (version := history.current(name, each)):
+            if not is_known and (version := history.current(name, removed_path)):
                 timeline.track(name, version)
                 names.append(name)
         if names:
@@ -305,7 +307,7 @@ class Rewind:
         self._finish(wanted)
 
     def _finish(self, wanted: dict[str, Version | None]) -> None:
-        reachable = {name: each for name, each in wanted.items() if self._reachable(name)}
+        reachable = {name: version for name, version in wanted.items() if self._reachable(name)}
         self._set(reachable, has_placeholders=False)
         for name, path in self._history.tracked():
             if name not in reachable and file_versions.is_placeholder(path):
@@ -321,14 +323,14 @@ class Rewind:
         if not (self._stale or self._timeline.taken_back):
             return
         name, concerned = self._history.places.name_of(path), self._concerned(path, access)
-        own = [each for each in concerned if places.is_within(each, name)]
-        stale = {each: self._stale.pop(each) for each in own if each in self._stale}
+        own = [affected for affected in concerned if places.is_within(affected, name)]
+        stale = {own_name: self._stale.pop(own_name) for own_name in own if own_name in self._stale}
         if access.is_look:
             return
         if access is not Access.APPEND:
             self._changed.add(name)
-        for each in own:
-            self._timeline.taken_back.pop(each, None)
+        for own_name in own:
+            self._timeline.taken_back.pop(own_name, None)
         self._set({n: v for n, v in stale.items() if self._reachable(n)}, has_placeholders=False)
 
     def put_back(self) -> None:
@@ -365,9 +367,9 @@ class Rewind:
             if is_open := path in open_paths:
                 history.protect(path)
             may_link = any(
-                each.version == version and (each.how == PUBLISH or each.is_in_call)
-                for each in self._timeline.changes_of(name)
-                if each.how != WRITE
+                change.version == version and (change.how == PUBLISH or change.is_in_call)
+                for change in self._timeline.changes_of(name)
+                if change.how != WRITE
             )
             history.versions.place(path, version, may_link=may_link, is_open=is_open)
             if is_open:
@@ -384,7 +386,9 @@ class Rewind:
 
     def _remove_stray_placeholders(self) -> None:
         """A script may have copied one to a name that it did not use before, such as the time."""
-        for name in [each for each in self._timeline.touched if each not in self._timeline]:
+        for name in [
+            touched for touched in self._timeline.touched if touched not in self._timeline
+        ]:
             if (path := self._history.places.path_of(name)) and name != EVERYTHING:
                 below = [os.path.join(at, n) for at, _, names in os.walk(path) for n in names]
                 is_new = not self._timeline.below(name)
@@ -394,9 +398,9 @@ class Rewind:
 
     def _remove_copies_around(self, name: str) -> None:
         """What is left of a copied folder or checkpoint would pass for a whole one."""
-        for each in self._new_folders.intersection(places.parents(name)):
-            if each not in self._timeline and not self._timeline.below(each):
-                files.remove(Path(str(self._history.places.path_of(each))))
+        for folder in self._new_folders.intersection(places.parents(name)):
+            if folder not in self._timeline and not self._timeline.below(folder):
+                files.remove(Path(str(self._history.places.path_of(folder))))
 
     def _reachable(self, name: str) -> str | None:
         """A tracked file's path, if the history may change it. Whoever wrote that runs no code."""
@@ -408,7 +412,9 @@ class Rewind:
         if self._is_trusted:
             return path
         changes = self._timeline.changes_of(name)
-        roots = [each for each in (name, *places.parents(name)) if each in self._changed]
+        roots = [
+            ancestor for ancestor in (name, *places.parents(name)) if ancestor in self._changed
+        ]
         if any(map(_is_link, changes)):  # A later write could go through it.
             return None
         if history.is_in_model_dir(path):

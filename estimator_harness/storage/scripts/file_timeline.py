@@ -96,7 +96,7 @@ class Timeline:
 
     def at(self, name: str, time: int) -> Change:
         changes = self._changes[name]
-        return changes[bisect.bisect_right(changes, time, key=lambda each: each.time) - 1]
+        return changes[bisect.bisect_right(changes, time, key=lambda change: change.time) - 1]
 
     def last(self, name: str) -> Change:
         return self._changes[name][-1]
@@ -122,8 +122,10 @@ class Timeline:
 
     def touch_of(self, name: str) -> Touch | None:
         """What has last touched a file since the last mark, itself or with a folder around it."""
-        around = (each for each in (*places.parents(name), EVERYTHING) if each in self.touched)
-        names = [each for each in around if self.touched[each].is_tree]
+        around = (
+            folder for folder in (*places.parents(name), EVERYTHING) if folder in self.touched
+        )
+        names = [folder for folder in around if self.touched[folder].is_tree]
         names += [name] if name in self.touched else []
         return self.touched[max(names, key=self._order.__getitem__)] if names else None
 
@@ -133,7 +135,7 @@ class Timeline:
 
     def note_touch(self, name: str, touch: Touch, new_names: Iterable[str] = ()) -> None:
         """`new_names` are those that have been tracked for this touch."""
-        first = {each: self._new["first"][each] for each in new_names}
+        first = {new_name: self._new["first"][new_name] for new_name in new_names}
         if former := self.touched.get(name):
             is_tree = touch.is_tree or former.is_tree
             others = former.others if former.is_tree else touch.others
@@ -153,8 +155,8 @@ class Timeline:
             "has_lost_pins": self.has_lost_pins,
             "taken_back": {name: vars(version) for name, version in self.taken_back.items()},
             "changes": {
-                name: [_as_json(each.version), each.how, each.is_in_call, each.is_append]
-                for name, each in changes.items()
+                name: [_as_json(change.version), change.how, change.is_in_call, change.is_append]
+                for name, change in changes.items()
             },
         }
         self._marks.mkdir(exist_ok=True)
@@ -174,7 +176,9 @@ class Timeline:
                 self.track(name, _from_json(first))
             for name, (version, *fields) in mark["changes"].items():
                 self._changes[name].append(Change(self.time, _from_json(version), *fields))
-            self.taken_back = {name: Version(**each) for name, each in mark["taken_back"].items()}
+            self.taken_back = {
+                name: Version(**values) for name, values in mark["taken_back"].items()
+            }
             self.pinned.update(mark["pinned"])
             self.is_as_found, self.has_lost_pins = mark["is_as_found"], mark["has_lost_pins"]
         self._new["first"] = {}

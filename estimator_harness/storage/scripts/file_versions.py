@@ -103,7 +103,15 @@ class VersionStore:
             return Version(FILE, status.st_size, text=text, **times)
         if stamp not in self._by_stamp or self._last_stamps.get(path, stamp) != stamp:
             self._by_stamp.pop(self._last_stamps.get(path, stamp), None)
-            version = self._identify(path, stamp, [each for each in known if each and each.content])
+            version = self._identify(
+                path,
+                stamp,
+                [
+                    known_version
+                    for known_version in known
+                    if known_version and known_version.content
+                ],
+            )
             self._by_stamp[stamp] = dataclasses.replace(version, **times)
         self._last_stamps[path] = stamp
         return self._by_stamp[stamp]
@@ -202,7 +210,7 @@ class VersionStore:
 
     def size_of(self, contents: Iterable[str]) -> int:
         held = (self._folder / name for name in contents)
-        return sum(each.stat().st_size for each in held if each.is_file())
+        return sum(file.stat().st_size for file in held if file.is_file())
 
     def release_all_but(self, contents: set[str]) -> None:
         for name in os.listdir(self._folder) if self._folder.is_dir() else ():

@@ -101,17 +101,21 @@ class ModelDir:
         """Makes the checkpoint at `source` the latest. `listed` are those that came before it."""
         published = self._read()
         dropped = [published.temporary] if published.temporary not in (None, name) else []
-        names = [each for each in map(self.name_of, listed) if each not in (name, *dropped)]
+        names = [
+            earlier for earlier in map(self.name_of, listed) if earlier not in (name, *dropped)
+        ]
         names.append(name)
         if rotation.max_to_keep and not is_temporary:
             old, names = names[: -rotation.max_to_keep], names[-rotation.max_to_keep :]
-            dropped += [each for each in old if not self._stays(each, published, rotation)]
+            dropped += [
+                old_name for old_name in old if not self._stays(old_name, published, rotation)
+            ]
         if name not in published.names:
             self._set_aside(name)
             published.names.append(name)
         published.changing = [name, *map(str, dropped)]
         self._write(published)  # First, so that a kill leaves no file of ours unaccounted for.
-        for file in sorted(stock_names.files_of(source), key=lambda each: each.suffix == ".index"):
+        for file in sorted(stock_names.files_of(source), key=lambda path: path.suffix == ".index"):
             ending = file.name.removeprefix(os.path.basename(source))
             files.link_or_copy(file, self.path / f"{name}{ending}")
         stock_names.write_pointer(self.path / "checkpoint", names)
@@ -127,15 +131,15 @@ class ModelDir:
         ):
             files.remove(partial)
         if (published := self._read()).changing:
-            self._settle(published, [self.name_of(each) for each in listed])
+            self._settle(published, [self.name_of(prefix) for prefix in listed])
 
     def _settle(self, published: _Published, listed: Sequence[str]) -> None:
-        dropped = [each for each in published.changing if each not in listed]
-        for each in dropped:
-            for file in stock_names.files_of(self.path / os.path.basename(each)):
+        dropped = [name for name in published.changing if name not in listed]
+        for name in dropped:
+            for file in stock_names.files_of(self.path / os.path.basename(name)):
                 files.remove(file)
         self.run.flush()  # In a bucket too, they are ours until they are gone.
-        remaining = [each for each in published.names if each not in dropped]
+        remaining = [name for name in published.names if name not in dropped]
         self._write(_Published(remaining, published.temporary))
         self.run.flush()
 

@@ -17,7 +17,7 @@ def MirroredStrategy(
     cross_tower_ops: Any = None,
 ) -> Any:
     """`auto_shard_dataset` had no effect on one machine."""
-    counts = [each for each in (num_gpus, num_gpus_per_worker) if each is not None]
+    counts = [count for count in (num_gpus, num_gpus_per_worker) if count is not None]
     if len(counts) + (devices is not None) > 1:
         raise ValueError("Give only one of devices, num_gpus and num_gpus_per_worker.")
     if counts:

@@ -75,7 +75,7 @@ class HParams:
                 parsed[name] = self._parsed(name, found["value"])
             else:
                 items = re.findall("[^ ,]+", found["items"])
-                parsed[name] = [self._parsed(name, each) for each in items]
+                parsed[name] = [self._parsed(name, item) for item in items]
         return self.override_from_dict(parsed)
 
     def parse_json(self, values_json: str) -> "HParams":
@@ -118,14 +118,16 @@ class HParams:
         kind, is_list = self._hparam_types[name]
         if is_list != isinstance(value, list):
             raise _wrong_type(name, "list" if is_list else kind.__name__, value)
-        return [_cast(name, kind, each) for each in value] if is_list else _cast(name, kind, value)
+        return [_cast(name, kind, item) for item in value] if is_list else _cast(name, kind, value)
 
 
 def _cast(name: str, kind: type, value: Any) -> Any:
     if kind in (type(value), type(None)):
         return value
     families: tuple[Any, ...] = ((str, bytes), numbers.Integral, numbers.Number)
-    leaves_family = any(issubclass(kind, each) and not isinstance(value, each) for each in families)
+    leaves_family = any(
+        issubclass(kind, family) and not isinstance(value, family) for family in families
+    )
     if leaves_family or kind is bool or isinstance(value, bool):
         raise _wrong_type(name, kind.__name__, value)
     return kind(value)

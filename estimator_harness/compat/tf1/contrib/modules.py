@@ -51,14 +51,16 @@ class _ContribModule(ModuleView):
         path = f"{self._path}.{name}".lstrip(".")
         if self._lacks_slim:
             return Unavailable(f"tf.contrib.{path}", _NEEDS_SLIM)
-        advice = next((ADVICE[each] for each in ADVICE if re.match(each, path)), _GENERAL_ADVICE)
+        advice = next(
+            (ADVICE[pattern] for pattern in ADVICE if re.match(pattern, path)), _GENERAL_ADVICE
+        )
         return Unavailable(f"tf.contrib.{path}", f"has no successor in TensorFlow 2. {advice}")
 
 
 def _children(path: str) -> dict[str, Callable[[], Any]]:
     prefix = f"{path}." if path else ""
-    below = (each for each in (*NAMES, *MODULES, *ALIASES) if each.startswith(prefix))
-    names = {each.removeprefix(prefix).partition(".")[0] for each in below}
+    below = (known for known in (*NAMES, *MODULES, *ALIASES) if known.startswith(prefix))
+    names = {descendant.removeprefix(prefix).partition(".")[0] for descendant in below}
     return {name: functools.partial(_child, prefix + name) for name in names}
 
 

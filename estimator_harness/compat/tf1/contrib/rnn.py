@@ -183,7 +183,7 @@ def stack_bidirectional_dynamic_rnn(
     """Each layer reads both directions' outputs of the one before it."""
     unset = [None] * len(cells_fw)
     lists = (cells_fw, cells_bw, initial_states_fw or unset, initial_states_bw or unset)
-    if not cells_fw or any(len(each) != len(cells_fw) for each in lists):
+    if not cells_fw or any(len(per_layer) != len(cells_fw) for per_layer in lists):
         raise ValueError(
             "Give one forward and one backward cell, and state if any, for each layer."
         )

@@ -38,10 +38,10 @@ class Unavailable(ModuleType):
     def __refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         # The command shows a UsageError without its traceback.
         frames = (
-            each for each in reversed(traceback.extract_stack()) if _is_callers(each.filename)
+            frame for frame in reversed(traceback.extract_stack()) if _is_callers(frame.filename)
         )
         place = next(
-            (f"\nIt is used in {each.filename}, line {each.lineno}." for each in frames), ""
+            (f"\nIt is used in {frame.filename}, line {frame.lineno}." for frame in frames), ""
         )
         raise UsageError(f"{self.__name__} {self.__problem}{place}")
 

@@ -27,7 +27,7 @@ def real_valued_column(
         values = default_value if is_list else [default_value] * dimension
         if len(values) != dimension:
             raise ValueError(f"The default_value of '{column_name}' must have {dimension} numbers.")
-        default_value = tuple(float(each) if dtype.is_floating else each for each in values)
+        default_value = tuple(float(value) if dtype.is_floating else value for value in values)
     return kinds.RealValued(column_name, dimension, default_value, dtype, normalizer)
 
 
@@ -113,12 +113,12 @@ def crossed_column(
 ) -> kinds.Crossed:
     columns = tuple(columns)
     if not all(
-        isinstance(each, kinds.Sparse | kinds.Bucketized | kinds.Crossed) for each in columns
+        isinstance(column, kinds.Sparse | kinds.Bucketized | kinds.Crossed) for column in columns
     ):
         raise TypeError("Only sparse, bucketized and crossed columns of tf.contrib can be crossed.")
     if len(columns) < 2 or hash_bucket_size < 2:
         raise ValueError("A cross needs at least two columns and two buckets.")
-    ordered = tuple(sorted(columns, key=lambda each: each.name))
+    ordered = tuple(sorted(columns, key=lambda column: column.name))
     saved = _saved(ckpt_to_load_from, tensor_name_in_ckpt)
     return kinds.Crossed(ordered, hash_bucket_size, hash_key, combiner, saved)
 
@@ -154,10 +154,10 @@ def shared_embedding_columns(
     max_norm: float | None = None,
     trainable: bool = True,
 ) -> tuple[kinds.Embedding, ...]:
-    sources = [_categorical(each) for each in sparse_id_columns]
-    if len({each.length for each in sources}) != 1:
+    sources = [_categorical(column) for column in sparse_id_columns]
+    if len({source.length for source in sources}) != 1:
         raise ValueError("Give one or more columns to share an embedding, all with the same size.")
-    names = sorted(each.name for each in sources)
+    names = sorted(source.name for source in sources)
     if len(names) > 3:
         names[3:] = [f"plus_{len(names) - 3}_others"]
     # A column that has the table to itself is a plain embedding, unless the table is named.

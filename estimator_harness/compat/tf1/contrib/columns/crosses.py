@@ -17,8 +17,8 @@ def cross(features: list[Any], buckets: int, hash_key: int | None) -> tf.SparseT
     if hash_key:
         return tf.sparse.cross_hashed(features, buckets, hash_key)
     # The op took its sparse inputs before its dense ones.
-    ordered = sorted(features, key=lambda each: not isinstance(each, tf.SparseTensor))
-    parts = [_hashes(each) for each in ordered]
+    ordered = sorted(features, key=lambda tensor: not isinstance(tensor, tf.SparseTensor))
+    parts = [_hashes(tensor) for tensor in ordered]
     size = parts[0].nrows()
     rows, hashes = tf.range(size), tf.fill([size], tf.constant(DEFAULT_HASH_KEY, tf.int64))
     for part in parts:

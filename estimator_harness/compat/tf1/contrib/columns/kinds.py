@@ -176,13 +176,13 @@ class Crossed(Categorical):
     # A checkpoint, and the name in it, of the first value of its linear weights.
     saved: tuple[str, str] | None
 
-    name = property(lambda self: "_X_".join(each.name for each in self.columns))
-    key = property(lambda self: f"Crossed({','.join(each.key for each in self.columns)})")
+    name = property(lambda self: "_X_".join(column.name for column in self.columns))
+    key = property(lambda self: f"Crossed({','.join(column.key for column in self.columns)})")
     _num_buckets = property(lambda self: self.hash_bucket_size)
 
     @property
     def _parse_example_spec(self) -> dict[str, Any]:
-        return {name: spec for each in self.columns for name, spec in each.config.items()}
+        return {name: spec for column in self.columns for name, spec in column.config.items()}
 
     def _sources(self, inputs: Any) -> list[Any]:
         """Buckets are crossed by their ids, and other features by their raw values."""
@@ -214,7 +214,7 @@ class OneHot(Dense):
         return self.sparse_id_column._get_sparse_tensors(inputs)
 
     def as_input(self, inputs: Any, rank: int, collections: Any, trainable: bool) -> tf.Tensor:
-        ids, weights = (of_rank(rank, each) for each in inputs.get(self))
+        ids, weights = (of_rank(rank, tensor) for tensor in inputs.get(self))
         hot = tf.one_hot(tf.sparse.to_dense(ids, -1), self.length)
         if weights is not None:
             hot *= tf.sparse.to_dense(weights)[..., None]
@@ -246,7 +246,7 @@ class Embedding(Dense):
         return self.sparse_id_column._get_sparse_tensors(inputs)
 
     def as_input(self, inputs: Any, rank: int, collections: Any, trainable: bool) -> tf.Tensor:
-        ids, weights = (of_rank(rank, each) for each in inputs.get(self))
+        ids, weights = (of_rank(rank, tensor) for tensor in inputs.get(self))
         table = self._table(collections, trainable and self.trainable)
         return v1.nn.safe_embedding_lookup_sparse(
             table, ids, weights, self.combiner, max_norm=self.max_norm

@@ -75,7 +75,9 @@ def weighted_sum_from_feature_columns(
                     own = zeros(
                         "weights", column._num_buckets, saved=getattr(column, "saved", None)
                     )
-                    ids = (kinds.of_rank(2, each) for each in column._get_sparse_tensors(inputs))
+                    ids = (
+                        kinds.of_rank(2, tensor) for tensor in column._get_sparse_tensors(inputs)
+                    )
                     terms.append(v1.nn.safe_embedding_lookup_sparse(own, *ids, column.combiner))
                 elif isinstance(column, kinds.RealValued):
                     values = column._get_dense_tensor(inputs)
@@ -92,17 +94,19 @@ def create_feature_spec_for_parsing(feature_columns: Any) -> dict[str, Any]:
     if isinstance(feature_columns, Mapping):
         feature_columns = feature_columns.values()
     return {
-        name: spec for each in feature_columns for name, spec in each._parse_example_spec.items()
+        name: spec
+        for column in feature_columns
+        for name, spec in column._parse_example_spec.items()
     }
 
 
 def _in_order(columns: Iterable[Any]) -> list[Any]:
     columns = list(columns)
-    if others := [each for each in columns if not isinstance(each, kinds.Column)]:
+    if others := [column for column in columns if not isinstance(column, kinds.Column)]:
         raise ValueError(
             f"{others[0]} is not a column of tf.contrib.layers. For those of tf.feature_column, "
             "use its input_layer or linear_model."
         )
     if len(set(columns)) < len(columns):
         raise ValueError("A column is in feature_columns twice. Remove one of the two.")
-    return sorted(columns, key=lambda each: each.key)
+    return sorted(columns, key=lambda column: column.key)

@@ -45,14 +45,16 @@ def sequence_input_layer(
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns the columns side by side, as [batch, time, depth], and each row's length."""
     columns = core._normalize_feature_columns(feature_columns)
-    if others := [each.name for each in columns if not isinstance(each, core._SequenceDenseColumn)]:
+    if others := [
+        column.name for column in columns if not isinstance(column, core._SequenceDenseColumn)
+    ]:
         raise ValueError(
             f"{others} are not dense sequence columns. Wrap a sequence_categorical_column in an "
             "embedding_column or an indicator_column."
         )
     inputs, blocks, lengths = core._LazyBuilder(features), [], []
     with v1.variable_scope(None, "sequence_input_layer"):
-        for column in sorted(columns, key=lambda each: each.name):
+        for column in sorted(columns, key=lambda column: column.name):
             with v1.variable_scope(None, column._var_scope_name):
                 block, length = column._get_sequence_dense_tensor(
                     inputs, weight_collections=weight_collections, trainable=trainable
@@ -61,6 +63,9 @@ def sequence_input_layer(
                 blocks.append(tf.reshape(block, [tf.shape(block)[0], tf.shape(block)[1], depth]))
                 lengths.append(length)
         message = "The sequence columns of a row must have the same length."
-        checks = [v1.assert_equal(lengths[0], each, message=message) for each in lengths[1:]]
+        checks = [
+            v1.assert_equal(lengths[0], other_length, message=message)
+            for other_length in lengths[1:]
+        ]
         with tf.control_dependencies(checks):
             return tf.concat(blocks, axis=2), tf.identity(lengths[0])

@@ -15,7 +15,7 @@ _MODES = v1.estimator.ModeKeys
 
 def multi_head(heads: Sequence[Any], head_weights: Sequence[float] | None = None) -> Any:
     """Labels are a dict by the heads' names. So are logits, unless they lie side by side."""
-    if not heads or not all(each.name for each in heads):
+    if not heads or not all(subhead.name for subhead in heads):
         raise ValueError("multi_head needs at least one head, and a `name` for each.")
     if head_weights and len(head_weights) != len(heads):
         raise ValueError(f"There are {len(heads)} heads, but {len(head_weights)} head_weights.")
@@ -28,17 +28,19 @@ class _MultiHead(head._Head):
 
     @property
     def name(self) -> str:
-        return "_".join(each.name for each in self._heads)
+        return "_".join(subhead.name for subhead in self._heads)
 
     @property
     def logits_dimension(self) -> int:
-        return sum(each.logits_dimension for each in self._heads)
+        return sum(subhead.logits_dimension for subhead in self._heads)
 
     def create_loss(self, features: Any, mode: str, logits: Any, labels: Any) -> Any:
         logits = self._by_name(logits)
         parts = {
-            each.name: each.create_loss(features, mode, logits[each.name], labels[each.name])
-            for each in self._heads
+            subhead.name: subhead.create_loss(
+                features, mode, logits[subhead.name], labels[subhead.name]
+            )
+            for subhead in self._heads
         }
         weights = dict(zip(parts, self._weights, strict=True))
         return head.LossSpec(
@@ -65,14 +67,14 @@ class _MultiHead(head._Head):
             raise ValueError("multi_head's labels must be a dict, with a key for each head's name.")
         logits = self._by_name(logits)
         specs = {
-            each.name: each.create_estimator_spec(
+            subhead.name: subhead.create_estimator_spec(
                 features=features,
                 mode=mode,
-                logits=logits[each.name],
-                labels=labels[each.name] if labels else None,
+                logits=logits[subhead.name],
+                labels=labels[subhead.name] if labels else None,
                 train_op_fn=lambda loss: tf.no_op(),
             )
-            for each in self._heads
+            for subhead in self._heads
         }
         predictions = {
             (name, key): value
@@ -94,8 +96,8 @@ class _MultiHead(head._Head):
     def _by_name(self, logits: Any) -> Mapping[str, tf.Tensor]:
         if isinstance(logits, Mapping):
             return logits
-        parts = tf.split(logits, [each.logits_dimension for each in self._heads], axis=-1)
-        return {each.name: part for each, part in zip(self._heads, parts, strict=True)}
+        parts = tf.split(logits, [subhead.logits_dimension for subhead in self._heads], axis=-1)
+        return {subhead.name: part for subhead, part in zip(self._heads, parts, strict=True)}
 
     def _weighted_sum(self, losses: list[tf.Tensor]) -> tf.Tensor:
         return tf.add_n([loss * weight for loss, weight in zip(losses, self._weights, strict=True)])
@@ -109,5 +111,10 @@ def _exports(specs: Mapping[str, EstimatorSpec]) -> dict[str, Any]:
         for key, output in spec.export_outputs.items():
             exports[name if key == "serving_default" else f"{name}/{key}"] = output
             if key == "predict":
-                merged.update({f"{name}/{each}": value for each, value in output.outputs.items()})
+                merged.update(
+                    {
+                        f"{name}/{output_name}": value
+                        for output_name, value in output.outputs.items()
+                    }
+                )
     return {**exports, "predict": v1.estimator.export.PredictOutput(merged)}

@@ -26,7 +26,7 @@ def multi_label_head(
     """Labels are multi-hot, or a SparseTensor of class numbers or of the vocabulary's words."""
     if n_classes is None or n_classes < 2:
         raise ValueError(f"n_classes must be at least 2, but is {n_classes}.")
-    if not all(0 < each < 1 for each in thresholds or ()):
+    if not all(0 < threshold < 1 for threshold in thresholds or ()):
         raise ValueError(f"Each threshold must be between 0 and 1, but they are {thresholds}.")
     if label_vocabulary is not None and len(label_vocabulary) != n_classes:
         raise ValueError(f"label_vocabulary must have {n_classes} words, one for each class.")
@@ -36,10 +36,10 @@ def multi_label_head(
         head._validate_loss_fn_args(loss_fn)
     words = list(label_vocabulary or ())
     watched = [
-        words.index(each) if each in words else each
-        for each in classes_for_class_based_metrics or ()
+        words.index(label) if label in words else label
+        for label in classes_for_class_based_metrics or ()
     ]
-    if unknown := [each for each in watched if each not in range(n_classes)]:
+    if unknown := [class_id for class_id in watched if class_id not in range(n_classes)]:
         raise ValueError(f"classes_for_class_based_metrics has {unknown}, which are not classes.")
     return _MultiLabelHead(
         n_classes, weight_column, thresholds or (), words, loss_reduction, loss_fn, watched, name

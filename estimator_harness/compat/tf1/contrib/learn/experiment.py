@@ -78,7 +78,7 @@ class Experiment:
         """Returns the former ones."""
         is_one = isinstance(new_export_strategies, ExportStrategy)
         strategies = [new_export_strategies] if is_one else list(new_export_strategies or ())
-        if not all(isinstance(each, ExportStrategy) for each in strategies):
+        if not all(isinstance(strategy, ExportStrategy) for strategy in strategies):
             raise ValueError("export_strategies must be an ExportStrategy, or a list of them.")
         former, self._export_strategies = self._export_strategies, strategies
         return former
@@ -180,10 +180,13 @@ class Experiment:
     def _export(self, metrics: Metrics, checkpoint: str | None) -> list[Any]:
         folder = os.path.join(self.estimator.model_dir, "export")
         return [
-            each.export(
-                self.estimator, os.fsencode(os.path.join(folder, each.name)), checkpoint, metrics
+            strategy.export(
+                self.estimator,
+                os.fsencode(os.path.join(folder, strategy.name)),
+                checkpoint,
+                metrics,
             )
-            for each in self._export_strategies
+            for strategy in self._export_strategies
         ]
 
     def _evaluate_and_export(

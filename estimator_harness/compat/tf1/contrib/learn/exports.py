@@ -63,9 +63,10 @@ def make_export_strategy(
 
 
 def _keep_newest(folder: str, count: int) -> None:
-    names = (each.rstrip("/") for each in tf.io.gfile.listdir(folder))
+    names = (entry.rstrip("/") for entry in tf.io.gfile.listdir(folder))
     timestamps = sorted(
-        (each for each in names if len(each) == 10 and each.isdigit()), reverse=True
+        (candidate for candidate in names if len(candidate) == 10 and candidate.isdigit()),
+        reverse=True,
     )
     for name in timestamps[count:]:
         tf.io.gfile.rmtree(os.path.join(folder, name))

@@ -71,10 +71,10 @@ class RunConfig(tf.compat.v1.estimator.RunConfig):
 
 def replace_monitors_with_hooks(monitors_or_hooks: Any, estimator: Any) -> list[Any]:
     hooks = list(monitors_or_hooks or ())
-    for each in hooks:
-        if not isinstance(each, v1.train.SessionRunHook):
+    for hook in hooks:
+        if not isinstance(hook, v1.train.SessionRunHook):
             raise UsageError(
-                f"{type(each).__name__} is a monitor of tf.contrib.learn, and those have no "
+                f"{type(hook).__name__} is a monitor of tf.contrib.learn, and those have no "
                 "successor in TensorFlow 2. Make it a tf.train.SessionRunHook."
             )
     return hooks

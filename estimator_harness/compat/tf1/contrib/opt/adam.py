@@ -84,7 +84,7 @@ class AdaMaxOptimizer(_AdamVariant):
         super().__init__(learning_rate, beta1, beta2, epsilon, use_locking, name)
 
     def _create_slots(self, var_list: list[Any]) -> None:
-        first = min(var_list, key=lambda each: each.name)
+        first = min(var_list, key=lambda variable: variable.name)
         self._create_non_slot_variable(self._beta1, "beta1_power", colocate_with=first)
         for var in var_list:
             for name in "mv":
@@ -96,7 +96,8 @@ class AdaMaxOptimizer(_AdamVariant):
     def _apply_sparse_shared(self, grad: Any, var: Any, rows: Any, scatter_add: Any) -> Any:
         settings = (self._lr_t, self._beta1_t, self._beta2_t, self._epsilon_t)
         rate, beta1, beta2, epsilon, power = (
-            tf.cast(each, grad.dtype) for each in (*settings, self._get_beta_accumulators()[0])
+            tf.cast(setting, grad.dtype)
+            for setting in (*settings, self._get_beta_accumulators()[0])
         )
         m, v = self.get_slot(var, "m"), self.get_slot(var, "v")
         first = beta1 * tf.gather(m, rows) + (1 - beta1) * grad

@@ -33,7 +33,7 @@ class DecoupledWeightDecayExtension(_Base):
         name: str | None = None,
         decay_var_list: Any = None,
     ) -> Any:
-        self._decayed = {each.ref() for each in decay_var_list or ()}
+        self._decayed = {variable.ref() for variable in decay_var_list or ()}
         return super().apply_gradients(grads_and_vars, global_step, name)
 
     def _after_decay(self, var: Any, gradient: Any, rows: Any = None) -> Any:

@@ -83,11 +83,11 @@ class MovingAverageOptimizer(_Wrapper):
             partners[weight.name], partners[average.name] = average, weight
         # A partitioned variable is a list of its parts.
         parts = {
-            key: list(each) if isinstance(each, list | PartitionedVariable) else each
-            for key, each in named.items()
+            key: list(saved) if isinstance(saved, list | PartitionedVariable) else saved
+            for key, saved in named.items()
         }
-        listed = {each.name for each in tf.nest.flatten(parts)}
+        listed = {part.name for part in tf.nest.flatten(parts)}
         if alone := sorted(n for n in listed & partners.keys() if partners[n].name not in listed):
             raise ValueError(f"var_list must have a weight and its average, but has only {alone}.")
-        swapped = tf.nest.map_structure(lambda each: partners.get(each.name, each), parts)
+        swapped = tf.nest.map_structure(lambda part: partners.get(part.name, part), parts)
         return v1.train.Saver(swapped, name=name, **kwargs)

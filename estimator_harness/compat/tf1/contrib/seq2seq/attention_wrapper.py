@@ -60,7 +60,7 @@ class AttentionWrapper(tf.compat.v1.nn.rnn_cell.RNNCell):
         tensors.check_cell(cell)
         self._is_multi = isinstance(attention_mechanism, list | tuple)
         mechanisms = _as_tuple(attention_mechanism)
-        if not all(isinstance(each, AttentionMechanism) for each in mechanisms):
+        if not all(isinstance(mechanism, AttentionMechanism) for mechanism in mechanisms):
             raise TypeError(
                 f"{attention_mechanism!r} is not an AttentionMechanism or a list of them."
             )
@@ -74,7 +74,7 @@ class AttentionWrapper(tf.compat.v1.nn.rnn_cell.RNNCell):
         self.__dict__["_initial_cell_state"] = initial_cell_state
 
     def _attention_size(self) -> int:
-        depths = [int(each.values.shape[-1]) for each in self._attention_mechanisms]
+        depths = [int(mechanism.values.shape[-1]) for mechanism in self._attention_mechanisms]
         if self._attention_layers is None:
             return sum(depths)
         return sum(
@@ -92,7 +92,7 @@ class AttentionWrapper(tf.compat.v1.nn.rnn_cell.RNNCell):
 
     @property
     def state_size(self) -> AttentionWrapperState:
-        sizes = [each.alignments_size for each in self._attention_mechanisms]
+        sizes = [mechanism.alignments_size for mechanism in self._attention_mechanisms]
         history = sizes if self._alignment_history else [()] * len(sizes)
         return AttentionWrapperState(
             cell_state=self._cell.state_size,
@@ -101,7 +101,7 @@ class AttentionWrapper(tf.compat.v1.nn.rnn_cell.RNNCell):
             alignments=self._item_or_tuple(sizes),
             alignment_history=self._item_or_tuple(history),
             attention_state=self._item_or_tuple(
-                each.state_size for each in self._attention_mechanisms
+                mechanism.state_size for mechanism in self._attention_mechanisms
             ),
         )
 
@@ -117,7 +117,9 @@ class AttentionWrapper(tf.compat.v1.nn.rnn_cell.RNNCell):
                 state = self._cell.zero_state(batch_size, dtype)
             with tf.control_dependencies(self._batch_size_checks(batch_size)):
                 state = tf.nest.map_structure(tf.identity, state)
-            alignments = [each.initial_alignments(batch_size, dtype) for each in mechanisms]
+            alignments = [
+                mechanism.initial_alignments(batch_size, dtype) for mechanism in mechanisms
+            ]
             return AttentionWrapperState(
                 cell_state=state,
                 attention=tf.zeros([batch_size, self._attention_layer_size], dtype),
@@ -125,7 +127,7 @@ class AttentionWrapper(tf.compat.v1.nn.rnn_cell.RNNCell):
                 alignments=self._item_or_tuple(alignments),
                 alignment_history=self._item_or_tuple(map(history, alignments)),
                 attention_state=self._item_or_tuple(
-                    each.initial_state(batch_size, dtype) for each in mechanisms
+                    mechanism.initial_state(batch_size, dtype) for mechanism in mechanisms
                 ),
             )
 
@@ -135,8 +137,8 @@ class AttentionWrapper(tf.compat.v1.nn.rnn_cell.RNNCell):
             "memory with tile_batch, and give zero_state the batch size times the beam width."
         )
         return [
-            v1.assert_equal(batch_size, each.batch_size, message=message)
-            for each in self._attention_mechanisms
+            v1.assert_equal(batch_size, mechanism.batch_size, message=message)
+            for mechanism in self._attention_mechanisms
         ]
 
     def call(self, inputs: Any, state: Any) -> tuple[tf.Tensor, AttentionWrapperState]:

@@ -125,7 +125,7 @@ class BeamSearchDecoder(Decoder):
 
         flat = [self._batch_size, -1]
         scores, best = tf.math.top_k(tf.reshape(scores, flat), self._beam_width)
-        scores, best = (tf.ensure_shape(each, before.finished.shape) for each in (scores, best))
+        scores, best = (tf.ensure_shape(tensor, before.finished.shape) for tensor in (scores, best))
         parents, ids = best // words, best % words
 
         def of_parents(value: Any) -> Any:
@@ -158,9 +158,9 @@ class BeamSearchDecoder(Decoder):
             return ()
         is_one = isinstance(cell_state, AttentionWrapperState) or not isinstance(cell_state, tuple)
         found = [
-            _mean(tf.nest.flatten(each.alignments))
-            for each in ([cell_state] if is_one else cell_state)
-            if isinstance(each, AttentionWrapperState)
+            _mean(tf.nest.flatten(layer_state.alignments))
+            for layer_state in ([cell_state] if is_one else cell_state)
+            if isinstance(layer_state, AttentionWrapperState)
         ]
         if not found:
             raise ValueError("coverage_penalty_weight needs a cell that is an AttentionWrapper.")
