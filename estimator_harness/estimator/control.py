@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import tensorflow as tf
 
 from estimator_harness.compat.private import estimators
-from estimator_harness.compat.tf_types import Session
+from estimator_harness.compat.tf_types import Coordinator, Session
 from estimator_harness.errors import RunError
 
 _Hook = tf.compat.v1.train.SessionRunHook
@@ -38,7 +38,7 @@ class ControlHook(_Hook):  # type: ignore[misc,valid-type]
     def begin(self) -> None:
         self._user = self._build()
 
-    def after_create_session(self, session: Session, coord: Any) -> None:
+    def after_create_session(self, session: Session, coord: Coordinator) -> None:
         try:
             self._user.run(session, coord)
         except (tf.errors.AbortedError, tf.errors.UnavailableError) as error:
@@ -51,11 +51,11 @@ class ControlHook(_Hook):  # type: ignore[misc,valid-type]
 
 
 class _OpeningHook(_Hook):  # type: ignore[misc,valid-type]
-    def __init__(self, on_session: Callable[[Session, Any], None]) -> None:
+    def __init__(self, on_session: Callable[[Session, Coordinator], None]) -> None:
         self._on_session = on_session
         self._has_had_session = False
 
-    def after_create_session(self, session: Session, coord: Any) -> None:
+    def after_create_session(self, session: Session, coord: Coordinator) -> None:
         if self._has_had_session:
             raise RunError("TensorFlow aborted the session. Run the same command to resume.")
         self._has_had_session = True

@@ -4,13 +4,13 @@ import contextlib
 import pickle
 import random
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from estimator_harness.compat.patches import determinism, secret_seeds
 from estimator_harness.compat.private import keras_state, seeds
+from estimator_harness.compat.tf_types import RunConfig
 from estimator_harness.config import seeds as run_seeds
 from estimator_harness.graphs import ancestry, random_streams
 
@@ -79,12 +79,12 @@ def for_unseeded_ops() -> Iterator[None]:
         yield
 
 
-def graph_seed(seed: int, run_config: Any) -> int | None:
+def graph_seed(seed: int, run_config: RunConfig) -> int | None:
     """The `tf_random_seed` of a run. A drawn seed is only for what the user has left unseeded."""
     return run_config.tf_random_seed if run_seeds.is_drawn(seed) else seed
 
 
-def table_seed(seed: int, run_config: Any) -> int:
+def table_seed(seed: int, run_config: RunConfig) -> int:
     """An embedding table's first values follow the graph's seed, as a variable's do."""
     chosen = graph_seed(seed, run_config)
     return seed if chosen is None else chosen

@@ -16,6 +16,7 @@ from estimator_harness.compat.patches import patching
 from estimator_harness.compat.patches.path_arguments import Use
 from estimator_harness.compat.patches.script_calls import Call
 from estimator_harness.compat.private import estimators
+from estimator_harness.compat.tf_types import Estimator
 from estimator_harness.errors import RunError
 from estimator_harness.scripts import calls, training
 from estimator_harness.scripts.calls import Event, OtherCall, Result, TrainArguments
@@ -171,7 +172,7 @@ class Follower:
             patching.override(call.estimator, **estimators.configured_fields(config))
         return event
 
-    def check_estimator(self, estimator: Any) -> None:
+    def check_estimator(self, estimator: Estimator) -> None:
         """Rank 0 has already checked the same Estimator."""
 
     def translate(self, url: str, use: Use) -> str:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from estimator_harness.compat.patches.path_arguments import Use
 from estimator_harness.compat.patches.script_calls import Call
+from estimator_harness.compat.tf_types import Estimator
 from estimator_harness.errors import Interrupted, NanLoss, RunError, StorageError
 from estimator_harness.logs import logger
 from estimator_harness.scripts import calls
@@ -319,7 +320,7 @@ class Leader:
                     return
                 yield row
 
-    def check_estimator(self, estimator: Any) -> None:
+    def check_estimator(self, estimator: Estimator) -> None:
         from estimator_harness.scripts import refusals
 
         process = self._process

@@ -3,8 +3,8 @@
 import contextlib
 import json
 from collections.abc import Iterator
-from typing import Any
 
+from estimator_harness.compat.tf_types import Session
 from estimator_harness.estimator import seeding
 from estimator_harness.loop.state import RunState
 from estimator_harness.objects.state import ObjectState
@@ -55,10 +55,10 @@ class PythonState:
         if with_globals or not self._calls_python:
             randomness.set_globals_state(of_globals)
 
-    def save(self, session: Any, folder: CheckpointFolder) -> None:
+    def save(self, session: Session, folder: CheckpointFolder) -> None:
         folder.write(_FILE, self.dump().encode())
 
-    def restore(self, session: Any, folder: CheckpointFolder) -> None:
+    def restore(self, session: Session, folder: CheckpointFolder) -> None:
         call = self._state.call
         is_newer = call is not None and call.stock_step == self._state.step and not self._is_own
         text = call.python_state if call and is_newer else None

@@ -16,7 +16,7 @@ from estimator_harness.compat.patches import file_events, script_calls
 from estimator_harness.compat.patches.patching import overriding
 from estimator_harness.compat.private import estimators, sessions
 from estimator_harness.compat.private import hooks as stock_hooks
-from estimator_harness.compat.tf_types import Hook, Session
+from estimator_harness.compat.tf_types import Coordinator, Hook, Session
 from estimator_harness.errors import Interrupted
 from estimator_harness.estimator import distribution, seeding, trainer
 from estimator_harness.estimator.checks import replicas
@@ -315,7 +315,7 @@ class _InPlaceOfTheSaver(tf.compat.v1.train.SessionRunHook):
             for listener in self.listeners:
                 listener.begin()
 
-    def after_create_session(self, session: Session, coord: Any) -> None:
+    def after_create_session(self, session: Session, coord: Coordinator) -> None:
         self._on_session()
 
     def end(self, session: Session) -> None:

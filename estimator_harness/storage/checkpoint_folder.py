@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any, Protocol
 
+from estimator_harness.compat.tf_types import Session
 from estimator_harness.storage import private_files
 
 VARIABLES = "model.ckpt"
@@ -77,6 +78,6 @@ class CheckpointFolder:
 class Resumable(Protocol):
     """State besides the model's variables. Every worker calls both methods, in one order."""
 
-    def save(self, session: Any, folder: CheckpointFolder) -> None: ...
+    def save(self, session: Session, folder: CheckpointFolder) -> None: ...
 
-    def restore(self, session: Any, folder: CheckpointFolder) -> None: ...
+    def restore(self, session: Session, folder: CheckpointFolder) -> None: ...

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from estimator_harness.compat.private import hooks as stock_hooks
 from estimator_harness.compat.private import savers
+from estimator_harness.compat.tf_types import Hook, RunConfig
 from estimator_harness.config.schema import Config
 from estimator_harness.errors import UsageError
 from estimator_harness.loading.definition import Definition
@@ -17,7 +18,7 @@ from estimator_harness.loop.exports import ExportPlan
 _NEVER_HOURS = 10_000
 
 
-def for_checkpoints(config: Config, run_config: Any, scaffold: Any) -> Config:
+def for_checkpoints(config: Config, run_config: RunConfig, scaffold: Any) -> Config:
     """Call it in the training graph. As in stock, the model's own Saver overrides the RunConfig."""
     most, hours = run_config.keep_checkpoint_max, run_config.keep_checkpoint_every_n_hours
     collected = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.SAVERS)
@@ -33,7 +34,7 @@ def for_checkpoints(config: Config, run_config: Any, scaffold: Any) -> Config:
 
 
 def for_validation(
-    config: Config, definition: Definition, exports: ExportPlan, hooks: Sequence[Any]
+    config: Config, definition: Definition, exports: ExportPlan, hooks: Sequence[Hook]
 ) -> Config:
     """Stock validates each checkpoint, unless `throttle_secs` have yet to pass since the last.
 

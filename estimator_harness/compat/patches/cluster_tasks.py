@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from estimator_harness.compat.patches import patching, table
+from estimator_harness.compat.tf_types import RunConfig
 from estimator_harness.errors import UsageError
 
 _TRAINING_TYPES = ("chief", "master", "worker")
@@ -30,7 +31,7 @@ def without_servers() -> Iterator[None]:
         yield
 
 
-def _init_run_config(config: Any, tf_config: dict[str, Any]) -> None:
+def _init_run_config(config: RunConfig, tf_config: dict[str, Any]) -> None:
     """Sets up a RunConfig that has a strategy like one that has none."""
     experimental = config._experimental_distribute
     patching.override(
@@ -44,7 +45,7 @@ def _init_run_config(config: Any, tf_config: dict[str, Any]) -> None:
     config._maybe_overwrite_session_config_for_distributed_training()
 
 
-def _read_cluster(stock: Any, config: Any, args: Any, kwargs: Any) -> None:
+def _read_cluster(stock: Any, config: RunConfig, args: Any, kwargs: Any) -> None:
     """RunConfig refuses two kinds of cluster that other parts of TensorFlow take."""
     (tf_config,) = args
     cluster, task = tf_config.get("cluster") or {}, tf_config.get("task") or {}

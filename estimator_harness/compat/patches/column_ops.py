@@ -14,6 +14,7 @@ from tensorflow.python.ops import embedding_ops
 from estimator_harness.compat.patches import patching, table
 from estimator_harness.compat.private import op_facts
 from estimator_harness.compat.restore.module_view import ModuleView
+from estimator_harness.compat.tf_types import Variable
 
 # Takes a stock function's arguments, and returns None to leave the call to that function.
 Shortcut = Callable[..., Any]
@@ -91,11 +92,11 @@ def combine(
     )
 
 
-def _is_resource(variable: Any) -> bool:
+def _is_resource(variable: Variable) -> bool:
     return embedding_ops.resource_variable_ops.is_resource_variable(variable)
 
 
-def parts_of(weights: Any) -> list[Any] | None:
+def parts_of(weights: Any) -> list[Variable] | None:
     """The variables of an embedding table, or None if it is anything else."""
     if isinstance(weights, embedding_ops.variables.PartitionedVariable):
         return list(weights)

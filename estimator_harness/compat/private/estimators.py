@@ -7,7 +7,7 @@ import logging
 import os
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -314,7 +314,7 @@ def evaluate(
     """Calls `Estimator.evaluate` with `run_pass(input_fn, steps, hooks, prefix)` at its core."""
 
     def actual_eval(
-        input_fn: Any, *, steps: Any, hooks: Any, checkpoint_path: str, **_: Any
+        input_fn: Any, *, steps: Any, hooks: Iterable[Hook] | None, checkpoint_path: str, **_: Any
     ) -> Any:
         return run_pass(
             input_fn, steps, hooks or (), checkpoint_path or arguments["checkpoint_path"]

@@ -7,9 +7,17 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_harness.compat.tf_types import Variable
+
 
 def _update_rows(
-    variable: Any, moments: list[Any], gradient: Any, rows: Any, rate: Any, betas: Any, epsilon: Any
+    variable: Variable,
+    moments: list[Variable],
+    gradient: Any,
+    rows: Any,
+    rate: Any,
+    betas: Any,
+    epsilon: Any,
 ) -> tf.Operation:
     first, second = (
         beta * moment.sparse_read(rows) + (1 - beta) * value
@@ -27,7 +35,7 @@ class LazyAdam(tf.keras.optimizers.legacy.Adam):
     """For canned Estimators and Keras models."""
 
     def _resource_apply_sparse(
-        self, grad: Any, var: Any, indices: Any, apply_state: Any = None
+        self, grad: Any, var: Variable, indices: Any, apply_state: Any = None
     ) -> Any:
         if self.amsgrad:
             raise ValueError("LazyAdam has no amsgrad. Turn it off.")
@@ -42,7 +50,7 @@ class LazyAdam(tf.keras.optimizers.legacy.Adam):
 class LazyAdamOptimizer(tf.compat.v1.train.AdamOptimizer):
     """For a model_fn in the style of `tf.compat.v1.train`."""
 
-    def _resource_apply_sparse(self, grad: Any, var: Any, indices: Any) -> Any:
+    def _resource_apply_sparse(self, grad: Any, var: Variable, indices: Any) -> Any:
         rate, betas, epsilon = adam_settings(self, var.dtype.base_dtype)
         moments = [self.get_slot(var, name) for name in "mv"]
         return _update_rows(var, moments, grad, indices, rate, betas, epsilon)

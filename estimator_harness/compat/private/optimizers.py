@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.compat.patches import patching
-from estimator_harness.compat.tf_types import Optimizer
+from estimator_harness.compat.tf_types import Optimizer, Variable
 
 # The method behind a legacy Keras optimizer's `minimize`.
 LEGACY_COMPUTE = "_compute_gradients"
@@ -107,7 +107,7 @@ def slots(optimizer: Optimizer) -> list[Any]:
     return [variable for variable in optimizer._variables if "/" in variable.name]
 
 
-def hyper_variables(optimizer: Optimizer) -> list[Any]:
+def hyper_variables(optimizer: Optimizer) -> list[Variable]:
     """The hyperparameters of a legacy optimizer that it keeps in variables."""
     values = optimizer._hyper.values() if _is_legacy(optimizer) else ()
     return [value for value in values if isinstance(value, tf.Variable)]
@@ -128,7 +128,7 @@ def reset(optimizer: Optimizer) -> None:
         patching.override(optimizer, _built=False)
 
 
-def skip_first_trace(optimizer: Optimizer, original: Optimizer, variables: list[Any]) -> None:
+def skip_first_trace(optimizer: Optimizer, original: Optimizer, variables: list[Variable]) -> None:
     """Advances the count that Nadam keeps in Python, as the first of `fit`'s two traces would."""
     if isinstance(optimizer, tf.keras.optimizers.Nadam) and not getattr(original, "_built", False):
         with tf.name_scope(optimizer.name):

@@ -7,7 +7,7 @@ import tensorflow as tf
 from tensorflow.python.data.experimental.ops import iterator_ops as experimental_iterator_ops
 from tensorflow.python.data.ops import iterator_ops
 
-from estimator_harness.compat.tf_types import Estimator, Session
+from estimator_harness.compat.tf_types import Coordinator, Estimator, Session
 
 
 class CheckpointInputPipelineHook(tf.compat.v1.train.SessionRunHook):
@@ -42,7 +42,7 @@ class CheckpointInputPipelineHook(tf.compat.v1.train.SessionRunHook):
             every_steps=self._config.save_checkpoints_steps,
         )
 
-    def after_create_session(self, session: Session, coord: Any) -> None:
+    def after_create_session(self, session: Session, coord: Coordinator) -> None:
         self._restored = False
 
     def before_run(self, run_context: Any) -> None:

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from tensorflow.python.util import tf_export
 
 from estimator_harness.compat.patches import patching, table
+from estimator_harness.compat.tf_types import RunConfig
 
 _WHEEL = "tensorflow_estimator.python.estimator"
 _FORWARDED = "tensorflow.python.estimator"
@@ -86,7 +87,7 @@ def _forward(module: ModuleType) -> None:
     )
 
 
-def _init_run_config(config: Any, tf_config: dict[str, Any]) -> None:
+def _init_run_config(config: RunConfig, tf_config: dict[str, Any]) -> None:
     """Sets up a RunConfig that has a distribution strategy, as long as it needs no coordinator."""
     experimental = config._experimental_distribute
     if experimental:

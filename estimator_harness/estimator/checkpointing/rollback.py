@@ -5,11 +5,11 @@ the input fails. The rest, such as a step counter or batch norm's statistics, is
 """
 
 from collections.abc import Collection
-from typing import Any
 
 import tensorflow as tf
 
 from estimator_harness.compat.private import graph_edits, op_facts, strategies
+from estimator_harness.compat.tf_types import Session
 from estimator_harness.graphs import ancestry
 from estimator_harness.graphs.names import is_collective_op
 
@@ -85,7 +85,7 @@ class Rollback:
             for state, writers in self._writers.items()
         )
 
-    def restore(self, session: Any, batch: int) -> None:
+    def restore(self, session: Session, batch: int) -> None:
         """Undoes the given batch. If it has made no copies, it has not changed anything either."""
         if (
             self._copied

@@ -7,11 +7,11 @@ operating system takes several times as long as filling them.
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import tensorflow as tf
 
 from estimator_harness.compat.private import graph_edits, savers, sessions
+from estimator_harness.compat.tf_types import Saver, Session
 from estimator_harness.graphs import ancestry
 
 # A smaller checkpoint is written in a few hundredths of a second, and training waits for that.
@@ -19,13 +19,13 @@ LARGE_BYTES = 2**24
 
 
 class Snapshot:
-    def __init__(self, session: Any, saves: list[tf.Operation]) -> None:
+    def __init__(self, session: Session, saves: list[tf.Operation]) -> None:
         """`saves` are a Saver's SaveV2 ops."""
         self._session, self._saves = session, saves
         self._tensors = _saved_tensors(saves)
 
     @classmethod
-    def of(cls, session: Any, saver: Any) -> "Snapshot | None":
+    def of(cls, session: Session, saver: Saver) -> "Snapshot | None":
         """None if the model is small, or if its Saver writes in a way of its own."""
         size = sum(
             (variable.shape.num_elements() or 0) * variable.dtype.base_dtype.size

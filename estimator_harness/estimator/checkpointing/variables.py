@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from estimator_harness.compat.patches.patching import overriding
 from estimator_harness.compat.private import savers, strategies
+from estimator_harness.compat.tf_types import Saver, Session
 from estimator_harness.estimator.train_graph import ModelGraph
 from estimator_harness.graphs import ancestry
 from estimator_harness.storage.checkpoint_folder import CheckpointFolder
@@ -67,10 +68,10 @@ class WorkerVariables:
                 [saveable for saveable in objects if _is_among(saveable, names)]
             )
 
-    def save(self, session: Any, folder: CheckpointFolder) -> None:
+    def save(self, session: Session, folder: CheckpointFolder) -> None:
         _save(self._saver, session, folder.saver_prefix("variables"))
 
-    def restore(self, session: Any, folder: CheckpointFolder) -> None:
+    def restore(self, session: Session, folder: CheckpointFolder) -> None:
         if self._restorer:
             self._restorer.restore(session, folder.saver_prefix("variables"))
 
@@ -90,11 +91,11 @@ class OmittedVariables:
             omitted = [saveable for saveable in objects if state_of(saveable).isdisjoint(restored)]
         self._saver = _saver_of(omitted)
 
-    def save(self, session: Any, folder: CheckpointFolder) -> None:
+    def save(self, session: Session, folder: CheckpointFolder) -> None:
         if folder.rank == 0:
             _save(self._saver, session, folder.saver_prefix("omitted"))
 
-    def restore(self, session: Any, folder: CheckpointFolder) -> None:
+    def restore(self, session: Session, folder: CheckpointFolder) -> None:
         """Has been done with the model's own, or Estimator would not have taken the session."""
 
     @contextlib.contextmanager
@@ -104,7 +105,7 @@ class OmittedVariables:
             return
         restore_own = self._own_saver.restore
 
-        def restore(session: Any, prefix: str) -> None:
+        def restore(session: Session, prefix: str) -> None:
             restore_own(session, prefix)
             self._saver.restore(session, folder.saver_prefix("omitted", rank=0))
 
@@ -112,12 +113,12 @@ class OmittedVariables:
             yield
 
 
-def _saver_of(objects: Iterable[Any]) -> Any:
+def _saver_of(objects: Iterable[Any]) -> Saver | None:
     objects = list(objects)
     return tf.compat.v1.train.Saver(objects, max_to_keep=None) if objects else None
 
 
-def _save(saver: Any, session: Any, prefix: str) -> None:
+def _save(saver: Saver, session: Session, prefix: str) -> None:
     if saver:
         saver.save(session, prefix, write_meta_graph=False, write_state=False)
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from estimator_harness.cluster.collective import Collective
 from estimator_harness.compat.private import savers
-from estimator_harness.compat.tf_types import Session
+from estimator_harness.compat.tf_types import Coordinator, Saver, Session
 from estimator_harness.errors import UsageError
 from estimator_harness.logs import logger, write_to_file
 from estimator_harness.storage import stock_checkpoints, stores
@@ -65,12 +65,12 @@ class WarmStart(tf.compat.v1.train.SessionRunHook):
             self._saver = self._saver_of_matches(self.prefix)
         self._reset_step = tf.compat.v1.assign(self._global_step, 0)
 
-    def after_create_session(self, session: Session, coord: Any) -> None:
+    def after_create_session(self, session: Session, coord: Coordinator) -> None:
         if self._saver:
             self._saver.restore(session, self.prefix)
         session.run(self._reset_step)
 
-    def _saver_of_matches(self, prefix: str) -> Any:
+    def _saver_of_matches(self, prefix: str) -> Saver | None:
         reader = tf.train.load_checkpoint(prefix)
         shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
         keys = savers.checkpoint_keys(prefix)

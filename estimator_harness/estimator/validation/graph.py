@@ -12,7 +12,7 @@ from estimator_harness.api import reducers, slot_size
 from estimator_harness.api.setup import InputCall, TrialSetup
 from estimator_harness.compat.private import autotuner, estimators, sessions
 from estimator_harness.compat.private.seeds import SEEDED_DATASETS
-from estimator_harness.compat.tf_types import EstimatorSpec, Hook, Session
+from estimator_harness.compat.tf_types import Coordinator, EstimatorSpec, Hook, Session
 from estimator_harness.embedding.graph_tables import BorrowedTables, TrainingTables
 from estimator_harness.errors import UsageError
 from estimator_harness.estimator.input.input_fns import ModelInput
@@ -241,7 +241,7 @@ class _LastHook(tf.compat.v1.train.SessionRunHook):
         self._metrics = metrics
         self.values: dict[str, Any] = {}
 
-    def after_create_session(self, session: Session, coord: Any) -> None:
+    def after_create_session(self, session: Session, coord: Coordinator) -> None:
         self.session = session
         autotuner.close_promptly(session)
 

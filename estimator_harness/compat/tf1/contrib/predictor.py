@@ -5,13 +5,17 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_harness.compat.tf_types import Session, SessionConfig
+
 v1 = tf.compat.v1
 
 
 class Predictor:
     """Called with a dict of inputs, it returns the dict of a signature's outputs."""
 
-    def __init__(self, session: Any, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> None:
+    def __init__(
+        self, session: Session, inputs: Mapping[str, str], outputs: Mapping[str, str]
+    ) -> None:
         self.session, self.graph = session, session.graph
         self.feed_tensors, self.fetch_tensors = (
             {key: self.graph.get_tensor_by_name(name) for key, name in names.items()}
@@ -35,7 +39,7 @@ def from_saved_model(
     output_names: Mapping[str, str] | None = None,
     tags: str | None = None,
     graph: Any = None,
-    config: Any = None,
+    config: SessionConfig | None = None,
 ) -> Predictor:
     choices = (signature_def_key, signature_def, input_names)
     if sum(map(bool, choices)) > 1 or bool(input_names) != bool(output_names):

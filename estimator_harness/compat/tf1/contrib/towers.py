@@ -15,7 +15,7 @@ import tensorflow as tf
 from tensorflow.python.client import device_lib
 from tensorflow.python.util import function_utils
 
-from estimator_harness.compat.tf_types import EstimatorSpec, Variable
+from estimator_harness.compat.tf_types import EstimatorSpec, RunConfig, Variable
 
 v1 = tf.compat.v1
 Gradients = list[tuple[Any, Variable]]
@@ -119,7 +119,7 @@ def replicate_model_fn(
     home = places[0] if len(places) == 1 and "GPU" in places[0].upper() else "/CPU:0"
 
     def replicated(
-        features: Any, labels: Any, mode: str, params: Any = None, config: Any = None
+        features: Any, labels: Any, mode: str, params: Any = None, config: RunConfig | None = None
     ) -> EstimatorSpec:
         offered, taken = {"params": params, "config": config}, function_utils.fn_args(model_fn)
         options = {name: copy.deepcopy(offered[name]) for name in offered if name in taken}

@@ -13,6 +13,7 @@ import tensorflow as tf
 from tensorflow.python.feature_column import feature_column as core
 
 from estimator_harness.compat.tf1.contrib.columns import crosses
+from estimator_harness.compat.tf_types import Variable
 
 v1 = tf.compat.v1
 _column = dataclasses.dataclass(frozen=True)
@@ -292,6 +293,6 @@ def model_variable(
     return variable
 
 
-def parts_of(variable: Any) -> list[Any]:
+def parts_of(variable: Variable) -> list[Variable]:
     """A partitioned variable is not itself a Variable."""
     return [variable] if isinstance(variable, tf.Variable) else list(variable)

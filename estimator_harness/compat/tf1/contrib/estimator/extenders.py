@@ -5,18 +5,20 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_harness.compat.tf_types import Estimator, RunConfig
+
 v1 = tf.compat.v1
 
 
 def forward_features(
-    estimator: Any,
+    estimator: Estimator,
     keys: str | Sequence[str] | None = None,
     sparse_default_values: Mapping[str, Any] | None = None,
 ) -> Any:
     """An Estimator whose predictions, and their exports, also hold these features."""
     names = [keys] if isinstance(keys, str) else keys
 
-    def model_fn(features: Any, labels: Any, mode: str, config: Any) -> Any:
+    def model_fn(features: Any, labels: Any, mode: str, config: RunConfig) -> Any:
         spec = estimator.model_fn(features, labels, mode, config)
         if spec.predictions is None:
             return spec

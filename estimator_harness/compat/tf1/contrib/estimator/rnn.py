@@ -10,7 +10,7 @@ from tensorflow_estimator.python.estimator.canned import optimizers
 from estimator_harness.compat.tf1.contrib.columns.sequences import sequence_input_layer
 from estimator_harness.compat.tf1.contrib.estimator import heads
 from estimator_harness.compat.tf1.contrib.opt.wrappers import clip_gradients_by_norm
-from estimator_harness.compat.tf_types import EstimatorSpec
+from estimator_harness.compat.tf_types import EstimatorSpec, RunConfig
 
 v1 = tf.compat.v1
 _cells = v1.nn.rnn_cell
@@ -36,11 +36,11 @@ class RNNEstimator(tf.compat.v1.estimator.Estimator):
         model_dir: Any = None,
         optimizer: Any = "Adagrad",
         input_layer_partitioner: Any = None,
-        config: Any = None,
+        config: RunConfig | None = None,
     ) -> None:
         make_cell = _cell_function(num_units, cell_type, rnn_cell_fn)
 
-        def model_fn(features: Any, labels: Any, mode: str, config: Any) -> EstimatorSpec:
+        def model_fn(features: Any, labels: Any, mode: str, config: RunConfig) -> EstimatorSpec:
             split = functools.partial(v1.min_max_variable_partitioner, config.num_ps_replicas)
             with v1.variable_scope("rnn", partitioner=split()):
                 partitioner = input_layer_partitioner or split(min_slice_size=64 << 20)
@@ -81,7 +81,7 @@ class RNNClassifier(RNNEstimator):
         optimizer: Any = "Adagrad",
         loss_reduction: str = heads.MEAN,
         input_layer_partitioner: Any = None,
-        config: Any = None,
+        config: RunConfig | None = None,
     ) -> None:
         make_head: Callable[..., Any] = heads.binary_classification_head
         if n_classes != 2:

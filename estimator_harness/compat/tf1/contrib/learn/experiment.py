@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from estimator_harness.compat.tf1.contrib.learn.exports import ExportStrategy
 from estimator_harness.compat.tf1.contrib.learn.run_config import replace_monitors_with_hooks
-from estimator_harness.compat.tf_types import Estimator, Session
+from estimator_harness.compat.tf_types import Estimator, Hook, RunConfig, Session
 from estimator_harness.errors import UsageError
 
 v1 = tf.compat.v1
@@ -33,7 +33,7 @@ class Experiment:
         train_steps: int | None = None,
         eval_steps: int | None = 100,
         train_monitors: Any = None,
-        eval_hooks: Any = None,
+        eval_hooks: Iterable[Hook] | None = None,
         local_eval_frequency: int | None = None,
         eval_delay_secs: float = 120,
         continuous_eval_throttle_secs: float = 60,
@@ -71,7 +71,7 @@ class Experiment:
         self._export_strategies: list[ExportStrategy] = []
         self.reset_export_strategies(export_strategies)
 
-    def extend_train_hooks(self, additional_hooks: Iterable[Any]) -> None:
+    def extend_train_hooks(self, additional_hooks: Iterable[Hook]) -> None:
         self._train_hooks += replace_monitors_with_hooks(additional_hooks, self.estimator)
 
     def reset_export_strategies(self, new_export_strategies: Any = None) -> list[ExportStrategy]:
@@ -245,7 +245,7 @@ def run(
     experiment_fn: Any,
     output_dir: str | None = None,
     schedule: str | None = None,
-    run_config: Any = None,
+    run_config: RunConfig | None = None,
     hparams: Any = None,
 ) -> Any:
     """Makes the Experiment, and calls its method `schedule`, by default `train_and_evaluate`."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_harness.compat.tf_types import Estimator, Hook, SessionConfig
 from estimator_harness.errors import UsageError
 
 v1 = tf.compat.v1
@@ -36,7 +37,7 @@ class RunConfig(tf.compat.v1.estimator.RunConfig):
         protocol: str | None = None,
         evaluation_master: str | None = "",
         model_dir: str | None = None,
-        session_config: Any = None,
+        session_config: SessionConfig | None = None,
         session_creation_timeout_secs: int = 7200,
     ) -> None:
         if json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster"):
@@ -69,7 +70,7 @@ class RunConfig(tf.compat.v1.estimator.RunConfig):
         )
 
 
-def replace_monitors_with_hooks(monitors_or_hooks: Any, estimator: Any) -> list[Any]:
+def replace_monitors_with_hooks(monitors_or_hooks: Any, estimator: Estimator) -> list[Hook]:
     hooks = list(monitors_or_hooks or ())
     for hook in hooks:
         if not isinstance(hook, v1.train.SessionRunHook):

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from estimator_harness.compat.private import lazy_adam
 from estimator_harness.compat.tf1.contrib.opt.kernels import apply_kernel
+from estimator_harness.compat.tf_types import Variable
 
 v1 = tf.compat.v1
 
@@ -13,7 +14,7 @@ v1 = tf.compat.v1
 class LazyAdamOptimizer(lazy_adam.LazyAdamOptimizer):
     """Also for reference variables, to which its base would apply plain Adam."""
 
-    def _apply_sparse(self, grad: Any, var: Any) -> tf.Operation:
+    def _apply_sparse(self, grad: Any, var: Variable) -> tf.Operation:
         rate, (beta1, beta2), epsilon = lazy_adam.adam_settings(self, var.dtype.base_dtype)
         rows, m, v = grad.indices, self.get_slot(var, "m"), self.get_slot(var, "v")
         first = beta1 * tf.gather(m, rows) + (1 - beta1) * grad.values
@@ -30,10 +31,10 @@ class LazyAdamOptimizer(lazy_adam.LazyAdamOptimizer):
 class _AdamVariant(tf.compat.v1.train.AdamOptimizer):
     """Treats both kinds of variable alike, through `_apply_dense` and `_apply_sparse_shared`."""
 
-    def _resource_apply_dense(self, grad: Any, var: Any) -> tf.Operation:
+    def _resource_apply_dense(self, grad: Any, var: Variable) -> tf.Operation:
         return self._apply_dense(grad, var)
 
-    def _apply_kernel(self, name: str, grad: Any, var: Any, **more: Any) -> tf.Operation:
+    def _apply_kernel(self, name: str, grad: Any, var: Variable, **more: Any) -> tf.Operation:
         return apply_kernel(
             name,
             {"var": var, "m": self.get_slot(var, "m"), "v": self.get_slot(var, "v")},
@@ -51,11 +52,11 @@ class _AdamVariant(tf.compat.v1.train.AdamOptimizer):
 class NadamOptimizer(_AdamVariant):
     """Adam with Nesterov's momentum."""
 
-    def _apply_dense(self, grad: Any, var: Any) -> tf.Operation:
+    def _apply_dense(self, grad: Any, var: Variable) -> tf.Operation:
         power = self._get_beta_accumulators()[1]
         return self._apply_kernel("ApplyAdam", grad, var, beta2_power=power, use_nesterov=True)
 
-    def _apply_sparse_shared(self, grad: Any, var: Any, rows: Any, scatter_add: Any) -> Any:
+    def _apply_sparse_shared(self, grad: Any, var: Variable, rows: Any, scatter_add: Any) -> Any:
         """All moments decay, but only the weights of the given rows move."""
         rate, (beta1, beta2), epsilon = lazy_adam.adam_settings(self, var.dtype.base_dtype)
 
@@ -83,17 +84,17 @@ class AdaMaxOptimizer(_AdamVariant):
     ) -> None:
         super().__init__(learning_rate, beta1, beta2, epsilon, use_locking, name)
 
-    def _create_slots(self, var_list: list[Any]) -> None:
+    def _create_slots(self, var_list: list[Variable]) -> None:
         first = min(var_list, key=lambda variable: variable.name)
         self._create_non_slot_variable(self._beta1, "beta1_power", colocate_with=first)
         for var in var_list:
             for name in "mv":
                 self._zeros_slot(var, name, self._name)
 
-    def _apply_dense(self, grad: Any, var: Any) -> tf.Operation:
+    def _apply_dense(self, grad: Any, var: Variable) -> tf.Operation:
         return self._apply_kernel("ApplyAdaMax", grad, var)
 
-    def _apply_sparse_shared(self, grad: Any, var: Any, rows: Any, scatter_add: Any) -> Any:
+    def _apply_sparse_shared(self, grad: Any, var: Variable, rows: Any, scatter_add: Any) -> Any:
         settings = (self._lr_t, self._beta1_t, self._beta2_t, self._epsilon_t)
         rate, beta1, beta2, epsilon, power = (
             tf.cast(setting, grad.dtype)

@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.compat.tf1.contrib.opt.kernels import apply_kernel
+from estimator_harness.compat.tf_types import Variable
 
 
 class LARSOptimizer(tf.compat.v1.train.Optimizer):
@@ -29,14 +30,14 @@ class LARSOptimizer(tf.compat.v1.train.Optimizer):
         self._weight_decay, self._eeta, self._epsilon = weight_decay, eeta, epsilon
         self._skip_list, self._use_nesterov = skip_list or (), use_nesterov
 
-    def _create_slots(self, var_list: list[Any]) -> None:
+    def _create_slots(self, var_list: list[Variable]) -> None:
         for var in var_list:
             self._zeros_slot(var, "momentum", self._name)
 
     def _rate(self, dtype: tf.DType) -> tf.Tensor:
         return tf.cast(self._call_if_callable(self._learning_rate), dtype)
 
-    def _apply_dense(self, grad: Any, var: Any) -> tf.Operation:
+    def _apply_dense(self, grad: Any, var: Variable) -> tf.Operation:
         rate = self._rate(grad.dtype)
         if not any(part in var.name for part in self._skip_list):
             size, slope = tf.norm(var), tf.norm(grad)
@@ -47,14 +48,14 @@ class LARSOptimizer(tf.compat.v1.train.Optimizer):
 
     _resource_apply_dense = _apply_dense
 
-    def _apply_sparse(self, grad: Any, var: Any) -> tf.Operation:
+    def _apply_sparse(self, grad: Any, var: Variable) -> tf.Operation:
         return self._resource_apply_sparse(grad.values, var, grad.indices)
 
-    def _resource_apply_sparse(self, grad: Any, var: Any, indices: Any) -> tf.Operation:
+    def _resource_apply_sparse(self, grad: Any, var: Variable, indices: Any) -> tf.Operation:
         rate = self._rate(grad.dtype)
         return self._apply_momentum("SparseApplyMomentum", var, lr=rate, grad=grad, indices=indices)
 
-    def _apply_momentum(self, kernel: str, var: Any, **inputs: Any) -> tf.Operation:
+    def _apply_momentum(self, kernel: str, var: Variable, **inputs: Any) -> tf.Operation:
         variables = {"var": var, "accum": self.get_slot(var, "momentum")}
         return apply_kernel(
             kernel, variables, momentum=self._momentum, use_nesterov=self._use_nesterov, **inputs

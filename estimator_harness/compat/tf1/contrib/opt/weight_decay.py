@@ -4,6 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_harness.compat.tf_types import Variable
 from estimator_harness.errors import UsageError
 
 v1 = tf.compat.v1
@@ -36,7 +37,7 @@ class DecoupledWeightDecayExtension(_Base):
         self._decayed = {variable.ref() for variable in decay_var_list or ()}
         return super().apply_gradients(grads_and_vars, global_step, name)
 
-    def _after_decay(self, var: Any, gradient: Any, rows: Any = None) -> Any:
+    def _after_decay(self, var: Variable, gradient: Any, rows: Any = None) -> Any:
         if self._decayed and var.ref() not in self._decayed:
             return tf.control_dependencies([])
         # TensorFlow 1.15 did not wait, so its decay raced with the forward pass.
@@ -47,19 +48,19 @@ class DecoupledWeightDecayExtension(_Base):
                 decay = v1.scatter_sub(var, rows, self._weight_decay * tf.gather(var, rows))
         return tf.control_dependencies([decay])
 
-    def _apply_dense(self, grad: Any, var: Any) -> Any:
+    def _apply_dense(self, grad: Any, var: Variable) -> Any:
         with self._after_decay(var, grad):
             return super()._apply_dense(grad, var)
 
-    def _resource_apply_dense(self, grad: Any, var: Any) -> Any:
+    def _resource_apply_dense(self, grad: Any, var: Variable) -> Any:
         with self._after_decay(var, grad):
             return super()._resource_apply_dense(grad, var)
 
-    def _apply_sparse(self, grad: Any, var: Any) -> Any:
+    def _apply_sparse(self, grad: Any, var: Variable) -> Any:
         with self._after_decay(var, grad.values, grad.indices):
             return super()._apply_sparse(grad, var)
 
-    def _resource_apply_sparse(self, grad: Any, var: Any, indices: Any) -> Any:
+    def _resource_apply_sparse(self, grad: Any, var: Variable, indices: Any) -> Any:
         with self._after_decay(var, grad, indices):
             return super()._resource_apply_sparse(grad, var, indices)
 

@@ -6,6 +6,8 @@ import tensorflow as tf
 from tensorflow.python.ops.variables import PartitionedVariable
 from tensorflow.python.training.saving import saveable_object_util
 
+from estimator_harness.compat.tf_types import Variable
+
 v1 = tf.compat.v1
 
 
@@ -17,13 +19,13 @@ class _Wrapper(tf.compat.v1.train.Optimizer):
     def compute_gradients(self, *args: Any, **kwargs: Any) -> Any:
         return self._optimizer.compute_gradients(*args, **kwargs)
 
-    def get_slot(self, var: Any, name: str) -> Any:
+    def get_slot(self, var: Variable, name: str) -> Any:
         return self._optimizer.get_slot(var, name)
 
     def get_slot_names(self) -> list[str]:
         return self._optimizer.get_slot_names()
 
-    def variables(self) -> list[Any]:
+    def variables(self) -> list[Variable]:
         return self._optimizer.variables()
 
 
