@@ -86,7 +86,7 @@ def handled(*, yields_to_handlers: bool = False) -> Iterator[StopSignal]:
                     signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
-def disregard() -> None:
+def ignore_stop_signals() -> None:
     """Makes a helper process ignore a scheduler's signals, since its parent will end it."""
     for number in (signal.SIGTERM, *filter(_is_unclaimed, _NOTICES)):
         signal.signal(number, _do_nothing)  # SIG_IGN would look like `nohup` to its children.

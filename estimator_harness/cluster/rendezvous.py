@@ -26,7 +26,7 @@ _ADVICE = "Check that all tasks have started, or raise worker_timeout_secs."
 Reply = Callable[[list[Any], str], Any]
 
 
-def meet(
+def join(
     job: Job, store: signing.SecretStore, report: Any, reply: Reply, timeout_secs: float
 ) -> Any:
     """Returns, on every task, what `reply` has returned on rank 0. All values must be JSON."""

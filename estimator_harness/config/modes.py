@@ -18,7 +18,7 @@ _SUFFIXES = ("score", "rate", "top", "k")
 _REVERSING = {"neg", "negative", "negated", "minus", "inv", "inverse", "delta"}
 
 
-def usual(metric: str) -> str | None:
+def infer_mode(metric: str) -> str | None:
     """Returns the mode that the name's last word implies, before any `@`, `at` or `per`."""
     name = re.split(r"@|[_ ](?:at|per)[_ ]", metric.lower())[0]
     words = [word for word in re.findall(r"[a-z][a-z0-9]*", name) if word not in _SUFFIXES]
@@ -27,7 +27,7 @@ def usual(metric: str) -> str | None:
 
 def required(metric: str) -> str:
     """Returns the mode that the name implies, or raises. It is for a config that gives none."""
-    if mode := usual(metric):
+    if mode := infer_mode(metric):
         return mode
     raise UsageError(
         f"Config key 'metric' is '{metric}', and that name does not tell whether its lowest or its "

@@ -86,5 +86,5 @@ def prepare_to_leave() -> None:
         with contextlib.suppress(OSError, ValueError, AttributeError):
             stream.flush()
     stores.release_all()
-    engines.before_sudden_exit()
+    engines.finalize_mpi()
     scratch.remove()

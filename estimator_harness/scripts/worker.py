@@ -69,7 +69,7 @@ def run(request: ScriptRequest, worker: Worker) -> None:
         return contextlib.nullcontext(stop) if stop else signals.handled(yields_to_handlers=True)
 
     if collective.size > 1:
-        engines.on_own_use(lambda: exit(UsageError(_HAS_OWN_WORKERS)))
+        engines.on_user_horovod_init(lambda: exit(UsageError(_HAS_OWN_WORKERS)))
     process = Process(
         request=request,
         collective=collective,
@@ -185,7 +185,7 @@ def _before_sudden_exit(call: Callable[[], None]) -> Iterator[None]:
     def exit(status: int) -> NoReturn:
         if status == 0 and script_calls.is_intercepted():  # Which a forked child is not.
             call()
-            engines.before_sudden_exit()
+            engines.finalize_mpi()
         stock_exit(status)
 
     with overriding(os, _exit=exit):

@@ -12,11 +12,11 @@ from estimator_harness.loading.model_source import ModelSource
 
 
 def about_mode(config: Config) -> Iterator[str]:
-    usual = modes.usual(config.metric)
-    if usual not in (None, config.mode):
+    inferred = modes.infer_mode(config.metric)
+    if inferred not in (None, config.mode):
         yield (
             f"With mode={config.mode}, the {config.best_end} {config.metric} counts as the best. "
-            f"If that is not meant, set mode={usual}."
+            f"If that is not meant, set mode={inferred}."
         )
 
 

@@ -71,7 +71,7 @@ class TrialRequest(Request):
         defaults = {
             "seed": seeds.draw(),
             # Admission refuses a new run whose metric does not tell. A resume has its own mode.
-            "mode": modes.usual(str(metric)) or "min",
+            "mode": modes.infer_mode(str(metric)) or "min",
             **dict.fromkeys(keys_with(Trait.AUTO), "auto"),
         }
         config = Config.from_mapping(defaults | values)

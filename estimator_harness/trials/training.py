@@ -167,7 +167,7 @@ class TrialTraining:
         period, increment = self.plan.config.validate_every, self.plan.state.step_increment
         for hook in hooks:
             stock_hooks.count_from(hook, self.plan.state.first_step)
-        return hook_list.adapted(
+        return hook_list.adapt_hooks(
             hooks,
             eval_dir=str(eval_dir(self.plan.directory.path, self._definition)),
             ignored_steps=[

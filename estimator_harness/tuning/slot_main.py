@@ -30,7 +30,7 @@ _LOOP_MODULES = ("estimator.trainer", "trials.rebuild", "trials.training")
 
 def main(descriptor: str, preload: str = _MODEL) -> None:
     search = Pipe(int(descriptor), os.dup(int(descriptor)))
-    signals.disregard()  # The search and the trial see to them.
+    signals.ignore_stop_signals()  # The search and the trial see to them.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)
     versions.skip_warning()
     files_before = _open_files()

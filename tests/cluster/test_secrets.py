@@ -72,20 +72,20 @@ def test_a_message_counts_only_once():
 def test_a_task_without_the_secret_gets_no_rank(run_dir):
     chief = "127.0.0.1", s3_server.free_port()
 
-    def meet(rank, store, report, timeout_secs=60):
+    def join(rank, store, report, timeout_secs=60):
         job = jobs.Job(launcher=jobs.TF_CONFIG, rank=rank, size=2, chief=chief, name="job")
-        return rendezvous.meet(job, store, report, lambda reports, _: reports, timeout_secs)
+        return rendezvous.join(job, store, report, lambda reports, _: reports, timeout_secs)
 
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        first = pool.submit(meet, 0, RunDirectory(run_dir).secret_store(), "first")
+        first = pool.submit(join, 0, RunDirectory(run_dir).secret_store(), "first")
         (file,) = wait_until(lambda: list(run_dir.glob(".*")))
         assert stat.S_IMODE(file.stat().st_mode) == 0o600
         RunDirectory(run_dir).check_is_ours_or_empty()  # As after a kill at this point.
         with pytest.raises(eh.RunError, match="has not accepted this task"):
-            meet(1, store_with("x"), "with another secret", timeout_secs=2)
+            join(1, store_with("x"), "with another secret", timeout_secs=2)
         with pytest.raises(eh.UsageError, match="does not see the files of worker 0"):
-            meet(1, RunDirectory(run_dir.parent / "other").secret_store(), "with another folder")
-        second = meet(1, RunDirectory(run_dir).secret_store(), "second")
+            join(1, RunDirectory(run_dir.parent / "other").secret_store(), "with another folder")
+        second = join(1, RunDirectory(run_dir).secret_store(), "second")
         assert first.result() == second == ["first", "second"]
     assert not run_dir.exists()
 

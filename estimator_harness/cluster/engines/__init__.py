@@ -13,11 +13,11 @@ from estimator_harness.cluster.engines.choice import (
 )
 from estimator_harness.cluster.engines.joining import (
     Invitation,
-    before_sudden_exit,
+    finalize_mpi,
     is_peer_failure,
     join_launched,
     joined,
-    on_own_use,
+    on_user_horovod_init,
 )
 
 __all__ = [
@@ -28,12 +28,12 @@ __all__ = [
     "PACKAGES",
     "Invitation",
     "add_alike",
-    "before_sudden_exit",
     "choose",
     "describe",
+    "finalize_mpi",
     "is_peer_failure",
     "join_launched",
     "joined",
-    "on_own_use",
+    "on_user_horovod_init",
     "problem",
 ]

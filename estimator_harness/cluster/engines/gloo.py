@@ -107,7 +107,7 @@ def variables_for(job: Job, store: signing.SecretStore, timeout_secs: float) -> 
     if not _joined_job_variables:
         own_host = socket.gethostname()
         report = [own_host, environment.own_cores()]
-        answer = rendezvous.meet(job, store, report, reply, timeout_secs)
+        answer = rendezvous.join(job, store, report, reply, timeout_secs)
         local_cores = (cores for host, cores in answer["reports"] if host == own_host)
         environment.share_cores(environment.ranks_sharing_cores(local_cores))
         _joined_job_variables.update(answer["variables"][job.rank])

@@ -95,12 +95,12 @@ def _join_horovod(job: Job, store: SecretStore, timeout_secs: float) -> Collecti
     return workers
 
 
-def before_sudden_exit() -> None:
+def finalize_mpi() -> None:
     """Call it before `os._exit`, or else mpirun takes the exit for a crash and kills the others."""
     mpi_process.end()
 
 
-def on_own_use(call: Callable[[], None]) -> None:
+def on_user_horovod_init(call: Callable[[], None]) -> None:
     """Makes the user's own `hvd.init()` run `call` instead. Use it after joining."""
     patching.install(table.SCRIPT_HOROVOD, lambda _: lambda *args, **kwargs: call())
 

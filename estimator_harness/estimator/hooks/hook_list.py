@@ -10,7 +10,7 @@ from estimator_harness.errors import UsageError
 from estimator_harness.logs import logger
 
 
-def adapted(
+def adapt_hooks(
     hooks: Iterable[Hook], *, eval_dir: str | None = None, ignored_steps: Collection[int] = ()
 ) -> list[Hook]:
     """Returns the hooks to run in place of the user's.
