@@ -12,7 +12,7 @@ from estimator_harness.scripts.randomness import RandomState
 from estimator_harness.storage.record import RunRecord
 
 TRAIN, EVALUATE, EXPORT = "train", "evaluate", "export"
-# These only read a checkpoint. The second stands for `load_variable` and its kind.
+# These only read a checkpoint. READ stands for `load_variable` and similar functions.
 PREDICT, READ = "predict", "read"
 
 
@@ -70,7 +70,7 @@ class TrainStart:
     """Where a call of `train` begins, which is the same at its first start and at a resume."""
 
     model_dir: str
-    # The checkpoint that it began from, and that one's global step.
+    # The checkpoint that the call began from, and that checkpoint's global step.
     prefix: str | None
     first_step: int
     # The state of `Randomness` at the call, and what the call's own seeds are derived from.
@@ -96,19 +96,19 @@ class Chief(Protocol):
 
 
 class OtherCall(BaseException):
-    """The input is not that of the call which was to be resumed. Every worker raises it."""
+    """Raised on every worker when the input differs from that of the call being resumed."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """All that a call leaves behind in the script, as JSON, so that it need not run again."""
+    """A call's effects on the script, as JSON, so that the call need not run again."""
 
     random: RandomState
     # What it returned or raised, as `objects.encoding` writes it.
     value: Any = None
     error: Any = None
-    # What it changed in the script's objects once its input_fn had returned. The input_fn's own
-    # changes are not kept, since whoever takes the outcome over calls the input_fn too.
+    # Changes to the script's objects after the input_fn returned. The input_fn's own changes are
+    # not kept, since a replay or a follower calls the input_fn too.
     objects: list[Any] = dataclasses.field(default_factory=list)
     has_called_input_fn: bool = False
     # In place of `objects`, format 1 has the pickle of each changed value, by its path.
@@ -117,18 +117,18 @@ class Outcome:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Result:
-    """What a call that only reads a checkpoint has given, as a replay serves it."""
+    """The recorded result of `predict` or a checkpoint read, which a replay returns instead."""
 
     # Its encoded rows, each as a line of JSON.
     rows: list[str]
-    # Its outcomes after the first row, and after the last if the script has read them all.
+    # The outcomes after the first row, and after the last row if the script read them all.
     first: Outcome
     last: Outcome | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Event:
-    """One of rank 0's calls, as the other workers hear of it."""
+    """Tells the other workers of one of rank 0's calls."""
 
     kind: str
     model_dir: str
@@ -136,7 +136,7 @@ class Event:
     outcome: Outcome | None
     # Whether rank 0 waits at this call until the others have come to it.
     is_waiting: bool = False
-    # The results that it was served on its way to the call, or None where it read a checkpoint.
+    # The results that rank 0 replayed before this call, with None where it read a checkpoint.
     results: list[tuple[str, Result | None]] = dataclasses.field(default_factory=list)
-    # The stand-ins for `checkpoint` files that format 1's journal had it see on its way.
+    # The files that rank 0 read in place of `checkpoint` files before this call, under format 1.
     views: dict[str, str] = dataclasses.field(default_factory=dict)

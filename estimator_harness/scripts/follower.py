@@ -1,7 +1,7 @@
 """Takes a managed script's calls on the other ranks, which run it only to reach its `train` calls.
 
-A follower stays behind rank 0. It goes on when rank 0 has come to the next call that trains, and
-gets the outcomes of the calls on the way. So what follows the last one is rank 0's alone.
+A follower stays behind rank 0. It continues once rank 0 has reached the next call that trains, and
+receives the outcomes of the calls in between. Only rank 0 runs what follows the last such call.
 """
 
 import collections
@@ -39,7 +39,7 @@ class Follower:
         process.paths.unguarded = guard.suspended
         self._events: collections.deque[Event] = collections.deque()
         self._is_training = False
-        # By run directory. They last until the process ends, as its log does.
+        # Permission to write to each run directory. It lasts as long as the process and its log.
         self._writing: dict[Path, contextlib.ExitStack] = collections.defaultdict(
             contextlib.ExitStack
         )
@@ -78,10 +78,12 @@ class Follower:
                 with contextlib.suppress(OtherCall), effects.watching_input():
                     self._train(arguments)
                 self.wait_for_turn()
-                event = self._events.popleft()  # Its outcome, or else it runs as a new call.
+                # The call's outcome, or an event that says to run it as a new call.
+                event = self._events.popleft()
         except BaseException as error:
             self._process.exit(error)
-        if event.is_waiting:  # It is replayed, and its input_fn is to see the files of its time.
+        # The call is replayed. Its input_fn must see the files as they were at the original call.
+        if event.is_waiting:
             if event.outcome.has_called_input_fn:
                 effects.probe()
             self._let_the_others_come()
@@ -118,7 +120,7 @@ class Follower:
             raise
         finally:
             self._is_training = False
-        run.flush()  # Its log, while rank 0 still holds the lock.
+        run.flush()  # Stores this worker's log while rank 0 still holds the lock.
 
     def evaluate(self, call: Call) -> Any:
         return self._other(calls.EVALUATE, call)
@@ -127,7 +129,7 @@ class Follower:
         return self._other(calls.EXPORT, call)
 
     def _other(self, kind: str, call: Call) -> Any:
-        if self._is_training:  # A hook's, which may act on the result.
+        if self._is_training:  # A hook makes this call, and may use the result.
             return call.run_as_stock() if kind == calls.EVALUATE else b""
         if self._process.cluster and not self._is_upcoming(kind):  # Only this task makes the call.
             return call.run_as_stock() if kind == calls.EVALUATE else b""
@@ -148,7 +150,7 @@ class Follower:
         return call.run_as_stock()
 
     def _served(self, kind: str) -> Result | None:
-        """What rank 0 got in a replay for the same call, whose checkpoint may be gone."""
+        """Returns the result that rank 0 replayed for this call, whose checkpoint may be gone."""
         served = self._events[0].results if self._events and not self._is_training else []
         return served.pop(0)[1] if served and served[0][0] == kind else None
 
@@ -166,7 +168,8 @@ class Follower:
             cause = f"The script calls `{kind}` here, where worker 0 has called `{event.kind}`."
             self._process.exit(RunError(f"{cause} {_ADVICE}"))
         folder = in_working_copy(event.model_dir)
-        if folder != call.estimator.model_dir:  # A temporary one, or one with the time.
+        # The model_dir is temporary, or its name has a timestamp.
+        if folder != call.estimator.model_dir:
             self.translate(event.model_dir, Use.MODEL_DIR)
             config = call.estimator.config.replace(model_dir=folder)
             patching.override(call.estimator, **estimators.configured_fields(config))

@@ -28,8 +28,8 @@ def run(
     ends_the_process: bool,
 ) -> int:
     """Returns the script's exit status, unless the script raises it."""
-    # Python orders a set of strings anew in each process, and scripts build vocabularies so.
-    # This comes before the config is read, which may come from a pipe.
+    # The order of a set of strings differs between processes, and scripts build vocabularies from
+    # sets. The process is replaced before it reads the config, which may come from a pipe.
     if ends_the_process and os.environ.get("PYTHONHASHSEED", "random") in ("random", ""):
         worker.replace_process({**os.environ, "PYTHONHASHSEED": "0"})
     if inherited := os.environ.pop(worker.REQUEST_VARIABLE, None):
@@ -77,7 +77,8 @@ def _with_likely_record(request: ScriptRequest) -> ScriptRequest:
         return request
     arguments = [argument.rpartition("=")[2] for argument in request.script.arguments]
     folders = list(filter(model_dirs.has_journal, [*arguments, *os.environ.values()]))
-    if request.job:  # Only another launcher's job, which can't start again, is worth requests.
+    # Requests to a bucket only pay off in another launcher's job, which can't restart the script.
+    if request.job:
         folders += filter(stores.is_bucket_url, arguments)
     for folder in folders:
         with contextlib.suppress(HarnessError, OSError):

@@ -41,9 +41,9 @@ class Leader:
         self.watch = self._resumption.watch
         self._thread = threading.current_thread()
         self._is_in_call = self._was_interrupted = self._has_had_call = False
-        # Whose record has the step that the loop is at, during a call of `train`.
+        # The model_dir that is being trained, if any. Its record has the loop's current step.
         self._training: ManagedDir | None = None
-        # What the other workers have yet to hear, and what goes with the next event.
+        # The events not yet sent to the other workers, and the views for the next event.
         self._events: list[Event] = []
         self._views: dict[str, str] = {}
         self._readings = LeaderReadings(self.watch, has_followers=process.collective.size > 1)
@@ -94,7 +94,7 @@ class Leader:
         return managed.latest()[1] if step is None else step
 
     def _replay(self, own: "LeaderCall", managed: ManagedDir | None) -> Outcome | None:
-        """The outcome of a call that had finished, if this is the same call."""
+        """Returns the journal's outcome if this same call had finished before, or else None."""
         resumption, call = self._resumption, own.call
         if managed and managed.format_1 and (outcome := managed.format_1.replay(own.kind, call)):
             managed.resume()
@@ -130,7 +130,7 @@ class Leader:
         return journal.pass_call()
 
     def _let_followers_come(self, call: Call, outcome: Outcome | None) -> None:
-        """They run the script up to this call, and see the files as rank 0 has just seen them."""
+        """Waits while the followers run the script up to this call, on the current files."""
         process = self._process
         if outcome is not None and process.collective.size == 1:
             return
@@ -163,7 +163,7 @@ class Leader:
                 )
 
     def _run_train(self, managed: ManagedDir, own: "LeaderCall", arguments: TrainArguments) -> None:
-        """Raises OtherCall if its input turns out not to be that of the unfinished call."""
+        """Raises OtherCall if the input differs from that of the journal's unfinished call."""
         from estimator_harness.scripts import training
         from estimator_harness.scripts.replay.recorded_train import LeaderTrain
 
@@ -191,7 +191,8 @@ class Leader:
             self._training = None
         self._tell("trained", own.call, run.end(None))
         process.turns.take()
-        if stop.signal_number and process.collective.size == 1:  # It came after the last step.
+        # The signal came after the last step.
+        if stop.signal_number and process.collective.size == 1:
             self._stop(managed, Interrupted(stop.signal_number))
 
     def _fail(
@@ -203,7 +204,7 @@ class Leader:
         if self._process.collective.size > 1:  # The script may catch it, but the others are gone.
             self._process.exit(error)
         raised = error
-        if isinstance(error, NanLoss):  # Scripts catch stock's.
+        if isinstance(error, NanLoss):  # Scripts catch stock Estimator's error.
             logger.error("%s", error)
             raised = tf.compat.v1.train.NanLossDuringTrainingError()
         elif isinstance(error, Interrupted):
@@ -302,14 +303,14 @@ class Leader:
         return self._read_rows(calls.PREDICT, call)
 
     def read(self, call: Call) -> Any:
-        """`load_variable`, or another function that only reads a checkpoint."""
+        """Handles `load_variable`, and other functions that only read a checkpoint."""
         if self._is_inner() or self._resumption.journal is None:
             return call.run_as_stock()
         (value,) = self._read_rows(calls.READ, call)
         return value
 
     def _read_rows(self, kind: str, call: Call) -> Iterator[Any]:
-        """What the model does on its way to a row, such as reading a checkpoint, is no call."""
+        """Yields the rows. A checkpoint that the model reads meanwhile does not count as a call."""
         journal = None if self._is_inner() else self._resumption.journal
         rows = self._readings.rows(lambda: self._begin(kind, call), journal)
         with contextlib.closing(rows):

@@ -25,7 +25,7 @@ class Answer:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Listeners:
     listeners: Sequence[Any]
-    # Whether rank 0 has any. In a cluster, the other tasks may have none.
+    # Whether rank 0 has listeners. In a cluster, the other tasks may have none.
     exist: bool
     # False where each task keeps the state of its own hooks, as in a stock cluster.
     shares_python_state: bool
@@ -43,7 +43,7 @@ class Listeners:
         return self.exist
 
     def call(self, method: str, global_step: int) -> Answer:
-        """Every worker calls it."""
+        """Calls a method of each listener on rank 0. Every worker must call this."""
         work = functools.partial(self._call_here, method, global_step)
         answer: Answer = self.process.turns.on_rank_0(work)
         if self.process.collective.rank and self.shares_python_state:

@@ -28,7 +28,7 @@ from estimator_harness.storage.stores import location
 
 
 class ManagedDir:
-    """Nothing is locked or written until the script trains here, or is found to have done so."""
+    """Locks and writes nothing until the script trains here, or an earlier start has done so."""
 
     def __init__(self, path: str, command: dict[str, Any], first_folder: str) -> None:
         """`first_folder` is the working directory in which the script has started."""
@@ -79,7 +79,7 @@ class ManagedDir:
     def was_trained_by_another(self, is_ours: Callable[[str], bool]) -> bool:
         """Whether another program has trained here since the script stopped.
 
-        `is_ours` takes a checkpoint's prefix.
+        `is_ours` says whether this script wrote, or began from, the checkpoint with a given prefix.
         """
         latest = script_calls.latest_checkpoint(str(self.model_dir.path))
         if latest is None or self.model_dir.has_published(latest) or is_ours(latest):
@@ -92,7 +92,11 @@ class ManagedDir:
         return True
 
     def has_same_config(self, config: Config, *, has_progress: Callable[[list[int]], bool]) -> bool:
-        """Refuses another, unless nothing would be lost. `has_progress` takes the saved steps."""
+        """Returns whether the config fits the recorded one.
+
+        Raises UsageError if it does not, and starting anew would lose progress. `has_progress`
+        decides that from the saved steps.
+        """
         conflicts = list(resume.config_conflicts(self._run.read_config(), config))
         if conflicts and has_progress(self._run.checkpoints.steps()):
             what, changes = conflicts[0]
@@ -135,7 +139,7 @@ class ManagedDir:
             prefix=prefix,
             first_step=step,
             random=randomness.dump(),
-            # With the step, so that a finished script that runs again does not draw the same.
+            # Includes the step, so that running a finished script again draws new numbers.
             identity=(*randomness.position, step),
         )
 
@@ -174,7 +178,7 @@ class ManagedDir:
             self._has_written_config = True
         if is_new:
             self.model_dir.keep_temporary()
-            store.remove(store.steps())  # They are an earlier call's.
+            store.remove(store.steps())  # They belong to an earlier call.
             store.clear_staging()
         self.is_in_use = True
         if not is_new:  # The rows after its checkpoint are about to be dropped.
@@ -184,7 +188,7 @@ class ManagedDir:
         self._waiting_rows.clear()
 
     def note_sources(self) -> None:
-        """A model_fn or an input_fn may have imported modules of its own."""
+        """Records newly imported modules, since a model_fn or an input_fn may import its own."""
         if self.record is not None:
             resume.note_changes(self.record, self._versions, self._new_sources())
 
@@ -209,7 +213,7 @@ class ManagedDir:
         if self._known_rows is None:
             self._known_rows = set(map(json.dumps, self._run.metrics.rows(metrics.VALIDATION)))
         row = {"step": step, "kind": metrics.VALIDATION, "metrics": metrics.strict_json(values)}
-        # It is there if a kill came between an evaluation and the note of it.
+        # The row already exists if a kill came between the evaluation and its journal entry.
         if json.dumps(row) not in self._known_rows:
             self._known_rows.add(json.dumps(row))
             self._run.metrics.append(step, metrics.VALIDATION, values)
@@ -220,7 +224,7 @@ class ManagedDir:
             return
         with contextlib.suppress(OSError):  # The script's own ending matters more.
             if error is not None and not isinstance(error, Interrupted | KeyboardInterrupt):
-                self._run.clear_staging()  # Which makes room on a full disk.
+                self._run.clear_staging()  # Makes room on a full disk.
                 with self._run.open_worker_log(0) as log:
                     log.write(f"{user_traceback(error)}\n".encode(errors="backslashreplace"))
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""What one process of a managed script has, from the script's first line to its last."""
+"""The state of one process of a managed script, from the script's first line to its last."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from estimator_harness.objects.state import ObjectState
     from estimator_harness.scripts.request import ScriptRequest
 
-# Runs the script again from its first line, with this request. It takes the reason too.
+# Runs the script again from its first line. Takes the new request and the reason.
 Restart = Callable[["ScriptRequest", str], NoReturn]
 
 
@@ -31,7 +31,7 @@ class Process:
     # A resume puts the recorded seed and mode in it, where the user has given none.
     request: ScriptRequest
     collective: Collective
-    # That of TF_CONFIG when the script began, if its tasks are the workers.
+    # The cluster in TF_CONFIG when the script began, if its tasks are the workers.
     cluster: Cluster | None
     turns: Turns
     paths: BucketPaths
@@ -48,7 +48,7 @@ class Process:
         return self.request.config
 
     def adopt(self, config: Config) -> None:
-        """Goes on with a recorded config. Its seed counts only if nothing has been drawn yet."""
+        """Switches to a recorded config. Its seed is only right if nothing has been drawn yet."""
         self.request = dataclasses.replace(self.request, config=config)
         if config.seed != self.randomness.seed:
             self.randomness.reseed(config.seed)

@@ -18,10 +18,10 @@ _FILE = "python.json"
 
 
 class PythonState:
-    """An input that calls Python draws on threads of its own, ahead of the steps.
+    """Saves and restores the state of the hooks' objects and of the global generators.
 
-    A resume then brings the generators back by replaying that input, and nothing else may touch
-    them.
+    An input that calls Python draws random numbers on its own threads, ahead of the steps. A resume
+    then restores the generators by replaying that input, so nothing else may touch them.
     """
 
     def __init__(
@@ -33,14 +33,14 @@ class PythonState:
         calls_python: bool,
         is_own: bool,
     ) -> None:
-        """With `is_own`, this worker takes over nothing that rank 0's listeners have left."""
+        """With `is_own`, this worker keeps its state, and ignores that of rank 0's listeners."""
         self._is_own = is_own
         self._objects, self._state, self._calls_python = objects, state, calls_python
         self._randomness, self._first_globals = source, randomness.globals_state()
         self._listeners_have_drawn = False
 
     def dump(self) -> str:
-        """It is sealed, since a hook's own generator may give noise away too."""
+        """Returns the state encrypted, since a hook's own generator could reveal noise too."""
         state = {"objects": self._objects.changes(), "globals": randomness.globals_state()}
         return json.dumps({"sealed": self._randomness.seal(state)})
 

@@ -28,7 +28,7 @@ class Randomness:
 
     A graph seed would give every call of `train` the same shuffle, and every Estimator the same
     first weights. So ops take their seeds from one stream, which goes on from graph to graph.
-    With a drawn seed, nothing that `dump` gives lets anyone without it compute a number.
+    If the seed was drawn, the result of `dump` reveals no random number to anyone who lacks it.
     """
 
     def __init__(self, seed: int) -> None:
@@ -92,7 +92,7 @@ class Randomness:
         if not seeds.is_drawn(self.seed):
             return self.position
         bits = seeds.derive(self.seed, "op", *self.position, bits=124)
-        return 2**62 + bits // 2**62, bits % 2**62  # Its width marks the first as a secret.
+        return 2**62 + bits // 2**62, bits % 2**62  # The first seed's width marks it as secret.
 
     def seed_for(self, *identity: object) -> int:
         """A seed for the global generators."""
@@ -117,7 +117,7 @@ class Randomness:
         set_globals_state(self.unseal(state["globals"]))
 
     def seal(self, value: Any) -> str:
-        """Enciphers JSON with the seed, since a generator's state tells all that it will draw."""
+        """Encrypts JSON with the seed, since a generator's state reveals all its future draws."""
         nonce = secrets.token_bytes(16)
         return base64.b64encode(nonce + self._masked(json.dumps(value).encode(), nonce)).decode()
 
@@ -141,7 +141,7 @@ def globals_state() -> dict[str, Any]:
 
 
 def state_of(python: Any, numpy: Any, keras: Any) -> dict[str, Any]:
-    """Takes what `getstate` and `get_state` give."""
+    """Converts the results of `getstate` and `get_state` to JSON."""
 
     def of_python(state: Any) -> list[Any]:
         return [state[0], _as_text(state[1]), state[2]]
@@ -165,7 +165,7 @@ def set_globals_state(state: dict[str, Any]) -> None:
 
 
 def settled_globals() -> dict[str, Any]:
-    """Their state once an input's threads have filled their buffers, and have stopped drawing."""
+    """Returns the generators' state once the input's threads have filled their buffers."""
     deadline, before, state = time.monotonic() + _MAX_WAIT_SECS, None, globals_state()
     while state != before and time.monotonic() < deadline:
         time.sleep(_QUIET_SECS)

@@ -39,9 +39,9 @@ class ScriptRequest(Request):
 
     script: Script
     tf1: bool
-    # That of the stopped script, once it is known.
+    # The stopped script's engine, once it is known.
     recorded_engine: str | None = None
-    # False once the script has turned out not to take the stopped one's path to its first `train`.
+    # False once the script has differed from the stopped one before its first `train`.
     may_open_early: bool = True
     # The model_dir whose journal is to be open from the script's first line.
     resumes_in: str | None = None
@@ -103,7 +103,7 @@ class ScriptRequest(Request):
         return engines.choose(self.config, self.job, recorded=self.recorded_engine)
 
     def secret_store(self) -> SecretStore:
-        """The tasks meet before the script names its model_dir, so these are the likely folders."""
+        """Guesses the shared folders, since tasks join before the script names its model_dir."""
         words = [word for argument in self.script.arguments for word in argument.split("=", 1)]
         names = [value for flag, value in itertools.pairwise(words) if _OUTPUT_FLAG.fullmatch(flag)]
         names.append(os.environ.get("AIP_CHECKPOINT_DIR", ""))  # Vertex AI's.

@@ -67,11 +67,11 @@ class ScriptLoop:
     def loop_plan(self) -> LoopPlan:
         settings = self.saver.saver_def
         rotation = Rotation(settings.max_to_keep, settings.keep_checkpoint_every_n_hours * 3600)
-        # The listeners are not in it: they hear of stock's saves, and not of every checkpoint.
+        # The policy has no listeners, since they are told only of stock's saves.
         saving = SavePolicy(
             every_secs=_period(self.plan.config.checkpoint_every_secs, self._stock_secs),
             parts=[self.python, _AtEachCheckpoint(self._mark_files)],
-            # Stock has saved by the time that a hook runs again, and it may look for the files.
+            # Stock finishes a save before any hook runs again, so a hook may look for the files.
             has_readers=bool(self.listeners) or not all(map(stock_hooks.is_stock, self.hooks)),
             writes_meta_graph=self.saves_as_stock,
             publisher=functools.partial(self._publisher, rotation),
@@ -109,7 +109,7 @@ class ScriptLoop:
         )
 
     def _publisher(self, rotation: Rotation, step: int) -> Callable[[], None]:
-        """A stock save goes to the model_dir, and so does the one that a signal brings about."""
+        """Returns a function that publishes a stock save, or a signal's save, in the model_dir."""
         progress = self._progress
         is_stock = progress.stock_step == step
         is_due = progress.after_save_is_due if is_stock else self.plan.state.signal_number
@@ -146,7 +146,7 @@ class ScriptLoop:
         wants_to_stop = self._tell_listeners("after_save", global_step, checkpointer.note_change)
         if wants_to_stop and state.step > state.first_step:
             state.stop(STOP_REQUESTED, None)
-        if self.listeners:  # What they have written goes with the state that is saved next.
+        if self.listeners:  # The files that they wrote belong to the next saved state.
             self._mark_files()
 
     def end_listeners(self) -> None:
@@ -177,7 +177,7 @@ class _AtEachCheckpoint:
 
 
 def _period(own_secs: float | None, stock_secs: float | None) -> float | None:
-    """A period that is no longer than the config's, and that stock's is a multiple of."""
+    """Returns the longest period that divides stock's evenly and is at most the config's."""
     if own_secs and stock_secs:
         return stock_secs / math.ceil(stock_secs / own_secs)
     return own_secs or stock_secs

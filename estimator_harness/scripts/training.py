@@ -1,4 +1,4 @@
-"""Runs one of a script's calls of `train` on the loop, with stock's meaning. Every worker does."""
+"""Runs one of a script's calls of `train` on the loop, on every worker, with stock's meaning."""
 
 import contextlib
 import functools
@@ -77,7 +77,8 @@ class ScriptTraining:
         state = RunState(start.first_step, start.first_step, call=TrainProgress())
         if saved_step is not None:
             state = run.checkpoints.state(saved_step)
-        if state.stop_reason == INPUT_ENDED:  # It ends again, and draws what it drew before.
+        # The input will end again, after the same draws as before.
+        if state.stop_reason == INPUT_ENDED:
             state.stop_reason = None
         recorder = NullRecorder()
         if chief:
@@ -141,7 +142,7 @@ class ScriptTraining:
             seeding.seed_globals(process.randomness.seed_for(self._start.identity, "globals"))
 
     def _train(self) -> Plan:
-        """Starts anew if the first step or the model shows that a step has another meaning."""
+        """Trains, and starts over if the model or the first step needs another distribution."""
         while True:
             plan = self._plan
             try:
@@ -183,7 +184,10 @@ class ScriptTraining:
         return source
 
     def _build_own(self, build: Callable[[], ModelInput]) -> ModelInput:
-        """A task's input draws by itself, as in stock, and the model draws alike on all tasks."""
+        """Builds the input with this task's own random numbers, as in stock.
+
+        The shared generators are then restored, so that the model draws the same on all tasks.
+        """
         shared, rank = randomness.globals_state(), self._plan.collective.rank
         if rank:
             self._process.randomness.seed_apart(self._start.identity, "input", rank)

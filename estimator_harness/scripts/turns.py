@@ -13,7 +13,7 @@ _KEEP_ALIVE_SECS = 0.5
 
 
 class Turns:
-    """Whoever has the turn answers the others from a thread, so that none of them times out."""
+    """The worker that has the turn sends keep-alives from a thread, so that no other times out."""
 
     def __init__(
         self, collective: Collective, stop: StopSignal, on_signal: Callable[[int], None]
@@ -51,7 +51,7 @@ class Turns:
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
-        """The loop saves before it answers a signal."""
+        """Leaves signals to the training loop, which saves before it stops."""
         self._is_training = True
         try:
             yield
@@ -59,7 +59,7 @@ class Turns:
             self._is_training = False
 
     def on_rank_0(self, work: Callable[[], Any]) -> Any:
-        """Returns its result on every worker."""
+        """Runs `work` on rank 0, and returns its result on every worker."""
         return self.wait() if self._collective.rank else self._work(work, is_shared=True)
 
     def one_by_one(self, work: Callable[[], Any]) -> Any:
@@ -78,7 +78,7 @@ class Turns:
         return result
 
     def _keep_alive(self) -> None:
-        with contextlib.suppress(WorkerLost):  # The next exchange of the main thread says so.
+        with contextlib.suppress(WorkerLost):  # The main thread's next exchange raises it.
             while not self._has_ended.wait(_KEEP_ALIVE_SECS):
                 self._exchange([])
 

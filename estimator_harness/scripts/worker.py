@@ -39,7 +39,7 @@ _HAS_OWN_WORKERS = (
 
 @dataclasses.dataclass(frozen=True)
 class OwnProcess:
-    """How a process began that runs nothing but the script, and so can be replaced."""
+    """The first environment and folder of a process that only runs the script, for `os.execve`."""
 
     variables: dict[str, str]
     folder: str
@@ -183,7 +183,7 @@ def _before_sudden_exit(call: Callable[[], None]) -> Iterator[None]:
     stock_exit = os._exit
 
     def exit(status: int) -> NoReturn:
-        if status == 0 and script_calls.is_intercepted():  # Which a forked child is not.
+        if status == 0 and script_calls.is_intercepted():  # A forked child is not intercepted.
             call()
             engines.finalize_mpi()
         stock_exit(status)

@@ -23,22 +23,22 @@ class WriteGuard:
         self._discarded.mkdir()
         self._own = {scratch.folder().resolve()}
         self._temporary = Path(tempfile.gettempdir()).resolve()
-        # As in the names of this worker's file caches.
+        # The names of this worker's file caches contain this.
         self._mark = f".worker-{rank}-of-"
         self._numbers = itertools.count()
         self._creates = True
-        # Rank 0 has written the bucket, and so in effect this worker's copy of it.
+        # Files in a bucket's working copy are never this worker's own, since rank 0 writes them.
         self._bucket_copies = stores.working_copies()
         self._is_suspended = False
         # What this worker has written in place of a file, for as long as it is behind rank 0.
         self._versions: dict[Path, str] = {}
 
     def catch_up(self) -> None:
-        """From here on, the files are as this worker would have left them."""
+        """Drops the stand-ins, since the real files are now as this worker would have left them."""
         self._versions.clear()
 
     def to_read(self, path: Any) -> Any:
-        """Rank 0 may have written the file again since this line, as with a scratch file."""
+        """Returns this worker's stand-in, if any, since rank 0 may have rewritten the real file."""
         return self._versions.get(_real(path), path) if self._versions else path
 
     def allow(self, path: Path) -> None:
@@ -46,7 +46,7 @@ class WriteGuard:
 
     @contextlib.contextmanager
     def creating_nothing(self) -> Iterator[None]:
-        """For while rank 0 runs beside this worker, and may be about to make the same file."""
+        """Forbids new files while rank 0 runs too, since it may be about to make the same ones."""
         self._creates = False
         try:
             yield
@@ -103,6 +103,6 @@ class WriteGuard:
 
 
 def _real(path: Any) -> Path:
-    """With its folder resolved. A link itself is what is made or removed."""
+    """Resolves the folder but not the last name, since a link itself is what is made or removed."""
     absolute = Path(os.path.abspath(os.fsdecode(path)))
     return absolute.parent.resolve() / absolute.name

@@ -19,7 +19,7 @@ class CheckpointFolder:
 
     @property
     def prefix(self) -> str:
-        """That of the model's variables."""
+        """The checkpoint prefix of the model's variables."""
         return str(self.root / VARIABLES)
 
     @property
@@ -33,7 +33,7 @@ class CheckpointFolder:
         (self._state(self.rank) / name).write_bytes(data)
 
     def write_secret(self, name: str, data: bytes) -> None:
-        """For a file that only the run's owner may read."""
+        """Writes a file that only the run's owner may read."""
         private_files.create(self._state(self.rank) / name, data)
 
     def write_json(self, name: str, value: Any) -> None:
@@ -44,7 +44,7 @@ class CheckpointFolder:
         return (self._state(min(self.rank, self.saved_workers - 1)) / name).read_bytes()
 
     def read_json(self, name: str) -> dict[str, Any]:
-        """Empty if there was nothing to write."""
+        """Returns an empty dict if the file was not written."""
         try:
             return json.loads(self.read(name))
         except FileNotFoundError:
@@ -63,7 +63,7 @@ class CheckpointFolder:
         return str(self._hook_files)
 
     def folder_of_hooks(self) -> str:
-        """Where they read. A worker that wrote nothing, or that is new, gets rank 0's."""
+        """Where this worker's hooks read. One that is new, or wrote nothing, gets rank 0's."""
         has_own = self._hook_files.is_dir() and any(self._hook_files.iterdir())
         return str(self._hook_files if has_own else self.root)
 
@@ -76,7 +76,7 @@ class CheckpointFolder:
 
 
 class Resumable(Protocol):
-    """State besides the model's variables. Every worker calls both methods, in one order."""
+    """State besides the model's variables. All workers call both methods, in the same order."""
 
     def save(self, session: Session, folder: CheckpointFolder) -> None: ...
 

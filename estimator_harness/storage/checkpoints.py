@@ -1,4 +1,4 @@
-"""Checkpoint folders that are complete, with checksums, or not there.
+"""Atomic checkpoint folders: each is either complete, with checksums, or absent.
 
     folder = store.stage(step)               # write anything into it
     checksums = store.flush_and_checksum(step, rank=0)    # slow, so any thread may do it
@@ -47,7 +47,7 @@ class DamagedCheckpoint(RunError):
 
 
 class PrunedCheckpoint(RunError):
-    """The run has removed a checkpoint since it was listed. Its reader chooses again."""
+    """The run has removed a checkpoint since it was listed. The reader should choose again."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,11 +80,11 @@ class CheckpointStore(abc.ABC):
 
     @abc.abstractmethod
     def flush_and_checksum(self, step: int, rank: int) -> dict[str, str]:
-        """Makes durable the staged files that this worker answers for. Returns their checksums."""
+        """Makes this worker's share of the staged files durable, and returns their checksums."""
 
     @abc.abstractmethod
     def commits_alone(self, collective: Collective) -> bool:
-        """Whether rank 0 can gather and commit without a word to the others."""
+        """Whether rank 0 can gather and commit without communicating with the other workers."""
 
     @abc.abstractmethod
     def gather(self, step: int, own: dict[str, str], collective: Collective) -> dict[str, str]:
@@ -106,14 +106,14 @@ class CheckpointStore(abc.ABC):
 
     @abc.abstractmethod
     def remove(self, steps: Iterable[int], run_later: Runner = run_inline) -> None:
-        """`run_later` gets the slow work of freeing the space."""
+        """Removes checkpoints, and passes the slow work of freeing their space to `run_later`."""
 
     @abc.abstractmethod
     def _move_to(self, step: int, target: Path) -> None: ...
 
     @abc.abstractmethod
     def _pin(self, step: int, run_path: Path) -> "CheckpointStore":
-        """Returns a store that keeps the step, as one in the empty folder `run_path` would."""
+        """Returns a store from which the step can't be pruned. It may use the empty `run_path`."""
 
     @abc.abstractmethod
     def _read_manifest(self, step: int) -> bytes:
@@ -129,7 +129,7 @@ class CheckpointStore(abc.ABC):
         return str(self.folder(step) / VARIABLES)
 
     def fetched_prefix(self, step: int) -> str:
-        """The prefix, with every worker's files beside it."""
+        """Fetches every worker's files of a checkpoint, and returns its prefix."""
         self.fetch(step)
         return self.prefix(step)
 
@@ -191,7 +191,7 @@ class CheckpointStore(abc.ABC):
 
     @contextlib.contextmanager
     def pinned(self, step: int) -> Iterator[Checkpoint]:
-        """A verified checkpoint, as links or copies outside the run, which is only read."""
+        """Yields a verified checkpoint, as links or copies outside the run, which is only read."""
         with scratch.temporary_folder() as folder:
             store = self._pin(step, folder)
             store.verify(step)
@@ -200,7 +200,8 @@ class CheckpointStore(abc.ABC):
     def latest_valid(self, *, is_expected: bool = True) -> int | None:
         """The newest step that verifies, or None if there are no checkpoints at all.
 
-        A run that was copied from a bucket may have only the files of its first, killed upload.
+        Unless `is_expected`, folders that all lack a manifest count as no checkpoints. A run that
+        was copied from a bucket may have only the files of its first, killed upload.
         """
         if not is_expected and not any(map(self._has_manifest, self.steps())):
             return None
@@ -212,7 +213,7 @@ class CheckpointStore(abc.ABC):
         return self.read_latest(verified)
 
     def read_latest(self, read: Callable[[int], _Result]) -> _Result | None:
-        """What `read` returns for the newest step that it does not find damaged."""
+        """Returns the result of `read` for the newest step that it does not find damaged."""
         problems: list[str] = []
         for step in reversed(self.steps()):
             try:

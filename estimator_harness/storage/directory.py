@@ -33,7 +33,7 @@ from estimator_harness.storage.record import ModelRecord, RunRecord
 from estimator_harness.storage.store import FencingToken
 
 _OPENED_CHECKPOINTS = "initial_checkpoints.json"
-# Scratch space, and what a flush leaves to others: a checkpoint has its own protocol.
+# A flush skips these: scratch space, locks, and checkpoints, which have their own protocol.
 _NOT_FLUSHED = ("staging", "workers", "checkpoint", "checkpoints", "damaged", LOCK_FILE, LEASES)
 _SHARE_IT = "Give all of them one folder on a shared disk, or a bucket's URL."
 
@@ -45,7 +45,7 @@ class OwnedDirectory(abc.ABC):
     kind: str
     # The files that are replaced whole, as patterns.
     _replaced: tuple[str, ...]
-    # Its folders that other processes write.
+    # The subfolders that other processes write.
     _apart: tuple[str, ...] = ()
 
     def __init__(
@@ -56,7 +56,10 @@ class OwnedDirectory(abc.ABC):
         phases: Mapping[str, Phase] | None = None,
         history: Sequence[str] = (),
     ) -> None:
-        """`root` is a folder around it whose files belong to it too, as a script's model_dir.
+        """Locates the directory, and reads nothing yet.
+
+        `root` is an enclosing folder whose files belong to the run too, such as a script's
+        model_dir.
 
         `phases` and `history` add other code's files to its `Layout`.
         """
@@ -91,7 +94,7 @@ class OwnedDirectory(abc.ABC):
         return self.path / "logs" / f"{name}.log"
 
     def open_log(self, name: str) -> IO[bytes]:
-        """For appending."""
+        """Opens a log for appending."""
         self.log(name).parent.mkdir(parents=True, exist_ok=True)
         return self.log(name).open("ab")
 
@@ -102,7 +105,7 @@ class OwnedDirectory(abc.ABC):
         config = recorded.read(self._config)
         if config.seed != seeds.UNKNOWN:
             return config
-        with contextlib.suppress(HarnessError):  # A bucket may keep this one object from us.
+        with contextlib.suppress(HarnessError):  # The bucket may deny access to this one object.
             self.store.fetch(self._seed)
         return config.replace(seed=recorded.read_drawn_seed(self._seed) or seeds.UNKNOWN)
 
@@ -189,11 +192,11 @@ class OwnedDirectory(abc.ABC):
         return self._lock.token
 
     def writing_for(self, token: FencingToken | None) -> contextlib.AbstractContextManager[object]:
-        """For a worker, while its launcher or rank 0 holds the lock."""
+        """Lets a worker write while its launcher or rank 0 holds the lock."""
         return self._lock.shared(token)
 
     def work_as(self, rank: int) -> None:
-        """Call it before a worker's first write, which may add to a file that is stored."""
+        """Call it before a worker's first write, which may append to an already stored file."""
         self._lock.work_as(rank)
 
     def flush(self) -> None:
@@ -207,7 +210,7 @@ class OwnedDirectory(abc.ABC):
         def is_other(file: Path) -> bool:
             return file != pointer and layout.is_kept(file)
 
-        # That file first, since what it names was stored before it.
+        # The `checkpoint` file comes first, since the files that it names were stored before it.
         self.store.fetch(pointer, layout.is_kept, keeps_changes=keeps_changes)
         self.store.fetch(layout.root, is_other, keeps_changes=keeps_changes)
 
@@ -252,14 +255,17 @@ class RunDirectory(OwnedDirectory):
         return self.path / "workers" / str(rank)
 
     def model_dir(self, rank: int) -> Path:
-        """The Estimator's model_dir: one each, so that the workers' hooks don't collide."""
+        """The Estimator's model_dir. Each worker has its own, so that their hooks don't collide."""
         return self.worker_folder(rank) if rank else self.path
 
     def secret_store(self) -> job_secret.SecretFiles:
         return job_secret.SecretFiles([self.path], _SHARE_IT)
 
     def check_is_shared(self, collective: Collective) -> None:
-        """Every worker calls it. Without it, checkpoints would lack the other workers' files."""
+        """Raises unless all workers see this folder. Every worker must call it.
+
+        Without a shared folder, checkpoints would lack the other workers' files.
+        """
         if not self.store.is_local or collective.size == 1:
             return
         name = collective.broadcast_object("token", f"seen-{secrets.token_hex(8)}")
@@ -314,7 +320,7 @@ class RunDirectory(OwnedDirectory):
         return self.path.exists() if self.store.is_local else bool(self.store.names_in(self.path))
 
     def write_record(self, record: RunRecord, *, may_wait: bool = False) -> None:
-        """With `may_wait`, it goes to a bucket later, in the background."""
+        """Writes run.json. With `may_wait`, a bucket gets it later, in the background."""
         records.write_versioned(self._record, records.FORMAT, record)
         if not may_wait:
             self.flush()

@@ -44,7 +44,7 @@ class EventFile:
 
 
 def _rewind(path: Path, is_kept: Callable[[int], bool]) -> bool:
-    """Cuts a file off at its first event that is torn or not kept. Returns if it has a graph."""
+    """Truncates a file at its first torn or unwanted event. Returns whether it has a graph."""
     length, has_graph = 0, False
     with contextlib.suppress(tf.errors.DataLossError):
         for record in tf.compat.v1.io.tf_record_iterator(str(path)):

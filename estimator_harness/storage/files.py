@@ -28,7 +28,7 @@ def remove(path: Path) -> None:
 
 
 def link_or_copy(source: Path, target: Path) -> None:
-    """Gives a file that never changes a second name, in place of any file of that name."""
+    """Hard-links an immutable file to `target`, or else copies it. Replaces any file there."""
     if target.exists() and target.samefile(source):
         return
     partial = partial_path(target)

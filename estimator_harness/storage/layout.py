@@ -24,11 +24,11 @@ class Phase(enum.Enum):
 
     # Removes the COMPLETIONS that no longer hold.
     RETRACTIONS = enum.auto()
-    # Makes the folder ours.
+    # The first record marks the folder as a run's or a search's.
     FIRST_RECORD = enum.auto()
     # Keeps the former contents of files that are about to change.
     BACKUPS = enum.auto()
-    # Accounts for files that are about to change or appear.
+    # Records which files are about to change or appear.
     INTENTS = enum.auto()
     DATA = enum.auto()
     # TensorFlow takes a checkpoint's index as a sign that its data is there.
@@ -38,7 +38,7 @@ class Phase(enum.Enum):
     # Says that a piece of work is done, with all of its files.
     COMPLETIONS = enum.auto()
     REMOVALS = enum.auto()
-    # The record speaks of all the rest.
+    # The record comes last, since it describes all the other files.
     RECORD = enum.auto()
 
 
@@ -46,12 +46,12 @@ class Phase(enum.Enum):
 class Layout:
     """Names are relative to `run`. A folder's name stands for all that is in it."""
 
-    # The folder that is kept, and the run or search in it, which is mostly the same.
+    # The folder that is stored, and the run or search in it. They are usually the same.
     root: Path
     run: Path
-    # Scratch space, and what other code or other processes store.
+    # What a flush skips: scratch space, and files that other code or other processes store.
     apart: tuple[str, ...] = ()
-    # What grows during a run, and is worth seeing before the next checkpoint.
+    # Files that grow during a run, and are also uploaded between checkpoints.
     history: tuple[str, ...] = ()
     # The longest name that matches a file counts. Other files go by TensorFlow's conventions.
     phases: Mapping[str, Phase] = dataclasses.field(default_factory=dict)

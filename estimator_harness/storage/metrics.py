@@ -74,7 +74,8 @@ class MetricsFile:
                     row = json.loads(line)
                     is_newer = not is_saved(row["step"], row["kind"], state)
                 except (ValueError, KeyError, TypeError):
-                    is_newer = False  # Not ours to judge, unless it is the torn end.
+                    # A line that is no row of ours stays, unless it is the torn end.
+                    is_newer = False
                 if is_newer or not line.endswith(b"\n"):
                     break
                 length += len(line)
@@ -82,7 +83,7 @@ class MetricsFile:
 
 
 def _parsed(lines: list[bytes]) -> list[Any]:
-    """Many lines at once, which is several times faster, and without those that are no JSON."""
+    """Parses many lines at once, which is several times faster. Skips lines that are not JSON."""
     try:
         return json.loads(b"[" + b",".join(lines) + b"]")
     except ValueError:
@@ -93,13 +94,14 @@ def is_saved(step: int, kind: str, state: RunState) -> bool:
     """Whether a row had been written when `state` was saved."""
     if step != state.step:
         return step < state.step
-    if kind == VALIDATION:  # A script evaluates outside the loop, which so knows nothing of it.
+    # A script evaluates outside the loop, so its state does not record validations.
+    if kind == VALIDATION:
         return state.is_validated or state.call is not None
     return step > 0 and not state.loss_count
 
 
 def flat(row: dict[str, Any]) -> dict[str, Any]:
-    """A metric that is itself called `step` or `kind` gets `metrics.` before its name."""
+    """Flattens a row. A metric that is called `step` or `kind` gets the prefix `metrics.`."""
     own = {"step": row["step"], "kind": row["kind"]}
     return own | {f"metrics.{k}" if k in own else k: v for k, v in row["metrics"].items()}
 

@@ -1,4 +1,4 @@
-"""run.json: what a run is of, and the state that it is in."""
+"""run.json: a run's model, and the state that the run is in."""
 
 import dataclasses
 import json
@@ -54,7 +54,7 @@ class RunRecord:
     drawn_seed: int | None = None
     # Whether `exec --managed` wrote the run, which is then `harness/` in a script's model_dir.
     is_script: bool = False
-    # What has carried its workers' messages, if it has had several.
+    # The engine that the workers have used, if there were several.
     engine: str | None = None
     # The checksums of the user's modules, as `importing.local_sources` gives them.
     sources: dict[str, str] = dataclasses.field(default_factory=dict)

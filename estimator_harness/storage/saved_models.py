@@ -22,7 +22,7 @@ def exists(version: Path) -> bool:
 
 
 def find(folder: Path) -> Path | None:
-    """The SavedModel that a folder is, or the newest of the versions in it."""
+    """Returns the folder if it is a SavedModel, and otherwise its newest version, if any."""
     store = stores.store_of(folder)
     versions = sorted(filter(str.isdecimal, store.names_in(folder)), key=int)
     for candidate in (folder, *(folder / name for name in versions[-1:])):
@@ -44,7 +44,10 @@ def check_output(output: Path) -> None:
 
 @contextlib.contextmanager
 def exporting_to(output: Path, names: list[str], run_path: Path) -> Iterator[None]:
-    """Removes what a killed `export` has left, unless it may be another's work in progress."""
+    """Prepares `output` for exports, and uploads it afterwards.
+
+    It removes what a killed `export` has left, unless another process may still be writing that.
+    """
 
     def clean() -> None:
         if not output.resolve().is_relative_to(run_path.resolve()):

@@ -24,7 +24,7 @@ class Draw:
     """One draw of hyperparameters: a trial, unless the model has rejected it."""
 
     number: int | None
-    # By the range's name: the values, and what Optuna drew, which for a list is an index.
+    # Both by the range's name. `drawn` is what Optuna drew, which is an index for a list.
     hyperparameters: dict[str, Any]
     drawn: dict[str, Any]
     threads: int | None

@@ -44,14 +44,14 @@ class Status:
     inexact_resume_causes: list[str] = dataclasses.field(default_factory=list)
     seconds: dict[str, float] = dataclasses.field(default_factory=dict)
     versions: dict[str, str] = dataclasses.field(default_factory=dict)
-    # Of a search, whose fields from `step` to `seconds` are its best trial's.
+    # Only for a search, whose fields from `step` to `seconds` are those of its best trial.
     trials: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     best_trial: int | None = None
     engine: str | None = None
 
 
 def status_of(path: str | os.PathLike[str]) -> Status:
-    """Of a run, of a search, or of a managed script's model_dir."""
+    """Returns the status of a run, a search, or a managed script's model_dir."""
     search, run = SearchDirectory(path), RunDirectory(path)
     if search.find_record():
         return _search_status(search)
@@ -129,7 +129,7 @@ def read_status(directory: RunDirectory) -> Status:
 
 
 def _with_evaluations(directory: RunDirectory, saved: RunState, step: int) -> RunState:
-    """A script's evaluations are in the history alone, since they happen outside the loop."""
+    """Adds a script's evaluations from metrics.jsonl, since they happen outside the loop."""
     state, config = RunState(stop_reason=saved.stop_reason), directory.read_config()
     for row in directory.metrics.rows(VALIDATION):
         earlier = state.last_validation
@@ -141,7 +141,7 @@ def _with_evaluations(directory: RunDirectory, saved: RunState, step: int) -> Ru
 
 
 def _state(recorded: str, was_in_use: bool, is_in_use: bool) -> str:
-    """The lock is looked at on both sides of the record's read: a job may start or end between."""
+    """Takes the lock's state before and after the record's read, since a job may start or end."""
     if recorded == states.RUNNING and not was_in_use and not is_in_use:
         return states.INTERRUPTED
     if recorded != states.COMPLETED and was_in_use and is_in_use:
@@ -195,7 +195,7 @@ def trial_statuses(
 
 
 def _saved_state(store: CheckpointStore) -> tuple[list[int], int | None, RunState]:
-    """The kept steps, and the newest readable one with its run_state, all of the same moment."""
+    """Returns a consistent view: the kept steps, the newest readable one, and its state."""
     while True:
         steps = store.steps()
         with contextlib.suppress(PrunedCheckpoint):

@@ -15,7 +15,7 @@ def fetch_prefix(prefix: str) -> str:
 
 
 def fetch_latest(source: str) -> str:
-    """Takes a model_dir or a prefix in a bucket."""
+    """Fetches a prefix, or a model_dir's latest checkpoint, and returns its local prefix."""
     import tensorflow as tf
 
     store, folder = stores.resolve(source)

@@ -34,7 +34,7 @@ class FencingToken:
     """Shows that a process writes on behalf of a lock's holder, who hands it to its workers."""
 
     number: int
-    # Tells this holder from another that has tried for the same number.
+    # Distinguishes this holder from another that tried to take the same number.
     nonce: str
 
 
@@ -105,7 +105,7 @@ class Store(Protocol):
         """Empty if the file is not there, or not yet."""
 
     def assume_reachable(self) -> None:
-        """Says that the job has reached the store, so its silence is no wrong setting."""
+        """Notes that the job has reached the store, so that no answer counts as an outage."""
 
 
 def in_use(folder: str, holder: str) -> UsageError:

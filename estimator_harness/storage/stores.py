@@ -34,7 +34,7 @@ def is_bucket_url(name: str | os.PathLike[str]) -> bool:
 
 
 def needs_working_copy(name: str) -> bool:
-    """TensorFlow reads a disk itself, and gs:// too, which is enough where gcsfs is missing."""
+    """True for a bucket's URL, except for gs:// without gcsfs, which TensorFlow reads itself."""
     is_left_to_tensorflow = name.startswith("gs:") and not importlib.util.find_spec(
         PACKAGES["gs"][0]
     )
@@ -51,7 +51,8 @@ def resolve(name: str | os.PathLike[str]) -> tuple[Store, Path]:
         raise UsageError(
             f"A {scheme}:// URL can't be used here. Give a folder, or an s3:// or gs:// URL."
         )
-    if ":" in bucket or "@" in bucket or re.search(r"\?.*=", found[2]):  # So it is not shown.
+    # The error must not show such a URL.
+    if ":" in bucket or "@" in bucket or re.search(r"\?.*=", found[2]):
         raise UsageError(
             f"This {scheme}:// URL has credentials, a port or a query in it. Give only "
             f"{scheme}://BUCKET/FOLDER, and set the rest in the environment."
@@ -92,18 +93,18 @@ def fetched(name: str) -> Path:
 
 
 def buckets() -> list[BucketStore]:
-    """Those that this process has named so far."""
+    """Returns the buckets that this process has named so far."""
     return list(_buckets.values())
 
 
 def upload_everything() -> None:
-    """For a script, which may write anywhere in a bucket."""
+    """Uploads all changes, since a script may write anywhere in a bucket."""
     for store in buckets():
         store.upload_everything()
 
 
 def release_all() -> None:
-    """For a process that exits without unwinding, so that the next start need not wait for it."""
+    """Releases all leases before a sudden exit, so that the next start need not wait for them."""
     for store in buckets():
         store.release_all()
 

@@ -18,7 +18,8 @@ from estimator_harness.trials.request import TrialRequest
 def check_request(request: TrialRequest) -> None:
     config = request.config
     found = ranges.find(config.hyperparameters)
-    if not found and not config.determined:  # Whose `single` searcher is one trial.
+    # Determined's `single` searcher runs one trial with no range.
+    if not found and not config.determined:
         raise UsageError(
             "There is nothing to search: no hyperparameter is a range. Give one, as in "
             "--set='hyperparameters.learning_rate={type: log, min: 1e-4, max: 1e-1}'"
@@ -65,9 +66,9 @@ def warn_if_best_config_differs(request: TrialRequest, directory: SearchDirector
 def admit(
     directory: SearchDirectory, request: TrialRequest
 ) -> tuple[TrialRequest, SearchRecord | None]:
-    """The request with what the search has recorded, and the record if the search has work in it.
+    """Returns the request with the recorded settings, and the record if there is work to resume.
 
-    Refuses a config that is at odds with that work.
+    Raises UsageError if the config conflicts with that work.
     """
     record = directory.find_record()
     if record is None or not _has_work(directory, record):

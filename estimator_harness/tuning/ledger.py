@@ -20,7 +20,7 @@ from estimator_harness.storage.search import (
 from estimator_harness.storage.status import read_status
 from estimator_harness.tuning.sampler import Sampler
 
-# If this many trials fail before any succeeds, the fault is hardly that of their values.
+# If this many trials fail before any succeeds, their hyperparameters are probably not the cause.
 FIRST_FAILURES = 3
 MAX_REJECTIONS_IN_A_ROW = 100
 
@@ -45,7 +45,7 @@ class Ledger:
         while self._may_draw():
             taken = {trial.number for trial in self.record.trials}
             number = next(candidate for candidate in itertools.count() if candidate not in taken)
-            # What a rejected draw has left under this number.
+            # Removes what a rejected draw has left under this number.
             self._directory.remove_trial(number)
             draw = self._sampler.draw(number, threads)
             self.record.draws.append(draw)
@@ -59,13 +59,13 @@ class Ledger:
         return None
 
     def config_of(self, draw: Draw) -> Config:
-        # Not the draw's own copy of the values, whose keys JSON has turned into text.
+        # Recomputed, since JSON has turned the keys in `draw.hyperparameters` into strings.
         values = ranges.values_of(ranges.find(self._config.hyperparameters), draw.drawn)
         pinned = ranges.pin(self._config.hyperparameters, values)
         return self._config.replace(hyperparameters=pinned, threads=draw.threads, search=Search())
 
     def stops(self, draw: Draw, step: int, value: float) -> bool:
-        """A resumed trial that asks again gets the same answer."""
+        """Whether to prune a trial. A resumed trial that asks again gets the same answer."""
         if draw.pruned_at is None and self._sampler.is_at_a_new_rung(draw, step):
             finite = value if math.isfinite(value) else None
             draw.rungs.append([step, finite])
@@ -100,7 +100,7 @@ class Ledger:
         self.save()
 
     def conclude(self) -> None:
-        """Once no trial runs, and none is left."""
+        """Completes the search, or raises if it has failed. Call it after the last trial."""
         trials = self.record.trials
         if self._is_always_rejected() or not trials:
             raise UsageError(
@@ -138,11 +138,11 @@ class Ledger:
         return not (is_hopeless or is_full or self._is_always_rejected())
 
     def _rejections(self) -> int:
-        """In a row, and in this process: a search that is run again tries again."""
+        """Counts the latest consecutive rejections in this process, so that a rerun tries again."""
         draws = reversed(self.record.draws[self._earlier_draws :])
         latest = itertools.takewhile(lambda draw: draw.state == REJECTED, draws)
         return len(list(latest))
 
     def _is_always_rejected(self) -> bool:
-        is_grid = self._config.search.method == "grid"  # Which ends by itself.
+        is_grid = self._config.search.method == "grid"  # A grid ends by itself.
         return not is_grid and self._rejections() >= MAX_REJECTIONS_IN_A_ROW

@@ -72,7 +72,8 @@ class Sampler:
         return trial.should_prune()
 
     def note_end(self, draw: Draw) -> None:
-        if self._is_grid:  # Its sampler learns nothing, and would try to stop a loop of Optuna's.
+        # GridSampler needs no results, and would call `study.stop()` outside of Optuna's own loop.
+        if self._is_grid:
             return
         trial = self._trials[id(draw)]
         if draw.state == states.COMPLETED:
@@ -92,7 +93,7 @@ class Sampler:
         self._study.enqueue_trial(draw.drawn)
         self._trials[id(draw)] = self._study.ask(self._distributions)
         for step, value in draw.rungs:
-            self.prunes(draw, step, value)  # Which is when the pruner takes note of a rung.
+            self.prunes(draw, step, value)  # The pruner records a rung only when it is asked.
         if draw.state != states.RUNNING:
             self.note_end(draw)
 
@@ -118,7 +119,7 @@ def _sampler(method: str, seed: int) -> samplers.BaseSampler:
         return samplers.RandomSampler(seed)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-        # The liar keeps a trial away from those that are still running.
+        # `constant_liar` steers a new trial away from the values of those that are still running.
         return samplers.TPESampler(seed=seed, constant_liar=True)
 
 

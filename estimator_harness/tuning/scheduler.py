@@ -84,7 +84,8 @@ class TrialScheduler:
         elif outcome["kind"] == "done":
             self.ledger.finish(draw)
             self.display.announce(draw)
-        elif not self.stop.signal_number:  # The signal may be its cause, so it is tried again.
+        # A signal may have caused the failure, so such a trial is tried again on resume.
+        elif not self.stop.signal_number:
             self.ledger.fail(draw, outcome["text"])
             self.display.announce(draw)
 

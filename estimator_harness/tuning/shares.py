@@ -13,7 +13,7 @@ from estimator_harness.errors import UsageError
 
 @dataclasses.dataclass(frozen=True)
 class Share:
-    # Of each of a trial's workers. None leaves the choice to TensorFlow and the launcher.
+    # The threads of each of a trial's workers. None leaves that to TensorFlow and the launcher.
     threads: int | None
     hosts: str | None
     variables: dict[str, str]
@@ -41,7 +41,7 @@ def divide(config: Config) -> list[Share]:
 
 
 def _using(gpus: list[str]) -> dict[str, str]:
-    # Growth, since two trials share a GPU where there are too few.
+    # Memory grows on demand, since trials share a GPU if there are too few.
     return {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
 
 

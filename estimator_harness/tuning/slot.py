@@ -1,4 +1,4 @@
-"""A process that runs trials one after another, as the search sees it. slot_main.py is its code."""
+"""The search's handle on a process that runs trials in turn. That process runs slot_main.py."""
 
 import contextlib
 import os
@@ -23,7 +23,7 @@ class Slot:
     def __init__(self, request: TrialRequest, share: Share, directory: SearchDirectory) -> None:
         self.share = share
         self.draw: Draw | None = None
-        # The last word of the trial that it runs.
+        # The outcome that the current trial has reported.
         self.outcome: dict[str, Any] | None = None
         ours, theirs = socket.socketpair()
         self._pipe = Pipe(os.dup(ours.fileno()), ours.detach())
@@ -52,7 +52,7 @@ class Slot:
 
     def close(self) -> None:
         self._pipe.close_incoming()
-        self._pipe.close_outgoing()  # Which ends its trial too.
+        self._pipe.close_outgoing()  # This ends its trial too.
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_EXIT_SECS)
         if self._process.poll() is None:

@@ -1,4 +1,4 @@
-"""Imports the model once, and forks for each trial, which so starts from a clean state.
+"""Imports the model once, and forks for each trial, so that each starts from a clean state.
 
 A fork copies no threads, and shares open files. If the model's import has left either, this
 program starts over with TensorFlow alone, and each trial imports the model for itself.
@@ -30,7 +30,7 @@ _LOOP_MODULES = ("estimator.trainer", "trials.rebuild", "trials.training")
 
 def main(descriptor: str, preload: str = _MODEL) -> None:
     search = Pipe(int(descriptor), os.dup(int(descriptor)))
-    signals.ignore_stop_signals()  # The search and the trial see to them.
+    signals.ignore_stop_signals()  # The search and the trial handle them.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)
     versions.skip_warning()
     files_before = _open_files()
@@ -49,7 +49,8 @@ def main(descriptor: str, preload: str = _MODEL) -> None:
             less = _TENSORFLOW if preload == _MODEL else _NOTHING
             search.send(note=f"Each trial imports the {preload} anew, because {cause}.")
             scratch.remove()
-            signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)  # Handlers don't last.
+            # Handlers don't survive an exec, so signals wait until `main` has set them again.
+            signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
             os.execv(sys.executable, [sys.executable, "-m", __spec__.name, descriptor, less])
     os.set_inheritable(search.fileno(), False)
     for message in search:
@@ -84,12 +85,14 @@ def _open_files() -> set[str]:
 def _cause_not_to_fork(files_before: set[str]) -> str | None:
     if not os.path.isdir("/proc/self/task"):
         return "this system does not show whether a fork is safe"
-    if child := os.fork():  # Libraries that are ready for forks, such as BLAS, end their threads.
+    # A test fork makes fork-safe libraries, such as BLAS, end their threads.
+    if child := os.fork():
         os.waitpid(child, 0)
     else:
         os._exit(0)
     names = [file.read_text() for file in Path("/proc/self/task").glob("*/comm")]
-    if sum(not name.startswith("jemalloc") for name in names) > 1:  # Arrow's, which is ready too.
+    # Arrow's jemalloc thread is fork-safe too.
+    if sum(not name.startswith("jemalloc") for name in names) > 1:
         return "its import starts threads, as running a TensorFlow op does"
     if opened := _open_files() - files_before:
         return f"its import leaves {min(opened)} open"
@@ -127,7 +130,9 @@ def _run_trial(search: Pipe, message: dict[str, Any]) -> NoReturn:
             sys.stdout.flush()
             sys.stderr.flush()
         scratch.remove()
-        os._exit(0)  # What the model's import has set up for the exit is the other trials' too.
+        # Skips exit handlers, since those from the model's import would affect the other trials
+        # too.
+        os._exit(0)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""Hears of the files that a managed script touches on rank 0, and passes that on.
+"""Receives each file access of a managed script on rank 0, and forwards it.
 
-Until the journal is open, it keeps what the history will need to know of the script's first lines.
-Then each access goes to the `Rewind` during a replay, and to the `FileHistory` after it.
+Until the journal is open, it remembers the accesses that the history will need. After that, each
+access goes to the `Rewind` during a replay, and to the `FileHistory` once the replay has ended.
 """
 
 import collections
@@ -39,7 +39,7 @@ _ON_THE_LINK_ITSELF = (Access.REMOVE, Access.MOVE, Access.COPY, Access.TEMPORARY
 
 class Listener(Protocol):
     def before_first_call(self, path: str, access: Access, site: str) -> None:
-        """The script touches a file, and has not come to its first call of `train`."""
+        """Called for each access before the script's first call of `train`."""
 
     def on_lost_content(self, path: str) -> None: ...
 
@@ -52,7 +52,7 @@ class FileWatch:
         self.model_dirs: set[str] = set()
         self.logs: set[str] = set()
         self.history: FileHistory | None = None
-        # The first during a replay, and the second from its end to that of the next call.
+        # `rewind` is set during a replay, and `leftovers` from then until the next call ends.
         self.rewind: Rewind | None = None
         self.leftovers: Rewind | None = None
         self.is_before_first_call = True
@@ -60,7 +60,7 @@ class FileWatch:
         self.changed: dict[str, Access] = {}
         self.read: set[str] = set()
         self.looks: set[tuple[str, Access]] = set()
-        # What other threads, and so its input's Python, have read and listed during a call.
+        # The paths that other threads, such as the input's, have read and listed during a call.
         self.opened: dict[str, Access] = {}
         self._lock = threading.RLock()
         self._listener, self._thread = listener, threading.current_thread()
@@ -87,7 +87,7 @@ class FileWatch:
 
     @contextlib.contextmanager
     def as_input_fn(self) -> Iterator[None]:
-        """An input_fn counts as the script, since a replay calls it again."""
+        """Treats accesses as the script's own, since a replay calls the input_fn again."""
         reads = self.history.stop_deferring_reads() if self.history else None
         try:
             with self.acting_as(call=False):
@@ -103,7 +103,11 @@ class FileWatch:
 
     @contextlib.contextmanager
     def bookkeeping(self) -> Iterator[None]:
-        """For work on the history. It must make no request, whose thread would wait for it."""
+        """Locks the history, and leaves this thread's accesses unobserved.
+
+        The block must make no request to a bucket, since the request's thread would wait for the
+        lock.
+        """
         with self._lock, file_events.unobserved():
             yield
 
@@ -119,7 +123,7 @@ class FileWatch:
         folders.add(path if len(folders) < _MAX_FOLDERS_OF_A_SITE else os.sep)
 
     def sites_in(self, home: str) -> list[str]:
-        """Where the script has touched that folder, or made a call on it, up to now."""
+        """Returns each `current_site` that has touched `home` or made a call on it so far."""
         return sorted(
             site
             for site, paths in self._folders_by_site.items()
@@ -156,7 +160,8 @@ class FileWatch:
     def _is_ignored(self, path: str, access: Access) -> bool:
         if path.startswith(self._scratch) and not path.startswith(f"{stores.working_copies()}/"):
             return True
-        if access in (Access.WRITE, Access.UPDATE) and os.path.isdir(path):  # It has no name.
+        # The file is an unnamed one in this folder.
+        if access in (Access.WRITE, Access.UPDATE) and os.path.isdir(path):
             return True
         if any(
             places.is_within(path, f"{model_dir}/{RUN_FOLDER}") for model_dir in [*self.model_dirs]
@@ -220,7 +225,7 @@ def _removed(path: str, access: Access, source: str | None) -> str | None:
 
 
 def current_site() -> str:
-    """Names the lines of the user's code that are running, by their text, so that they may move."""
+    """Hashes the user's lines on the call stack by their text, so that the lines may move."""
     lines: list[tuple[str, str]] = []
     frame: types.FrameType | None = inspect.currentframe()
     while frame and frame.f_globals.get("__name__") != "runpy":

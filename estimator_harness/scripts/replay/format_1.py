@@ -54,7 +54,10 @@ class Format1Journal:
         )
 
     def take_unfinished(self, call: Call) -> TrainStart | None:
-        """For a call of `train` that `replay` has no outcome for. Nothing after it is replayed."""
+        """Returns the start of the stopped call of `train`, if `call` is that call.
+
+        Use it when `replay` has no outcome for the call. No later call is replayed.
+        """
         entry, folder = self.upcoming_train(), call.estimator.model_dir
         self._next_train()
         if entry is None:

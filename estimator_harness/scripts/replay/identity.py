@@ -35,7 +35,7 @@ _SHOWN_ARGUMENTS = (
 )
 _PATH_ARGUMENTS = ("checkpoint_path", "export_dir_base", "ckpt_dir_or_file", "checkpoint_dir")
 _EXPORT_ARGUMENTS = ("input_receiver_fn_map", "assets_extra")
-# Files that an op or a C library reads, which is not seen. A path to one counts by its content.
+# Files that an op or a C library reads unobserved. A path to one is compared by the file's content.
 _READ_UNSEEN = re.compile(r"vocab[^/]*$|\.(h5|hdf5|nc|parquet|arrow|feather|db|sqlite3?)$")
 _MAX_PATH_LENGTH = 4096
 
@@ -47,7 +47,7 @@ FileDigest = list[Any]
 class CallIdentity:
     call: str
     params: str
-    # Those of TensorFlow and Python. Others would build other ops from the same input_fn.
+    # The versions of TensorFlow and Python. Other versions build other ops from the same input_fn.
     versions: str = ""
     pipeline: str = ""
     data: str = ""
@@ -78,7 +78,7 @@ class CallIdentity:
 
 
 class Identities:
-    """Reads each file and each large object once, for as long as it stays as it is."""
+    """Computes the identities of calls. Reads each file and large object once, until it changes."""
 
     def __init__(self, watch: FileWatch) -> None:
         self._watch, self._fingerprints = watch, Fingerprints()
@@ -86,7 +86,7 @@ class Identities:
         self._canned: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
     def of(self, kind: str, call: Call) -> CallIdentity:
-        """What is known before the input_fn is called."""
+        """Returns the part of the identity that is known before the input_fn is called."""
         given, rename = call.arguments, self._renaming(call)
         shown = [
             f"{name}={given[name]}" for name in _SHOWN_ARGUMENTS if given.get(name) is not None
@@ -102,7 +102,10 @@ class Identities:
         return CallIdentity(f"{kind}({', '.join(shown)})", digest)
 
     def _canned_settings(self, call: Call) -> str:
-        """A canned Estimator has them in its model_fn. Training changes its optimizer's fields."""
+        """Fingerprints a canned Estimator's model_fn, which holds its settings.
+
+        The result is cached, since training changes the optimizer's fields.
+        """
         if estimators.is_canned(call.estimator) and call.estimator not in self._canned:
             model_fn = estimators.given_model_fn(call.estimator)
             self._canned[call.estimator] = self._fingerprint(call, [model_fn], with_settings=True)
@@ -119,7 +122,7 @@ class Identities:
         return self._fingerprints.of(roots, rename=by_content, with_settings=with_settings)
 
     def add_input(self, identity: CallIdentity, call: Call, result: Any) -> bool:
-        """Takes what the input_fn has returned or raised. Returns whether that calls Python."""
+        """Adds the input_fn's result or error to `identity`. Returns whether it calls Python."""
         roots, others, paths = [], [], []
         for part in tf.nest.flatten(result, expand_composites=not _has_dataset(result)):
             op = datasets.dataset_op(part) if isinstance(part, tf.data.Dataset) else None
@@ -149,7 +152,7 @@ class Identities:
         return bool(pipeline.python_functions)
 
     def _without_files(self, strings: list[bytes], call: Call) -> tuple[list[bytes], list[str]]:
-        """A file counts by its content, wherever it is. Returns the strings left, and the files."""
+        """Returns the strings with file paths masked, and the files, which count by content."""
         texts, rename = [os.fsdecode(string) for string in strings], self._renaming(call)
         folder = os.fspath(call.estimator.model_dir)
         named = {text: input_files.named_by(text, folder) for text in input_files.spread(texts)}
@@ -161,7 +164,7 @@ class Identities:
         return renamed, paths
 
     def add_opened(self, identity: CallIdentity, call: Call, seen: Mapping[str, Access]) -> bool:
-        """Takes the paths that the input's Python has read and listed. Returns if one is new."""
+        """Adds the paths that the input's Python read or listed. Returns whether any is new."""
         read = [path for path, access in seen.items() if access is Access.READ]
         patterns = {
             f"{folder}/*{os.path.splitext(path)[1]}"
@@ -174,7 +177,7 @@ class Identities:
         return len(identity.opened) > count
 
     def add_names(self, identity: CallIdentity, call: Call, names: Iterable[str]) -> None:
-        """Takes the names that `opened` has for files. The later ones get less of the budget."""
+        """Adds the named files' digests to `identity.opened`. Later files get fewer bytes."""
         known = places.Places(os.path.realpath(call.estimator.model_dir), self._watch.temporary)
         for name in names:
             if name not in identity.opened and len(identity.opened) < input_files.MAX_FILES:
@@ -191,7 +194,10 @@ class Identities:
                 identity.opened[name] = digest
 
     def _renaming(self, call: Call) -> Callable[[str], str]:
-        """A model_dir may move, and each process has its own temporary files."""
+        """Returns a function that makes paths comparable between processes.
+
+        A model_dir may move, and each process has its own temporary files.
+        """
         folder = os.fspath(call.estimator.model_dir) if call.estimator else self._watch.home
         folders = {os.path.abspath(folder), os.path.realpath(folder)} if folder else set()
         folders |= {stores.location(local) for local in folders}

@@ -17,9 +17,9 @@ import tensorflow as tf
 from estimator_harness.graphs.identity import in_fixed_order
 from estimator_harness.storage.scripts import file_versions, places
 
-# Of the files that one constant or pattern names, so many are read, spread over all of them.
+# The most files that are read for one constant or pattern. They are sampled evenly.
 MAX_FILES, _MAX_REMOTE_FILES = 1000, 16
-# They share these bytes. A file that is larger than its share is read in blocks, spread over it.
+# The bytes to read from all those files. A file larger than its share is sampled in blocks.
 MAX_BYTES, _MAX_REMOTE_BYTES = 2**30, 2**24
 _BLOCK_BYTES = 2**18
 _MAX_LISTS, _MAX_LISTED_NAMES = 4, 2000
@@ -27,7 +27,7 @@ _MAX_RECORD_BYTES = 2**28
 
 
 class InputFiles:
-    """Reads each file once, for as long as it stays as it is."""
+    """Computes the digests of files. Reads each file once, until it changes."""
 
     def __init__(self, started_at: float) -> None:
         self._started_at = started_at
@@ -43,7 +43,11 @@ class InputFiles:
             yield "", hashlib.sha256(repr(list(map(_size, paths))).encode()).hexdigest()
 
     def digest(self, path: str, share: int) -> str | None:
-        """None if it can't be known. It has two parts for a file that may be written anew."""
+        """Returns a file's digest, or None if it can't be known.
+
+        A file written since this process started may be written again by the next one. It gets a
+        second part, from `_of_content`, where its format allows.
+        """
         try:
             status = tf.io.gfile.stat(path)
             is_local = "://" not in path
@@ -67,7 +71,7 @@ def is_same(first: str | None, second: str | None) -> bool:
 
 
 def named_by(text: str, model_dir: str) -> list[str]:
-    """The files of a path, a pattern, or a folder's path from which the pipeline makes others."""
+    """Returns the files that `text` names, as a path, a pattern or a folder."""
     if not re.fullmatch(r"[^\0\n\udc80-\udcff]{1,4096}", text) or re.fullmatch(r"[\W_]*", text):
         return []
     try:
@@ -118,7 +122,7 @@ def _of_bytes(path: str, size: int, share: int) -> str:
 
 
 def _of_content(path: str, share: int) -> str | None:
-    """Without what differs between two writes of the same data: times, and the order of keys."""
+    """A digest that ignores what varies between writes of the same data: times and key order."""
     with open(path, "rb") as raw:
         start = raw.read(4)
     if start == b"PK\3\4" and zipfile.is_zipfile(path):
@@ -143,7 +147,10 @@ def _blocks(file: IO[bytes]) -> Iterator[bytes]:
 
 
 def _records(file: IO[bytes]) -> Iterator[bytes]:
-    """Raises ValueError unless it is a TFRecord file. A length and two checksums frame each."""
+    """Yields a TFRecord file's records, or raises ValueError for any other file.
+
+    A length and two checksums frame each record.
+    """
     while header := file.read(12):
         (length,) = struct.unpack("<Q", header[:8].ljust(8, b"\xff"))
         if length > _MAX_RECORD_BYTES or len(record := file.read(length + 4)) < length + 4:

@@ -28,7 +28,7 @@ _WRITES = (Access.WRITE, Access.UPDATE, Access.APPEND, Access.CREATED)
 @dataclasses.dataclass(kw_only=True)
 class Entry:
     kind: str
-    # Its Estimator's model_dir, by `Journal.name_of`.
+    # The Estimator's model_dir, as `Journal.name_of` names it.
     folder: str
     # A CallIdentity, and an Outcome once the call has ended.
     identity: dict[str, Any]
@@ -36,9 +36,9 @@ class Entry:
     # The marks of the files when its input_fn had returned, and when it ended.
     before: int = 0
     after: int = 0
-    # What `predict` and its kind have returned since the call before. See `results`.
+    # The results of `predict` and of checkpoint reads since the previous call. See `results`.
     results: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    # Of a call of `train`: its TrainStart, and the global step at its end.
+    # Only for a call of `train`: its TrainStart, and the global step at its end.
     start: dict[str, Any] | None = None
     last_step: int | None = None
 
@@ -70,7 +70,7 @@ def restore_as_found(home: ModelDir, watch: FileWatch) -> None:
 
 
 class Journal:
-    """Its home is locked for as long as it exists."""
+    """The script's calls, in order. The home stays locked for as long as this object exists."""
 
     def __init__(self, home: ModelDir, watch: FileWatch) -> None:
         self.home, self._store, self._watch = home, home.journal, watch
@@ -81,14 +81,14 @@ class Journal:
         self._failed: Entry | None = None
         # The marks from which the current call, or the failed one, may be resumed.
         self._resume_marks: list[int] = []
-        # Contents that a `predict` has read, and may need pinned if it goes on.
+        # Returns the contents that an open `predict` has read, and may yet have to pin.
         self.provisional: Callable[[], list[Version]] = list
 
     @classmethod
     def start(
         cls, home: ModelDir, watch: FileWatch, header: dict[str, Any], earlier: list[Entry]
     ) -> "Journal":
-        """`earlier` are the calls before the first of `train`, with whole paths as folders."""
+        """Starts a journal. `earlier` are the calls before the first `train`, with full paths."""
         with file_events.unobserved():
             home.journal.start(header)
             journal = cls(home, watch)
@@ -126,7 +126,7 @@ class Journal:
             self.catch_up(0)
 
     def name_of(self, folder: str) -> str:
-        """Relative to the home, so that both may be moved."""
+        """Names a folder relative to the home, so that the two can be moved together."""
         path, names = os.path.realpath(folder), self.history.places
         name = names.name_of(path)
         return os.path.relpath(path, names.home) if name == path else name
@@ -138,7 +138,7 @@ class Journal:
 
     @property
     def has_trained(self) -> bool:
-        """Whether this process has come past a call of `train`, and so is no mere evaluator."""
+        """Whether this process has passed a call of `train`, and so is not just an evaluator."""
         return any(entry.kind == TRAIN for entry in self._entries[: self._position])
 
     @property
@@ -146,7 +146,7 @@ class Journal:
         return self._position > 0
 
     def skip_early_calls(self) -> None:
-        """For a script that has already made those before its first call of `train`."""
+        """Skips the entries before the first `train`, for a script that has already made them."""
         while (entry := self.upcoming) and entry.kind != TRAIN:
             self.pass_call()
 
@@ -173,7 +173,7 @@ class Journal:
         return ahead[0].train_start("").first_step if ahead else trains[-1].last_step
 
     def pass_call(self) -> Outcome:
-        """The upcoming call is the same as its entry, and is not made again."""
+        """Moves past the upcoming call, which matches its entry, and returns its outcome."""
         entry, rewind = self.upcoming, self._watch.rewind
         assert entry and entry.outcome and rewind
         self._position += 1
@@ -185,7 +185,7 @@ class Journal:
         return Outcome(**entry.outcome)
 
     def catch_up(self, mark: int) -> None:
-        """The script goes on from that mark: the end of its last call, or a checkpoint's."""
+        """Ends the replay at `mark`, which is the end of the last call or a checkpoint's mark."""
         rewind, watch = self._watch.rewind, self._watch
         assert rewind is not None
         unfinished = self._entries[self._position :]
@@ -229,13 +229,16 @@ class Journal:
                 self._watch.leftovers = None
 
     def mark_checkpoint(self) -> int:
-        """The checkpoint before it is still the one to resume from, until this is committed."""
+        """Marks the files for a new checkpoint.
+
+        The previous mark is kept too, since a resume needs it until this checkpoint is committed.
+        """
         self._resume_marks = [*self._resume_marks[-1:], self.mark()]
         self._release()
         return self._resume_marks[-1]
 
     def add_train(self, entry: Entry) -> None:
-        """For a call that is about to run."""
+        """Records a call of `train` that is about to run."""
         self._failed, self._resume_marks = None, [entry.before]
         self._entries.append(entry)
         self._write(self._position)
@@ -258,7 +261,7 @@ class Journal:
         self.add_call(entry, outcome)
 
     def add_call(self, entry: Entry, outcome: Outcome) -> None:
-        """For a call that has ended."""
+        """Records a call that has ended."""
         entry.outcome, entry.after = dataclasses.asdict(outcome), self.mark()
         self.append(entry)
         if not self._failed:
@@ -267,7 +270,10 @@ class Journal:
         self._release()
 
     def _first_to_repeat(self) -> int | None:
-        """A failed call is replayed only if the script has caught its error and trained on."""
+        """Returns the number of the first failed call that must run again, if any.
+
+        A failed call is replayed instead if the script caught its error and then trained again.
+        """
         trains = [number for number, entry in enumerate(self._entries) if entry.kind == TRAIN]
         later = range(trains[-1] if trains else 0, len(self._entries))
         return next((number for number in later if self._entries[number].has_failed), None)

@@ -1,4 +1,4 @@
-"""Takes down what a call leaves behind in the script, and leaves that behind in place of the call.
+"""Records a call's effects on the script, and applies them later without making the call.
 
 effects = CallEffects(process, kind, call)
 with effects.watching_input():
@@ -30,7 +30,7 @@ from estimator_harness.storage.scripts.portable_paths import in_working_copy, mo
 
 _MODES = {calls.TRAIN: "train", calls.EVALUATE: "eval", calls.PREDICT: "infer"}
 
-# Takes the function that calls the input_fn, and returns what that does.
+# Takes a function that calls the input_fn, calls it, and returns its result.
 AroundInput = Callable[[Callable[[], Any]], Any]
 
 
@@ -60,7 +60,7 @@ class CallEffects:
     def watching_input(
         self, around: AroundInput = _just_call
     ) -> contextlib.AbstractContextManager[None]:
-        """What the call changes counts from the moment when its input_fn has returned."""
+        """Starts tracking changes to the script's objects once the input_fn has returned."""
 
         def call_input_fn(build: Callable[[], Any]) -> Any:
             def build_and_note() -> Any:
@@ -76,7 +76,7 @@ class CallEffects:
         return estimators.around_input_fn(self.call.estimator, call_input_fn)
 
     def probe(self, around: AroundInput = _just_call) -> None:
-        """Calls the input_fn alone, for its pipeline and for what it does to the script."""
+        """Calls only the input_fn, to get its pipeline and its side effects on the script."""
         with (
             contextlib.suppress(Exception),  # The outcome says whether the call had raised.
             seeding.for_unseeded_ops(),
@@ -99,7 +99,10 @@ class CallEffects:
 
     @contextlib.contextmanager
     def as_stock(self, cleanup: contextlib.ExitStack) -> Iterator[None]:
-        """For a call whose graph stock Estimator builds. `cleanup` is closed when it has ended."""
+        """Seeds a call that stock Estimator builds, and gives it its own file caches.
+
+        The caller closes `cleanup` when the call has ended.
+        """
         process, estimator = self._process, self.call.estimator
         with contextlib.ExitStack() as stack:
             stack.enter_context(seeding.for_unseeded_ops())
@@ -127,7 +130,7 @@ class CallEffects:
         )
 
     def take_over(self, outcome: Outcome) -> Any:
-        """Leaves the script as the call did, and returns or raises what that did."""
+        """Applies the call's effects to the script, and returns or raises what the call did."""
         if outcome.has_called_input_fn and not self.has_called_input_fn:
             self.probe()
         self._objects = self._objects or self.object_state()
@@ -153,7 +156,7 @@ def decode(data: Any) -> Any:
 
 
 def encode_error(error: BaseException) -> list[Any]:
-    """With its text, for a class that can't be made again."""
+    """Encodes an error together with its text, in case its class can't be rebuilt."""
     text = f"{type(error).__name__}: {error}"
     try:
         return [text, encode(error)]

@@ -1,6 +1,6 @@
 """Serves the rows of `predict` and of checkpoint reads from the journal, or records them there.
 
-They are no calls of their own, since a script may read a few rows, train, and then read on.
+They get no entries of their own, since a script may read a few rows, train, and then read on.
 """
 
 import weakref
@@ -59,7 +59,7 @@ class LeaderReadings:
         yield from own.rows(recording, skipped=count)
 
     def pass_call(self) -> None:
-        """After a replayed call, whose entry held the results that came before it."""
+        """Call it after each replayed call, since the next entry has its own list of results."""
         self._replayed_count = 0
 
     def seal(self) -> list[dict[str, Any]]:
@@ -70,6 +70,6 @@ class LeaderReadings:
         return [writer.record for writer in sealed]
 
     def take_served(self) -> list[tuple[str, Result | None]]:
-        """What the other workers are to find at the same readings."""
+        """Returns and clears the results that the other workers must get at the same readings."""
         served, self._served = self._served, []
         return served

@@ -43,7 +43,7 @@ class LeaderCall:
         return f"calls {self.identity.call} on another model_dir than"
 
     def expect(self) -> None:
-        """Before the input_fn is called for a comparison, after which it may be called again."""
+        """Notes the script's objects before the input_fn is compared, for `has_side_effects`."""
         self._objects_before = self.effects.object_state()
 
     def has_side_effects(self) -> bool:
@@ -73,7 +73,10 @@ class LeaderCall:
         return self.difference
 
     def is_same_reading(self, record: dict[str, Any]) -> bool:
-        """For `predict` and its kind, whose other results just come from the checkpoint."""
+        """Whether a `predict` or a checkpoint read has the recorded arguments and input.
+
+        Everything else in its result comes from the checkpoint.
+        """
         first = record["first"]
         entry = Entry(kind=record["kind"], folder="", identity=record["identity"], outcome=first)
         return not (self.other_arguments(entry, True) or self.probe(entry))
@@ -123,7 +126,8 @@ class LeaderCall:
         with contextlib.ExitStack() as cleanup:
             try:
                 rows, first = self._first_row(recording, cleanup)
-                if recording and self.call.arguments.get("hooks"):  # They may do anything.
+                # Hooks may have any side effect.
+                if recording and self.call.arguments.get("hooks"):
                     recording.give_up()
                 for row in itertools.islice(itertools.chain(first, rows), skipped, None):
                     if recording:

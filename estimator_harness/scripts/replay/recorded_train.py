@@ -15,7 +15,7 @@ from estimator_harness.scripts.replay.resumption import Resumption
 
 
 class LeaderTrain:
-    """Until the input_fn has returned, it only supposes that this is the unfinished call."""
+    """Assumes that this is the journal's unfinished call, until `accepts_input` can check that."""
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class LeaderTrain:
             return True
         own, managed, journal = self._own, self._managed, self._resumption.journal
         if self._unfinished and journal:
-            # A call that has saved nothing has trained on nothing.
+            # Without a checkpoint, no training on the former input survives, so any input fits.
             if self.saved_step is not None and own.compare_input(self._unfinished.identity):
                 return False
             journal.catch_up(self._saved_mark() or self._unfinished.before)

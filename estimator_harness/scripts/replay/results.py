@@ -1,7 +1,7 @@
 """Keeps what `predict` and `load_variable` have returned, so that a replay needs no checkpoint.
 
-Keeping the checkpoint would take a model's worth of disk for each epoch. It is kept all the same
-where the result is the larger of the two, or can't be stored.
+Keeping the checkpoint would take a model's worth of disk for each epoch. The checkpoint is kept
+only if the result is larger than it, or can't be stored.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ _MIN_ROOM_BYTES = 2**20
 
 
 class ResultWriter:
-    """The result counts for as long as its file exists. Removing that pins the checkpoint."""
+    """Writes a result's rows to a file. `give_up` removes it, and keeps the checkpoint instead."""
 
     def __init__(self, journal: Journal, watch: FileWatch, kind: str) -> None:
         self._watch = watch
@@ -71,7 +71,7 @@ class ResultWriter:
             self.give_up()
 
     def seal(self) -> None:
-        """At the next call. If the script reads more rows after that, the result is given up."""
+        """Closes the file at the next call. Reading more rows after that gives the result up."""
         self._is_sealed = True
         self._file.close()
 
@@ -97,7 +97,7 @@ def read(journal: Journal, record: dict[str, Any]) -> Result | None:
 
 
 def rows_of(result: Result, effects: CallEffects) -> Iterator[Any]:
-    """It has the script's state change at the moments when the real call changed it."""
+    """Yields the recorded rows, and changes the script's state when the real call changed it."""
     effects.take_over(result.first)
     for line in result.rows:
         yield outcomes.decode(json.loads(line))

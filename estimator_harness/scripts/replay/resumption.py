@@ -1,8 +1,8 @@
 """Decides on rank 0 when a stopped script's journal is opened, left or begun.
 
-A job that only evaluates may have the trainer's very command, and must neither take the lock nor
-see rewound files. So before its first call of `train`, a script opens the journal only from a line
-at which the stopped script had touched that model_dir too.
+A job that only evaluates may have the same command as the trainer, and must neither take the lock
+nor see rewound files. So before its first call of `train`, a script opens the journal only from a
+line at which the stopped script also touched that model_dir.
 """
 
 from __future__ import annotations
@@ -94,7 +94,7 @@ class Resumption:
         stopped = next(filter(None, map(self._find_stopped, [path, *places.parents(path)])), None)
         if stopped is None or site not in stopped.first_sites:
             return
-        if access is Access.REMOVE and path == stopped.home:  # It starts from nothing.
+        if access is Access.REMOVE and path == stopped.home:  # The script starts afresh.
             return
         name = places.HOME + path.removeprefix(stopped.home)
         if names_concerned(stopped.timeline, name, access):
@@ -141,7 +141,7 @@ class Resumption:
     def _try_lock(self, managed: ManagedDir) -> bool:
         try:
             managed.lock()
-        except UsageError:  # The script is running, and this process is beside it.
+        except UsageError:  # Another process is running the script.
             return False
         return True
 
@@ -162,7 +162,11 @@ class Resumption:
             self._on_seen_too_late(managed, stores.location(path))
 
     def _on_seen_too_late(self, managed: ManagedDir, path: str) -> None:
-        """The script has looked at a file before the journal was open, as for its own progress."""
+        """Restarts a script that saw a changed file before the journal was open.
+
+        A script may read its own progress that way. If a restart is impossible or would not help,
+        the resume is recorded as inexact.
+        """
         journal, request = self.journal, self._process.request
         managed.lock()
         assert journal is not None and managed.record is not None
@@ -198,7 +202,7 @@ class Resumption:
             return False
         self.journal, self._first_sites = journal, header["first_sites"]
         journal.begin_replay(is_from_first_line=self._is_from_first_line)
-        if self.early_calls:  # They have run, on other files than the first time.
+        if self.early_calls:  # These calls have already run, on files that were not rewound.
             self.early_calls.clear()
             journal.skip_early_calls()
         return True
@@ -264,7 +268,7 @@ class Resumption:
         return managed.format_1
 
     def prepare_new_train(self, managed: ManagedDir) -> None:
-        """Before a call that is new work. Whatever else had stopped in the model_dir is over."""
+        """Locks the model_dir for a new call, and discards any other stopped script's journal."""
         model_dir = managed.model_dir
         with file_events.unobserved():
             if managed.record is None:  # The script may have emptied a bucket's working copy.
@@ -287,11 +291,14 @@ class Resumption:
                 model_dir.format_1_calls.remove()
 
     def start_journal(self, managed: ManagedDir) -> Journal | None:
-        """A temporary model_dir can't be the home, since the next process has another."""
+        """Returns the journal, and first starts one in this model_dir if there is none.
+
+        A temporary model_dir can't hold it, since the next process gets a different one.
+        """
         folder, is_first = key_of(str(managed.model_dir.path)), not self._has_trained
         self._has_trained = True
         if self.journal is None and not self.watch.temporary.name_of(folder):
-            # After a call that the journal lacks, it must not be opened before this one.
+            # If an earlier `train` is missing from the journal, a resume must not open it early.
             sites = self.watch.sites_in(folder) if is_first else []
             header = {"command": self._command, "first_sites": sites}
             early_calls, self.early_calls = self.early_calls if is_first else [], []
@@ -328,7 +335,7 @@ class Resumption:
             self.restart(self._process.request, "it has seen its files as they were before")
 
     def step_aside(self) -> None:
-        """This process takes another path than the stopped one, and may never train."""
+        """Closes the journal but keeps it, since this process differs and may never train."""
         journal, rewind = self.journal, self.watch.rewind
         assert journal is not None
         will_restart = bool(rewind and (rewind.has_shown_the_past or journal.has_replayed))
@@ -344,7 +351,7 @@ class Resumption:
             self.restart(request, "it has seen its files as they were before")
 
     def join_own_cluster(self) -> None:
-        """The script has put a cluster into TF_CONFIG, whose tasks must meet before it starts."""
+        """Restarts a script that has set TF_CONFIG, since its tasks must join before it starts."""
         if tf_config := os.environ.get(jobs.TF_CONFIG):
             if self.journal:
                 self.journal.leave(will_restart=True)

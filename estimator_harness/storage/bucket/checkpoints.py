@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from estimator_harness.storage.bucket.store import BucketStore
 
 _MESSAGE_BYTES = 2**26
-# After a step, the name of a checkpoint's copy while the step is saved again.
+# The suffix of a checkpoint's backup copy, which exists while its step is saved again.
 _FORMER = ".former"
 
 
@@ -30,7 +30,7 @@ class BucketCheckpoints(CheckpointStore):
     def __init__(self, run_path: Path, store: "BucketStore", lock: FolderLock) -> None:
         super().__init__(run_path, store.location(run_path))
         self._store, self._mirror, self._lock = store, store.mirror, lock
-        # What rank 0 has sent here of the checkpoint that is being taken.
+        # The files of the current checkpoint that this worker has received from rank 0.
         self._received: set[str] = set()
 
     def steps(self) -> list[int]:
@@ -39,7 +39,7 @@ class BucketCheckpoints(CheckpointStore):
         return checkpoints.steps_among(folder.name for folder in folders)
 
     def share_staged(self, step: int, collective: Collective) -> None:
-        """Through the engine, since a validation's weights need never reach the bucket."""
+        """Sends the files through the engine, since a validation's weights need not be uploaded."""
         folder = self.staged_folder(step)
         if collective.size == 1:
             return
@@ -59,8 +59,9 @@ class BucketCheckpoints(CheckpointStore):
 
     def clear_destination(self, step: int, collective: Collective) -> None:
         if collective.rank == 0:
-            self._lock.flush()  # The history and exports that it counts on.
-            if self._exists(step):  # The variables have changed since. It may be the only one.
+            self._lock.flush()  # Stores the history and the exports that the checkpoint relies on.
+            # The variables have changed since that save, which may be the only checkpoint.
+            if self._exists(step):
                 self._copy(self.folder(step), self._root / f"{step}{_FORMER}")
             self._remove(self.folder(step))
         collective.barrier("checkpoint's folder is empty")
@@ -78,13 +79,13 @@ class BucketCheckpoints(CheckpointStore):
     def gather(self, step: int, own: dict[str, str], collective: Collective) -> dict[str, str]:
         everyone = collective.all_gather_object("uploaded files", own)
         if collective.rank:
-            self._mirror.forget(self._root)  # It reads only the newest.
+            self._mirror.forget(self._root)  # Other ranks read only the newest checkpoint.
         self._root.mkdir(exist_ok=True)
         self.staged_folder(step).rename(self.folder(step))
         return dict(sorted(item for checksums in everyone for item in checksums.items()))
 
     def _create(self, path: Path, content: bytes | Path) -> None:
-        """Never over another object, so that a request of a former writer can't spoil ours."""
+        """Never overwrites, so that a former writer's late request can't spoil the new object."""
         client, key, guard = self._mirror.client, self._mirror.key(path), self._store.guard_of(path)
         for _ in range(3):
             if client.create(key, content, guard):
@@ -122,7 +123,7 @@ class BucketCheckpoints(CheckpointStore):
                 self._remove(self._root / name)
 
     def latest_valid(self, *, is_expected: bool = True) -> int | None:
-        """First brings back a checkpoint whose replacement was killed."""
+        """First restores the backup of any checkpoint whose replacement was interrupted."""
         for name in self._store.names_in(self._root):
             former, step = self._root / name, name.removesuffix(_FORMER)
             if step != name and step.isdecimal():
@@ -143,7 +144,8 @@ class BucketCheckpoints(CheckpointStore):
     def fetch(self, step: int, collective: Collective | None = None) -> None:
         names = list(self.checksums(step))
         saved_workers = {name.split("/")[1] for name in names if name.startswith("state/")}
-        if collective and len(saved_workers) == collective.size:  # Each keeps its shards.
+        # Each worker needs only its own shards.
+        if collective and len(saved_workers) == collective.size:
             names = [name for name in names if _is_for(name, collective.rank)]
         self._download(step, names, self.folder(step))
 
@@ -174,7 +176,7 @@ class BucketCheckpoints(CheckpointStore):
         self._remove(self.folder(step))
 
     def _copy(self, folder: Path, target: Path) -> None:
-        """Within the store, and with the manifest last."""
+        """Copies a checkpoint within the bucket, with the manifest last."""
         mirror = self._mirror
         self._remove(target)
         for file in sorted(mirror.listing(folder), key=lambda file: file.name == MANIFEST):

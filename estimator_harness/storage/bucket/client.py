@@ -16,7 +16,7 @@ from estimator_harness.compat.private.errors import no_room_errno
 from estimator_harness.errors import HarnessError, StorageError, UsageError
 from estimator_harness.logs import logger
 
-# How long a request is tried again, and how long the first one, whose address may be wrong.
+# How long a request is retried. The first gets less time, since the address may be wrong.
 OUTAGE_SECS = 120.0
 FIRST_CONTACT_SECS = 5.0
 
@@ -31,10 +31,10 @@ _CREDENTIALS = {
 _TALKATIVE = ("aiobotocore", "botocore", "fsspec", "gcsfs", "google.auth", "s3fs")
 _UNAUTHENTICATED, _FORBIDDEN, _MISSING, _EXISTS = 401, 403, 404, 412
 _DENIED = (_UNAUTHENTICATED, _FORBIDDEN)
-# A slow connection, a token that has just expired, a timeout, a race between two writes, an
-# upload that the store has dropped, and a request for a pause.
+# The statuses that are retried: a slow connection, a token that has just expired, a timeout, a race
+# between two writes, an upload that the store has dropped, and a request for a pause.
 _PASSING = (400, _UNAUTHENTICATED, 408, 409, 410, 429)
-# A name that no object has, by which to learn what the account may look at.
+# A name that no object has. Listing it shows where the account has access.
 _PROBE = "estimator-harness-probe"
 
 _Result = TypeVar("_Result")
@@ -67,11 +67,11 @@ class Client:
             )
         self._reached: Any = None
         self._has_given_up = False
-        # Once the job has reached the store, its silence is an outage and no wrong setting.
+        # Once the job has reached the store, no answer means an outage and not a wrong setting.
         self.is_known_to_work = False
 
     def entries(self, key: str) -> dict[str, Entry]:
-        """The object of that key, or all below it."""
+        """Returns the object with this key, or all objects below it."""
         found = self._look(key, lambda fs, path: fs.find(path, detail=True), if_missing={})
         keys = {path.partition("/")[2]: info for path, info in found.items()}
         return {
@@ -91,7 +91,7 @@ class Client:
         return self._look(key, lambda fs, path: fs.info(path)["type"] == "file", if_missing=False)
 
     def _look(self, key: str, request: Callable[[Any, str], Any], if_missing: Any) -> Any:
-        """For a key that may be a folder's.
+        """Makes a request about a key that may be a folder.
 
         fsspec also asks for an object of the folder's own name, which an account with rights to
         `folder/` alone may not do.
@@ -124,7 +124,7 @@ class Client:
         self._put(key, content, guard, "overwrite")
 
     def create(self, key: str, content: bytes | Path, guard: Guard) -> bool:
-        """Returns False if the key is taken, if only by an earlier attempt of this call."""
+        """Returns False if the key exists, even if an earlier attempt of this call created it."""
         try:
             self._put(key, content, guard, "create")
         except FileExistsError:
@@ -141,7 +141,7 @@ class Client:
             except FileNotFoundError as error:
                 if _is_local(error):
                     raise
-                _look_at_bucket(fs, self._bucket)  # Which raises if the bucket is what is missing.
+                _look_at_bucket(fs, self._bucket)  # Raises if the bucket itself is missing.
                 raise ConnectionError("The store has lost an upload that it had begun") from None
 
         with file_events.ignoring("" if isinstance(content, bytes) else str(content)):
@@ -160,7 +160,7 @@ class Client:
         guard: Guard | None = None,
         **default: Any,
     ) -> Any:
-        """`if_missing` is what to return if there is no such key."""
+        """Makes a request, with retries. Returns `if_missing`, if given, for a missing key."""
         fs, path = self._connect(), f"{self._bucket}/{key}".rstrip("/")
 
         def attempt() -> Any:
@@ -179,7 +179,8 @@ class Client:
                 raise FileExistsError(key) from None
             if no_room_errno(error) or _is_local(error):
                 raise
-            self._has_given_up = not _is_final(error)  # What tidies up must not wait as long again.
+            # The cleanup that follows must not wait through the outage again.
+            self._has_given_up = not _is_final(error)
             raise self._explained(key, error) from None
         self._has_given_up = False
         return result
@@ -244,10 +245,10 @@ class AccessDenied(UsageError, StorageError):
 
 @functools.lru_cache(maxsize=len(PACKAGES))
 def _filesystem(scheme: str, settings: object, process: int) -> Any:
-    """The other arguments only say when a new one is needed.
+    """Returns the file system for a scheme. `settings` and `process` are only the cache's key.
 
-    It makes one attempt at each request. A change must be retried by the Client, which asks its
-    guard first, or else it could arrive long after its claim has been lost.
+    It makes one attempt at each request. Only the Client may retry a change, since it asks its
+    guard first. Otherwise the change could arrive long after the lease has been lost.
     """
     for name in _TALKATIVE:
         logging.getLogger(name).setLevel(logging.WARNING)
@@ -283,7 +284,7 @@ def _is_allowed(request: Callable[[], object]) -> bool:
 def _is_at_or_below(name: str, key: str) -> bool:
     """Some releases of gcsfs list `trials/10` for `trials/1`."""
     parts, key_parts = name.split("/"), key.split("/") if key else []
-    # Not a console's marker of a folder, nor a name that would lead out of one.
+    # Leaves out a web console's folder markers, and names that would lead out of the folder.
     return parts[: len(key_parts)] == key_parts and {"", ".", ".."}.isdisjoint(parts)
 
 

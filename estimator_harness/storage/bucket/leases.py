@@ -30,7 +30,7 @@ _CLOCK = "clock-"
 
 RENEW_SECS = 5.0
 EXPIRY_SECS = 30.0
-# A writer trusts one look at the leases for this long, so whoever takes over waits longer.
+# A writer relies on one check of the leases for this long, so a new holder waits longer than this.
 TRUST_SECS = 1.0
 
 
@@ -51,7 +51,8 @@ class Fence:
     def check(self) -> None:
         if self._is_closed:
             raise not_held(self._leases.url)
-        # One clock stands still while a machine is suspended, and the other can be set back.
+        # Both clocks count: the monotonic one stops during a suspend, and the other can be set
+        # back.
         asked_at = _clocks()
         if max(map(operator.sub, asked_at, self._checked_at)) > TRUST_SECS:
             self._is_lost = self._is_lost or not self._leases.is_in_force(self.token)
@@ -82,11 +83,11 @@ class Leases:
         self.url = f"{client.url}/{key}".rstrip("/")
 
     def exist(self) -> bool:
-        """Whether a job has ever leased the folder. Other programs, too, have `claims`."""
+        """Whether a job has ever leased the folder. Another program's `claims` does not count."""
         return self._read(self._newest()[0]).keys() >= {"token", "holder"}
 
     def is_held(self) -> bool:
-        """By this machine's clock, since a reader can't write to learn the store's."""
+        """Judges expiry by this machine's clock, since reading the store's takes a write."""
         number, entry = self._newest()
         is_fresh = entry is not None and time.time() - entry.modified < EXPIRY_SECS
         return is_fresh and self._may_be_alive(self._read(number))
@@ -135,7 +136,7 @@ class Leases:
                 "could write to one run. Upgrade it, or use a folder on a disk."
             )
         if holder.get("url") == self.url and not holder["released"]:
-            time.sleep(2 * TRUST_SECS)  # Its workers may not have noticed yet.
+            time.sleep(2 * TRUST_SECS)  # The former holder's workers may not have noticed yet.
         for name in self._entries():
             if name.startswith(_CLOCK) or (name.isdecimal() and int(name) <= last):
                 self._client.delete(f"{self._folder}/{name}", unguarded)
@@ -187,13 +188,14 @@ class Leases:
         return json.dumps(lease).encode()
 
     def _may_be_alive(self, lease: dict[str, Any]) -> bool:
-        if lease.get("released") or lease.get("url") != self.url:  # It has come with a copy.
+        # A lease with another URL was copied here with its folder.
+        if lease.get("released") or lease.get("url") != self.url:
             return False
         space, pid = lease["process"]
         return not space or space != _process_space() or _is_running(pid)
 
     def _entries(self) -> dict[str, Entry]:
-        """By their names below the folder of leases."""
+        """Returns the objects in the folder of leases, by name."""
         entries = self._client.entries(self._folder)
         return {key.removeprefix(f"{self._folder}/"): entry for key, entry in entries.items()}
 
@@ -212,7 +214,7 @@ class Leases:
 
 
 def _process_space() -> str:
-    """Equal for processes that see each other's ids. Empty where that can't be told."""
+    """Returns text that is equal for processes that see each other's ids, or "" if unknown."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"

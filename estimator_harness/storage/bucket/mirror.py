@@ -47,14 +47,14 @@ def in_parallel(function: Callable[[_Item], Any], items: Iterable[_Item]) -> Non
 
 
 class Mirror:
-    """Keeping the copy in step is none of a managed script's doing, and so is not observed."""
+    """Syncs the working copy. Its accesses are unobserved, since they are not a script's own."""
 
     def __init__(self, scheme: str, bucket: str) -> None:
         self.client = Client(scheme, bucket)
         self.root = copies_root() / scheme / bucket
         # Files that only this process writes, whose copies here are never out of date.
         self.own: list[Selection] = []
-        # Of each file when it was last sent or fetched: its stamp here, and its version there.
+        # Each file's local stamp and its version in the bucket, as of its last upload or download.
         self._synced: dict[Path, tuple[object, str | None]] = {}
         self._refreshing = threading.RLock()
 
@@ -73,14 +73,14 @@ class Mirror:
         return file in self._synced
 
     def is_removed(self, file: Path) -> bool:
-        """Whether it has been removed here, and not yet there."""
+        """Whether a file has been removed from the copy, but not yet from the bucket."""
         return self.is_synced(file) and not file.exists()
 
     @file_events.unobserved()
     def refresh(
         self, path: Path, selects: Selection = everything, *, keeps_changes: bool = True
     ) -> None:
-        """With `keeps_changes`, a file that has been changed or removed here is left so."""
+        """Downloads what is out of date. `keeps_changes` spares local changes and removals."""
 
         def is_due(file: Path) -> bool:
             is_changed = _stamp(file) != self._synced.get(file, (None,))[0]
@@ -135,7 +135,7 @@ class Mirror:
 
     @file_events.unobserved()
     def upload(self, file: Path, guard: Guard) -> None:
-        with contextlib.suppress(FileNotFoundError):  # It was a temporary one.
+        with contextlib.suppress(FileNotFoundError):  # The file was temporary.
             stamp = _stamp(file)
             if file.name == "checkpoint":
                 content: bytes | Path = self._with_relative_paths(file)
@@ -162,7 +162,7 @@ class Mirror:
         return [file for file in list(self._synced) if file.is_relative_to(path)]
 
     def _with_relative_paths(self, pointer: Path) -> bytes:
-        """A stock Saver names checkpoints by whole paths, which mean nothing on the other side."""
+        """Returns a `checkpoint` file with relative paths, since absolute ones only work here."""
         content = pointer.read_bytes()
         for folder in (str(pointer.parent), self.location(pointer.parent)):
             content = content.replace(b'"' + os.fsencode(folder) + b"/", b'"')

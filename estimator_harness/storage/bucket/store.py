@@ -65,7 +65,7 @@ class BucketStore:
         self._upload_unlocked(folder, lambda file: file.is_relative_to(path))
 
     def upload_everything(self) -> None:
-        """For a script, which may write anywhere in the bucket."""
+        """Uploads all changes, since a script may write anywhere in the bucket."""
         self._upload_unlocked(self.root, lambda file: self.writer_of(file) is None)
         for writer in list(self.writers):
             writer.flush()
@@ -99,7 +99,7 @@ class BucketStore:
             error = raised
             raise
         finally:
-            if writer in self.writers:  # Which it is not in a forked process.
+            if writer in self.writers:  # A forked process has no writers.
                 try:
                     writer.close(has_failed=error is not None, error=error)
                 finally:
@@ -123,7 +123,7 @@ class BucketStore:
         return Leases(self.client, self.mirror.key(folder))
 
     def remove(self, path: Path) -> None:
-        """Spares a lease that this process holds, and takes one on any other run that it hits."""
+        """Removes a path, except for this process's leases. Leases any other run it touches."""
         with contextlib.ExitStack() as stack:
             if around := self.writer_of(path):
                 fences = {around.layout.run: around.fence}
@@ -136,7 +136,7 @@ class BucketStore:
         self.evict(path)
 
     def _remove_objects(self, path: Path, fences: dict[Path, Fence]) -> None:
-        """`fences` are those of the runs that the removal touches, by folder."""
+        """Deletes the objects. `fences` has the fence of each run that this touches, by folder."""
 
         def guard() -> None:
             for fence in fences.values():

@@ -35,7 +35,7 @@ class Writer:
         self._is_working = False
 
     def work_as(self, rank: int) -> None:
-        """Rank 0 takes over all the files, and the others only their logs."""
+        """Starts uploading this rank's files. Each rank owns its log, and rank 0 all the rest."""
         if self._is_working:
             return
         log = self.layout.run / "logs" / f"worker-{rank}.log"
@@ -60,12 +60,13 @@ class Writer:
         pause = HISTORY_SECS
         while not self._ended.wait(pause):
             started = time.monotonic()
-            with contextlib.suppress(HarnessError, OSError, RuntimeError):  # The next save says so.
+            # The next save reports any failure.
+            with contextlib.suppress(HarnessError, OSError, RuntimeError):
                 self.flush(self.layout.is_history)
                 pause = max(HISTORY_SECS, (time.monotonic() - started) / _HISTORY_SHARE)
 
     def close(self, *, has_failed: bool, error: BaseException | None = None) -> None:
-        """Flushes, and drops the copy, whose unsent changes must not count in a later run."""
+        """Flushes, and removes the working copy, so that a later run can't see unsent changes."""
         self._ended.set()
         logs.write_failure(error)  # Now, since the log is about to be sent for the last time.
         try:

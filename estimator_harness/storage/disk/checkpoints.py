@@ -31,7 +31,7 @@ class DiskCheckpoints(CheckpointStore):
         collective.barrier("weights are staged")
 
     def clear_destination(self, step: int, collective: Collective) -> None:
-        """The commit's rename replaces an earlier checkpoint of the step."""
+        """Does nothing, since the commit's rename replaces an earlier checkpoint of the step."""
 
     def flush_and_checksum(self, step: int, rank: int) -> dict[str, str]:
         if rank:
@@ -61,7 +61,7 @@ class DiskCheckpoints(CheckpointStore):
         files.write_json(self.folder(step) / MANIFEST, manifest_of(self.checksums(step), state))
 
     def fetch(self, step: int, collective: Collective | None = None) -> None:
-        """The files can be read where they are."""
+        """Does nothing, since the files can be read where they are."""
 
     def keep_only(self, kept: set[int], run_later: Runner = run_inline) -> None:
         self.remove(set(self.steps()) - kept, run_later)
@@ -91,7 +91,7 @@ class DiskCheckpoints(CheckpointStore):
             source, target = (self.folder(step) / name).resolve(), folder / name
             target.parent.mkdir(parents=True, exist_ok=True)
             try:
-                with contextlib.suppress(OSError):  # Another file system, or another's file.
+                with contextlib.suppress(OSError):  # Another file system, or another user's file.
                     os.link(source, target)
                     continue
                 if 2 * source.stat().st_size > shutil.disk_usage(folder).free:

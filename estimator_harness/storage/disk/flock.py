@@ -43,7 +43,7 @@ def hold(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def share(folder: Path, if_alone: Callable[[], None]) -> Iterator[None]:
-    """Marks a folder as being written to, having called `if_alone` if no one else had."""
+    """Holds a shared lock on a folder. First calls `if_alone` if no other process holds one."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with contextlib.suppress(OSError):  # Some file systems have no locks.

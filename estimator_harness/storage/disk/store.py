@@ -55,7 +55,7 @@ class DiskStore:
 
     @contextlib.contextmanager
     def offering_secret(self, file: Path, secret: bytes) -> Iterator[None]:
-        """Removes the folders that it has made, since a script may insist on making its own."""
+        """Also removes the folders that it made, since a script may insist on making its own."""
         with contextlib.ExitStack() as stack:
             for folder in reversed([parent for parent in file.parents if not parent.exists()]):
                 folder.mkdir(exist_ok=True)

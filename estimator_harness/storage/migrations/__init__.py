@@ -29,12 +29,12 @@ _UNUSED_BY_KERAS = re.compile(r"iteration(_\d+)? int64\[\]|[^/]+/[^/]+ float32\[
 
 def _run_from_1(values: Values, read_config: ReadConfig) -> Values:
     if "engine" not in values:  # It is from a release that had Horovod alone.
-        with contextlib.suppress(HarnessError):  # Those who need the config report its damage.
+        with contextlib.suppress(HarnessError):  # Code that needs the config reports its damage.
             return {**values, "engine": "horovod" if read_config().workers > 1 else None}
     return values
 
 
-# By the version that each upgrades from.
+# The upgrades, by the version that each starts from.
 _RUN_RECORD = {1: _run_from_1}
 
 

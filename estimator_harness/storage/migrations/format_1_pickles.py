@@ -1,7 +1,7 @@
 """Reads the pickles of format 1 as data. They can name no function but those that are listed here.
 
-NumPy's own constructors would trust a pickle's word on what an array's memory holds, so arrays and
-their types are made by the functions below.
+NumPy's own constructors would trust a pickle's description of an array's memory, so the functions
+below build arrays and dtypes instead.
 """
 
 import collections
@@ -100,7 +100,7 @@ class _Unpickler(pickle._Unpickler):
         state, target = self.stack.pop(), self.stack[-1]
         if isinstance(
             target, np.dtype
-        ):  # The name has said all, unless it is of a record or a time.
+        ):  # The name defines the dtype, except for records and times.
             if state[1] == ">" or state[3] or target.kind in "mM":
                 raise pickle.UnpicklingError("it has an array of an unusual type")
         elif isinstance(target, np.random.BitGenerator):

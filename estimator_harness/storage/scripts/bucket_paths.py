@@ -20,7 +20,8 @@ from estimator_harness.storage.scripts.model_dir import ModelDir, is_in_a_bucket
 
 class BucketPaths:
     def __init__(self, *, is_chief: bool) -> None:
-        # Entered for each download, which a follower's guard would take for the script's write.
+        # Entered for each download, so that a follower's guard doesn't treat it as a script's
+        # write.
         self.unguarded: Callable[[], contextlib.AbstractContextManager[None]] = (
             contextlib.nullcontext
         )
@@ -32,7 +33,7 @@ class BucketPaths:
             return url
         store, path = stores.resolve(url)
         assert isinstance(store, BucketStore)
-        if use is Use.REMOVE_TREE:  # Before the bucket has lost it.
+        if use is Use.REMOVE_TREE:  # Reported while the bucket still has the files.
             file_events.report(path, Access.REMOVE)
         elif use is Use.LOOK and not any(map(path.is_relative_to, self._model_dirs)):
             file_events.report(path, Access.LIST)  # TensorFlow gets another path for it.
@@ -68,7 +69,7 @@ class BucketPaths:
             self.refresh(folder)
 
     def refresh_unless_locked(self, folder: Path) -> None:
-        """A script that does not train in a bucket may be watching another's training there."""
+        """Refreshes a model_dir that this process has not locked, since another may train there."""
         if folder in self._model_dirs and self._model_dirs[folder].run.token is None:
             self.refresh(folder)
 
@@ -96,7 +97,7 @@ def _fetch(store: BucketStore, path: Path, use: Use) -> None:
 
 
 def _outline(store: BucketStore, path: Path) -> Path:
-    """An empty file, or a folder of empty files, that looks like what is there."""
+    """Returns a local stand-in with the same names: an empty file, or a folder of empty files."""
     is_removed = store.mirror.is_removed
     names = {name for name in store.names_in(path) if not is_removed(path / name)}
     names.update(os.listdir(path) if path.is_dir() else ())

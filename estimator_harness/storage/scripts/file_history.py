@@ -5,7 +5,8 @@
     history.release([time])        # once the journal no longer needs the earlier marks
 
 Only files that this process changes are tracked, so another program's are never rewound. A content
-is held while a resume may have to put it back: if it is current, or if the script has read it.
+is *held*, as a link or a copy, while a resume may have to put it back. That is so if it is current,
+or if it is *pinned* because the script has read it.
 """
 
 import contextlib
@@ -38,7 +39,8 @@ from estimator_harness.storage.scripts.places import Places
 
 # A folder with more files than this, none of them tracked, is taken for data and left out.
 _MAX_NEW_FILES = 5000
-# Contents that the script has read are given up if they crowd out the rest of a disk this full.
+# With less than this share of the disk free, pinned contents are dropped if they exceed the free
+# space.
 _MIN_FREE_SHARE = 0.1
 # A script may copy its whole model_dir. Holding the journal's copy would double it each time.
 _IN_A_RUN_FOLDER = re.compile(rf"/{RUN_FOLDER}/(journal|checkpoints|staging|workers)(/|$)")
@@ -58,12 +60,12 @@ class FileHistory:
         # For each copy that the script has made since the last mark, what it was made from.
         self._sources: dict[str, list[Version]] = {}
         self._deferred_reads: list[str] | None = None
-        # Whether the script may have a tracked file open. Finding out which takes a moment.
+        # Whether the script may have a tracked file open. Listing the open files is slow.
         self._has_opened_files = False
         self._publisher: threading.Thread | None = None
 
     def adopt(self, written: Iterable[str], appended: Iterable[str], read: Iterable[str]) -> None:
-        """Takes over the paths that the script has used before the history began."""
+        """Adds the paths that the script used before the history began."""
         written, appended = set(written), set(appended)
         self._read_untracked.update(map(self.places.name_of, read))
         still_open = self.open_files.flush(written.__contains__) & written
@@ -94,7 +96,8 @@ class FileHistory:
 
     def _note_write(self, path: str, name: str, access: Access) -> None:
         is_known = name in self.timeline or self.is_in_model_dir(path) or places.is_temporary(name)
-        if access is Access.APPEND and not is_known:  # A log elsewhere goes on growing.
+        # An untracked log outside the model_dirs goes on growing, and is not rewound.
+        if access is Access.APPEND and not is_known:
             return
         if access is not Access.WRITE and not self.is_in_call:
             self._note_read(path)
@@ -115,7 +118,7 @@ class FileHistory:
             self.timeline.note_touch(name, Touch(OTHER, self.is_in_call), new_names)
 
     def _note_transfer(self, path: str, name: str, access: Access, source: str | None) -> None:
-        """A copy, a move or a removal. A file that is only copied need not be kept."""
+        """Notes a copy, a move or a removal. A file that is only copied is not pinned."""
         origins = []
         if source and access is Access.MOVE:
             self._before_change(source, REMOVAL, is_tree=True)
@@ -142,7 +145,7 @@ class FileHistory:
         return [version for copy_name in names for version in self._sources.get(copy_name, ())]
 
     def note_child_process(self, command: ChildCommand) -> None:
-        """It may change any tracked file, and add files to the folders that it can know of."""
+        """A child process may change any tracked file, and add files in `places_of_a_child`."""
         timeline = self.timeline
         for path in self.places_of_a_child(command):
             name = self.places.name_of(path)
@@ -163,7 +166,7 @@ class FileHistory:
                 self.protect(path)
 
     def places_of_a_child(self, command: ChildCommand) -> list[str]:
-        """The model_dirs, and the folders and new names among its arguments."""
+        """Returns the model_dirs, and the folders and new paths among the command's arguments."""
         named = (path for path in map(places.real_path, command.paths) if not os.path.isfile(path))
         around = {
             folder for start in (*self._model_dirs, os.getcwd()) for folder in places.parents(start)
@@ -186,7 +189,7 @@ class FileHistory:
                 self.timeline.pin(needed.content)
 
     def defer_reads(self, paths: list[str]) -> None:
-        """Collects what is read and pins none of it, for a caller that may keep its result."""
+        """Collects reads in `paths` without pinning, for a caller that may store its result."""
         self._deferred_reads = paths
 
     def stop_deferring_reads(self) -> list[str] | None:
@@ -194,7 +197,7 @@ class FileHistory:
         return paths
 
     def hold_for_now(self, paths: Iterable[str]) -> list[tuple[str, Version | None]]:
-        """Until the next `release`. Returns what `pin` takes."""
+        """Holds the files' contents until the next `release`. Returns the argument for `pin`."""
         reads: list[tuple[str, Version | None]] = []
         for path in dict.fromkeys(paths):
             is_tracked = self.places.name_of(path) in self.timeline
@@ -212,7 +215,7 @@ class FileHistory:
 
     @contextlib.contextmanager
     def publishing(self) -> Iterator[None]:
-        """For this thread, while it publishes a checkpoint. A resume never takes that back."""
+        """Marks this thread's changes as publishing a checkpoint, which a resume never undoes."""
         self._publisher = threading.current_thread()
         try:
             yield
@@ -267,9 +270,9 @@ class FileHistory:
         return self.timeline.add_mark(self.find_changes(is_thorough=is_thorough))
 
     def find_changes(self, *, is_thorough: bool) -> dict[str, Change]:
-        """Those since the last mark, whose contents it holds.
+        """Returns the changes since the last mark, and holds their contents.
 
-        Unless it `is_thorough`, a file that is gone is not looked for again until it is touched.
+        Without `is_thorough`, a file that is gone is not looked for again until it is touched.
         """
         timeline, changes = self.timeline, {}
         others = {name for touch in timeline.touched.values() for name in touch.others}
@@ -331,7 +334,7 @@ class FileHistory:
         known = [change.version for change in self.timeline.changes_of(name)[-1:]]
         try:
             return self.versions.read(path, [*known, *likely])
-        except OSError:  # It may not be read, or another thread has just removed it.
+        except OSError:  # The file is unreadable, or another thread has just removed it.
             return None
 
     def hold(self, path: str, version: Version, *, may_link: bool = True) -> None:
@@ -340,14 +343,14 @@ class FileHistory:
             self.versions.hold(path, version, may_link=may_link, may_be_large=is_inside)
 
     def protect(self, path: str) -> None:
-        """Before a file is overwritten in place, which would reach a held link to it."""
+        """Turns a held hard link into a copy, before the file is overwritten in place."""
         name = self.places.name_of(path)
         if name in self.timeline and (version := self.current(name, path)):
             self.versions.unlink_from(path, version)
             self.versions.forget_stamp(path)
 
     def is_made_by_a_call(self, name: str) -> bool:
-        """As a checkpoint or an export is. Nothing writes to those in place."""
+        """Whether a call made the file, as with checkpoints and exports, which are never edited."""
         last = self.timeline.last(name)
         return last.is_in_call and last.how != WRITE
 
@@ -362,7 +365,11 @@ class FileHistory:
 
 
 def files_read(path: str, access: Access) -> list[str]:
-    """Whoever reads a SavedModel's graph has an op read the rest of it, which is not seen."""
+    """Returns the files that an access reads.
+
+    Reading a SavedModel's graph counts as reading all its files, since an op reads those
+    unobserved.
+    """
     if access is Access.READ_PREFIX:
         return [str(file) for file in stock_names.files_of(path)]
     if access is not Access.READ:

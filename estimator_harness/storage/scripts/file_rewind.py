@@ -1,12 +1,13 @@
-"""Shows a resumed script its files as they were, and then brings them to where it goes on.
+"""Rewinds files to what a replayed script first saw, and then to the point where it resumes.
 
     rewind = Rewind(history, ...)    # marks the files as they are found, and holds their contents
     rewind.show(time)                # after each call that is replayed
     rewind.note(path, access)        # before each access, which rewinds just what it concerns
     rewind.catch_up(time)            # or `abandon`, to have the files as they were found
 
-The script's own statements run on real files, so they need no imitation. Whatever they remove or
-overwrite is held, and a resume that is killed in turn still has the mark of what the first found.
+The script's own statements run on real files, so nothing is simulated. Whatever they remove or
+overwrite is held. If the resume is killed too, the next one still has the mark of the files *as
+found*, that is, as they were before any rewind.
 """
 
 import contextlib
@@ -71,13 +72,13 @@ class Rewind:
         """
         self._history, self._timeline, self._is_trusted = history, history.timeline, is_trusted
         self._time = 0
-        # Whether the script has seen, since the last call, a file that was found otherwise.
+        # Whether a rewind has changed what the script sees since the last call.
         self.has_shown_the_past = False
-        # Since the last call: what has been rewound or is to be left, and what has been changed.
+        # Since the last call: the files that need no further rewind, and those that were changed.
         self._settled: set[str] = set()
         self._changed_lately: set[str] = set()
         self._changed: set[str] = set()
-        # What the script has written anew. That stands, until a replayed call changes it.
+        # The files that the script has rewritten. They stay until a replayed call changes them.
         self._rewritten: set[str] = set()
         # The files and folders that this process has made, and the files that it has written.
         self._made: set[str] = set()
@@ -86,7 +87,7 @@ class Rewind:
         self._new_folders: set[str] = set()
         self._markers: set[str] = set()
         self._stamps: dict[str, Stamp | None] = {}
-        # After catching up: what is to be reset if the script writes it.
+        # After catching up: the version to which each file is reset if the script writes it.
         self._stale: dict[str, Version | None] = {}
         changed = {history.places.name_of(path): access for path, access in earlier.items()}
         self._mark_as_found(changed)
@@ -95,7 +96,7 @@ class Rewind:
         self._stamps = {name: file_versions.stamp_of(path) for name, path in history.tracked()}
 
     def _mark_as_found(self, changed: Iterable[str]) -> None:
-        """A file that another program has replaced is that program's from now on."""
+        """Marks the files as found, and stops tracking those that another program has replaced."""
         history, timeline = self._history, self._timeline
         own = {affected for name in changed for affected in (name, *timeline.below(name))}
         changes = {}
@@ -125,9 +126,10 @@ class Rewind:
         return not ((has_grown and not touch) or is_known or file_versions.is_placeholder(path))
 
     def leave_markers_alone(self, time: int, *, only_if_empty: bool) -> None:
-        """A *marker* is a file outside the model_dirs that the script wrote only after this mark.
+        """Excludes *markers* from rewinding.
 
-        It may look for one to learn that it has run before, so a marker is never rewound.
+        A marker is a file outside the model_dirs that the script wrote only after the mark `time`.
+        The script may look for one to learn that it has run before.
         """
         for name, path in self._history.tracked():
             _, *changes = self._timeline.changes_of(name)
@@ -138,7 +140,7 @@ class Rewind:
                 self._markers.add(name)
 
     def seen_too_late(self, looks: Iterable[tuple[str, Access]]) -> str | None:
-        """One of the files that the script has looked at, and found otherwise than at first."""
+        """Returns a file in `looks` that has changed since the script first ran, if any."""
         history, timeline = self._history, self._timeline
         for path, access in looks:
             is_other_folder = not history.is_in_model_dir(path) and access is not Access.READ
@@ -151,7 +153,7 @@ class Rewind:
         return None
 
     def allow(self, path: str) -> None:
-        """For a folder into which a replayed call has written."""
+        """Allows rewinds in a folder to which a replayed call wrote, even without trust."""
         self._changed.add(self._history.places.name_of(path))
 
     def show(self, time: int) -> None:
@@ -203,7 +205,7 @@ class Rewind:
                 history.protect(path)
 
     def _track_unknown_files(self, path: str) -> list[str]:
-        """The script did not remove these the first time, since they were not there yet."""
+        """Tracks the files that a removal hits now, and that did not exist the first time."""
         history, timeline, names = self._history, self._timeline, []
         for removed_path in (path, *history.paths_below(path)):
             name = history.places.name_of(removed_path)
@@ -267,7 +269,7 @@ class Rewind:
     def catch_up(self, time: int, *, kept_after: int | None = None) -> None:
         """Takes back what was done after the mark, since the script is about to do it again.
 
-        What was done after the mark `kept_after` stays, as a script's answer to an error does.
+        Changes after the mark `kept_after` stay, such as those made in handling an error.
         """
         self.show(time)
         for name in self._markers:
@@ -296,7 +298,7 @@ class Rewind:
         self._finish(wanted)
 
     def abandon(self, *, keeps_latest_changes: bool) -> None:
-        """Has the files as they were found, without those that a kill left unfinished."""
+        """Restores the files as they were found, except for those that a kill left unfinished."""
         self._remove_stray_placeholders()
         wanted = {}
         for name, _ in self._history.tracked():
@@ -317,7 +319,7 @@ class Rewind:
         self._history.mark(is_thorough=True)
 
     def note_live(self, path: str, access: Access, source: str | None = None) -> None:
-        """Before each access after catching up, until the next call has ended."""
+        """Call it before each access, from `catch_up` until the next call has ended."""
         if source and access is Access.MOVE:
             self.note_live(source, Access.REMOVE)
         if not (self._stale or self._timeline.taken_back):
@@ -334,7 +336,7 @@ class Rewind:
         self._set({n: v for n, v in stale.items() if self._reachable(n)}, has_placeholders=False)
 
     def put_back(self) -> None:
-        """What the killed script had made, and this one has not made again, is not lost."""
+        """Restores the files that `catch_up` removed and the script has not made again."""
         paths = {name: self._reachable(name) for name in self._timeline.taken_back}
         missing = [name for name, path in paths.items() if path and not os.path.lexists(path)]
         self._set(
@@ -385,7 +387,7 @@ class Rewind:
             self._history.hold(path, found)
 
     def _remove_stray_placeholders(self) -> None:
-        """A script may have copied one to a name that it did not use before, such as the time."""
+        """Removes placeholders that the script copied to new names, such as timestamped ones."""
         for name in [
             touched for touched in self._timeline.touched if touched not in self._timeline
         ]:
@@ -397,13 +399,16 @@ class Rewind:
                     self._remove_copies_around(name)
 
     def _remove_copies_around(self, name: str) -> None:
-        """What is left of a copied folder or checkpoint would pass for a whole one."""
+        """Removes the new folders around a stray placeholder, which would pass for whole copies."""
         for folder in self._new_folders.intersection(places.parents(name)):
             if folder not in self._timeline and not self._timeline.below(folder):
                 files.remove(Path(str(self._history.places.path_of(folder))))
 
     def _reachable(self, name: str) -> str | None:
-        """A tracked file's path, if the history may change it. Whoever wrote that runs no code."""
+        """Returns a tracked file's path if a rewind may change it, and otherwise None.
+
+        The limits keep the author of an untrusted history from running code through it.
+        """
         history, path = self._history, self._history.places.path_of(name)
         if path is None or places.real_path(path) != path or not history.is_tracked_place(path):
             return None

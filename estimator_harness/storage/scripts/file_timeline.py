@@ -1,4 +1,4 @@
-"""What each file that a script has changed was at each *mark*, a moment that a resume may need.
+"""The version of each changed file at each *mark*, a moment that a resume may go back to.
 
     marks/7.json    what changed between marks 6 and 7
     touched.jsonl   what has been touched since the last mark. A line is written before the change.
@@ -20,7 +20,7 @@ from estimator_harness.storage import files
 from estimator_harness.storage.scripts import places
 from estimator_harness.storage.scripts.file_versions import Version
 
-# What has made a change. A script or a hook may `WRITE` a file itself, which is unlike a copy.
+# How a change was made. WRITE is a direct write by the script or a hook, as opposed to a copy.
 WRITE, PUBLISH, REMOVAL, OTHER = "write", "publish", "removal", "other"
 # The name that a child process touches, since it may change any file.
 EVERYTHING = "*"
@@ -77,7 +77,7 @@ class Timeline:
         return sorted(self._changes)
 
     def recent_names(self, since: int) -> list[str]:
-        """Without those that were gone before that mark, and have not been touched since."""
+        """Returns the tracked names, except those gone by the mark `since` and untouched since."""
         last = ((name, changes[-1]) for name, changes in self._changes.items())
         has_tree = any(touch.is_tree and touch.how != PUBLISH for touch in self.touched.values())
         kept = (n for n, c in last if c.version or c.time > since or has_tree or n in self.touched)
@@ -102,7 +102,7 @@ class Timeline:
         return self._changes[name][-1]
 
     def track(self, name: str, first: Version | None) -> None:
-        """`first` is what the file has been until now."""
+        """Starts tracking a file. `first` is its version until now."""
         self._changes[name] = [Change(0, first)]
         self._new["first"][name] = _as_json(first)
         while "/" in name:
@@ -121,7 +121,7 @@ class Timeline:
             self._new["pinned"].append(content)
 
     def touch_of(self, name: str) -> Touch | None:
-        """What has last touched a file since the last mark, itself or with a folder around it."""
+        """Returns the latest touch of a file, or of a folder around it, since the last mark."""
         around = (
             folder for folder in (*places.parents(name), EVERYTHING) if folder in self.touched
         )
@@ -134,7 +134,7 @@ class Timeline:
         self.touched[name], self._order[name] = touch, next(self._numbers)
 
     def note_touch(self, name: str, touch: Touch, new_names: Iterable[str] = ()) -> None:
-        """`new_names` are those that have been tracked for this touch."""
+        """Logs a touch. `new_names` are the files whose tracking began with it."""
         first = {new_name: self._new["first"][new_name] for new_name in new_names}
         if former := self.touched.get(name):
             is_tree = touch.is_tree or former.is_tree
@@ -147,7 +147,7 @@ class Timeline:
                 log.write(json.dumps(line) + "\n")
 
     def add_mark(self, changes: dict[str, Change], *, is_as_found: bool = False) -> int:
-        """The changes are to have the next time, which is returned."""
+        """Writes the next mark, and returns its time. The changes must already have that time."""
         self.time, self.is_as_found = self.time + 1, is_as_found
         mark = {
             **self._new,

@@ -24,7 +24,7 @@ from estimator_harness.storage import files
 
 FILE, FOLDER, LINK = "file", "folder", "link"
 
-# A file this small is kept in its version itself.
+# The content of a file this small is stored inside its Version.
 _INLINE_BYTES = 1024
 # A larger file's checksum covers only blocks that are spread over it.
 _CHECKED_BYTES, _BLOCKS, _BLOCK_BYTES = 2**23, 128, 4096
@@ -83,7 +83,7 @@ class VersionStore:
         self._last_stamps: dict[str, Stamp] = {}
 
     def read(self, path: str, known: Iterable[Version | None] = ()) -> Version | None:
-        """Returns one of the `known` versions, the likeliest first, if the file is that one."""
+        """Returns a file's version, or its match in `known`, which has the likeliest first."""
         stamp = stamp_of(path)
         if stamp is None:
             return None
@@ -117,7 +117,7 @@ class VersionStore:
         return self._by_stamp[stamp]
 
     def forget_stamp(self, path: str) -> None:
-        """For a file that is about to be written, perhaps within one tick of the clock."""
+        """Drops the cached version before a write, which may leave the file's mtime unchanged."""
         if stamp := stamp_of(path):
             self._by_stamp.pop(stamp, None)
             self._last_stamps[path] = stamp
@@ -139,7 +139,7 @@ class VersionStore:
         return Version(FILE, size, checksum, secrets.token_hex(8))
 
     def has(self, version: Version) -> bool:
-        """Whether `place` would put the real thing back."""
+        """Whether `place` would restore the real content, and not a placeholder."""
         if not version.content:
             return True
         with contextlib.suppress(FileNotFoundError), self._held(version).open("rb") as file:
@@ -148,7 +148,7 @@ class VersionStore:
         return False
 
     def hold(self, path: str, version: Version, *, may_link: bool, may_be_large: bool) -> None:
-        """A file that may be cut short behind our back must not be linked."""
+        """Keeps a content. Turn `may_link` off for a file that may be truncated unobserved."""
         if self.has(version) or is_placeholder(path):
             return
         held, is_large = self._held(version), version.size > _MAX_COPY_BYTES
@@ -222,7 +222,7 @@ class VersionStore:
 
 
 def _checksum(file: IO[bytes], size: int) -> int:
-    """Of the first `size` bytes."""
+    """Returns a checksum of the first `size` bytes."""
     if size <= _CHECKED_BYTES:
         file.seek(0)
         return zlib.crc32(file.read(size))

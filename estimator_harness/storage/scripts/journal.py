@@ -32,7 +32,7 @@ HISTORY = (f"{FOLDER}/touched.jsonl",)
 
 
 class ScriptFolder:
-    """A folder that counts for as long as it has its `command.json`."""
+    """A folder of a script's resume data, which is valid only while it has its `command.json`."""
 
     def __init__(self, run: RunDirectory, name: str) -> None:
         self._run, self._store = run, run.store
@@ -46,7 +46,7 @@ class ScriptFolder:
         return self.path.exists()
 
     def read_header(self) -> dict[str, Any] | None:
-        """None also if it is another user's."""
+        """Returns None if `command.json` is missing, or is another user's and unreadable."""
         self._store.fetch(self._command)
         try:
             return dict(json.loads(self._command.read_bytes()))
@@ -76,7 +76,8 @@ class ScriptFolder:
     def remove_at_exit(self) -> None:
         """Like `remove`, but after Python has shut down, which takes TensorFlow a second or more.
 
-        A script that was killed in that time would otherwise seem unfinished, and yet start anew.
+        Otherwise, a script that is killed during the shutdown would look unfinished, but have no
+        journal to resume from.
         """
         libc = ctypes.CDLL(None)
         libc.strdup.restype = ctypes.c_void_p

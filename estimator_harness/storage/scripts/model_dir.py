@@ -40,9 +40,9 @@ class Rotation:
 @dataclasses.dataclass
 class _Published:
     names: list[str] = dataclasses.field(default_factory=list)
-    # One that stock would not have saved. It stays until the next.
+    # A checkpoint that stock would not have saved. It stays until the next one is published.
     temporary: str | None = None
-    # Those that are being added or removed. Any that the `checkpoint` file does not list must go.
+    # The checkpoints being added or removed. Any that `checkpoint` does not list must be deleted.
     changing: list[str] = dataclasses.field(default_factory=list)
 
 
@@ -54,7 +54,7 @@ def can_be_managed(path: str) -> bool:
 
 
 def has_journal(folder: str) -> bool:
-    """It only looks at the disk, or at a bucket's working copy."""
+    """Whether a folder has a journal. For a bucket, it looks only at the working copy."""
     return os.path.isdir(os.path.join(folder, RUN_FOLDER, journal.FOLDER)) and can_be_managed(
         folder
     )
@@ -138,7 +138,7 @@ class ModelDir:
         for name in dropped:
             for file in stock_names.files_of(self.path / os.path.basename(name)):
                 files.remove(file)
-        self.run.flush()  # In a bucket too, they are ours until they are gone.
+        self.run.flush()  # Deletes them in the bucket before `published.json` stops listing them.
         remaining = [name for name in published.names if name not in dropped]
         self._write(_Published(remaining, published.temporary))
         self.run.flush()
@@ -171,7 +171,7 @@ class ModelDir:
             file.replace(folder / file.name)
 
     def name_of(self, prefix: str) -> str:
-        """Relative if the checkpoint is in this folder, so that the folder can be moved."""
+        """Returns a relative name for a checkpoint in this folder, so that the folder can move."""
         folder, name = os.path.split(os.path.abspath(prefix))
         return name if Path(folder).resolve() == self.path.resolve() else os.path.abspath(prefix)
 

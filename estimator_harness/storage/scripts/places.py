@@ -16,7 +16,7 @@ _TEMPORARY = "temp:"
 
 
 class TemporaryPaths:
-    """Those that the script has had `tempfile` make."""
+    """The paths that the script has made with `tempfile`."""
 
     def __init__(self) -> None:
         self.by_name: dict[str, str] = {}
@@ -47,7 +47,7 @@ class Places:
         return self._temporary.name_of(path) or stores.location(path)
 
     def path_of(self, name: str) -> str | None:
-        """None for a name that leads nowhere in this process, or out of its folder."""
+        """Returns None for a name that has no path in this process, or that leaves its folder."""
         first, slash, rest = name.partition("/")
         if ".." in name.split("/"):
             return None
@@ -68,7 +68,7 @@ def is_within(path: str, folder: str) -> bool:
 
 
 def parents(path: str) -> list[str]:
-    """Of a path or a name, the nearest first."""
+    """Returns the parents of a path or a name, the nearest first."""
     found = []
     while (path := path.rpartition("/")[0]) and not path.endswith(":/"):
         found.append(path)
@@ -76,6 +76,6 @@ def parents(path: str) -> list[str]:
 
 
 def real_path(path: str) -> str:
-    """With its folder resolved. A link itself is what is made, moved or removed."""
+    """Resolves the folder but not the last name, since a link itself is made, moved or removed."""
     folder, name = os.path.split(os.path.abspath(path))
     return os.path.join(os.path.realpath(folder), name)

@@ -1,4 +1,4 @@
-"""A path in a bucket's working copy means nothing to another process, which gets its URL."""
+"""Converts between paths in a bucket's working copy and URLs, which other processes can use."""
 
 import os
 from typing import Any
@@ -21,10 +21,10 @@ def in_working_copy(value: Any) -> Any:
 
 
 def movable_folder() -> str:
-    """The folder below which a path in stored data stands for the same path in this process."""
+    """Returns the root of the working copies, which is replaced in paths that are stored."""
     return f"{stores.working_copies()}/"
 
 
 def key_of(folder: str) -> str:
-    """The same for all spellings of a folder."""
+    """Returns a key that is the same for all spellings of a folder."""
     return os.path.realpath(in_working_copy(folder))
