@@ -113,7 +113,7 @@ class OmittedVariables:
             yield
 
 
-def _saver_of(objects: Iterable[Any]) -> Saver | None:
+def _saver_of(objects: Iterable[Any]) -> Saver:
     objects = list(objects)
     return tf.compat.v1.train.Saver(objects, max_to_keep=None) if objects else None
 
