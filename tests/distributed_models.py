@@ -29,7 +29,14 @@ def model_fn(features, labels, mode, params, config):
     hidden = v1.layers.batch_normalization(hidden, momentum=0.8, training=is_training)
     if is_training and params.get("dropout"):
         hidden = tf.nn.dropout(hidden, 0.3)
+    if params.get("gather"):
+        everyone = (
+            tf.distribute.get_replica_context().all_gather(hidden, 0) if is_training else hidden
+        )
+        hidden += tf.reduce_max(everyone, 0)
     guess = v1.layers.dense(hidden, 1, kernel_initializer=first)[:, 0]
+    if mode == tf.estimator.ModeKeys.PREDICT:
+        return tf.estimator.EstimatorSpec(mode, guess)
     reduction = params.get("reduction", v1.losses.Reduction.SUM_OVER_BATCH_SIZE)
     loss = v1.losses.mean_squared_error(labels, guess, reduction=reduction)
     if not is_training:
@@ -46,9 +53,9 @@ def model_fn(features, labels, mode, params, config):
     return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
 
 
-def estimator(folder, strategy=None, *, params=None, model=model_fn, **settings):
+def estimator(folder, strategy=None, *, params=None, model=model_fn, seed=3, **settings):
     config = tf.estimator.RunConfig(
-        tf_random_seed=3,
+        tf_random_seed=seed,
         train_distribute=strategy,
         session_config=v1.ConfigProto(device_count={"CPU": 3}, allow_soft_placement=True),
         **settings,

@@ -94,25 +94,30 @@ class _Link:
 
     def __init__(self, address: Address, greeting: bytes) -> None:
         self._connection: socket.socket | None = None
-        self._is_closed = threading.Event()
-        self._thread = threading.Thread(target=self._connect, args=[address, greeting], daemon=True)
-        self._thread.start()
+        self._is_connected, self._is_closed = threading.Event(), threading.Event()
+        threading.Thread(target=self._stay_connected, args=[address, greeting], daemon=True).start()
 
-    def _connect(self, address: Address, greeting: bytes) -> None:
-        while self._connection is None and not self._is_closed.is_set():
-            try:
-                connection = socket.create_connection(address, timeout=_FAREWELL_SECS)
-                connection.sendall(greeting)
-                self._connection = connection
-            except OSError:
-                self._is_closed.wait(_RETRY_SECS)
+    def _stay_connected(self, address: Address, greeting: bytes) -> None:
+        """A task that has been restarted must be greeted again."""
+        while not self._is_closed.is_set():
+            with (
+                contextlib.suppress(OSError),
+                socket.create_connection(address, timeout=_FAREWELL_SECS) as self._connection,
+            ):
+                self._connection.sendall(greeting)
+                self._connection.settimeout(None)
+                self._is_connected.set()
+                self._connection.recv(1)  # It returns when either side has closed.
+            self._is_connected.clear()
+            self._is_closed.wait(_RETRY_SECS)
 
     def close(self, last: bytes, deadline: float) -> None:
-        self._thread.join(max(0, deadline - time.monotonic()))
+        is_connected = self._is_connected.wait(max(0, deadline - time.monotonic()))
         self._is_closed.set()
-        if self._connection:
-            with self._connection, contextlib.suppress(OSError):
+        if is_connected and self._connection:
+            with contextlib.suppress(OSError):
                 self._connection.sendall(last)
+                self._connection.shutdown(socket.SHUT_RDWR)
 
 
 def _greeting(cluster: Cluster) -> bytes:

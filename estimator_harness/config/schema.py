@@ -155,7 +155,7 @@ class Config:
     keep_best: Annotated[int, _whole(0)] = 1
     early_stopping: Annotated[EarlyStopping, _EMPTY_IF_NULL] = EarlyStopping()
     warm_start: _Text | None = _key(None, _FIXED_IN_A_SEARCH)
-    continue_from: _Text | None = None
+    continue_from: _Text | None = _key(None, _FIXED_IN_A_SEARCH)
     # `auto` has become a number by the time that a config is made.
     workers: Annotated[int, _whole(1, MAX_WORKERS, "auto")] = _key(1, _FIXED_IN_A_SEARCH | _SCRIPTS)
     engine: Literal["auto", "local", "mpi", "horovod"] = _key("auto", _SCRIPTS)

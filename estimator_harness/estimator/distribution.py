@@ -58,6 +58,10 @@ class Distribution:
         return self.tasks * self.local_replicas
 
     @property
+    def step_increment(self) -> int:
+        return self.tasks if self.kind == JOINED_BATCHES else 1
+
+    @property
     def shuffles_apart(self) -> bool:
         """Whether stock would give each task's unseeded shuffles another order."""
         config = self.cluster_config
@@ -115,6 +119,8 @@ def for_state(chosen: Distribution, state: RunState, collective: Collective) -> 
     """A run that has trained goes on in the way that it began."""
     if state.step == state.first_step:
         return chosen
+    if not state.replicas:  # It was saved in format 1, whose runs saw no cluster or strategy.
+        return Distribution()
     if state.distribution is GLOBAL_BATCH:
         return chosen.as_kind(GLOBAL_BATCH, collective)
     has_strategy = state.distribution != REPLICAS or chosen.kind == REPLICAS
@@ -130,8 +136,9 @@ def for_state(chosen: Distribution, state: RunState, collective: Collective) -> 
 
 
 def record(distribution: Distribution, state: RunState) -> None:
-    state.distribution = distribution.kind
-    state.replicas = [distribution.tasks, distribution.local_replicas]
+    if state.step == state.first_step:
+        state.distribution = distribution.kind
+        state.replicas = [distribution.tasks, distribution.local_replicas]
 
 
 def announce(distribution: Distribution, collective: Collective) -> None:

@@ -110,9 +110,9 @@ class TrainingPython:
         self._runs_on_all_data |= bool(ancestry.op_types(model_ops) & python)
         self._first_state = b""
 
-    def seed(self, seed: int, rank: int) -> None:
+    def seed(self, seed: int, rank: int, *, has_own_input: bool) -> None:
         """The same in every process, whatever has been drawn while the graphs were built."""
-        if not self._runs_on_own_data or self._runs_on_all_data:
+        if not has_own_input and (not self._runs_on_own_data or self._runs_on_all_data):
             rank = 0
         if run_seeds.is_drawn(seed):  # Not the stream from which Keras put seeds in the graph.
             seed = run_seeds.derive(seed, "training", rank)

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.cluster.collective import Collective
-from estimator_harness.compat.private import estimators, savers, strategies
+from estimator_harness.compat.private import estimators, savers, seeds, strategies
 from estimator_harness.compat.tf_types import EstimatorSpec, Session
 from estimator_harness.config.schema import MAX_WORKERS, Config
 from estimator_harness.embedding.graph_tables import TrainingTables
@@ -171,6 +171,8 @@ def _prepare_random_ops(
     ops = set(graph.get_operations()) - ancestry.initializers()
     apart = _apart_from_steps(model, ops)
     replaced = random_ops.replaceable(ops & model.ops if salt is None else ops - apart)
+    if distribution.cluster_config and distribution.kind not in (REPLICAS, SYNC_REPLICAS):
+        _take_chiefs_seeds(replaced & (model.ops - model.input_ops), plan.collective)
     random_streams.RandomStreams(graph).separate(replaced, rank=0)
     ranks = {op: input_rank if op in model.input_ops else model_rank for op in replaced}
     random_ops.key_on_batch(ranks, batch, salt)
@@ -180,6 +182,15 @@ def _prepare_random_ops(
     stream = plan.state.step * MAX_WORKERS + model_rank
     others.separate(ops - model.input_ops - apart - replaced, stream)
     return replaced
+
+
+def _take_chiefs_seeds(ops: set[tf.Operation], collective: Collective) -> None:
+    """The tasks may have graph seeds of their own, and yet compute one model."""
+    ordered, names = ancestry.in_order(ops), ("seed", "seed2")
+    own = [[op.get_attr(name) for name in names] for op in ordered]
+    for op, values in zip(ordered, collective.broadcast_object("seeds", own), strict=True):
+        for name, value in zip(names, values, strict=True):
+            seeds.set_attribute(op, name, tf.compat.v1.AttrValue(i=value))
 
 
 def _apart_from_steps(model: ModelGraph, ops: set[tf.Operation]) -> set[tf.Operation]:

@@ -82,7 +82,7 @@ class RunState:
 
     # One of the three meanings above, and the numbers of tasks and of replicas in each.
     distribution: str | None = None
-    replicas: list[int] = dataclasses.field(default_factory=lambda: [1, 1])
+    replicas: list[int] = dataclasses.field(default_factory=list)
 
     signal_number: int | None = _of_this_process(None)
     checkpoint_is_old: bool = _of_this_process(False)

@@ -1,9 +1,10 @@
 """The batch that one worker would read for a step, which is what the model_fn is given."""
 
+import contextlib
 import dataclasses
 import enum
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -169,7 +170,8 @@ class GlobalBatch:
         fetches = [field.tensors for field in self.fields], self.others
         if self._reading is Reading.TASKS and not is_alone:
             return self._read_of_tasks(lambda: run(fetches, feeds))
-        reads = [run(fetches, feeds) for _ in range(self.reads_per_step)]
+        with self._checking_first_read(is_alone):
+            reads = [run(fetches, feeds) for _ in range(self.reads_per_step)]
         own = [[list(map(np.asarray, arrays)) for arrays in read] for read, _ in reads]
         everyone = [own]
         if is_alone:
@@ -183,6 +185,22 @@ class GlobalBatch:
             return BatchValues(own[0], everyone[0][0], reads[0][1])
         joined = [self._join(turn, in_turns=True) for turn in zip(*everyone, strict=True)]
         return BatchValues(own[0], self._join(joined, in_turns=False), reads[0][1])
+
+    @contextlib.contextmanager
+    def _checking_first_read(self, is_alone: bool) -> Iterator[None]:
+        """An input that is empty on some workers alone is not the same on all."""
+        if self._has_read or is_alone or not self.are_copies:
+            yield
+            return
+        self._has_read, end = True, None
+        try:
+            yield
+        except tf.errors.OutOfRangeError as error:
+            end = error
+        if len(set(self._collective.all_gather_object("has a batch", end is None))) > 1:
+            raise DifferentBatches(DIFFERENT_BATCHES)
+        if end:
+            raise end
 
     def _read_of_tasks(self, read_own: Callable[[], Any]) -> BatchValues:
         try:

@@ -60,6 +60,12 @@ class ReplicaGroup:
         ordered = [results[index] for index in range(len(values))]
         return [self._mean(total) for total in ordered] if is_mean else ordered
 
+    def gather(self, parts: Sequence[tf.Tensor], axis: int) -> tf.Tensor:
+        """Takes one part for each local replica, and joins those of all replicas."""
+        own = tf.experimental.numpy.swapaxes(tf.concat(parts, axis), 0, axis)
+        (joined,) = self._collective.all_gather([own])
+        return tf.experimental.numpy.swapaxes(joined, 0, axis)
+
     def mean_by_row(self, slices: tf.IndexedSlices) -> tf.IndexedSlices:
         """Averages each row over the replicas that have it, as a sparse accumulator does."""
         rows, positions = tf.unique(slices.indices)

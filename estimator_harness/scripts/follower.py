@@ -172,7 +172,9 @@ class Follower:
         if folder != call.estimator.model_dir:
             self.translate(event.model_dir, Use.MODEL_DIR)
             config = call.estimator.config.replace(model_dir=folder)
-            patching.override(call.estimator, **estimators.configured_fields(config))
+            patching.override(
+                call.estimator, **estimators.configured_fields(config, config.eval_distribute)
+            )
         return event
 
     def check_estimator(self, estimator: Estimator) -> None:

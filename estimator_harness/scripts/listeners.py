@@ -30,6 +30,8 @@ class Listeners:
     # False where each task keeps the state of its own hooks, as in a stock cluster.
     shares_python_state: bool
     hooks: Sequence[Hook]
+    # By how much a step advances the global step, at most.
+    step_increment: int
     process: Process
     # The seeds of each call of a listener are derived from it.
     call_identity: tuple[int, ...]
@@ -64,7 +66,8 @@ class Listeners:
                 getattr(listener, method)(self.session, global_step) for listener in self.listeners
             ]
         if method == "after_save":
-            stops += [stock_hooks.would_stop_after_save(hook, global_step) for hook in self.hooks]
+            before = global_step - self.step_increment
+            stops += [stock_hooks.would_stop_after_save(hook, before) for hook in self.hooks]
         # No step and no checkpoint comes after `end`, so its changes stay on rank 0.
         has_changed = self.watcher.changes != changes and method != "end"
         return Answer(any(stops), has_changed, self.python.dump())

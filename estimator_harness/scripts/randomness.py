@@ -31,7 +31,13 @@ class Randomness:
     If the seed was drawn, the result of `dump` reveals no random number to anyone who lacks it.
     """
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, task: int = 0) -> None:
+        """Where the script sets no seed, each `task` draws other numbers, as in a stock cluster."""
+        self.task = task
+        # By global generator: the arguments with which the script last seeded it.
+        self.seedings: dict[str, str] = {}
+        # Those of them that no call has taken over since.
+        self._as_seeded: set[str] = set()
         # The global generators that the script has seeded itself before it drew from them.
         self._seeded_by_the_script: set[str] = set()
         self.reseed(seed)
@@ -39,6 +45,10 @@ class Randomness:
     def reseed(self, seed: int) -> None:
         self.seed, self._generators = seed, 0
         self.move_to("drawn" if seeds.is_drawn(seed) else seed)
+        if self.task:
+            seed = seeds.derive(
+                seed, "task", self.task, bits=31 if not seeds.is_drawn(seed) else 128
+            )
         if "python" not in self._seeded_by_the_script:
             random.seed(seeds.derive(seed, "python") if seeds.is_drawn(seed) else seed)
         if "numpy" not in self._seeded_by_the_script:
@@ -62,13 +72,16 @@ class Randomness:
         def default_rng(seed: Any = None) -> np.random.Generator:
             if seed is None:
                 self._generators += 1
-                seed = seeds.derive(self.seed, "generator", self._generators)
+                task = [self.task] if self.task else []
+                seed = seeds.derive(self.seed, "generator", self._generators, *task)
             return stock_generator(seed)
 
         def noting(name: str, stock: Callable[..., None]) -> Callable[..., None]:
             def seed(*args: Any, **kwargs: Any) -> None:
                 if globals_state()[name] == self._first[1][name]:
                     self._seeded_by_the_script.add(name)
+                self.seedings[name] = repr([*args, *kwargs.values()])
+                self._as_seeded.add(name)
                 stock(*args, **kwargs)
 
             return seed
@@ -79,13 +92,26 @@ class Randomness:
         ):
             yield
 
-    def seed_apart(self, *identity: object) -> None:
-        """Gives this task draws of its own, from each generator that the script left unseeded."""
-        seed = self.seed_for(*identity)
-        if "python" not in self._seeded_by_the_script:
-            random.seed(seed)
-        if "numpy" not in self._seeded_by_the_script:
-            np.random.seed([seeds.derive(seed, "numpy", word, bits=32) for word in range(4)])
+    @contextlib.contextmanager
+    def as_task(self, task: int) -> Iterator[None]:
+        former, self.task = self.task, task
+        try:
+            yield
+        finally:
+            self.task = former
+
+    def own_globals(self, chiefs_seedings: dict[str, str], *identity: object) -> dict[str, Any]:
+        """States for a task's own input, of the generators that are not seeded like the chief's."""
+        seed, now = self.seed_for(*identity), globals_state()
+        words = [seeds.derive(seed, "numpy", word, bits=32) for word in range(4)]
+        new = state_of(
+            random.Random(seed).getstate(), np.random.RandomState(words).get_state(), None
+        )
+        return {
+            name: now[name] if name in self._as_seeded else new[name]
+            for name in ("python", "numpy")
+            if name not in self.seedings or self.seedings[name] != chiefs_seedings.get(name)
+        }
 
     def next_op_seeds(self) -> tuple[int, int]:
         self._count += 1
@@ -114,6 +140,7 @@ class Randomness:
 
     def load(self, state: RandomState) -> None:
         self._stream, self._count, self._generators = state["position"]
+        self._as_seeded.clear()
         set_globals_state(self.unseal(state["globals"]))
 
     def seal(self, value: Any) -> str:

@@ -11,10 +11,10 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.api.setup import TrialSetup
-from estimator_harness.cluster import agreement
+from estimator_harness.cluster import agreement, jobs
 from estimator_harness.compat.patches import file_events, script_calls
 from estimator_harness.compat.patches.patching import overriding
-from estimator_harness.compat.private import estimators, sessions
+from estimator_harness.compat.private import estimators, sessions, strategies
 from estimator_harness.compat.private import hooks as stock_hooks
 from estimator_harness.compat.tf_types import Coordinator, Hook, Session
 from estimator_harness.errors import Interrupted
@@ -49,6 +49,11 @@ from estimator_harness.scripts.saving import ScriptLoop
 from estimator_harness.signals import StopSignal
 from estimator_harness.storage.scripts.model_dir import ModelDir
 
+_CADENCE = (
+    *("save_checkpoints_steps", "save_checkpoints_secs"),
+    *("save_summary_steps", "log_step_count_steps"),
+)
+
 
 class ScriptTraining:
     def __init__(
@@ -68,6 +73,15 @@ class ScriptTraining:
         self._plan = self._make_plan(saved_step, stop, chosen)
         # The state in which this task's own input has left the global generators.
         self._own_globals: dict[str, Any] | None = None
+        # The states that its input starts from, where they are not rank 0's.
+        self._first_own_globals: dict[str, Any] = {}
+        if process.cluster:
+            source, rank = process.randomness, process.collective.rank
+            seedings = process.collective.broadcast_object("seedings", source.seedings)
+            if rank:
+                self._first_own_globals = source.own_globals(
+                    seedings, start.identity, "input", rank
+                )
         # Until the session is there, Estimator finds the checkpoint that this call goes on from.
         self._pointer_override = contextlib.ExitStack()
         self._input_has_drawn: Callable[[], bool] = lambda: False
@@ -121,11 +135,19 @@ class ScriptTraining:
         run_config = estimators.local_config(estimator.config)
         session_config = trainer.on_own_gpus(run_config.session_config)
         run_config = run_config.replace(session_config=session_config)
+        if process.cluster:  # A script may set these for its chief alone.
+            cadence = {name: getattr(run_config, name) for name in _CADENCE}
+            run_config = run_config.replace(**plan.collective.broadcast_object("cadence", cadence))
+        fields = estimators.configured_fields(
+            run_config, strategies.for_evaluation(estimator.config)
+        )
         with contextlib.ExitStack() as stack:
+            if process.cluster and not plan.distribution.cluster_config:
+                stack.enter_context(jobs.without_cluster())
             stack.enter_context(process.turns.training())
             stack.enter_context(lifecycle.explaining_failures(plan.directory, plan.config))
             stack.enter_context(sessions.op_determinism(plan.config.deterministic))
-            stack.enter_context(overriding(estimator, **estimators.configured_fields(run_config)))
+            stack.enter_context(overriding(estimator, **fields))
             if process.collective.size > 1 and plan.distribution.kind != REPLICAS:
                 optimizers.wrap_existing()
                 stack.enter_context(optimizers.wrapping_all())
@@ -146,7 +168,11 @@ class ScriptTraining:
         while True:
             plan = self._plan
             try:
-                with trainer.on_the_loop(plan, self._plan_model, around_input=self._build_input):
+                task = plan.collective.rank if plan.distribution.has_own_inputs else 0
+                with (
+                    self._process.randomness.as_task(task),
+                    trainer.on_the_loop(plan, self._plan_model, around_input=self._build_input),
+                ):
                     self._call_train()
                 return plan
             except Rebuild as rebuild:
@@ -188,9 +214,8 @@ class ScriptTraining:
 
         The shared generators are then restored, so that the model draws the same on all tasks.
         """
-        shared, rank = randomness.globals_state(), self._plan.collective.rank
-        if rank:
-            self._process.randomness.seed_apart(self._start.identity, "input", rank)
+        shared = randomness.globals_state()
+        randomness.set_globals_state(shared | self._first_own_globals)
         source = build()
         self._own_globals = randomness.globals_state()
         randomness.set_globals_state(shared)
@@ -285,6 +310,7 @@ class ScriptTraining:
                     exist=has_listeners,
                     shares_python_state=not is_own,
                     hooks=hooks,
+                    step_increment=plan.distribution.step_increment,
                     process=process,
                     call_identity=self._start.identity,
                     session=session,
@@ -297,11 +323,21 @@ class ScriptTraining:
                 global_step=lambda: int(read()["step"]),
             )
             if plan.saved_step is None:
-                loop.begin(session, self._arguments.limit(loop.global_step()))
+                loop.begin(session, self._limit(loop.global_step(), hooks))
             saver_hook.on_end = loop.end_listeners
             return loop.loop_plan()
 
         return on_session
+
+    def _limit(self, first_step: int, hooks: Sequence[Hook]) -> int | None:
+        """The tasks of a cluster may have limits of their own, and train until the last one."""
+        own = self._arguments.limit(first_step)
+        if not self._plan.distribution.has_own_inputs:
+            return own
+        # A StopAtStepHook expects the global step to advance by one, and would stop too late.
+        own = min(filter(None, [own, *map(stock_hooks.last_step, hooks)]), default=None)
+        limits = self._plan.collective.all_gather_object("limit", own)
+        return max(filter(None, limits), default=None)
 
 
 class _InPlaceOfTheSaver(tf.compat.v1.train.SessionRunHook):

@@ -70,13 +70,16 @@ def run(request: ScriptRequest, worker: Worker) -> None:
 
     if collective.size > 1:
         engines.on_user_horovod_init(lambda: exit(UsageError(_HAS_OWN_WORKERS)))
+    cluster = request.cluster
     process = Process(
         request=request,
         collective=collective,
-        cluster=request.cluster,
+        cluster=cluster,
         turns=Turns(collective, stop or signals.StopSignal(), lambda n: exit(Interrupted(n))),
         paths=BucketPaths(is_chief=collective.rank == 0),
-        randomness=Randomness(request.config.seed),
+        randomness=Randomness(
+            request.config.seed, collective.rank if cluster and cluster.servers else 0
+        ),
         handling_signals=handling_signals,
         exit=exit,
     )

@@ -56,6 +56,8 @@ class RunRecord:
     is_script: bool = False
     # The engine that the workers have used, if there were several.
     engine: str | None = None
+    # Whether a trial's code may see the cluster in TF_CONFIG, which that of format 1 did not.
+    sees_cluster: bool = True
     # The checksums of the user's modules, as `importing.local_sources` gives them.
     sources: dict[str, str] = dataclasses.field(default_factory=dict)
 

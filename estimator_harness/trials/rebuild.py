@@ -108,6 +108,8 @@ def _announce_overrides(estimator: Estimator, seed: int, model_dir: Path) -> Non
         _say(f"model_dir={theirs.model_dir}", f"the run directory is used.{hint}")
     if theirs.tf_random_seed not in (None, seeding.graph_seed(seed, theirs)):
         _say(f"tf_random_seed={theirs.tf_random_seed}", f"the config's seed, {seed}, is used.")
+    if theirs.eval_distribute:
+        _say("eval_distribute", "validation takes one batch a step.")
 
 
 def _say(setting: str, instead: str) -> None:

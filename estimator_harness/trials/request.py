@@ -16,14 +16,14 @@ from estimator_harness.compat import versions
 from estimator_harness.config import modes, ranges, seeds, sources, text
 from estimator_harness.config.determined import experiment
 from estimator_harness.config.schema import Config, Trait, keys_with
-from estimator_harness.errors import UsageError
+from estimator_harness.errors import RunError, UsageError
 from estimator_harness.loading import importing, model_source, user_flags
 from estimator_harness.logs import logger
 from estimator_harness.runs import launch, lifecycle
 from estimator_harness.runs.request import Request
 from estimator_harness.runs.worker import Worker
 from estimator_harness.storage.directory import RunDirectory
-from estimator_harness.storage.record import COMPLETED
+from estimator_harness.storage.record import COMPLETED, RUNNING
 from estimator_harness.storage.store import FencingToken
 from estimator_harness.trials import admission, config_warnings
 from estimator_harness.trials import worker as trial_worker
@@ -147,7 +147,9 @@ class TrialRequest(Request):
     @property
     def cluster(self) -> jobs.Cluster | None:
         """With `auto_wrap`, the tasks read one input, which must not be sharded by TF_CONFIG."""
-        return None if self.config.auto_wrap else super().cluster
+        cluster = None if self.config.auto_wrap else super().cluster
+        record = cluster and self.directory.find_record()
+        return None if record and not record.sees_cluster else cluster
 
     @property
     def is_chief(self) -> bool:
@@ -220,7 +222,14 @@ class TrialRequest(Request):
     def _wait_for_the_workers(self) -> None:
         with logs.beside_other_output():
             logger.info("The workers validate and export, so this evaluator waits for their end.")
-        while not ((record := self.directory.find_record()) and record.state == COMPLETED):
+        has_run = False
+        while True:
+            state = (record := self.directory.find_record()) and record.state
+            if state == COMPLETED:
+                return
+            if has_run and state != RUNNING:
+                raise RunError("The job has stopped before its end. Worker 0 says why.")
+            has_run = state == RUNNING
             time.sleep(_EVALUATOR_POLL_SECS)
 
 

@@ -205,7 +205,8 @@ class TrialTraining:
         )
         cleanup.callback(validation.close)
         validation.check_can_rank()
-        python.seed(plan.config.seed, 0 if plan.config.auto_wrap else plan.collective.rank)
+        rank = 0 if plan.config.auto_wrap else plan.collective.rank
+        python.seed(plan.config.seed, rank, has_own_input=plan.distribution.has_own_inputs)
         self._on_built()
 
         def on_session(session: Session) -> LoopPlan:

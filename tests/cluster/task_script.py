@@ -70,6 +70,29 @@ def own_shards(folder):
     model.train(lambda: shard(*place()))
 
 
+def all_its_own(folder):
+    """Each task has its own seeds, limit and cadence, and places its ops."""
+    rank = place()[1]
+    np.random.seed(rank)
+    model = models.estimator(
+        folder,
+        params={"dropout": True},
+        seed=rank,
+        save_checkpoints_steps=2 + rank,
+        device_fn=v1.train.replica_device_setter(1, worker_device=f"/job:worker/task:{rank}"),
+    )
+
+    def rows():
+        return models.batches().skip(np.random.randint(12)).take(1).repeat()
+
+    model.train(rows, steps=3 + 2 * rank)
+    assert len(list(model.predict(models.batches))) == models.ROWS
+
+
+def one_empty_shard(folder):
+    models.estimator(folder).train(lambda: models.batches().take(0 if place()[1] else 2))
+
+
 def one_input(folder):
     models.estimator(folder).train(models.batches, max_steps=5)
 
@@ -82,7 +105,7 @@ def mirrored(folder, rows=48, dropout=False):
         shards, index = input_context.num_input_pipelines, input_context.input_pipeline_id
         return models.batches(shards, index, size=size, rows=rows)
 
-    params = {"dropout": dropout}
+    params = {"dropout": dropout, "gather": not dropout}
     model = models.estimator(folder, strategy, params=params, save_checkpoints_steps=2)
     tf.estimator.train_and_evaluate(
         model,
@@ -106,7 +129,10 @@ def sync_replicas(folder):
         optimizer = v1.train.SyncReplicasOptimizer(inner, config.num_worker_replicas)
         train_op = optimizer.minimize(loss, v1.train.get_global_step())
         hooks = [optimizer.make_session_run_hook(config.is_chief)]
-        return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train_op, training_hooks=hooks)
+        scaffold = v1.train.Scaffold(ready_for_local_init_op=optimizer.ready_for_local_init_op)
+        return tf.estimator.EstimatorSpec(
+            mode, loss=loss, train_op=train_op, training_hooks=hooks, scaffold=scaffold
+        )
 
     model = models.estimator(folder, model=model_fn, save_checkpoints_steps=2)
     if model.config.task_type != "evaluator":

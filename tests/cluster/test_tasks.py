@@ -126,12 +126,20 @@ def test_a_job_for_parameter_servers(killed, tmp_path):
     "killed", ["uneven_mirrored", pytest.param("own_shards", marks=pytest.mark.slow)]
 )
 def test_a_job_for_workers_alone(killed, tmp_path):
-    parts = "one_input", "own_shards", "mirrored", "uneven_mirrored", f"{killed}-killed"
+    parts = (
+        "one_input",
+        "own_shards",
+        "one_empty_shard",
+        "mirrored",
+        "uneven_mirrored",
+        f"{killed}-killed",
+    )
     run_tasks(["worker", "worker"], *SCRIPT, tmp_path, *parts, is_killed=True)
     run_tasks(["worker", "worker"], *SCRIPT, tmp_path, *parts)
 
     def stock(name, strategy, input_fn, calls=1, **limit):
-        model = models.estimator(tmp_path / f"stock-{name}", strategy)
+        params = {"gather": strategy is not None}
+        model = models.estimator(tmp_path / f"stock-{name}", strategy, params=params)
         for _ in range(calls):
             model.train(input_fn, **limit)
         return largest_difference(latest(tmp_path / name), model.latest_checkpoint())
@@ -144,6 +152,7 @@ def test_a_job_for_workers_alone(killed, tmp_path):
 
     assert stock("one_input", None, models.batches, max_steps=5) < 1e-5
     assert stock("own_shards", None, models.joined(shards(2)), calls=2) < 1e-5
+    assert np.flatnonzero(latest(tmp_path / "one_empty_shard")["trace"]).tolist() == [*range(8)]
     assert stock("mirrored", v1.distribute.MirroredStrategy(models.cpus(2)), in_turns) < 1e-5
     assert np.flatnonzero(latest(tmp_path / "uneven_mirrored")["trace"]).tolist() == [*range(41)]
     assert largest_difference(latest(tmp_path / f"{killed}-killed"), latest(tmp_path / killed)) == 0
@@ -151,11 +160,11 @@ def test_a_job_for_workers_alone(killed, tmp_path):
 
 
 @pytest.mark.horovod
-def test_a_script_that_sets_tf_config_from_its_flags(tmp_path):
-    run_tasks(["chief", "worker", "ps"], *SCRIPT, tmp_path, "servers", by_flags=True)
-    stock = models.estimator(tmp_path / "stock", params={"slices": 1})
-    stock.train(models.joined(shards(2)))
-    assert largest_difference(latest(tmp_path / "servers"), stock.latest_checkpoint()) < 1e-5
+def test_tasks_that_set_tf_config_and_all_else_by_themselves(tmp_path):
+    run_tasks(["chief", "worker", "ps"], *SCRIPT, tmp_path, "all_its_own", by_flags=True)
+    ours = latest(tmp_path / "all_its_own")
+    firsts = sorted(4 * np.random.RandomState(rank).randint(12) for rank in range(2))
+    assert np.flatnonzero(ours["trace"])[::4].tolist() == firsts and ours["global_step"] == 6
 
 
 @pytest.mark.slow
@@ -242,6 +251,20 @@ def test_a_ps_task_ends_as_the_job_does(ending, problem):
                 raise ending
         with pytest.raises(eh.RunError, match=problem) if problem else contextlib.nullcontext():
             waiting.result()
+
+
+def test_a_restarted_ps_task_is_greeted_again():
+    with socket.create_server(("127.0.0.1", 0)) as first:
+        address = first.getsockname()
+        cluster = jobs.Cluster(
+            task_type="ps", own_address=address, is_first=False, servers=(address,), name="job"
+        )
+        with parameter_servers.kept_waiting(cluster):
+            first.settimeout(60)
+            first.accept()[0].close()
+            second, _ = first.accept()
+        with second, second.makefile("rb") as lines:
+            assert lines.readlines() == [b"estimator-harness job\n", b"done\n"]
 
 
 def test_a_ps_task_does_not_wait_for_ever():

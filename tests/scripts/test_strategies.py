@@ -80,6 +80,27 @@ def test_a_script_resumes_to_the_same_bits_on_the_same_replicas(run, monkeypatch
     )
 
 
+STOPPING = """
+import sys
+sys.path.append({tests!r})
+import distributed_models as models, tensorflow as tf
+
+strategy = tf.compat.v1.distribute.MirroredStrategy(models.cpus(2))
+model = models.estimator(sys.argv[1], strategy, eval_distribute=strategy)
+stop = tf.estimator.experimental.make_early_stopping_hook(model, lambda: True, None, 1)
+training = tf.estimator.TrainSpec(models.batches, hooks=[stop])
+validation = tf.estimator.EvalSpec(models.batches, 2)
+metrics, _ = tf.estimator.train_and_evaluate(model, training, validation)
+assert metrics == model.evaluate(models.batches, 2) and metrics["global_step"] == 2, metrics
+"""
+
+
+def test_early_stopping_and_evaluation_under_a_strategy(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "script.py").write_text(STOPPING.format(tests=str(support.TESTS)))
+    assert support.command("exec", "--managed", tmp_path / "script.py", tmp_path / "out") == 0
+
+
 def test_replicas_on_launched_workers_are_refused(run, capfd):
     run("out", "mirrored", "--managed", "--set=workers=2", status=2)
     assert "2 replicas in each of 2 workers" in capfd.readouterr().err

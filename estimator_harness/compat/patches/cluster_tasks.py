@@ -26,6 +26,7 @@ def without_servers() -> Iterator[None]:
         "_TrainingExecutor._start_std_server": lambda _: lambda *_: None,
         "_TrainingExecutor.run": patching.around(_run_task),
         "CollectiveAllReduceExtended._initialize_multi_worker": patching.around(_count_workers),
+        "_MultiWorkerEarlyStoppingHook.begin": patching.around(_begin_early_stopping),
     }
     with patching.wrapping(table.CLUSTER_TASKS, wrappers):
         yield
@@ -65,6 +66,7 @@ def _read_cluster(stock: Any, config: RunConfig, args: Any, kwargs: Any) -> None
         if is_worker:
             spec = type(config.cluster_spec)(cluster)
             patching.override(config, _cluster_spec=spec, _task_type="worker", _task_id=index)
+    patching.override(config, _master="", _evaluation_master="")  # No server is there.
 
 
 def _run_task(stock: Any, executor: Any, args: Any, kwargs: Any) -> Any:
@@ -74,6 +76,24 @@ def _run_task(stock: Any, executor: Any, args: Any, kwargs: Any) -> Any:
     if is_plain and config.task_type in _TRAINING_TYPES:
         return executor.run_local()
     return stock(*args, **kwargs)
+
+
+def _begin_early_stopping(stock: Any, hook: Any, args: Any, kwargs: Any) -> None:
+    """Hooks begin outside the strategy's scope. The workers share a request to stop anyway."""
+    import tensorflow as tf
+
+    if tf.distribute.in_cross_replica_context():
+        stock()
+        return
+    variable = hook._get_or_create_stop_var_with_aggregation()
+    value = tf.compat.v1.placeholder_with_default(0, (), name="stop_value")
+    patching.override(
+        hook,
+        _global_step_tensor=tf.compat.v1.train.get_global_step(),
+        _stop_var=variable,
+        _stop_placeholder=value,
+        _stop_op=variable.assign_add(value),
+    )
 
 
 def _count_workers(stock: Any, extended: Any, args: Any, kwargs: Any) -> None:

@@ -1,6 +1,7 @@
 """Takes the place of SyncReplicasOptimizer's accumulators, token queue and thread."""
 
 import contextlib
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,6 +20,12 @@ def aggregated_by(aggregate: Aggregate) -> Iterator[None]:
     ) -> tf.Operation:
         if global_step is None:
             raise ValueError("Global step is required to check staleness")
+        patching.override(
+            optimizer,
+            chief_init_op=tf.no_op(),
+            local_step_init_op=tf.no_op(),
+            ready_for_local_init_op=tf.constant([], tf.string),
+        )
         pairs = [pair for pair in grads_and_vars if pair[0] is not None]
         means = aggregate(optimizer._replicas_to_aggregate, [gradient for gradient, _ in pairs])
         variables = [variable for _, variable in pairs]
@@ -32,8 +39,11 @@ def aggregated_by(aggregate: Aggregate) -> Iterator[None]:
     def do_nothing(*_: Any) -> None:
         pass
 
+    idle_runner = types.SimpleNamespace(create_threads=lambda *_, **__: [])
     wrappers: dict[str, patching.Wrapper] = {
         "SyncReplicasOptimizer.apply_gradients": lambda _: apply_gradients,
+        "SyncReplicasOptimizer.get_chief_queue_runner": lambda _: lambda _: idle_runner,
+        "SyncReplicasOptimizer.get_init_tokens_op": lambda _: lambda *_, **__: tf.no_op(),
         "_SyncReplicasOptimizerHook.begin": lambda _: do_nothing,
         "_SyncReplicasOptimizerHook.after_create_session": lambda _: do_nothing,
     }

@@ -381,7 +381,8 @@ RUN_CONFIG = Patch(
     {
         f"{_WHEEL}.run_config:RunConfig": """_train_distribute _eval_distribute
             _experimental_distribute _session_config _cluster_spec _task_type _task_id _is_chief
-            _num_ps_replicas _num_worker_replicas _global_id_in_cluster _master _service"""
+            _num_ps_replicas _num_worker_replicas _global_id_in_cluster _master _evaluation_master
+            _service"""
     },
     on_objects=True,
 )
@@ -406,6 +407,8 @@ TRAINING_SESSION = Patch(
 # Jobs that were written for a cluster.
 
 _MULTI_WORKER = f"{_TF}.distribute.collective_all_reduce_strategy:CollectiveAllReduceExtended"
+_STRATEGY_STOPPER = f"{_WHEEL}.early_stopping:_MultiWorkerEarlyStoppingHook"
+_SYNC_REPLICAS = f"{_TF}.training.sync_replicas_optimizer:SyncReplicasOptimizer"
 CLUSTER_TASKS = Patch(
     "a cluster's task",
     BLOCK,
@@ -415,7 +418,15 @@ CLUSTER_TASKS = Patch(
         f"{_WHEEL}.training": "_DELAY_SECS_PER_WORKER",
         f"{_WHEEL}.training:_TrainingExecutor": "_start_std_server run",
         _MULTI_WORKER: "_initialize_multi_worker",
+        _STRATEGY_STOPPER: "begin",
     },
+)
+STRATEGY_STOPPER = Patch(
+    "a cluster's task",
+    OBJECT,
+    {_STRATEGY_STOPPER: "_global_step_tensor _stop_var _stop_placeholder _stop_op"},
+    on_objects=True,
+    adds_names=True,
 )
 MULTI_WORKER_STRATEGY = Patch(
     "a cluster's task",
@@ -427,11 +438,18 @@ SYNC_REPLICAS = Patch(
     "a cluster's task",
     BLOCK,
     {
-        f"{_TF}.training.sync_replicas_optimizer:SyncReplicasOptimizer": "apply_gradients",
+        _SYNC_REPLICAS: "apply_gradients get_chief_queue_runner get_init_tokens_op",
         f"{_TF}.training.sync_replicas_optimizer:_SyncReplicasOptimizerHook": (
             "begin after_create_session"
         ),
     },
+)
+SYNC_REPLICAS_OPS = Patch(
+    "a cluster's task",
+    OBJECT,
+    {_SYNC_REPLICAS: "chief_init_op local_step_init_op ready_for_local_init_op"},
+    on_objects=True,
+    adds_names=True,
 )
 
 # Hooks.

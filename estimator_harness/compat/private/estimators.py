@@ -31,7 +31,6 @@ _CLUSTER_FIELDS = [
     "_num_ps_replicas",
     "_num_worker_replicas",
     "_global_id_in_cluster",
-    "_master",
     "_service",
 ]
 
@@ -62,15 +61,17 @@ def seeing_cluster(estimator: Estimator, own: RunConfig) -> contextlib.AbstractC
     return overriding(estimator, _config=config)
 
 
-def configured_fields(config: RunConfig) -> dict[str, Any]:
+def configured_fields(
+    config: RunConfig, eval_strategy: strategies.Strategy | None = None
+) -> dict[str, Any]:
     """The fields that Estimator's constructor derives from its RunConfig."""
     return {
         "_config": config,
         "_model_dir": config.model_dir,
         "_session_config": config.session_config,
-        "_device_fn": config.device_fn,
+        "_device_fn": config.device_fn and strategies.on_this_task(config.device_fn),
         "_train_distribution": None,
-        "_eval_distribution": None,
+        "_eval_distribution": eval_strategy,
     }
 
 

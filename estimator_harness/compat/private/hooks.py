@@ -35,13 +35,13 @@ def add_listeners(saver_hook: Hook, listeners: Collection[Any]) -> None:
             saver_hook._listeners.append(listener)
 
 
-def would_stop_after_save(hook: Hook, global_step: int) -> bool:
+def would_stop_after_save(hook: Hook, step_before: int) -> bool:
     """Asks an early-stopping hook again, if it has asked just before this step's evaluation.
 
     With stock Estimator the save, and so the evaluation, comes before a hook's `after_run`.
     """
     asked_at = hook._timer.last_triggered_step() if stops_on_predicate(hook) else None
-    return asked_at is not None and asked_at >= global_step - 1 and bool(hook._should_stop_fn())
+    return asked_at is not None and asked_at >= step_before and bool(hook._should_stop_fn())
 
 
 def timers_of(hook: Hook) -> dict[str, Any]:
@@ -67,7 +67,8 @@ def set_timer_state(timer: Any, state: list[float] | None) -> None:
 
 
 def stops_on_predicate(hook: Hook) -> bool:
-    return isinstance(hook, early_stopping._StopOnPredicateHook)
+    kinds = early_stopping._StopOnPredicateHook, early_stopping._MultiWorkerEarlyStoppingHook
+    return isinstance(hook, kinds)
 
 
 def stops_on_metric(hook: Hook) -> bool:
@@ -122,6 +123,10 @@ def count_from(hook: Hook, first_step: int) -> None:
     """Fixes the last step of a `StopAtStepHook(num_steps)`, which would count anew on a restart."""
     if isinstance(hook, tf.compat.v1.train.StopAtStepHook) and hook._num_steps is not None:
         override(hook, _last_step=first_step + hook._num_steps)
+
+
+def last_step(hook: Hook) -> int | None:
+    return hook._last_step if type(hook) is tf.compat.v1.train.StopAtStepHook else None
 
 
 def step_limit(hook: Hook) -> str | None:

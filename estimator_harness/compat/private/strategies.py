@@ -1,7 +1,7 @@
 """Private parts of distribution strategies, and a strategy whose replicas span the workers."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import tensorflow as tf
@@ -17,6 +17,12 @@ Strategy: TypeAlias = Any
 def for_training(config: RunConfig) -> Strategy | None:
     experimental = config._experimental_distribute
     return config.train_distribute or (experimental and experimental.train_distribute) or None
+
+
+def for_evaluation(config: RunConfig) -> Strategy | None:
+    """None also for a strategy that spans tasks, since one task evaluates."""
+    strategy = config.eval_distribute
+    return strategy if strategy and getattr(strategy.extended, "_num_workers", 1) == 1 else None
 
 
 def has_remote_cluster(config: RunConfig) -> bool:
@@ -45,7 +51,12 @@ def local_devices(strategy: Strategy) -> list[str]:
     specs = [tf.DeviceSpec.from_string(name) for name in strategy.extended.worker_devices]
     first_task = specs[0].job, specs[0].task
     own = [spec for spec in specs if (spec.job, spec.task) == first_task]
-    return [spec.replace(job=None, replica=None, task=None).to_string() for spec in own]
+    return [_without_task(spec.to_string()) for spec in own]
+
+
+def _without_task(device: str) -> str:
+    spec = tf.DeviceSpec.from_string(device)
+    return spec.replace(job=None, replica=None, task=None).to_string()
 
 
 def components(variables: Iterable[Variable]) -> list[Variable]:
@@ -91,8 +102,15 @@ def place_on_this_task(graph: tf.Graph) -> None:
     """Moves every op that names a task of a cluster to the same device of this process."""
     for op in graph.get_operations():
         if "/job:" in op.device or "/task:" in op.device:
-            spec = tf.DeviceSpec.from_string(op.device)
-            op._set_device(spec.replace(job=None, replica=None, task=None).to_string())
+            op._set_device(_without_task(op.device))
+
+
+def on_this_task(device_fn: Callable[[tf.Operation], Any]) -> Callable[[tf.Operation], str]:
+    return lambda op: _without_task(_as_string(device_fn(op)))
+
+
+def _as_string(device: Any) -> str:
+    return device.to_string() if isinstance(device, tf.DeviceSpec) else device or ""
 
 
 class Reducer(Protocol):
@@ -101,6 +119,8 @@ class Reducer(Protocol):
 
     def reduce(self, values: Sequence[Sequence[Any]], *, is_mean: bool) -> list[Any]:
         """Takes each value with one part for each local replica, and reduces over all replicas."""
+
+    def gather(self, parts: Sequence[tf.Tensor], axis: int) -> tf.Tensor: ...
 
 
 class WorkersStrategy(tf.compat.v1.distribute.Strategy):
@@ -130,6 +150,16 @@ class _WorkersExtended(mirrored_strategy.MirroredExtended):
     def _get_local_replica_id(self, replica_id_in_sync_group: int) -> int:
         return replica_id_in_sync_group - self._reducer.rank * len(self.worker_devices)
 
+    def _gather_to_implementation(
+        self, value: Any, destinations: Any, axis: int, options: Any
+    ) -> Any:
+        joined = self._reducer.gather(self._parts_of(value), axis)
+        return cross_device_ops.simple_broadcast(joined, destinations, always_mirrored=True)
+
+    def _parts_of(self, value: Any) -> Sequence[Any]:
+        is_distributed = isinstance(value, tf.distribute.DistributedValues)
+        return value.values if is_distributed else [value] * len(self.worker_devices)
+
     def _reduce_to(self, reduce_op: Any, value: Any, destinations: Any, options: Any) -> Any:
         if distribute_utils.is_mirrored(value) and reduce_op == tf.distribute.ReduceOp.MEAN:
             return value
@@ -138,11 +168,7 @@ class _WorkersExtended(mirrored_strategy.MirroredExtended):
         return self._batch_reduce_to(reduce_op, [(value, destinations)], options)[0]
 
     def _batch_reduce_to(self, reduce_op: Any, pairs: Any, options: Any) -> list[Any]:
-        count = len(self.worker_devices)
-        parts = [
-            value.values if isinstance(value, tf.distribute.DistributedValues) else [value] * count
-            for value, _ in pairs
-        ]
+        parts = [self._parts_of(value) for value, _ in pairs]
         reduced = self._reducer.reduce(parts, is_mean=reduce_op == tf.distribute.ReduceOp.MEAN)
         return [
             cross_device_ops.simple_broadcast(result, destinations, always_mirrored=True)

@@ -1,6 +1,7 @@
 """Gives all workers what a hook on rank 0 alone has written, as parameter servers would."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -30,7 +31,7 @@ class ChiefWrites(tf.compat.v1.train.SessionRunHook):
         self._share(context.session, is_step_done=True)
 
     def _share(self, session: Session, *, is_step_done: bool) -> None:
-        values = {}
+        values: dict[str, Any] = {}
         if self._collective.rank == 0:
             written = self._watcher.written_by(self._hooks, and_forget=is_step_done)
             names = sorted(written & self._variables.keys())

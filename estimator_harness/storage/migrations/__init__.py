@@ -28,6 +28,7 @@ _UNUSED_BY_KERAS = re.compile(r"iteration(_\d+)? int64\[\]|[^/]+/[^/]+ float32\[
 
 
 def _run_from_1(values: Values, read_config: ReadConfig) -> Values:
+    values = {**values, "sees_cluster": False}
     if "engine" not in values:  # It is from a release that had Horovod alone.
         with contextlib.suppress(HarnessError):  # Code that needs the config reports its damage.
             return {**values, "engine": "horovod" if read_config().workers > 1 else None}

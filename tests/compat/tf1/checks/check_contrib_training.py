@@ -247,17 +247,13 @@ def test_learns_run_config_saves_by_time_unless_told_otherwise(arguments, second
     assert tf.contrib.learn.RunConfig(**arguments).save_checkpoints_secs == seconds
 
 
-def test_learns_run_config_refuses_a_cluster(monkeypatch):
-    monkeypatch.setenv("TF_CONFIG", '{"cluster": {"master": ["localhost:1"]}}')
-    with pytest.raises(UsageError, match=r"Use tf\.estimator\.RunConfig"):
-        tf.contrib.learn.RunConfig()
-
-
-def test_an_experiment_refuses_a_cluster(monkeypatch, tmp_path):
-    cluster = {"cluster": {"chief": ["localhost:1"]}, "task": {"type": "chief", "index": 0}}
+def test_an_unmanaged_experiment_refuses_a_cluster(monkeypatch, tmp_path):
+    tasks = {"master": ["localhost:1"], "ps": ["localhost:2"]}
+    cluster = {"cluster": tasks, "task": {"type": "master", "index": 0}}
     monkeypatch.setenv("TF_CONFIG", json.dumps(cluster))
-    with pytest.raises(UsageError, match=r"Use tf\.estimator\.train_and_evaluate"):
-        tf.contrib.learn.Experiment(tf.estimator.Estimator(doubling, str(tmp_path)), rows, rows)
+    estimator = tf.estimator.Estimator(doubling, str(tmp_path), tf.contrib.learn.RunConfig())
+    with pytest.raises(UsageError, match="with --managed"):
+        tf.contrib.learn.Experiment(estimator, rows, rows)
 
 
 def test_hooks_pass_for_monitors_and_monitors_are_refused():

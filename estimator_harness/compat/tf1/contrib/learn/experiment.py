@@ -18,10 +18,10 @@ Metrics = dict[str, Any]
 
 
 class Experiment:
-    """Trains, evaluates and exports an Estimator of `tf.estimator`, as one task.
+    """Trains, evaluates and exports an Estimator of `tf.estimator`.
 
-    `delay_workers_by_global_step` and `check_interval_secs` have nothing to do, since there are no
-    other tasks, and a listener tells of each checkpoint.
+    `delay_workers_by_global_step` and `check_interval_secs` have nothing to do, since tasks start
+    together, and a listener tells of each checkpoint.
     """
 
     def __init__(
@@ -53,10 +53,10 @@ class Experiment:
             raise ValueError(
                 "eval_metrics can't be used with a tf.estimator.Estimator: use add_metrics."
             )
-        if estimator.config.cluster_spec:
+        if estimator.config.cluster_spec and estimator.config.master:
             raise UsageError(
-                "tf.contrib.learn.Experiment can't run the cluster in TF_CONFIG. Use "
-                "tf.estimator.train_and_evaluate, or unset TF_CONFIG."
+                "tf.contrib.learn.Experiment starts no servers for the cluster in TF_CONFIG. Run "
+                "the script with --managed, which needs none."
             )
         self.estimator, self.eval_metrics = estimator, None
         self.train_steps, self.eval_steps = train_steps, eval_steps

@@ -1,7 +1,5 @@
 """The modes, the RunConfig and the monitors, as far as `tf.estimator` took them."""
 
-import json
-import os
 from typing import Any
 
 import tensorflow as tf
@@ -40,11 +38,6 @@ class RunConfig(tf.compat.v1.estimator.RunConfig):
         session_config: SessionConfig | None = None,
         session_creation_timeout_secs: int = 7200,
     ) -> None:
-        if json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster"):
-            raise UsageError(
-                "tf.contrib.learn.RunConfig had its own rules for the cluster in TF_CONFIG, which "
-                "have no successor. Use tf.estimator.RunConfig, or unset TF_CONFIG."
-            )
         super().__init__(
             model_dir=model_dir,
             tf_random_seed=tf_random_seed,
@@ -61,7 +54,7 @@ class RunConfig(tf.compat.v1.estimator.RunConfig):
             save_checkpoints_secs = 600 if save_checkpoints_steps is None else None
         self._save_checkpoints_secs = save_checkpoints_secs
         self._save_checkpoints_steps = save_checkpoints_steps
-        self._master, self._evaluation_master = master or "", evaluation_master or ""
+        self._master, self._evaluation_master = master or self.master, evaluation_master or ""
         self.tf_config = v1.ConfigProto(
             log_device_placement=log_device_placement,
             inter_op_parallelism_threads=num_cores,
