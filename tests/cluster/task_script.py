@@ -73,7 +73,7 @@ def own_shards(folder):
 def all_its_own(folder):
     """Each task has its own seeds, limit and cadence, and places its ops."""
     rank = place()[1]
-    np.random.seed(rank)
+    np.random.seed(2 * rank)
     model = models.estimator(
         folder,
         params={"dropout": True},

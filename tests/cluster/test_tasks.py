@@ -163,7 +163,7 @@ def test_a_job_for_workers_alone(killed, tmp_path):
 def test_tasks_that_set_tf_config_and_all_else_by_themselves(tmp_path):
     run_tasks(["chief", "worker", "ps"], *SCRIPT, tmp_path, "all_its_own", by_flags=True)
     ours = latest(tmp_path / "all_its_own")
-    firsts = sorted(4 * np.random.RandomState(rank).randint(12) for rank in range(2))
+    firsts = sorted(4 * np.random.RandomState(seed).randint(12) for seed in (0, 2))
     assert np.flatnonzero(ours["trace"])[::4].tolist() == firsts and ours["global_step"] == 6
 
 
