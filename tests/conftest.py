@@ -14,6 +14,7 @@ from worker_pool import WorkerPool
 
 import estimator_harness  # noqa: F401  (makes tf.estimator work in every test)
 from estimator_harness.cluster import engines
+from estimator_harness.compat.restore import import_redirects
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
@@ -65,6 +66,12 @@ def pytest_runtest_setup(item):
     for name in engines_of(item):
         if not os.environ.get("CI") and (problem := engines.problem(name)):  # In CI it fails.
             pytest.skip(problem)
+
+
+@pytest.fixture
+def installed_keras(monkeypatch):
+    """A script that has run in this process has left `import keras` to give Keras 2."""
+    monkeypatch.setitem(import_redirects._choosers, "keras", lambda importer: None)
 
 
 @pytest.fixture(scope="session")

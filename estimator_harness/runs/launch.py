@@ -39,7 +39,9 @@ def run(
         return {}
     with contextlib.ExitStack() as stack:
         stack.enter_context(environment.using_threads(request.config.threads))
-        stack.enter_context(_in_its_cluster(request))
+        stack.enter_context(cluster_tasks.without_servers())
+        if cluster and cluster.is_first:
+            stack.enter_context(parameter_servers.kept_waiting(cluster))
         if not request.shares_screen:
             stack.enter_context(logs.capture(to_screen=request.is_chief))
         if request.job:
@@ -47,25 +49,23 @@ def run(
         elif request.launches_workers:
             return _launch(request, stop or stack.enter_context(signals.handled()), ask_search)
         else:
-            with request.owning() as settled, settled.in_worker(None):
+            with (
+                request.owning() as settled,
+                _showing_its_cluster(request),
+                settled.in_worker(None),
+            ):
                 settled.work(Worker(collective=OneWorker(), stop=stop, ask_search=ask_search))
     return {}
 
 
-@contextlib.contextmanager
-def _in_its_cluster(request: Request) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        if (cluster := jobs.find_cluster()) and cluster.is_first:
-            stack.enter_context(parameter_servers.kept_waiting(cluster))
-        stack.enter_context(cluster_tasks.without_servers())
-        if not request.cluster:
-            stack.enter_context(jobs.without_cluster())
-        yield
+def _showing_its_cluster(request: Request) -> contextlib.AbstractContextManager[None]:
+    """The user's code sees the cluster in TF_CONFIG only if its tasks are the workers."""
+    return contextlib.nullcontext() if request.cluster else jobs.without_cluster()
 
 
 def _launch(request: Request, stop: StopSignal, ask_search: AskSearch | None) -> dict[str, Any]:
     engine, kind = request.engine(), type(request)
-    with request.owning() as settled, stop.deferred():
+    with request.owning() as settled, _showing_its_cluster(request), stop.deferred():
         return restarts.run_job(
             f"{__package__}.worker_main",
             {"kind": f"{kind.__module__}:{kind.__name__}", "request": settled.to_json()},
@@ -81,6 +81,7 @@ def _launch(request: Request, stop: StopSignal, ask_search: AskSearch | None) ->
 def _join(request: Request, job: jobs.Job, stop: StopSignal) -> None:
     engine, secrets = request.engine(), request.secret_store()
     with (
+        _showing_its_cluster(request),
         request.in_worker(None),
         engines.joined(job, engine, secrets, request.config.worker_timeout_secs) as workers,
         stop.deferred(),

@@ -66,6 +66,7 @@ def test_exec_runs_a_script_with_its_arguments_and_status(tmp_path):
     assert (done.returncode, done.stdout) == (7, "__main__ ['--help', '--flagfile=x'] train\n")
 
 
+@pytest.mark.usefixtures("installed_keras")
 def test_a_bare_keras_layer_is_keras_2_or_refused_with_the_fix(run_dir):
     import keras
 
