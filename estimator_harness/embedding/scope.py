@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.compat.patches import patching
+from estimator_harness.compat.patches import patching, table
 from estimator_harness.compat.tf_types import Optimizer
 from estimator_harness.embedding.table import EmbeddingVariable
 from estimator_harness.gradients import optimizers
@@ -44,7 +44,7 @@ class OptimizerScope:
                 name: self._choosing(adapted, getattr(family, name))
                 for name, adapted in optimizers.adapters(family).items()
             }
-            undo.enter_context(patching.overriding(family, **methods))
+            undo.enter_context(patching.overriding(family, table.OPTIMIZER_SCOPE, **methods))
         return self
 
     def __exit__(self, *exception: object) -> None:

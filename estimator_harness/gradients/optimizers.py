@@ -109,13 +109,14 @@ def adapters(base: Any) -> dict[str, Any]:
         return result
 
     def apply_gradients(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        """Looked up at each call, since SyncReplicasOptimizer's is patched for one graph."""
         return base.apply_gradients(self, *args, **kwargs)
 
     if issubclass(base, v1):
+        # This one's method is patched anew for each graph, so it is looked up at each call.
+        is_patched = issubclass(base, tf.compat.v1.train.SyncReplicasOptimizer)
         return {
             "compute_gradients": _taking(base.compute_gradients),
-            "apply_gradients": _applying(apply_gradients),
+            "apply_gradients": _applying(apply_gradients if is_patched else base.apply_gradients),
         }
     if issubclass(base, legacy_keras):
         stock_gradients = base.get_gradients

@@ -359,6 +359,7 @@ def test_what_it_cannot_honour_is_refused(build, message, run_dir):
         eh.train(keras_trial(build), CONFIG, run_dir=run_dir)
 
 
+@pytest.mark.usefixtures("installed_keras")
 def test_callbacks_and_keras_3_are_refused(run_dir):
     import keras as bare
 

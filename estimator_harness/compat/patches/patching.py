@@ -76,11 +76,14 @@ def targets_of(patch: Patch) -> list[Target]:
 
 
 @contextlib.contextmanager
-def overriding(target: object, /, **attributes: Any) -> Iterator[None]:
-    """Sets attributes of a module, a class or one object, until the block ends."""
+def overriding(target: object, row: Patch | None = None, /, **attributes: Any) -> Iterator[None]:
+    """Sets attributes of a module, a class or one object, until the block ends.
+
+    `row` is needed only where several rows have the target.
+    """
     with contextlib.ExitStack() as undo:
         for name, value in attributes.items():
-            patch = _row_of(target, name, is_scoped=True)
+            patch = _row_of(target, name, is_scoped=True, named=row)
             undo.callback(_add_layer(target, name, _Layer(patch, _constant(value))))
         yield
 
@@ -226,17 +229,19 @@ def _add_layer(holder: object, name: str, layer: _Layer) -> Callable[[], None]:
     return remove
 
 
-def _row_of(target: object, name: str, *, is_scoped: bool) -> Patch:
+def _row_of(target: object, name: str, *, is_scoped: bool, named: Patch | None = None) -> Patch:
     rows = {
         listed.patch
         for listed in _targets_named(name)
         if (listed.patch.lifetime is Lifetime.BLOCK) == is_scoped and listed.matches(target)
     }
+    if named:
+        rows &= {named}
     if len(rows) == 1:
         return rows.pop()
     described = getattr(target, "__name__", f"a {type(target).__name__}")
     if rows:
-        raise LookupError(f"Several rows patch `{name}` of {described}. Name one, with `wrapping`.")
+        raise LookupError(f"Several rows patch `{name}` of {described}. Name one of them.")
     raise LookupError(
         f"No row with this lifetime patches `{name}` of {described}. Add one to {table.__name__}."
     )

@@ -41,7 +41,12 @@ def ParameterServerStrategy(num_gpus_per_worker: int = 0) -> Any:
     return v1.distribute.experimental.CentralStorageStrategy(gpus or ["/device:CPU:0"])
 
 
-def AllReduceCrossDeviceOps(all_reduce_alg: str = "nccl", num_packs: int = 1, **_: int) -> Any:
+def AllReduceCrossDeviceOps(
+    all_reduce_alg: str = "nccl",
+    num_packs: int = 1,
+    agg_small_grads_max_bytes: int = 0,
+    agg_small_grads_max_group: int = 10,
+) -> Any:
     """The options for packing small gradients together have gone, and changed no result."""
     return cross_device_lib.AllReduceCrossDeviceOps(all_reduce_alg, num_packs)
 

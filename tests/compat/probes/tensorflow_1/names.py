@@ -18,6 +18,7 @@ exec(f"from __future__ import annotations\n{SOURCE}", TABLES)
 
 # Earlier releases of TensorFlow 1 had these, or they are not among the names that it exported.
 NOT_IN_1_15 = """data.Dataset data.Iterator data.TFRecordDataset data.TextLineDataset
+    distribute.AllReduceCrossTowerOps distribute.ReductionToOneDeviceCrossDeviceOps
     distribute.ReductionToOneDevice estimator.BaselineEstimator estimator.DNNEstimator
     estimator.DNNLinearCombinedEstimator estimator.InMemoryEvaluatorHook estimator.LinearEstimator
     estimator.make_early_stopping_hook estimator.make_stop_at_checkpoint_step_hook
