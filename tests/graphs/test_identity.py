@@ -55,3 +55,14 @@ def test_attributes_constants_wiring_and_tables_count():
 
 def test_names_and_the_rest_of_the_graph_do_not():
     assert [digest_of(each, 3) for each in PIPELINES] == [digest_of(each) for each in PIPELINES]
+
+
+def test_a_one_shot_iterator_leaves_no_mark_for_a_later_op():
+    with tf.Graph().as_default() as graph, seeds.marking_unseeded_ops():
+        v1.data.make_one_shot_iterator(v1.data.Dataset.range(3))
+        # TensorFlow sets attributes of its own around an initializer.
+        v1.get_variable("weight", [2], initializer=v1.random_normal_initializer(seed=1))
+        v1.random_normal([], seed=1)
+        v1.random_normal([])
+    nodes = [node for node in graph.as_graph_def().node if "seed2" in node.attr]
+    assert [seeds.is_unseeded(node) for node in nodes] == [False, False, True]

@@ -35,8 +35,10 @@ def marking_unseeded_ops() -> Iterator[None]:
 
 def _marking_op(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def op_seeds(seed: Any) -> Any:
-        if seed is None and not tf.executing_eagerly():
-            _mark_next_random_op(tf.compat.v1.get_default_graph())
+        if not tf.executing_eagerly():
+            # A mark may be left over: a one-shot iterator asks for seeds, and makes no random op.
+            set_mark = _mark_next_random_op if seed is None else _drop_mark
+            set_mark(tf.compat.v1.get_default_graph())
         return stock(seed)
 
     return op_seeds
@@ -54,15 +56,19 @@ def _drawing_in_functions(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def _mark_next_random_op(graph: tf.Graph) -> None:
-    others = {key: value for key, value in graph._attr_scope_map.items() if key != _UNSEEDED}
-
     def mark(node: Any) -> Any:
         if "seed2" not in node.attr and not node.op.startswith(SEEDED_DATASETS):
             return None
-        patching.override(graph, _attr_scope_map=others)
+        _drop_mark(graph)
         return tf.compat.v1.AttrValue(b=True)
 
-    patching.override(graph, _attr_scope_map={**others, _UNSEEDED: mark})
+    patching.override(graph, _attr_scope_map={**graph._attr_scope_map, _UNSEEDED: mark})
+
+
+def _drop_mark(graph: tf.Graph) -> None:
+    # A new dict, since TensorFlow is iterating over this one when it calls the mark.
+    others = {key: value for key, value in graph._attr_scope_map.items() if key != _UNSEEDED}
+    patching.override(graph, _attr_scope_map=others)
 
 
 def is_unseeded(node: Any) -> bool:
