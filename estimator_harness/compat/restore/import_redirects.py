@@ -69,12 +69,23 @@ def _root(name: str, importer: Importer) -> ModuleType | None:
 
 def _submodule(root: ModuleType, name: str) -> ModuleType:
     module: Any = root
-    for part in name.split(".")[1:]:
+    path, *parts = name.split(".")
+    for part in parts:
+        path += f".{part}"
         is_view = isinstance(module, ModuleView)
         module = module._imported(part) if is_view else getattr(module, part, None)
         if not isinstance(module, ModuleType):
-            # A root with the real package's path has that package's other modules too.
-            if "__path__" in vars(root):
-                return _stock_import_module(name)
-            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+            return _real_module(root, name, missing=path)
     return module
+
+
+def _real_module(root: ModuleType, name: str, missing: str) -> ModuleType:
+    """A root with the real package's path has that package's other modules too."""
+    if "__path__" in vars(root):
+        try:
+            return _stock_import_module(name)
+        except ModuleNotFoundError as error:
+            # `pydoc.locate` goes by the error's name, which must not be a parent that we have.
+            if not missing.startswith(f"{error.name}."):
+                raise
+    raise ModuleNotFoundError(f"No module named {missing!r}", name=missing)

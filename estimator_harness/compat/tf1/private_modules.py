@@ -20,6 +20,7 @@ _MOVED = {
         ]
         for package in ("distribute", "training")
     },
+    "python.framework.device": [f"{__package__}.device"],
     **{
         f"python.layers.{name}": [f"keras.src.legacy_tf_layers.{name}"]
         for name in ("base", "convolutional", "core", "normalization", "pooling")

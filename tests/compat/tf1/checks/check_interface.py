@@ -4,6 +4,7 @@ import collections
 import importlib
 import inspect
 import pickle
+import pydoc
 import sys
 
 import numpy as np
@@ -96,6 +97,20 @@ def test_private_modules_have_their_old_names():
     assert issubclass(util.Checkpoint, tracking.AutoTrackable)
     assert tensor_shape.matrix(2, 3).as_list() == [2, 3]
     assert nest.is_sequence([1]) and not nest.is_sequence("text")
+
+
+def test_a_device_function_can_change_a_device_spec():
+    from tensorflow.python.framework import device
+
+    spec = device.DeviceSpec.from_string("/job:worker")
+    spec.merge_from(device.DeviceSpec.from_string("/cpu:0"))
+    assert device.canonical_name(spec) == "/job:worker/device:CPU:0"
+
+
+def test_a_class_can_be_located_by_its_name():
+    assert pydoc.locate("tensorflow.nn.rnn_cell.LSTMCell") is tf.nn.rnn_cell.LSTMCell
+    assert pydoc.locate("tensorflow.contrib.rnn.GRUCell") is tf.nn.rnn_cell.GRUCell
+    assert pydoc.locate("tensorflow.nn.rnn_cell.NoSuchCell") is None
 
 
 def test_copies_of_tensorflows_own_files_find_their_helpers():
