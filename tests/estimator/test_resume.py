@@ -288,3 +288,13 @@ def test_a_change_is_refused_with_the_difference(run_dir):
         eh.train(trial_of(wider), config, run_dir=run_dir)
     assert (eh.load_run(run_dir).state, eh.load_run(run_dir).step) == ("completed", 2)
     assert eh.train(trial_of(), config, run_dir=run_dir).step == 4
+
+
+def test_a_variable_that_is_only_in_the_trainable_collection_resumes(tmp_path):
+    def model_fn(features, labels, mode):
+        scale = v1.get_variable("scale", initializer=1.0, collections=[])
+        spec = spec_of(logits_of(features) * scale, labels, mode)
+        starts = tf.group(v1.train.Scaffold.default_local_init_op(), scale.initializer)
+        return spec._replace(scaffold=v1.train.Scaffold(local_init_op=starts))
+
+    assert_resumes_exactly(tmp_path, [3], {"max_steps": 6}, model_fn=model_fn)

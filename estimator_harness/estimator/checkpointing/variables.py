@@ -47,12 +47,22 @@ def of_this_worker(model: ModelGraph, rank: int, *, has_hooks: bool) -> list[Any
 
     local = strategies.components(tf.compat.v1.local_variables())
     found = [v for v in local if v.op in written or hooks_may_set(v)] + model.replica_variables
+    found += _only_trainable(model)
     if rank:
         by_hooks = written.keys() - ancestry.writers(model.ops).keys()
         found += [v for v in model.variables if v.op in by_hooks or hooks_may_set(v)]
         saveables = graph.get_collection(_Keys.SAVEABLE_OBJECTS)
         found += [saveable for saveable in saveables if not state_of(saveable).isdisjoint(by_hooks)]
     return list({id(saveable): saveable for saveable in found}.values())
+
+
+def _only_trainable(model: ModelGraph) -> list[tf.Variable]:
+    """Those that `collections=[]` has kept from every Saver, as Mesh TensorFlow's slices are."""
+    saved = {each.op for each in model.variables}
+    trainable = strategies.components(tf.compat.v1.trainable_variables())
+    others = [each for each in trainable if each.op not in saved]
+    written = ancestry.writers(model.ops) if others else {}
+    return [each for each in others if each.op in written]
 
 
 class WorkerVariables:
