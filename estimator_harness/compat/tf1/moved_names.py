@@ -22,6 +22,7 @@ def restore() -> None:
     wrapt.register_post_import_hook(_find_batch_norm, "tensorflow.python.layers.normalization")
     for package in ("keras", "tf_keras"):
         wrapt.register_post_import_hook(_add_apply, f"{package}.src.engine.base_layer")
+        wrapt.register_post_import_hook(_allow_any_shape, f"{package}.src.engine.functional")
 
 
 def restores(module: str, name: str) -> bool:
@@ -70,3 +71,8 @@ def _find_batch_norm(module: Any) -> None:
 
 def _add_apply(module: Any) -> None:
     module.Layer.apply = lambda layer, inputs, *args, **kwargs: layer(inputs, *args, **kwargs)
+
+
+def _allow_any_shape(module: Any) -> None:
+    """Only a model's layers checked their inputs. The model did not hold them to its `Input`s."""
+    module.Functional._manual_input_spec = None

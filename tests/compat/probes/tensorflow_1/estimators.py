@@ -81,6 +81,11 @@ def probe_recurrent_keras_layers():
     return checkpoint_of(continued(make, lambda: tf.constant(normal("steps", 2, 2, 2))))
 
 
+def probe_keras_layers_in_a_model_that_gets_another_shape():
+    model = tf.keras.Sequential([tf.keras.layers.Reshape([3, 2], input_shape=[6])])
+    return model(tf.constant(normal("images", 2, 2, 3)))
+
+
 def line(features, mode):
     y = features["x"] * tf.get_variable("slope", initializer=0.5)
     if mode == learn.ModeKeys.INFER:
