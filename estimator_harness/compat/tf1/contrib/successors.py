@@ -57,6 +57,7 @@ ALIASES = {
     "rnn.python.ops.rnn": "rnn",
     "rnn.python.ops.rnn_cell": "rnn",
     "rnn.python.ops.lstm_ops": "rnn",
+    "training.python.training.device_setter": "training",
     "training.python.training.hparam": "training",
     "cudnn_rnn.python.ops.cudnn_rnn_ops": "cudnn_rnn",
     "feature_column.python.feature_column.sequence_feature_column": "feature_column",
@@ -299,6 +300,7 @@ NAMES = {
     **_each("rnn", "LSTMBlockFusedCell TimeReversedFusedRNN", f"{_ADAPTERS}fused_rnn:"),
     "rnn.LayerRNNCell": f"{_ADAPTERS}rnn:LayerRNNCell",
     "rnn.transpose_batch_time": f"{_PYTHON}ops.rnn:_transpose_batch_time",
+    "seq2seq.python.ops.decoder._transpose_batch_time": f"{_PYTHON}ops.rnn:_transpose_batch_time",
     **_each("seq2seq", "gather_tree sequence_loss tile_batch", f"{_ADAPTERS}seq2seq.functions:"),
     **_each(
         "seq2seq",
@@ -380,6 +382,9 @@ NAMES = {
     ),
     "tpu.python.ops.tpu_ops": f"{_PYTHON}tpu.ops.tpu_ops",
     "training.HParams": f"{_ADAPTERS}hparams:HParams",
+    **_each(
+        "training", "GreedyLoadBalancingStrategy byte_size_load_fn", f"{_ADAPTERS}device_setter:"
+    ),
     **_each(
         "training",
         """add_gradients_summaries clip_gradient_norms clip_gradient_norms_fn create_train_op

@@ -23,6 +23,22 @@ def probe_hparams():
     ]
 
 
+def probe_load_balancing():
+    strategy = training.GreedyLoadBalancingStrategy(3, training.byte_size_load_fn)
+    kinds = [
+        ([4], tf.float64),
+        ([2, 3], tf.float32),
+        ([], tf.int32),
+        ([7], tf.int32),
+        ([], tf.int64),
+    ]
+    with tf.Graph().as_default(), tf.device(
+        tf.train.replica_device_setter(3, ps_strategy=strategy)
+    ):
+        devices = [tf.Variable(tf.zeros(*kind)).device for kind in kinds * 2]
+        return devices, error_of(training.byte_size_load_fn, tf.no_op())
+
+
 def probe_framework():
     x = given("x", 4)
     with tf.name_scope("outer"), tf.name_scope("inner"):
