@@ -6,6 +6,7 @@ VENV := $(if $(filter legacy,$(STACK)),.venv-legacy,.venv)
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 READY := $(VENV)/.ready
+PUBLISHED := $(VENV)/published
 INSTALL := $(BIN)/pip install --quiet -c constraints/$(STACK).txt
 PYTEST := $(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder --durations=25
 
@@ -15,7 +16,7 @@ JEMALLOC := $(firstword $(wildcard /usr/lib/*/libjemalloc.so.2))
 MALLOC_CONF := thp:always,metadata_thp:always,narenas:2,dirty_decay_ms:60000
 ALLOCATOR := $(if $(JEMALLOC),LD_PRELOAD=$(JEMALLOC) MALLOC_CONF=$(MALLOC_CONF) PYTHONMALLOC=malloc)
 
-.PHONY: quickstart test test-fast test-core test-long test-slow soak test-clusters lint horovod bazel-test test-matrix bench bench-scaling bench-predict bench-search bench-tables baselines
+.PHONY: quickstart test test-fast test-core test-long test-slow soak test-published test-clusters lint horovod bazel-test test-matrix bench bench-scaling bench-predict bench-search bench-tables baselines
 
 quickstart: $(INSTALLED)
 	$(BIN)/estimator-harness train digits
@@ -40,13 +41,16 @@ test-core: horovod
 
 # The tests that CI leaves out. A part that fails does not keep the others from running.
 test-long:
-	$(MAKE) --keep-going --jobs=1 test-slow soak test-clusters
+	$(MAKE) --keep-going --jobs=1 test-slow soak test-published test-clusters
 
 test-slow: horovod
 	$(ALLOCATOR) $(PYTEST) -m slow $(TESTS)
 
 soak: $(READY)
 	$(BIN)/python tests/soak.py
+
+test-published: $(PUBLISHED)/.installed
+	PYTHONPATH=tests $(BIN)/python tests/published/repeat.py $(PUBLISHED) $(PROGRAMS)
 
 # Needs root, and: apt install iproute2 libpmix-dev munge openssh-server slurm-wlm
 test-clusters: horovod
@@ -96,4 +100,10 @@ $(READY): $(INSTALLED)
 
 $(VENV)/.horovod: $(READY)
 	$(BIN)/estimator-harness install-horovod
+	touch $@
+
+# In a folder of their own, which only `make test-published` puts on Python's path.
+$(PUBLISHED)/.installed: tests/published/requirements.txt | $(READY)
+	rm -rf $(PUBLISHED)
+	$(BIN)/pip install --quiet --no-deps --target $(PUBLISHED) -r $<
 	touch $@
