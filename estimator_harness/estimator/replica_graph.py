@@ -56,6 +56,21 @@ def aggregating(group: ReplicaGroup | None) -> contextlib.AbstractContextManager
     return sync_replicas.aggregated_by(aggregate)
 
 
+def aggregating_one_task() -> contextlib.AbstractContextManager[None]:
+    """For a job that is tried without its cluster. The mean of one gradient is that gradient."""
+
+    def aggregate(replicas_to_aggregate: int, gradients: list[Any]) -> list[Any]:
+        if replicas_to_aggregate != 1:
+            raise UsageError(
+                f"The SyncReplicasOptimizer aggregates {replicas_to_aggregate} gradients, but "
+                "there is no cluster. Set replicas_to_aggregate to 1, or start that many tasks "
+                "with a TF_CONFIG."
+            )
+        return gradients
+
+    return sync_replicas.aggregated_by(aggregate)
+
+
 def finish(
     spec: EstimatorSpec, distribution: Distribution, group: ReplicaGroup | None
 ) -> tuple[EstimatorSpec, list[Variable]]:

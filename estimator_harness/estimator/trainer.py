@@ -56,6 +56,8 @@ def on_the_loop(
         cleanup.enter_context(seeds.marking_unseeded_ops())
         if chosen.cluster_config and strategy is None:
             cleanup.enter_context(replica_graph.aggregating(replicas))
+        elif strategy is None:
+            cleanup.enter_context(replica_graph.aggregating_one_task())
 
         def build_input() -> tuple[ModelInput, estimators.CompleteSpec]:
             if chosen.cluster_config:

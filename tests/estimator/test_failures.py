@@ -190,15 +190,26 @@ def test_an_iterator_that_the_model_saves_is_not_moved_twice(tmp_path):
     assert_resumes_exactly(tmp_path, [7], CONFIG, train_input=train_input)
 
 
-def test_what_waits_for_a_cluster_is_refused(tmp_path):
+def with_adam(replicas=None):
     def model(features, labels, mode):
-        optimizer = v1.train.SyncReplicasOptimizer(v1.train.AdamOptimizer(), 1)
-        step = v1.train.get_global_step()
+        optimizer, step = v1.train.AdamOptimizer(), v1.train.get_global_step()
+        if replicas:
+            optimizer = v1.train.SyncReplicasOptimizer(optimizer, replicas)
         spec = spec_of(logits_of(features), labels, mode, lambda x: optimizer.minimize(x, step))
-        return spec._replace(training_hooks=[optimizer.make_session_run_hook(True)])
+        hooks = [optimizer.make_session_run_hook(True)] if replicas else []
+        return spec._replace(training_hooks=hooks)
 
-    with pytest.raises(eh.UsageError, match=r"SyncReplicasOptimizer.*wrap_optimizer"):
-        eh.train(trial_of(model), CONFIG, run_dir=tmp_path / "a")
+    return trial_of(model)
+
+
+def test_sync_replicas_of_one_task_is_the_optimizer_inside_it(tmp_path):
+    runs = [eh.train(with_adam(n), {"max_steps": 3}, run_dir=tmp_path / str(n)) for n in (0, 1)]
+    assert largest_difference(*runs) == 0
+
+
+def test_what_waits_for_a_cluster_is_refused(tmp_path):
+    with pytest.raises(eh.UsageError, match="aggregates 2 gradients, but there is no cluster"):
+        eh.train(with_adam(replicas=2), CONFIG, run_dir=tmp_path / "a")
     with pytest.raises(eh.UsageError, match="GlobalStepWaiterHook"):
         eh.train(trial_of(hooks=[v1.train.GlobalStepWaiterHook(3)]), CONFIG, run_dir=tmp_path / "b")
 
