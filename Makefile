@@ -50,7 +50,7 @@ soak: $(READY)
 	$(BIN)/python tests/soak.py
 
 test-published: $(PUBLISHED)/.installed
-	PYTHONPATH=tests $(BIN)/python tests/published/repeat.py $(PUBLISHED) $(PROGRAMS)
+	PYTHONPATH=.:tests $(BIN)/python tests/published/repeat.py $(PUBLISHED) $(PROGRAMS)
 
 # Needs root, and: apt install iproute2 libpmix-dev munge openssh-server slurm-wlm
 test-clusters: horovod
