@@ -75,6 +75,7 @@ class TrainGraph:
         fetched = [self.loss.graph.as_graph_element(self.global_step)] if has_hooks else []
         for copy in strategies.components([self.global_step]):
             ordering.read_before_writing(copy, self.ops | ancestry.ancestors(fetched))
+        ordering.use_before_updating(self.ops)
         sums.fix_order(self.ops)
         # With a loss scale: how many steps in a row have overflowed, which also adjusts it.
         self.overflows = path.count_overflows(model_op, self.ops)
