@@ -8,6 +8,8 @@ from estimator_harness.graphs import ancestry
 _IS_INITIALIZED = ("VarIsInitializedOp", "IsVariableInitialized")
 # These hand on a reference variable's own memory, and not a copy of its value.
 _VIEWS = ("ExpandDims", "Identity", "Reshape", "Squeeze", "StopGradient")
+# Grappler makes an Identity of these if the other operand changes nothing, as in `step - 0`.
+_FOLDED = ("Add", "AddV2", "Mul", "RealDiv", "Sub")
 
 
 def read_before_writing(variable: tf.Variable, ops: set[tf.Operation]) -> None:
@@ -24,9 +26,9 @@ def read_before_writing(variable: tf.Variable, ops: set[tf.Operation]) -> None:
         for op in source.outputs[0].consumers():
             if op not in ops or op in writers or not _waits_only_for(op, source):
                 continue
-            if op.type == "Identity":  # It hands on the variable itself, and not its value.
+            if op.type in ("Identity", *_FOLDED):  # It may hand on the variable, and not its value.
                 sources.append(op)
-            else:
+            if op.type != "Identity":
                 readers.add(op)
     for writer in writers:
         if not op_facts.is_in_v1_loop(writer):

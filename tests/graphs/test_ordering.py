@@ -24,6 +24,14 @@ def test_a_rate_reads_the_step_before_it_is_counted(use_resource):
         assert [session.run([before, after]) for _ in range(3)] == [[0, 1], [1, 2], [2, 3]]
 
 
+def test_a_rate_also_reads_first_behind_an_offset_of_zero():
+    with tf.Graph().as_default():
+        step = v1.Variable(0, use_resource=False)
+        rate, count = tf.cast(step - 0, tf.float32), step.assign_add(1)
+        ordering.read_before_writing(step, ancestry.ancestors([rate, count]))
+        assert rate.op in ancestry.ancestors([count])
+
+
 def test_a_kernel_is_updated_after_the_gradient_below_it_has_used_it():
     with tf.Graph().as_default(), v1.Session() as session:
         x = v1.data.make_one_shot_iterator(tf.data.Dataset.from_tensors([[1.0]])).get_next()
