@@ -42,7 +42,7 @@ def use_before_updating(ops: set[tf.Operation]) -> None:
     `minimize` sees to that for gradients. After a plain `tf.gradients`, a layer's kernel may be
     updated while the gradient of the layer below is still being computed from it.
     """
-    variables = [each.op for each in tf.compat.v1.trainable_variables()]
+    variables = [variable.op for variable in tf.compat.v1.trainable_variables()]
     variables = [op for op in variables if op.type == "VariableV2"]
     if not variables:
         return
@@ -51,7 +51,7 @@ def use_before_updating(ops: set[tf.Operation]) -> None:
     # No update comes before any of these, so waiting for them makes no cycle.
     early = ops - ancestry.descendants(all_writers, ops)
     users = {variable: _users(variable, early) for variable in variables}
-    bits = {op: 1 << n for n, op in enumerate({op for each in users.values() for op in each})}
+    bits = {op: 1 << n for n, op in enumerate({op for found in users.values() for op in found})}
     # For each op, the users that it already waits for.
     awaited: dict[tf.Operation, int] = {}
     for op in filter(ops.__contains__, variables[0].graph.get_operations()):

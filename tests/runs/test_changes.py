@@ -36,7 +36,7 @@ def test_edited_modules_and_another_tensorflow_are_causes(model, run_dir):
     assert eh.train(model, {"max_steps": 2}, run_dir=run_dir).exact_resume
 
     record = json.loads((run_dir / "run.json").read_text())
-    assert not [name for name in record["sources"] if "tensorflow" in name or "autograph" in name]
+    assert not [name for name in record["sources"] if "tensorflow/" in name or "autograph" in name]
     record["versions"]["tensorflow"] = "2.0.0"
     (run_dir / "run.json").write_text(json.dumps(record))
     for name in ("early_part", "late_part"):

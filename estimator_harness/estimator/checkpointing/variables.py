@@ -58,11 +58,11 @@ def of_this_worker(model: ModelGraph, rank: int, *, has_hooks: bool) -> list[Any
 
 def _only_trainable(model: ModelGraph) -> list[tf.Variable]:
     """Those that `collections=[]` has kept from every Saver, as Mesh TensorFlow's slices are."""
-    saved = {each.op for each in model.variables}
+    saved = {variable.op for variable in model.variables}
     trainable = strategies.components(tf.compat.v1.trainable_variables())
-    others = [each for each in trainable if each.op not in saved]
+    others = [variable for variable in trainable if variable.op not in saved]
     written = ancestry.writers(model.ops) if others else {}
-    return [each for each in others if each.op in written]
+    return [variable for variable in others if variable.op in written]
 
 
 class WorkerVariables:
