@@ -84,3 +84,16 @@ def test_a_killed_worker_and_a_signal_change_nothing(engine, tmp_path):
             assert process.returncode == 0, errors
     left = [script_runs.Left.at(tmp_path / name) for name in ("disturbed", "calm")]
     left[0].assert_is_close_to(left[1], 0)
+
+
+@pytest.mark.slow
+@pytest.mark.mpi
+def test_a_stopped_script_keeps_its_engine(tmp_path):
+    script, variables = [script_runs.FLOWS, "slow_epochs"], {**os.environ, "OUT": str(tmp_path)}
+    with support.background(*EXEC, "--set=engine=mpi", *script, env=variables) as process:
+        support.wait_until(lambda: any(support.saved_steps(tmp_path)), process)
+        process.terminate()
+        assert process.wait(120) == 128 + signal.SIGTERM
+    assert support.run_process(*EXEC, *script, env=variables).returncode == 0
+    run = eh.load_run(tmp_path)
+    assert (run.state, run.engine) == ("completed", "mpi")

@@ -13,6 +13,7 @@ from support import TESTS, command, history, largest_difference
 from table_models import TABLES
 
 import estimator_harness as eh
+from estimator_harness.trials.request import TrialRequest
 
 
 def causes(run):
@@ -69,6 +70,14 @@ def test_a_run_in_a_bucket_goes_on(bucket, tmp_path):
     resumed = eh.load_run(s3_server.download(bucket, url, tmp_path / "resumed"))
     straight = eh.train("digits", saved / "config.yaml", run_dir=tmp_path / "straight")
     assert largest_difference(resumed, straight) < 1e-5
+
+
+def test_only_a_new_run_sees_its_cluster(tmp_path, run_dir, monkeypatch):
+    cluster = {"cluster": {"chief": ["127.0.0.1:1"]}, "task": {"type": "chief", "index": 0}}
+    monkeypatch.setenv("TF_CONFIG", json.dumps(cluster))
+    saved = shutil.copytree(TESTS / "released/interrupted-1", run_dir)
+    assert TrialRequest.resolve("digits", [saved / "config.yaml"], run_dir).cluster is None
+    assert TrialRequest.resolve("digits", [], tmp_path / "new").cluster.task_type == "chief"
 
 
 def test_this_release_writes_a_format_that_the_last_one_refuses(run_dir):
