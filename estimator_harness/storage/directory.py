@@ -183,6 +183,7 @@ class OwnedDirectory(abc.ABC):
                     f"Can't write to the run directory {self.location}: {error.strerror}. "
                     "Choose another."
                 ) from None
+            self._remove_leftovers()  # An export fails on a leftover of the same second.
             stack.callback(self._remove_leftovers)
             yield
 
