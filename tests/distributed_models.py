@@ -29,6 +29,8 @@ def model_fn(features, labels, mode, params, config):
     hidden = v1.layers.batch_normalization(hidden, momentum=0.8, training=is_training)
     if is_training and params.get("dropout"):
         hidden = tf.nn.dropout(hidden, 0.3)
+    # As canned Estimators do. Its count is summed over the workers inside a branch.
+    v1.summary.scalar("zeros", tf.nn.zero_fraction(hidden))
     if params.get("gather"):
         everyone = (
             tf.distribute.get_replica_context().all_gather(hidden, 0) if is_training else hidden

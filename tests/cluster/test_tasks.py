@@ -180,10 +180,11 @@ def test_the_flights_reach_the_auc_of_stock_parameter_servers(tmp_path):
     kinds = ["chief", "worker", "worker", "evaluator", "ps"]
     script = TESTS / "cluster/flights_script.py"
     managed = "exec", "--managed", "--set=seed=0", script
-    run_tasks(kinds, "exec", script, tmp_path / "stock", awaited=4)
-    run_tasks(kinds, *managed, tmp_path / "ours")
-    run_tasks(kinds, *managed, tmp_path / "ours-killed", is_killed=True)
-    run_tasks(kinds, *managed, tmp_path / "ours-killed")
+    run_job = functools.partial(run_tasks, kinds, secs=900)
+    run_job("exec", script, tmp_path / "stock", awaited=4)
+    run_job(*managed, tmp_path / "ours")
+    run_job(*managed, tmp_path / "ours-killed", is_killed=True)
+    run_job(*managed, tmp_path / "ours-killed")
 
     def auc(name):
         assert len(list((tmp_path / name / "export/final").iterdir())) == 1

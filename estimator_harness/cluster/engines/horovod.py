@@ -139,6 +139,7 @@ class HorovodWorkers(Collective):
         sent = tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor
         with self._ops.building(kind, f"Horovod{kind.capitalize()}") as (name, _):
             result = function(self._after_noting_arrival(sent), name=name, ignore_name_scope=True)
+        result = _never_pruned(result)
         return result if sent is tensor else tf.cast(result, tensor.dtype)
 
     def _after_noting_arrival(self, tensor: tf.Tensor) -> tf.Tensor:
@@ -161,6 +162,17 @@ class HorovodWorkers(Collective):
     def close(self) -> None:
         self._session.close()
         self._hvd.shutdown()
+
+
+def _never_pruned(result: Any) -> Any:
+    """Has an op with effects read a Horovod op's result, on every worker that waits for it.
+
+    Otherwise TensorFlow drops the Horovod op on a worker that multiplies the result by zero.
+    """
+    sample = tf.reshape(tf.nest.flatten(result)[0], [-1])[:1]
+    reader = tf.raw_ops.Assert(condition=True, data=[sample], name=BOOKKEEPING)
+    with tf.control_dependencies([reader]):
+        return tf.nest.map_structure(tf.identity, result)
 
 
 def _decode(own: arrays.Array, everyone: arrays.Array) -> arrays.Array:
