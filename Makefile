@@ -88,7 +88,7 @@ bench-tables: horovod
 baselines: $(READY)
 	$(BIN)/python benchmarks/baselines.py
 
-$(INSTALLED): pyproject.toml setup.py constraints/$(STACK).txt
+$(INSTALLED): pyproject.toml setup.py constraints/$(STACK).txt $(wildcard estimator_harness/kernels/native/*)
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) -e '.[models]'
 	$(BIN)/python -m compileall -q estimator_harness

@@ -6,12 +6,12 @@ LAYERS = {
     "scripts": ["api", "cluster", "config", "estimator", "gradients", "graphs", "loading", "loop", "objects", "parallel", "runs", "storage"],
     "tuning": ["cluster", "config", "loading", "runs", "storage", "trials"],
     "report": ["config", "storage"],
-    "serving": ["graphs", "storage"],
+    "serving": ["graphs", "kernels", "storage"],
     "determined": ["api", "keras"],
     "trials": ["api", "cluster", "config", "embedding", "estimator", "gradients", "graphs", "loading", "loop", "precision", "runs", "storage"],
     "runs": ["cluster", "config", "loading", "storage"],
     "keras": ["api", "embedding", "estimator", "gradients", "graphs", "precision", "storage"],
-    "estimator": ["api", "cluster", "config", "embedding", "gradients", "graphs", "loading", "loop", "objects", "parallel", "precision", "storage"],
+    "estimator": ["api", "cluster", "config", "embedding", "gradients", "graphs", "kernels", "loading", "loop", "objects", "parallel", "precision", "storage"],
     "loading": ["api"],
     "api": ["cluster", "config", "gradients", "loop"],
     "embedding": ["cluster", "gradients", "graphs", "parallel", "storage"],
@@ -21,6 +21,7 @@ LAYERS = {
     "storage": ["cluster", "config", "loop"],
     "loop": ["cluster", "config"],
     "cluster": ["config", "graphs"],
+    "kernels": ["cluster", "graphs"],
     "graphs": [],
     "objects": [],
     "config": [],
@@ -41,6 +42,18 @@ py_library(
     imports = [".."],
 )
 
+# A rule for C++ would fail on a machine with no compiler. This one then leaves the file empty, and
+# TensorFlow's kernels run.
+genrule(
+    name = "native_kernels",
+    srcs = glob(["kernels/native/*"]),
+    outs = ["kernels/_native.abi3.so"],
+    cmd = """
+        flags=$(location kernels/native/compile_flags.txt)
+        $${CXX:-c++} @$$flags -fPIC -shared -pthread $$(dirname $$flags)/*.cc -o $@ -ldl || : >$@
+    """,
+)
+
 [
     py_library(
         name = layer,
@@ -54,7 +67,7 @@ py_library(
         data = glob(
             [layer + "/template*/*"],
             allow_empty = True,
-        ),
+        ) + ([":native_kernels"] if layer == "kernels" else []),
         deps = [":base"] + [":" + name for name in imported],
     )
     for layer, imported in LAYERS.items()

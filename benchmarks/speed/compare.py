@@ -1,6 +1,7 @@
 """Prints the table of docs/performance.md: `compare.py [--pairs=N] [PART ...]`."""
 
 import argparse
+import functools
 import statistics
 import subprocess
 import sys
@@ -14,7 +15,8 @@ from estimator_harness.compat import versions
 SCALES = {"step": (1000, "ms"), "peak": (1, "MiB")}
 # The seeds of a peer's initial weights and shuffles can't all be made ours.
 METRIC_TOLERANCE = 0.02
-BATCH_SIZES = {"wide_deep": 128, "criteo": 256, "criteo_sparse": 256}
+CLICK_MODELS = ("criteo", "criteo_sparse", "criteo_large", "deep_fm")
+BATCH_SIZES = {"wide_deep": 128, **dict.fromkeys(CLICK_MODELS, 256)}
 
 
 def config_of(workload, data, steps=4000, **others):
@@ -153,8 +155,7 @@ def growth(pairs, data):
 PARTS = {
     "mlp": lambda *arguments: estimator("mlp", *arguments),
     "wide_deep": lambda *arguments: estimator("wide_deep", *arguments),
-    "criteo": lambda *arguments: columns("criteo", *arguments),
-    "criteo_sparse": lambda *arguments: columns("criteo_sparse", *arguments),
+    **{name: functools.partial(columns, name) for name in CLICK_MODELS},
     "script": script,
     "checkpoints": checkpoints,
     "turns": turns,

@@ -111,6 +111,8 @@ class WideDeep(FromFiles):
 class Criteo(eh.EstimatorTrial):
     """Wide and deep on 26 hashed and 13 numeric columns, from dense tensors in memory."""
 
+    buckets = 10_000
+
     def path(self, name):
         return os.path.join(self.context.get_data_config()["folder"], f"criteo.{name}")
 
@@ -136,7 +138,7 @@ class Criteo(eh.EstimatorTrial):
 
     def build_estimator(self, run_config=None):
         columns = tf.feature_column
-        hashed = [columns.categorical_column_with_hash_bucket(name, 10_000) for name in TOKENS]
+        hashed = [columns.categorical_column_with_hash_bucket(key, self.buckets) for key in TOKENS]
         numeric = [columns.numeric_column(name) for name in NUMBERS]
         return tf.estimator.DNNLinearCombinedClassifier(
             linear_feature_columns=hashed + numeric,
@@ -160,6 +162,44 @@ class CriteoSparse(Criteo):
 
         records = tf.data.TFRecordDataset(self.path(f"{part}.tfrecord"))
         return records.batch(self.context.get_per_slot_batch_size()).map(parse)
+
+
+class CriteoLarge(Criteo):
+    buckets = 1_000_000
+
+
+class DeepFm(Criteo):
+    """With lookups of its own in two tables that all fields share, and Adam."""
+
+    buckets = 260_000
+
+    def model_fn(self, features, labels, mode):
+        size = self.buckets // len(TOKENS)
+        tokens = tf.stack([features[name] for name in TOKENS], 1)
+        ids = tf.strings.to_hash_bucket_fast(tokens, size) + size * tf.range(26, dtype=tf.int64)
+        small = v1.random_normal_initializer(stddev=0.01)
+        weights = v1.get_variable("weights", [self.buckets], initializer=small)
+        factors = v1.get_variable("factors", [self.buckets, 16], initializer=small)
+        vectors = tf.nn.embedding_lookup(factors, ids)
+        pairs = tf.square(tf.reduce_sum(vectors, 1)) - tf.reduce_sum(tf.square(vectors), 1)
+        logits = tf.reduce_sum(tf.nn.embedding_lookup(weights, ids), 1)
+        logits += 0.5 * tf.reduce_sum(pairs, 1)
+        numbers = tf.stack([features[name] for name in NUMBERS], 1)
+        hidden = tf.concat([tf.reshape(vectors, [-1, 26 * 16]), numbers], 1)
+        for units in (128, 64):
+            hidden = tf.keras.layers.Dense(units, "relu")(hidden)
+        logits += tf.keras.layers.Dense(1)(hidden)[:, 0]
+        loss = v1.losses.sigmoid_cross_entropy(labels, logits)
+        if mode == tf.estimator.ModeKeys.EVAL:
+            metrics = {"auc": v1.metrics.auc(labels, tf.sigmoid(logits))}
+            return tf.estimator.EstimatorSpec(mode, loss=loss, eval_metric_ops=metrics)
+        v1.summary.scalar("loss", loss)
+        optimizer = self.context.wrap_optimizer(v1.train.AdamOptimizer(1e-3))
+        train_op = optimizer.minimize(loss, v1.train.get_global_step())
+        return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
+
+    def build_estimator(self, run_config=None):
+        return tf.estimator.Estimator(self.model_fn, config=run_config)
 
 
 def trial_class(name):

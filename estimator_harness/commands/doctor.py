@@ -20,10 +20,13 @@ with missing_names.explained():
     import tensorflow as tf
     tf.estimator.Estimator
     import estimator_harness.estimator.trainer
+    from estimator_harness.kernels import library
+cause = library.cause_not_to_run()
+kernels = [cause, None if cause else library.use_vectors()]
 devices = ", ".join(device.name.partition(":")[2] for device in tf.config.list_physical_devices())
 del tf  # TensorFlow 1 mode refuses to start in a program that holds TensorFlow 2.
 missing = [*checking.missing_targets(), *filter(None, [checking.tensorflow_1_failure()])]
-print(json.dumps([devices, missing]))
+print(json.dumps([devices, missing, kernels]))
 """
 
 
@@ -49,7 +52,10 @@ def diagnose() -> Diagnosis:
     except UsageError as problem:
         found.problems.append(str(problem))
         return found
-    found.facts["devices"], missing = json.loads(answer)
+    found.facts["devices"], missing, (cause, vector_bits) = json.loads(answer)
+    found.facts["kernels"] = "TensorFlow's" if cause else f"native, {vector_bits}-bit vectors"
+    if cause:
+        found.limits.append(f"Embeddings are slower without the native kernels. {cause}")
     found.facts["patches"] = f"{len(missing)} targets missing" if missing else "all targets found"
     found.limits += [f"{sentence} Run: {versions.INSTALL_NEWEST}" for sentence in missing]
     _add_engines(found)

@@ -169,6 +169,7 @@ class Config:
     loss_scale: _LossScale = _key("dynamic", _FIXED)
     graph_rewrite: _Boolean = _key(False, _FIXED)
     fast_columns: _Boolean = _key(True, _SCRIPTS)
+    native_kernels: _Boolean = _key(True, _SCRIPTS)
     threads: Annotated[int, _whole(1, MAX_WORKERS)] | None = _key(
         None, _FIXED | _SCRIPTS | _PER_HOST
     )

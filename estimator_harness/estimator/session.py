@@ -10,7 +10,7 @@ from estimator_harness.compat.private import autotuner, estimators, strategies
 from estimator_harness.compat.private import hooks as stock_hooks
 from estimator_harness.compat.tf_types import Hook, Session
 from estimator_harness.errors import Interrupted
-from estimator_harness.estimator import seeding
+from estimator_harness.estimator import kernel_choice, seeding
 from estimator_harness.estimator.checkpointing import variables
 from estimator_harness.estimator.checkpointing.checkpointer import (
     Checkpointer,
@@ -32,6 +32,7 @@ from estimator_harness.estimator.reporting.profiling import Profiler
 from estimator_harness.estimator.step_runner import StepRunner
 from estimator_harness.estimator.train_graph import ModelGraph, TrainGraph
 from estimator_harness.graphs import ancestry, determinism
+from estimator_harness.kernels import session as native_kernels
 from estimator_harness.logs import logger
 from estimator_harness.loop import action_lists
 from estimator_harness.loop.actions import Notify
@@ -76,6 +77,7 @@ class TrainingSession:
             # So that the model's graph is the same on all workers.
             has_hooks=any(collective.all_gather_object("own hooks", self._has_own_hooks)),
         )
+        self._uses_native_kernels = kernel_choice.settle(plan, self._graph.ops)
         self._saved_state = variables.saved_state(own_objects) | tables.state
         self._examined: tuple[int, list[str]] = 0, []
         self._python = seeding.TrainingPython(
@@ -135,6 +137,8 @@ class TrainingSession:
 
     def open(self, session: Session, coordinator: Any) -> None:
         autotuner.close_promptly(session)
+        if self._uses_native_kernels:
+            native_kernels.use_in(session)
         self._cleanup.callback(_close, session, coordinator)
         self._graph.start(session, 0)  # A hook, or an input that is skipped ahead, may draw.
         self._watching.enter_context(self._watcher.watching(session))

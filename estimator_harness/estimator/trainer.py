@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from estimator_harness.api import slot_size
 from estimator_harness.api.setup import InputCall
+from estimator_harness.cluster import environment
 from estimator_harness.compat.patches import secret_seeds
 from estimator_harness.compat.private import estimators, seeds
 from estimator_harness.compat.private import hooks as stock_hooks
@@ -113,9 +114,12 @@ def _settled_by_the_input(plan: Plan, source: ModelInput) -> Plan:
     return plan
 
 
-def on_own_gpus(session_config: SessionConfig) -> SessionConfig:
-    """A copy for this worker, since a session does not see its choice of GPUs."""
+def for_this_worker(session_config: SessionConfig) -> SessionConfig:
+    """A copy with this worker's choice of GPUs, which a session does not see by itself."""
     session_config = copy.deepcopy(session_config)
+    # Each of the two pools keeps an idle thread spinning, which takes a core that the other needs.
+    if environment.inter_op_threads() <= 2:
+        session_config.experimental.disable_thread_spinning = True
     gpus = tf.config.get_visible_devices("GPU")
     if gpus and not session_config.gpu_options.visible_device_list:
         numbers = (gpu.name.rpartition(":")[2] for gpu in gpus)

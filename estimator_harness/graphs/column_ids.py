@@ -60,7 +60,8 @@ class ColumnIds:
         is_empty = tf.equal(values, missing)
         if not _is_never_negative(ids):
             is_empty = tf.logical_or(is_empty, ids < 0)
-        return FilledIds(tf.where(is_empty, tf.constant(0, ids.dtype), ids), None, is_empty)
+        ids = tf.raw_ops.Select(condition=is_empty, x=tf.raw_ops.ZerosLike(x=ids), y=ids)
+        return FilledIds(ids, None, is_empty)
 
 
 def filled(sparse: tf.SparseTensor, weights: tf.Tensor | None, combiner: str) -> FilledIds:

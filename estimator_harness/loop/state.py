@@ -83,6 +83,8 @@ class RunState:
     # One of the three meanings above, and the numbers of tasks and of replicas in each.
     distribution: str | None = None
     replicas: list[int] = dataclasses.field(default_factory=list)
+    # The version of the native kernels that the steps use, or 0 for TensorFlow's own.
+    kernels: int = 0
 
     signal_number: int | None = _of_this_process(None)
     checkpoint_is_old: bool = _of_this_process(False)

@@ -133,7 +133,7 @@ class ScriptTraining:
         if process.request.job or process.collective.host_count > 1:
             agreement.check_code(process.collective, _sources())
         run_config = estimators.local_config(estimator.config)
-        session_config = trainer.on_own_gpus(run_config.session_config)
+        session_config = trainer.for_this_worker(run_config.session_config)
         run_config = run_config.replace(session_config=session_config)
         if process.cluster:  # A script may set these for its chief alone.
             cadence = {name: getattr(run_config, name) for name in _CADENCE}

@@ -12,6 +12,7 @@ from estimator_harness.compat.private import op_facts
 from estimator_harness.compat.private.errors import gist
 from estimator_harness.errors import UsageError, suggest
 from estimator_harness.graphs import ancestry, inlining
+from estimator_harness.kernels import session as native_kernels
 from estimator_harness.serving import example_features, vocabularies
 from estimator_harness.serving.cells import Column
 from estimator_harness.serving.example_parser import ExampleParser, serialized
@@ -41,6 +42,7 @@ class Signature:
     def __init__(self, folder: Path, name: str | None) -> None:
         self._session = tf.compat.v1.Session(graph=tf.Graph())
         found = self._load(folder)
+        native_kernels.use_in(self._session)
         signatures = {
             key: signature for key, signature in found.signature_def.items() if key[:2] != "__"
         }

@@ -63,7 +63,7 @@ def run_fields(estimator: Estimator, setup: TrialSetup, model_dir: Path) -> dict
     run_config = estimators.local_config(
         estimator.config, model_dir=str(model_dir), tf_random_seed=seed
     )
-    session_config = trainer.on_own_gpus(run_config.session_config)
+    session_config = trainer.for_this_worker(run_config.session_config)
     precision = policy.current()
 
     def around(call_model_fn: Callable[[], Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Feature columns with fewer ops, against TensorFlow's own."""
+"""Feature columns with fewer ops and with the native kernels, against TensorFlow's own."""
 
 import collections
 import contextlib
@@ -15,6 +15,7 @@ from support import largest_difference
 import estimator_harness as eh
 from estimator_harness.compat.private import keras_state
 from estimator_harness.graphs import fast_columns
+from estimator_harness.kernels import session as native_kernels
 
 fc, legacy = tf.feature_column, tf.keras.optimizers.legacy
 ROWS, WORDS = 6, ["a", "b", "c", "unknown"]
@@ -40,6 +41,8 @@ OPTIMIZERS = {
     "momentum": lambda: v1.train.MomentumOptimizer(0.1, 0.9),
     "ftrl": lambda: v1.train.FtrlOptimizer(0.1, l1_regularization_strength=0.01),
     "adam": lambda: v1.train.AdamOptimizer(0.1),
+    "adagrad": lambda: v1.train.AdagradOptimizer(0.1),
+    "keras_adam": lambda: legacy.Adam(0.1),
     "keras_adagrad": lambda: legacy.Adagrad(0.1),
     "keras_ftrl": lambda: legacy.Ftrl(0.1),
     "keras_rmsprop": lambda: legacy.RMSprop(0.1, momentum=0.5),
@@ -141,8 +144,8 @@ def output_of(case, features):
     return v1.keras.layers.DenseFeatures(columns, partitioner=partitioner)(features)
 
 
-def trained(case, lowered):
-    """Returns each step's output and then all variables, or the type of the error."""
+def trainer(case, lowered):
+    """Returns a function that trains, and gives each step's output, the variables and any error."""
     partitioner = v1.fixed_size_partitioner(2) if case.is_partitioned else None
     is_keras = case.optimizer.startswith("keras")
     with tf.Graph().as_default() as graph, keras_state.fresh_keras_names(), lowered():
@@ -162,30 +165,44 @@ def trained(case, lowered):
             update = OPTIMIZERS[case.optimizer]().apply_gradients(
                 zip(gradients, variables, strict=True)
             )
+        start = [v1.global_variables_initializer(), v1.tables_initializer()]
+        variables = {v.op.name: v for v in v1.global_variables()}
+
+    def train(prepare=lambda session: None):
         with v1.Session(graph=graph) as session:
-            session.run([v1.global_variables_initializer(), v1.tables_initializer()])
+            prepare(session)
+            session.run(start)
             results = {"shape": output.shape}
             for step, feed in enumerate(feeds):
                 try:
                     results[f"output {step}"] = session.run([output, update], feed)[0]
                 except tf.errors.InvalidArgumentError:
                     return results, f"step {step} fails"
-            return results | session.run({v.op.name: v for v in v1.global_variables()}), None
+            return results | session.run(variables), None
+
+    return train
 
 
 def check_equal_to_stock(case):
     try:
-        expected, failure = trained(case, contextlib.nullcontext)
+        expected, failure = trainer(case, contextlib.nullcontext)()
     except (ValueError, TypeError, AttributeError) as error:  # Not every use takes every column.
         with pytest.raises(type(error)):
-            trained(case, fast_columns.active)
+            trainer(case, fast_columns.active)()
         reject()
     event(f"stock's failure: {failure}")
-    results, own_failure = trained(case, fast_columns.active)
-    assert (results.keys(), own_failure) == (expected.keys(), failure)
-    assert results.pop("shape").is_subtype_of(expected.pop("shape"))
-    for name, value in expected.items():
-        np.testing.assert_array_equal(results[name], value, name, strict=True)
+    train, shape = trainer(case, fast_columns.active), expected.pop("shape")
+    # TensorFlow's v1 Adagrad only estimates a root.
+    native_tolerance = 1e-6 if case.optimizer == "adagrad" else 0
+    for (results, own_failure), tolerance in [
+        (train(), 0),
+        (train(native_kernels.use_in), native_tolerance),
+    ]:
+        assert results.pop("shape").is_subtype_of(shape)
+        assert (results.keys(), own_failure) == (expected.keys(), failure)
+        for name, value in expected.items():
+            assert (results[name].shape, results[name].dtype) == (value.shape, value.dtype)
+            np.testing.assert_allclose(results[name], value, tolerance, tolerance, err_msg=name)
 
 
 @settings(max_examples=25)

@@ -1,6 +1,7 @@
 """Real Bazel, on a copy of this workspace and on a second one that depends on it."""
 
 import contextlib
+import ctypes
 import os
 import shutil
 import sys
@@ -10,6 +11,7 @@ import pytest
 from support import ROOT, command, copy_of_checkout, missing_tool, run_process
 
 import estimator_harness as eh
+from estimator_harness.kernels import library
 
 pytestmark = pytest.mark.any_stack
 
@@ -82,6 +84,8 @@ def test_this_workspace(tmp_path):
         bazel("test", "//model_defs:digits_test", "//tests:test_ranges")
         bazel("run", "//:estimator-harness", "--", "init", "new", cwd=checkout / "docs")
         assert (checkout / "docs/new/model_def.py").exists()
+        built = checkout / "bazel-bin/estimator_harness/kernels" / library.PATH.name
+        assert ctypes.CDLL(built).harness_version() == library.VERSION
         targets = bazel("query", "//model_defs:all")
     for model in ROOT.glob("model_defs/*/model_def.py"):
         assert {f"//model_defs:{model.parent.name}_{kind}" for kind in ("train", "test")} <= {
@@ -116,6 +120,8 @@ def test_a_second_workspace(declaration, version, tmp_path):
             file.write(addition)
     assert command("init", workspace / "circle") == 0
     (workspace / "here").mkdir()
+    with (workspace / ".bazelrc").open("a") as file:
+        file.write("build --action_env=CXX=no-such-compiler\n")  # All works without the kernels.
 
     with bazel_in(workspace, tmp_path, version) as bazel:
         bazel("build", "--nobuild", "@harness//...")

@@ -14,10 +14,10 @@ from support import ROOT, copy_of_checkout, run_process
 pytestmark = pytest.mark.any_stack
 
 
-def succeed(*arguments, **options):
+def succeed(*arguments, variables=None, **options):
     unwanted = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")  # Each module is compiled only once.
     environment = {name: value for name, value in os.environ.items() if name not in unwanted}
-    done = run_process(*arguments, timeout=900, env=environment, **options)
+    done = run_process(*arguments, timeout=900, env=environment | (variables or {}), **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -65,7 +65,10 @@ def test_each_way_of_installing_trains_digits(tmp_path):
     for number, source in enumerate(sources):
         # The extra's packages stay for the later ones.
         wanted = f"{source}[models]" if number == 0 else source
-        succeed(*pip, "install", "--no-compile", pins, wanted)
+        # The wheel has been built from the sdist. The others install with no compiler.
+        no_compiler = dict.fromkeys(("CC", "CXX"), "no-such-compiler")
+        succeed(*pip, "install", "--no-compile", pins, wanted, variables=no_compiler)
+        assert any(tmp_path.glob("venv/lib/*/*/estimator_harness/kernels/*.so")) == (number == 0)
         elsewhere = tmp_path / f"elsewhere-{number}"
         (elsewhere / "model_defs").mkdir(parents=True)
         (elsewhere / "model_defs/__init__.py").write_text("raise ImportError('not ours')")

@@ -472,6 +472,15 @@ STOCK_HOOKS = Patch(
 # Graphs.
 
 REPLACED_OPS = Patch("a rewritten graph", OBJECT, {_GRAPH: "as_graph_element"}, on_objects=True)
+NATIVE_KERNELS = Patch(
+    "`native_kernels`",
+    OBJECT,
+    {
+        _GRAPH: "as_graph_def get_operations",
+        _SESSION: "_do_run _call_tf_sessionrun _make_callable_from_options",
+    },
+    on_objects=True,
+)
 ORDERED_LOOPS = Patch(
     "a collective in a loop", OBJECT, {_GRAPH: "_create_op_internal"}, on_objects=True
 )

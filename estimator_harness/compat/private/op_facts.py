@@ -50,6 +50,11 @@ def input_names(op_type: str) -> list[str]:
     return [argument.name for argument in op_def_registry.get(op_type).input_arg]
 
 
+def input_type_attributes(op_type: str) -> list[str]:
+    """For each input, the attribute that gives its type, or "" if the type is fixed."""
+    return [argument.type_attr for argument in op_def_registry.get(op_type).input_arg]
+
+
 def function_definition(graph: tf.Graph, name: str) -> Any:
     function = graph._get_function(name)
     return None if function is None else function.cached_definition

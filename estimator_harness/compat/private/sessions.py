@@ -1,8 +1,9 @@
 """Private parts of sessions, and of the settings that a process keeps for them."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, Protocol
 
 import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2
@@ -10,6 +11,7 @@ from tensorflow.python.client import session as session_lib
 from tensorflow.python.eager import context
 from tensorflow.python.framework import config
 
+from estimator_harness.compat.patches import patching
 from estimator_harness.compat.tf_types import Session
 
 
@@ -46,6 +48,62 @@ def fast_callable(
 
 def takes_new_ops(session: Session) -> bool:
     return not session._config.experimental.optimize_for_static_graph
+
+
+def intra_op_threads(session: Session) -> int:
+    """The number that the session's config or the process asks for, or 0."""
+    own = session._config.intra_op_parallelism_threads
+    return int(own or tf.config.threading.get_intra_op_parallelism_threads())
+
+
+class Redirection(Protocol):
+    def fetches_for(
+        self, targets: Sequence[tf.Operation], tensors: Sequence[tf.Tensor], fed: Collection[str]
+    ) -> tuple[Sequence[tf.Operation], Sequence[tf.Tensor]]:
+        """What to run in place of these ops and tensors. `fed` has the names of the feeds."""
+
+    def original_message(self, message: str) -> str:
+        """An error's message as the ops that were asked for would have given it."""
+
+
+def redirect(session: Session, redirection: Redirection) -> None:
+    """Makes every `run` of the session, and every callable, fetch what `redirection` says."""
+    kind, graph = type(session), session.graph
+
+    def translating_errors(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return call(*args, **kwargs)
+        except tf.errors.OpError as error:
+            message = redirection.original_message(error.message)
+            raise type(error)(error.node_def, error.op, message) from None
+
+    def do_run(handle: Any, targets: Any, tensors: Any, feeds: Any, *args: Any) -> Any:
+        if handle is None:  # The fetches of a partial run have been fixed earlier.
+            fed = [reference.deref().name for reference in feeds]
+            targets, tensors = redirection.fetches_for(targets, tensors, fed)
+        return kind._do_run(session, handle, targets, tensors, feeds, *args)
+
+    def make_callable(given: Any) -> Callable[..., Any]:
+        targets, tensors = redirection.fetches_for(
+            [graph.get_operation_by_name(name) for name in given.target],
+            [graph.get_tensor_by_name(name) for name in given.fetch],
+            given.feed,
+        )
+        options = config_pb2.CallableOptions()
+        options.CopyFrom(given)
+        options.target[:] = [op.name for op in targets]
+        options.fetch[:] = [tensor.name for tensor in tensors]
+        call = kind._make_callable_from_options(session, options)
+        return functools.partial(translating_errors, call)
+
+    patching.override(
+        session,
+        _do_run=do_run,
+        _call_tf_sessionrun=functools.partial(
+            translating_errors, kind._call_tf_sessionrun, session
+        ),
+        _make_callable_from_options=make_callable,
+    )
 
 
 @contextlib.contextmanager

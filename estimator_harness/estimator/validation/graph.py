@@ -27,6 +27,7 @@ from estimator_harness.graphs import (
     sums,
 )
 from estimator_harness.graphs.names import is_collective_op
+from estimator_harness.kernels import session as native_kernels
 from estimator_harness.loading.definition import Definition
 
 # A model that puts a scalar into this collection has each batch's loss weighted by it.
@@ -93,7 +94,7 @@ class ValidationGraph:
             if setup.config.deterministic:
                 determinism.make_runnable(self.graph)
             self.state = MetricState(self.ops, reducers.in_graph(self.graph))
-            self._last_hook = _LastHook(self.values)
+            self._last_hook = _LastHook(self.values, setup.config.native_kernels)
             self._reset = tf.compat.v1.local_variables_initializer()
             self._has_own_init = spec.scaffold.local_init_op is not None
             self._scaffold = _with_default_init(spec.scaffold)
@@ -195,8 +196,8 @@ class ValidationGraph:
             return
         if self._resident is None:
             self._resident = creator.create_session()
+            self._last_hook.after_create_session(self._resident, None)
             self._run_batch = self._batch_callable(self._resident)
-            autotuner.close_promptly(self._resident)
         else:
             self._scaffold.saver.restore(self._resident, prefix)
             self._resident.run(self._reset)
@@ -237,13 +238,15 @@ class ValidationGraph:
 
 
 class _LastHook(tf.compat.v1.train.SessionRunHook):
-    def __init__(self, metrics: dict[str, Any]) -> None:
-        self._metrics = metrics
+    def __init__(self, metrics: dict[str, Any], wants_native_kernels: bool) -> None:
+        self._metrics, self._wants_native_kernels = metrics, wants_native_kernels
         self.values: dict[str, Any] = {}
 
     def after_create_session(self, session: Session, coord: Coordinator) -> None:
         self.session = session
         autotuner.close_promptly(session)
+        if self._wants_native_kernels:
+            native_kernels.use_in(session)
 
     def end(self, session: Session) -> None:
         self.values = session.run(self._metrics)

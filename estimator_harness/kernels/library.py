@@ -1,0 +1,57 @@
+"""Loads the compiled kernels into TensorFlow."""
+
+import ctypes
+import functools
+from pathlib import Path
+
+import tensorflow as tf
+
+from estimator_harness.compat.private import shared_library
+
+# A run records this. It changes whenever an op's inputs or a result's bits do.
+VERSION = 1
+PATH = Path(__file__).with_name("_native.abi3.so")
+_REBUILD = "Install a C++ compiler, and then install estimator-harness again with --no-cache-dir"
+
+
+class Unavailable(Exception):
+    """Says why the kernels can't run here, and what would help."""
+
+
+def cause_not_to_run() -> str | None:
+    """A sentence, unless the kernels are loaded and this process computes on the CPU."""
+    if tf.config.get_visible_devices("GPU"):
+        return "They run on the CPU only, and TensorFlow uses a GPU here."
+    try:
+        _loaded()
+    except Unavailable as cause:
+        return str(cause)
+    return None
+
+
+def can_hash() -> bool:
+    return shared_library.fingerprint() is not None
+
+
+def use_vectors(limit: int = 256) -> int:
+    """Uses vectors of up to `limit` bits, and returns the width that this CPU allows."""
+    return int(_loaded().harness_use_vectors(limit))
+
+
+@functools.cache
+def _loaded() -> ctypes.CDLL:
+    if not (PATH.exists() and PATH.stat().st_size):  # Without a compiler, Bazel leaves it empty.
+        raise Unavailable(f"They were not compiled when the package was installed. {_REBUILD}.")
+    try:
+        kernels = ctypes.CDLL(str(PATH))
+    except OSError as error:
+        raise Unavailable(f"They do not load ({error}). {_REBUILD}.") from None
+    if kernels.harness_version() != VERSION:
+        raise Unavailable(f"They were compiled for another release. {_REBUILD}.")
+    kernels.harness_register_ops.restype = ctypes.c_char_p
+    if missing := kernels.harness_register_ops(
+        shared_library.handle(), shared_library.fingerprint()
+    ):
+        raise Unavailable(f"This build of TensorFlow lacks the function {missing.decode()}.")
+    kernels.harness_use_vectors(256)
+    return kernels
