@@ -3,7 +3,7 @@ LAYERS = {
     "cli": ["api", "commands", "config", "loading", "loop", "report", "scripts", "storage", "trials"],
     "testing": ["commands", "config", "loading", "trials"],
     "commands": ["api", "cluster", "config", "estimator", "loading", "loop", "runs", "serving", "storage", "trials", "tuning"],
-    "scripts": ["api", "cluster", "config", "estimator", "gradients", "graphs", "loading", "loop", "objects", "parallel", "runs", "storage"],
+    "scripts": ["api", "cluster", "config", "estimator", "gradients", "graphs", "kernels", "loading", "loop", "objects", "parallel", "runs", "storage"],
     "tuning": ["cluster", "config", "loading", "runs", "storage", "trials"],
     "report": ["config", "storage"],
     "serving": ["graphs", "kernels", "storage"],

@@ -4,6 +4,7 @@ py_library(
     srcs = glob(
         [
             "*.py",
+            "kernels/*.py",
             "parallel/*.py",
             "scripts/*.py",
         ],

@@ -49,9 +49,10 @@ def show(title, key, above, below):
 
 
 def check_metric(workload, theirs, ours):
-    phases = {name: [each["seconds"][name] for each in ours] for name in ours[0]["seconds"]}
+    phases = {name: [each["seconds"][name] for each in ours] for name in ours[0].get("seconds", ())}
     spent = ", ".join(f"{name} {statistics.median(secs):.1f}" for name, secs in phases.items())
-    print(f"{workload}, our seconds: {spent}")
+    if spent:
+        print(f"{workload}, our seconds: {spent}")
     name = "auc" if "auc" in ours[0]["metrics"] else "accuracy"
     theirs, ours = (statistics.median(e["metrics"][name] for e in side) for side in (theirs, ours))
     print(f"{workload}, {name}: theirs {theirs:.4f}, ours {ours:.4f}", flush=True)
@@ -82,15 +83,13 @@ def columns(workload, pairs, data):
     show(f"{workload}, to the first step, ours over stock", "first_step", ours, stock)
 
 
-def script(pairs, data):
-    for workload in ("mlp", "wide_deep"):
-        config = steps_alone(workload, data, 3000)
-        trial, managed = in_turn(
-            pairs, *((c, workload, config) for c in ("harness", "managed_script"))
-        )
-        check_metric(workload, managed, trial)
-        show(f"{workload}, a step, trial over managed script", "step", trial, managed)
-        show(f"{workload}, whole job, trial over managed script", "whole", trial, managed)
+def script(function, pairs, data):
+    """An unedited script with ten evaluations."""
+    config = config_of("wide_deep", data, validate_every=400, checkpoint_every=400)
+    jobs = ((f"{way}:{function}", "wide_deep", config) for way in ("exec", "managed"))
+    plain, managed = in_turn(pairs, *jobs)
+    check_metric("wide_deep", plain, managed)
+    show(f"wide_deep, a script's {function}, plain over managed", "whole", plain, managed)
 
 
 def checkpoints(pairs, data):
@@ -156,7 +155,8 @@ PARTS = {
     "mlp": lambda *arguments: estimator("mlp", *arguments),
     "wide_deep": lambda *arguments: estimator("wide_deep", *arguments),
     **{name: functools.partial(columns, name) for name in CLICK_MODELS},
-    "script": script,
+    "script": functools.partial(script, "train_and_evaluate"),
+    "script_loop": functools.partial(script, "train_evaluate_loop"),
     "checkpoints": checkpoints,
     "turns": turns,
     "keras": keras,

@@ -85,6 +85,17 @@ def estimator_train(workload, folder, config):
     return {"metrics": estimator.evaluate(trial.build_validation_spec().input_fn, steps=None)}
 
 
+def train_evaluate_loop(workload, folder, config):
+    import tensorflow as tf
+
+    trial = _trial(workload, config)
+    estimator = trial.build_estimator(tf.estimator.RunConfig(folder, 0))
+    for _ in range(config["max_steps"] // config["validate_every"]):
+        estimator.train(trial.build_train_spec().input_fn, steps=config["validate_every"])
+        metrics = estimator.evaluate(trial.build_validation_spec().input_fn, steps=None)
+    return {"metrics": metrics}
+
+
 def waiting_for_checkpoints(workload, folder, config):
     """Adds up the pauses between steps, wherever they come from, up to the last checkpoint."""
     import workloads

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -22,15 +23,9 @@ def job(contender, workload, config):
         command = [sys.executable, HERE / "contenders.py", contender, workload, folder]
         if contender == "horovod_script":
             command[:0] = [Path(sys.executable).with_name("horovodrun"), "-np", "2"]
-        if contender == "managed_script":
-            command[1:3] = [
-                "-m",
-                "estimator_harness",
-                "exec",
-                "--managed",
-                command[1],
-                "estimator_train",
-            ]
+        if script := re.fullmatch(r"(exec|managed):(\w+)", contender):
+            options = ["--managed"] * (script[1] == "managed")
+            command[1:3] = ["-m", "estimator_harness", "exec", *options, command[1], script[2]]
         start = time.time()
         process = subprocess.run([*command, json.dumps(config)], stdout=log, stderr=log)
         whole = time.time() - start

@@ -15,7 +15,7 @@ def settle(plan: Plan, step_ops: set[tf.Operation]) -> bool:
     has_begun = state.step > state.first_step
     if has_begun and state.kernels and not is_wanted:
         plan.recorder.inexact([f"it has left the native kernels at step {state.step}"])
-    is_wanted &= bool(state.kernels) if has_begun else kernel_plan.has_tables(step_ops)
+    is_wanted &= bool(state.kernels) if has_begun else kernel_plan.is_worthwhile(step_ops)
     own = is_wanted, library.cause_not_to_run() if is_wanted else None
     wishes, causes = zip(*plan.collective.all_gather_object("kernels", own), strict=True)
     cause = next(filter(None, causes), None)

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 # An array stands for a constant.
 Input: TypeAlias = tf.Tensor | np.ndarray
-_VARIABLES = ("VarHandleOp", "VariableV2")
+VARIABLES = ("VarHandleOp", "VariableV2")
 
 _Result = TypeVar("_Result")
 
@@ -100,7 +100,7 @@ class Match:
 
     def variable_shape(self, handle: tf.Tensor) -> list[int]:
         """The shape of a float32 variable that has rows."""
-        require(handle.op.type in _VARIABLES and handle.name not in self._fed)
+        require(handle.op.type in VARIABLES and handle.name not in self._fed)
         shape = tf.TensorShape(handle.op.get_attr("shape"))
         require(handle.op.get_attr("dtype") == tf.float32)
         require(shape.is_fully_defined() and shape.rank)

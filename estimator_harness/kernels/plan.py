@@ -4,13 +4,13 @@ import collections
 import contextlib
 import dataclasses
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from estimator_harness.graphs.names import is_collective_op
 from estimator_harness.kernels import lookups, updates
-from estimator_harness.kernels.fusion import Fusion, Match, NoMatch
+from estimator_harness.kernels.fusion import VARIABLES, Fusion, Match, NoMatch
 from estimator_harness.kernels.values import Values
 
 Element: TypeAlias = tf.Tensor | tf.Operation
@@ -23,6 +23,8 @@ _NESTING = {"Switch": 1, "Enter": 1, "Merge": -1, "Exit": -2}
 # A smaller group is not worth a thread of its own.
 _MEMBERS_PER_THREAD = 8
 _MAX_LOOP_DEPTH = 8
+_MIN_USES = 12
+_MIN_VALUES = 2**14
 
 
 class NoPlan(Exception):
@@ -45,16 +47,19 @@ class Plan:
     affected: list[tf.Operation]
 
 
-def has_tables(ops: Iterable[tf.Operation]) -> bool:
-    """Whether any of the ops reads or updates rows of a variable, which a plan is made for."""
-    return any(op.type in _ON_ROWS for op in ops)
+def is_worthwhile(ops: Iterable[tf.Operation]) -> bool:
+    """Not for a few tiny tables, which gain less than a second version of the graph costs."""
+    tables = [op.inputs[0].op for op in ops if op.type in _ON_ROWS]
+    shapes = (table.get_attr("shape") for table in tables if table.type in VARIABLES)
+    size = sum(tf.TensorShape(shape).num_elements() or 0 for shape in shapes)
+    return len(tables) >= _MIN_USES or size >= _MIN_VALUES
 
 
 def make(fetches: Sequence[Element], fed: Collection[str], threads: int) -> Plan:
     """`fed` are the names of the tensors that the session is fed."""
     values = Values(fed)
-    ops = _Graph([], fed, values).walk(fetches)
-    if not has_tables(ops):
+    ops: dict[Any, list[Any]] = _Graph([], fed, values).walk(fetches)
+    if not any(op.type in _ON_ROWS for op in ops):
         raise NoPlan
     candidates = sorted(_candidates(ops, fed), key=lambda fusion: -len(fusion.covered))
     while True:
@@ -65,14 +70,14 @@ def make(fetches: Sequence[Element], fed: Collection[str], threads: int) -> Plan
         except _Conflict as conflict:
             candidates.remove(conflict.args[0])
     fusions = [node for node in parents if isinstance(node, Fusion)]
-    # A lookup or two gain less than a second version of the graph costs.
+    # A lookup or two is as quick on TensorFlow's kernel.
     if len(fusions) < 4 and all(fusion.outputs for fusion in fusions):
         raise NoPlan
     levels, affected = _levels(parents)
     return Plan(list(_groups(fusions, levels, threads)), graph.outputs, graph.owners, affected)
 
 
-def _candidates(ops: dict[Node, list[tf.Operation]], fed: Collection[str]) -> Iterator[Fusion]:
+def _candidates(ops: dict[Any, list[Any]], fed: Collection[str]) -> Iterator[Fusion]:
     depths: dict[tf.Operation, int] = {}
     for op, parents in ops.items():
         change = _NESTING.get(op.type.removeprefix("Ref"), 0)

@@ -3,7 +3,7 @@
 import os
 import re
 import threading
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 
 import tensorflow as tf
 
@@ -14,6 +14,11 @@ from estimator_harness.kernels import library, plan, twin
 from estimator_harness.kernels.twin import Twin
 
 _MEMBER = re.compile(r"Member (\d+): ")
+
+
+def use_if_worthwhile(session: Session, ops: Iterable[tf.Operation]) -> None:
+    if plan.is_worthwhile(ops):
+        use_in(session)
 
 
 def use_in(session: Session) -> None:

@@ -11,6 +11,7 @@ import tensorflow as tf
 from estimator_harness.compat.private import hidden_ops, op_facts
 from estimator_harness.graphs import ancestry, random_ops
 from estimator_harness.graphs.names import is_collective_op
+from estimator_harness.kernels import assertions
 from estimator_harness.kernels.fusion import Fusion, Input
 from estimator_harness.kernels.plan import Element, NoPlan, Plan
 from estimator_harness.kernels.values import Values
@@ -117,15 +118,13 @@ class _Builder:
                 node.attr[name].type = tf.as_dtype(given.dtype).base_dtype.as_datatype_enum
 
     def add_copy(self, op: tf.Operation) -> None:
-        node = self.graph_def.node.add()
+        node = tf.compat.v1.NodeDef()
         node.CopyFrom(op.node_def)
         node.name = self.op_name(op)
         node.input[:] = [*map(self._input, op.inputs), *self._control_inputs(op.control_inputs)]
         for name in ("_class", "_output_shapes"):  # There is one device, and shapes are inferred.
             node.attr.pop(name, None)
-        # One lowered branch slows TensorFlow's handling of every op in the run.
-        if op.type == "If" and op.name.endswith("/AssertGuard"):
-            node.attr.pop("_lower_using_switch_merge", None)
+        self.graph_def.node.extend(assertions.without_branch(node, op.graph))
 
     def _input(self, given: Input) -> str:
         if isinstance(given, np.ndarray):

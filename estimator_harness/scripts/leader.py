@@ -28,6 +28,7 @@ from estimator_harness.storage.scripts.model_dir import RUN_FOLDER, ModelDir
 from estimator_harness.storage.scripts.portable_paths import as_location, in_working_copy, key_of
 
 if TYPE_CHECKING:
+    from estimator_harness.scripts.evaluation.evaluator import Evaluator
     from estimator_harness.scripts.replay.identity import Identities
     from estimator_harness.scripts.replay.recorded_call import LeaderCall
 
@@ -56,6 +57,12 @@ class Leader:
         from estimator_harness.scripts.replay.identity import Identities
 
         return Identities(self.watch)
+
+    @functools.cached_property
+    def _evaluator(self) -> "Evaluator":
+        from estimator_harness.scripts.evaluation.evaluator import Evaluator
+
+        return Evaluator(self._process)
 
     def _begin(self, kind: str, call: Call) -> "LeaderCall":
         from estimator_harness.scripts.replay.recorded_call import LeaderCall
@@ -287,8 +294,8 @@ class Leader:
         call, is_evaluation = effects.call, effects.kind == calls.EVALUATE
         with contextlib.ExitStack() as stack:
             stack.enter_context(effects.as_stock(stack))
-            if is_evaluation and self._process.config.fast_columns:
-                stack.enter_context(validator.with_fast_columns(call.estimator))
+            if is_evaluation:
+                stack.enter_context(self._evaluator.taking(call.estimator))
             values = call.run_as_stock()
         if is_evaluation and managed and values:
             name, record = call.arguments["name"], managed.record

@@ -22,6 +22,7 @@ from estimator_harness.scripts.calls import Chief, TrainStart
 from estimator_harness.scripts.listeners import Listeners
 from estimator_harness.scripts.python_state import PythonState
 from estimator_harness.storage.checkpoint_folder import CheckpointFolder
+from estimator_harness.storage.scripts import graph_text
 from estimator_harness.storage.scripts.model_dir import ModelDir, Rotation
 
 
@@ -61,8 +62,7 @@ class ScriptLoop:
             progress.stock_global_step = self.global_step()
         writes_graph = self.saves_as_stock and self._run_config.checkpoint_save_graph_def
         if writes_graph and self.plan.collective.rank == 0:
-            graph_def = session.graph.as_graph_def(add_shapes=True)
-            tf.io.write_graph(graph_def, self.start.model_dir, "graph.pbtxt")
+            graph_text.write(session.graph, os.path.join(self.start.model_dir, "graph.pbtxt"))
 
     def loop_plan(self) -> LoopPlan:
         settings = self.saver.saver_def

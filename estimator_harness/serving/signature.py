@@ -42,7 +42,6 @@ class Signature:
     def __init__(self, folder: Path, name: str | None) -> None:
         self._session = tf.compat.v1.Session(graph=tf.Graph())
         found = self._load(folder)
-        native_kernels.use_in(self._session)
         signatures = {
             key: signature for key, signature in found.signature_def.items() if key[:2] != "__"
         }
@@ -61,6 +60,7 @@ class Signature:
             raise UsageError(f"The signature '{name}' has no input. Choose another.")
         with self._session.graph.as_default():  # In eager mode, a look at a function registers it.
             flat = inlining.inlined([*self._inputs.values(), *self._outputs.values()])
+        native_kernels.use_if_worthwhile(self._session, ancestry.ancestors(self._outputs.values()))
         count = len(self._inputs)
         with flat[0].graph.as_default():
             self._inspect(

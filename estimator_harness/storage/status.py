@@ -48,6 +48,7 @@ class Status:
     trials: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     best_trial: int | None = None
     engine: str | None = None
+    kernels: str | None = None
 
 
 def status_of(path: str | os.PathLike[str]) -> Status:
@@ -97,6 +98,7 @@ def read_status(directory: RunDirectory) -> Status:
     record = directory.read_record()
     state = _state(record.state, was_in_use, directory.is_in_use())
     steps, saved_step, saved = _saved_state(directory.checkpoints)
+    kernels = ("native" if saved.kernels else "TensorFlow's") if steps else None
     if record.is_script:
         saved = _with_evaluations(directory, saved, saved.step if steps else record.step)
     step, last = saved.step, saved.last_validation
@@ -125,6 +127,7 @@ def read_status(directory: RunDirectory) -> Status:
         seconds={phase: round(secs, 3) for phase, secs in record.seconds.items()},
         versions=record.versions,
         engine=record.engine,
+        kernels=kernels,
     )
 
 

@@ -110,10 +110,11 @@ class Model:
         session.run(self.start)
         return session
 
-    def trained(self, **options):
+    def trained(self, steps=4, **options):
         with self.session(**options) as session:
             fetches = [self.output, self.update]
-            outputs = [session.run(fetches, {self.ids: ids})[0] for ids in self.batches()]
+            batches = list(self.batches())[:steps]
+            outputs = [session.run(fetches, {self.ids: ids})[0] for ids in batches]
             return [*outputs, *session.run(self.variables)]
 
 
@@ -123,11 +124,13 @@ def native_types(graph):
 
 def check_equal_to_stock(case):
     model = Model(case)
-    expected, found = (model.trained(is_native=is_native) for is_native in (False, True))
+    # TensorFlow only estimates a root there, and further steps would amplify the difference.
+    is_estimated = case.optimizer == "adagrad" and case.width > 1
+    steps = 1 if is_estimated else 4
+    expected, found = (model.trained(steps, is_native=is_native) for is_native in (False, True))
     kernel = OPTIMIZERS[case.optimizer][0]
     is_native = bool({f"Harness{kernel}", f"HarnessRef{kernel}"} & native_types(model.graph))
     assert is_native == (case.optimizer != "ftrl_power" or case.width == 1)
-    is_estimated = case.optimizer == "adagrad" and case.width > 1  # TensorFlow's root is.
     for result, value in zip(found, expected, strict=True):
         assert result.shape == value.shape
         scale = 1e-6 * is_estimated * np.abs(value).max(initial=1)

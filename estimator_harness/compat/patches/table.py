@@ -362,7 +362,8 @@ ESTIMATOR_IN_A_RUN = Patch(
     {
         _ESTIMATOR: """_config _model_dir _session_config _device_fn _train_distribution
             _eval_distribution _call_model_fn _call_input_fn _get_features_and_labels_from_input_fn
-            _get_iterator_from_input_fn _train_model _train_with_estimator_spec _actual_eval"""
+            _get_iterator_from_input_fn _train_model _train_with_estimator_spec _actual_eval
+            _evaluate_build_graph _evaluate_run"""
     },
     on_objects=True,
 )

@@ -24,6 +24,11 @@ def keras_seed_source() -> random.Random | None:
     return getattr(_keras_backend()._SEED_GENERATOR, "generator", None)
 
 
+def draw_seed(source: Any) -> int:
+    """Draws as Keras does for an initialiser that has no seed."""
+    return int(source.randint(1, 10**9))
+
+
 def set_keras_seed_source(source: random.Random | None) -> None:
     _keras_backend()._SEED_GENERATOR.generator = source
 

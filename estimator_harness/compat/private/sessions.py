@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Protocol
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.client import session as session_lib
@@ -44,6 +45,16 @@ def fast_callable(
         )
     )
     return lambda: dict(zip(tensors, call(), strict=True))
+
+
+def fed_callable(
+    session: Session, target: tf.Operation, feeds: Sequence[tf.Tensor]
+) -> Callable[..., object]:
+    """Returns a function that runs an op. It takes the feeds' values as a session returns them."""
+    options = config_pb2.CallableOptions(target=[target.name], feed=[feed.name for feed in feeds])
+    call = session._make_callable_from_options(options)
+    types = [feed.dtype.as_numpy_dtype for feed in feeds]
+    return lambda *values: call(*map(np.asarray, values, types))
 
 
 def takes_new_ops(session: Session) -> bool:

@@ -94,7 +94,8 @@ class ValidationGraph:
             if setup.config.deterministic:
                 determinism.make_runnable(self.graph)
             self.state = MetricState(self.ops, reducers.in_graph(self.graph))
-            self._last_hook = _LastHook(self.values, setup.config.native_kernels)
+            native_ops = self.ops if setup.config.native_kernels else set()
+            self._last_hook = _LastHook(self.values, native_ops)
             self._reset = tf.compat.v1.local_variables_initializer()
             self._has_own_init = spec.scaffold.local_init_op is not None
             self._scaffold = _with_default_init(spec.scaffold)
@@ -238,15 +239,15 @@ class ValidationGraph:
 
 
 class _LastHook(tf.compat.v1.train.SessionRunHook):
-    def __init__(self, metrics: dict[str, Any], wants_native_kernels: bool) -> None:
-        self._metrics, self._wants_native_kernels = metrics, wants_native_kernels
+    def __init__(self, metrics: dict[str, Any], native_ops: set[tf.Operation]) -> None:
+        """`native_ops` are those that the native kernels may serve."""
+        self._metrics, self._native_ops = metrics, native_ops
         self.values: dict[str, Any] = {}
 
     def after_create_session(self, session: Session, coord: Coordinator) -> None:
         self.session = session
         autotuner.close_promptly(session)
-        if self._wants_native_kernels:
-            native_kernels.use_in(session)
+        native_kernels.use_if_worthwhile(session, self._native_ops)
 
     def end(self, session: Session) -> None:
         self.values = session.run(self._metrics)

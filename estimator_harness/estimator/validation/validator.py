@@ -10,15 +10,13 @@ import tensorflow as tf
 
 from estimator_harness.api.setup import TrialSetup
 from estimator_harness.compat.patches import secret_seeds
-from estimator_harness.compat.patches.patching import overriding
 from estimator_harness.compat.private import estimators, seeds
-from estimator_harness.compat.tf_types import Estimator, Hook, Session
+from estimator_harness.compat.tf_types import Hook, Session
 from estimator_harness.embedding.graph_tables import TrainingTables
 from estimator_harness.errors import RunError, UsageError, suggest
 from estimator_harness.estimator import seeding
 from estimator_harness.estimator.checks import mistakes
 from estimator_harness.estimator.validation.graph import Sharing, ValidationGraph
-from estimator_harness.graphs import fast_columns
 from estimator_harness.loading.definition import EVAL_SPEC_DEFAULT_STEPS, Definition
 from estimator_harness.logs import logger
 from estimator_harness.loop.state import RunState
@@ -234,11 +232,6 @@ def check_metric(metric: str, names: Sequence[str]) -> None:
             f"Config key 'metric' is '{metric}', which the model does not report."
             f"{suggest(metric, names)} Its metrics are: {', '.join(sorted(names))}."
         )
-
-
-def with_fast_columns(estimator: Estimator) -> contextlib.AbstractContextManager[None]:
-    """Uses the fast feature columns in an evaluation that stock Estimator builds and runs."""
-    return overriding(estimator, **estimators.model_fn_within(estimator, fast_columns.active))
 
 
 def recorded_metrics(values: dict[str, Any], metric: str | None = None) -> dict[str, Any]:

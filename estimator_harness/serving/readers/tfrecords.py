@@ -44,7 +44,10 @@ def _chunks(
     source: str, session: Session, dataset: tf.data.Dataset, wanted: Wanted
 ) -> Iterator[Chunk]:
     def next_of(elements: tf.data.Dataset) -> tf.Tensor:
-        return tf.compat.v1.data.make_one_shot_iterator(elements).get_next()
+        # There is nothing to tune, and closing the session would wait for the tuner's thread.
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        return tf.compat.v1.data.make_one_shot_iterator(elements.with_options(options)).get_next()
 
     with session.graph.as_default():
         first = session.run(next_of(dataset.batch(8)))
