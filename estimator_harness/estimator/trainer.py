@@ -16,7 +16,7 @@ from estimator_harness.api import slot_size
 from estimator_harness.api.setup import InputCall
 from estimator_harness.cluster import environment
 from estimator_harness.compat.patches import secret_seeds
-from estimator_harness.compat.private import estimators, seeds
+from estimator_harness.compat.private import estimators, seeds, sessions
 from estimator_harness.compat.private import hooks as stock_hooks
 from estimator_harness.compat.tf_types import EstimatorSpec, Hook, SessionConfig
 from estimator_harness.embedding.graph_tables import TrainingTables
@@ -114,11 +114,20 @@ def _settled_by_the_input(plan: Plan, source: ModelInput) -> Plan:
     return plan
 
 
+def spare_few_cores() -> bool:
+    """Keeps idle threads from spinning, if they would take a core from those that have work.
+
+    Returns whether that is so. Call it before the user's code builds anything.
+    """
+    if has_few := environment.inter_op_threads() <= 2:
+        sessions.stop_eager_threads_spinning()
+    return has_few
+
+
 def for_this_worker(session_config: SessionConfig) -> SessionConfig:
     """A copy with this worker's choice of GPUs, which a session does not see by itself."""
     session_config = copy.deepcopy(session_config)
-    # Each of the two pools keeps an idle thread spinning, which takes a core that the other needs.
-    if environment.inter_op_threads() <= 2:
+    if spare_few_cores():
         session_config.experimental.disable_thread_spinning = True
     gpus = tf.config.get_visible_devices("GPU")
     if gpus and not session_config.gpu_options.visible_device_list:

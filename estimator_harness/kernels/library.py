@@ -14,7 +14,7 @@ PATH = Path(__file__).with_name("_native.abi3.so")
 _REBUILD = "Install a C++ compiler, and then install estimator-harness again with --no-cache-dir"
 
 
-class Unavailable(Exception):
+class _Unavailable(Exception):
     """Says why the kernels can't run here, and what would help."""
 
 
@@ -22,9 +22,13 @@ def cause_not_to_run() -> str | None:
     """A sentence, unless the kernels are loaded and this process computes on the CPU."""
     if tf.config.get_visible_devices("GPU"):
         return "They run on the CPU only, and TensorFlow uses a GPU here."
+    return cause_not_to_load()
+
+
+def cause_not_to_load() -> str | None:
     try:
         _loaded()
-    except Unavailable as cause:
+    except _Unavailable as cause:
         return str(cause)
     return None
 
@@ -41,17 +45,17 @@ def use_vectors(limit: int = 256) -> int:
 @functools.cache
 def _loaded() -> ctypes.CDLL:
     if not (PATH.exists() and PATH.stat().st_size):  # Without a compiler, Bazel leaves it empty.
-        raise Unavailable(f"They were not compiled when the package was installed. {_REBUILD}.")
+        raise _Unavailable(f"They were not compiled when the package was installed. {_REBUILD}.")
     try:
         kernels = ctypes.CDLL(str(PATH))
     except OSError as error:
-        raise Unavailable(f"They do not load ({error}). {_REBUILD}.") from None
+        raise _Unavailable(f"They do not load ({error}). {_REBUILD}.") from None
     if kernels.harness_version() != VERSION:
-        raise Unavailable(f"They were compiled for another release. {_REBUILD}.")
+        raise _Unavailable(f"They were compiled for another release. {_REBUILD}.")
     kernels.harness_register_ops.restype = ctypes.c_char_p
     if missing := kernels.harness_register_ops(
         shared_library.handle(), shared_library.fingerprint()
     ):
-        raise Unavailable(f"This build of TensorFlow lacks the function {missing.decode()}.")
+        raise _Unavailable(f"This build of TensorFlow lacks the function {missing.decode()}.")
     kernels.harness_use_vectors(256)
     return kernels

@@ -33,6 +33,7 @@ def built(
 ) -> Iterator[definitions.Definition]:
     """Yields the checked definition, and on leaving gives the Estimator its own config back."""
     config = setup.config
+    trainer.spare_few_cores()
     with (
         trial_class._process_settings(),
         sessions.op_determinism(config.deterministic),

@@ -394,6 +394,9 @@ COORDINATOR_MODE = Patch(
     on_objects=True,
     adds_names=True,
 )
+IDLE_THREADS = Patch(
+    "a run on two cores", OBJECT, {f"{_TF}.eager.context:Context": "_config"}, on_objects=True
+)
 TRAINING_SESSION = Patch(
     "a run's sessions",
     OBJECT,

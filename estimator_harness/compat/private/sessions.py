@@ -22,6 +22,14 @@ def has_thread_pools() -> bool:
     return bool(has_run_eagerly or session_lib._python_session_create_counter.get_cell().value())
 
 
+def stop_eager_threads_spinning() -> None:
+    """The eager context usually makes the pool that all sessions share, with its own config."""
+    eager = context.context()
+    if not eager._initialized and eager._config is None:
+        quiet = config_pb2.ConfigProto(experimental={"disable_thread_spinning": True})
+        patching.override(eager, _config=quiet)
+
+
 def on_calling_thread() -> Any:
     """RunOptions under which the ops run one after another, and no other thread has to wake."""
     return config_pb2.RunOptions(inter_op_thread_pool=-1)

@@ -164,6 +164,7 @@ void SumByPlace(const Member& member) {
     std::fill(sums + begin * width, sums + end * width, 0.f);
     for (int64_t i = 0; i < places.size; ++i) {
       const int64_t row = has_segments ? segments[i] : i;
+      if (row + kLookAhead < row_count) Prefetch(rows + (row + kLookAhead) * stride, width);
       if (places[i] < begin || places[i] >= end || mask[row]) continue;
       float* __restrict sum = sums + places[i] * width;
       const float scale = scales[row];

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <chrono>
 #include <numeric>
 
 #include "loops.h"
@@ -83,6 +84,11 @@ void InferShapes(tf::ShapeContext* context, tf::Status* status) {
   }
 }
 
+void InferScalar(tf::ShapeContext* context, tf::Status* status) {
+  const Shape scalar(tf::ShapeInferenceContextScalar(context), tf::DeleteShapeHandle);
+  tf::ShapeInferenceContextSetOutput(context, 0, scalar.get(), status);
+}
+
 void NoShapes(tf::ShapeContext*, tf::Status*) {}
 
 // Each input and output is a list of N tensors, and is given by their type. A type such as `T1`
@@ -130,7 +136,28 @@ void RegisterUpdate(const std::string& name, int settings) {
   }
 }
 
+// Stands in for TensorFlow's Timestamp, which refuses to run under op determinism.
+void RegisterClock() {
+  const Status status = NewStatus();
+  tf::OpBuilder* op = tf::NewOpDefinitionBuilder("HarnessClock");
+  tf::OpDefinitionBuilderAddOutput(op, "seconds: double");
+  tf::OpDefinitionBuilderSetIsStateful(op, true);
+  tf::OpDefinitionBuilderSetShapeInferenceFunction(op, InferScalar);
+  tf::RegisterOpDefinition(op, status.get());
+  const auto read = [](void*, tf::Context* context) {
+    const Status status = NewStatus();
+    const auto now = std::chrono::steady_clock::now().time_since_epoch();
+    tf::Tensor* output = tf::AllocateOutput(context, 0, tf::kDouble, nullptr, 0, 8, status.get());
+    if (!output) return tf::OpKernelContext_Failure(context, status.get());
+    *Tensor(output).data<double>() = std::chrono::duration<double>(now).count();
+  };
+  tf::RegisterKernelBuilder("HarnessClock",
+                            tf::NewKernelBuilder("HarnessClock", "CPU", nullptr, read, nullptr),
+                            status.get());
+}
+
 void RegisterAll() {
+  RegisterClock();
   Register<Hash>("Hash", {"string", "int64"}, {"int64", "bool"},
                  InferShapes<2, 0, kNoRows, 0, kNoRows>);
   Register<FillEmptyRows>("FillEmptyRows", {"int64", "T1", "int64"}, {"int64", "T1", "bool"},

@@ -22,7 +22,7 @@ struct String {
 };
 struct Tensor;
 
-enum Type : int { kFloat = 1, kInt32 = 3, kInt64 = 9, kBool = 10 };
+enum Type : int { kFloat = 1, kDouble = 2, kInt32 = 3, kInt64 = 9, kBool = 10 };
 enum Code : int { kOk = 0, kInvalidArgument = 3, kResourceExhausted = 8, kFailedPrecondition = 9 };
 
 using CopyFunction = void (*)(Context*, Tensor*, Tensor*);
@@ -56,6 +56,7 @@ using ShapeFunction = void (*)(ShapeContext*, Status*);
   X(int64_t, ShapeInferenceContextNumInputs, (ShapeContext*))                                     \
   X(void, ShapeInferenceContextGetInput, (ShapeContext*, int, Shape*, Status*))                   \
   X(void, ShapeInferenceContextSetOutput, (ShapeContext*, int, Shape*, Status*))                  \
+  X(Shape*, ShapeInferenceContextScalar, (ShapeContext*))                                         \
   X(Shape*, ShapeInferenceContextVectorFromSize, (ShapeContext*, size_t))                         \
   X(void, ShapeInferenceContextSubshape,                                                          \
     (ShapeContext*, Shape*, int64_t, int64_t, Shape*, Status*))                                   \
