@@ -94,7 +94,6 @@ OTHER_FILES = (
         "scripts/script.py",
         "scripts/replay/file_watch.py",
         "scripts/replay/identity.py",
-        "scripts/replay/input_files.py",
         "scripts/replay/results.py",
         "scripts/write_guard.py",
         "commands/init.py",
@@ -104,6 +103,7 @@ OTHER_FILES = (
     *("trials/config_warnings.py", "trials/request.py"),
     *("estimator/input/file_cache.py", "estimator/input/input_fns.py", "trials/rebuild.py"),
     *("estimator/checkpointing/warm_start.py", "estimator/distribution.py"),
+    *("carrying/layouts.py", "estimator/input/damage.py"),
 )
 
 

@@ -23,5 +23,8 @@ class RunHook(tf.compat.v1.train.SessionRunHook):
     def on_checkpoint_load(self, checkpoint_dir: str) -> None:
         """Reads that state back, in a resumed run: after `begin`, before `after_create_session`."""
 
+    def on_training_end(self, state: str) -> None:
+        """Called before `on_trial_close`, with `completed`, `interrupted` or `failed`."""
+
     def on_trial_close(self) -> None:
         """Called once when this process has finished with the run, however it ended."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from estimator_harness import streams
-from estimator_harness.cli import summaries
+from estimator_harness.cli import summaries, verdicts
 from estimator_harness.cli.parsing import Command
 from estimator_harness.commands import check as check_job
 from estimator_harness.commands import doctor as doctor_job
@@ -113,18 +113,72 @@ def evaluate(
     run_dir: str,
     /,
     *,
-    checkpoint: str = "latest",
+    checkpoint: str | None = None,
     model: Model | None = None,
     set: Sequence[str] = (),
+    input: str | None = None,
+    label: str | None = None,
+    prediction: str | None = None,
+    weight: str | None = None,
+    slice_by: Sequence[str] = (),
+    baseline: str | None = None,
+    require: Sequence[str] = (),
+    export: str | None = None,
+    signature: str | None = None,
+    output: str | None = None,
     json: bool = False,
-) -> None:
-    """Validate one of a run's checkpoints.
+) -> int:
+    """Validate one of a run's checkpoints, or score an export on labelled files.
 
-    To score other data, change what the model reads: --set=data.validation=test.parquet
+    To validate on other data, change what the model reads: --set=data.validation=test.parquet
+
+    With --input and --label, RUN_DIR may also be a SavedModel or a script's model_dir. --output
+    then writes an HTML page, and the exit status is 1 unless all that --require says holds.
     """
-    result = evaluate_job.evaluate(trial_run_in(run_dir), model, checkpoint, set)
-    text = f"step {result.step}: {metrics.describe(result.metrics)}"
-    print(_as_json(dataclasses.asdict(result)) if json else text)
+    options: dict[str, Any] = {
+        "label": label,
+        "prediction": prediction,
+        "weight": weight,
+        "slice_by": slice_by,
+        "baseline": baseline,
+        "require": require,
+        "export": export,
+        "signature": signature,
+    }
+    if input is None:
+        if given := [name for name, value in {**options, "output": output}.items() if value]:
+            raise UsageError(f"evaluate's --{given[0]} needs --input=FILE and --label=COLUMN.")
+        result = evaluate_job.evaluate(trial_run_in(run_dir), model, checkpoint or "latest", set)
+        text = f"step {result.step}: {metrics.describe(result.metrics)}"
+        print(_as_json(dataclasses.asdict(result)) if json else text)
+        return 0
+    if not label:
+        raise UsageError("evaluate --input needs --label=COLUMN, the column with the answers.")
+    if checkpoint or set:
+        raise UsageError(
+            "evaluate --input scores an export, so --checkpoint and --set have no effect. For "
+            "another checkpoint, run `export --checkpoint=WHICH`, and score the folder it writes."
+        )
+    from estimator_harness.commands import score  # pyarrow takes a moment.
+
+    scores = score.score(run_dir, input, page=local_path(output) if output else None, **options)
+    print(_as_json(scores) if json else verdicts.scores(scores, bool(require)))
+    return 1 if scores["failed"] else 0
+
+
+def compare(
+    old: str, new: str, /, *, input: str | None = None, tolerance: float = 1e-5, json: bool = False
+) -> int:
+    """Compare two models' variables, and with --input their predictions.
+
+    OLD and NEW are runs, stock model_dirs, checkpoint prefixes or SavedModels. The exit status is
+    1 if they differ.
+    """
+    from estimator_harness.commands import compare as compare_job  # pyarrow takes a moment.
+
+    result = compare_job.compare(old, new, input, tolerance)
+    print(_as_json(result) if json else verdicts.comparison(result))
+    return 0 if result["equal"] else 1
 
 
 def export(
@@ -232,7 +286,7 @@ def _as_json(value: Any) -> str:
 
 
 _FUNCTIONS = (
-    *(train, search, status, report, evaluate, export, predict),
+    *(train, search, status, report, evaluate, compare, export, predict),
     *(list_, init, check, doctor, install_horovod),
 )
 _COMMANDS = [Command(f.__name__.rstrip("_").replace("_", "-"), f) for f in _FUNCTIONS]

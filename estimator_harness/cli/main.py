@@ -96,18 +96,20 @@ def dispatch(
             f"There is no command '{name}'.{suggest(name, known)} See: {program} --help"
         )
     command = COMMANDS[name]
-    takes_trial = trial is not None and command.operand == "model"
+    takes_trial = trial is not None and command.operands == ["model"]
     if wants_help:
         print(command.help(program, has_operand=not takes_trial))
         return 0
 
     given, rest = command.parse(arguments)
     operands: list[object] = [trial] if takes_trial else []
-    if command.operand and not takes_trial:
+    for _ in () if takes_trial else command.operands:
         operand = next((word for word in rest if not word.startswith("-")), None)
         if operand is None:
             command.check(given, rest)
-            raise UsageError(f"{name} needs a {command.operand.upper()}. See: {name} --help")
+            wanted = " and ".join(map(str.upper, command.operands))
+            article = "a " * (len(command.operands) == 1)
+            raise UsageError(f"{name} needs {article}{wanted}. See: {name} --help")
         rest.remove(operand)
         operands.append(operand)
     command.check(given, rest)

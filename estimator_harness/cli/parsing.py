@@ -29,6 +29,18 @@ _FLAGS: dict[str, tuple[_Define, Any, str, str]] = {
     "output": (flags.DEFINE_string, None, "PATH", "Where to write."),
     "export": (flags.DEFINE_string, None, "NAME", "Which export. Default: the first."),
     "signature": (flags.DEFINE_string, None, "NAME", "Which signature. Default: serving_default."),
+    "label": (flags.DEFINE_string, None, "COLUMN", "The input's column with the right answers."),
+    "prediction": (flags.DEFINE_string, None, "OUTPUT", "The model's output to score."),
+    "weight": (flags.DEFINE_string, None, "COLUMN", "The input's column with each row's weight."),
+    "slice_by": (flags.DEFINE_multi_string, [], "COLUMN,...", "Also score each of their values."),
+    "baseline": (flags.DEFINE_string, None, "MODEL", "Another model to score on the same rows."),
+    "require": (flags.DEFINE_multi_string, [], "CONDITION", "Such as 'auc>=0.7'. May be repeated."),
+    "tolerance": (
+        flags.DEFINE_float,
+        1e-5,
+        "NUMBER",
+        "Relative to the values' size. Default: 1e-5.",
+    ),
     "tf1": (flags.DEFINE_boolean, False, "", "Give the script TensorFlow 1.15's interface."),
     "managed": (flags.DEFINE_boolean, False, "", "Add exact resume and workers."),
     "m": (flags.DEFINE_boolean, False, "", "SCRIPT is a module, as with `python -m`."),
@@ -39,7 +51,7 @@ _FLAGS: dict[str, tuple[_Define, Any, str, str]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Command:
-    """A function's signature is its command's: an operand first, then a keyword for each flag.
+    """A function's signature is its command's: its operands first, then a keyword for each flag.
 
     Between the two, `*user_flags` takes the model's flags, and `*more` takes further operands.
     With `*arguments`, the flags end at the operand, and all that follows is passed on untouched.
@@ -53,9 +65,8 @@ class Command:
         return list(inspect.signature(self.function).parameters.values())
 
     @property
-    def operand(self) -> str | None:
-        names = (p.name for p in self._parameters if p.kind is p.POSITIONAL_ONLY)
-        return next(names, None)
+    def operands(self) -> list[str]:
+        return [p.name for p in self._parameters if p.kind is p.POSITIONAL_ONLY]
 
     @property
     def flags(self) -> dict[str, bool]:
@@ -75,13 +86,13 @@ class Command:
     def help(self, program: str, *, has_operand: bool = True) -> str:
         spelled = {name: _spelled(name) for name in self.flags}
         options = [text if self.flags[name] else f"[{text}]" for name, text in spelled.items()]
-        operands = [self.operand.upper()] if self.operand and has_operand else []
+        operands = [name.upper() for name in self.operands if has_operand]
         if self.rest == "more":
             operands.append("...")
         words = [program, self.name, *operands, *options]
         if self.rest == "arguments":
             words = [program, self.name, *options, *operands, "[ARG ...]"]
-        lines = [f"  {text:22}{_FLAGS[name][3]}" for name, text in spelled.items()]
+        lines = [f"  {text:24}{_FLAGS[name][3]}" for name, text in spelled.items()]
         parts = [f"Usage: {' '.join(words)}", inspect.getdoc(self.function), "\n".join(lines)]
         return "\n\n".join(filter(None, parts))
 

@@ -2,11 +2,13 @@
 
 import collections
 from collections.abc import Sequence
+from typing import Any
 
 from estimator_harness.commands.check import TrialCheck
 from estimator_harness.commands.doctor import Diagnosis
 from estimator_harness.loading.plugins import Plugin
 from estimator_harness.loop import state
+from estimator_harness.loop.stopwatch import INPUT, STEPS
 from estimator_harness.storage import metrics
 from estimator_harness.storage.search import REJECTED, SearchDirectory, cause_in_short, describe
 from estimator_harness.storage.status import Status, trial_statuses
@@ -18,7 +20,7 @@ _ENDINGS = {
     state.INPUT_ENDED: "the input ended",
     state.PRUNED: "pruned by its search",
 }
-_RANKED_TRIALS = 10
+_RANKED_TRIALS = _LISTED = 10
 
 
 def status(run: Status) -> str:
@@ -27,9 +29,12 @@ def status(run: Status) -> str:
         state += f" of {run.max_steps}"
     if run.stop_reason in _ENDINGS:
         state += f" ({_ENDINGS[run.stop_reason]})"
+    if run.passes is not None:
+        state += f", after {run.passes:g} {'pass' if run.passes == 1 else 'passes'} over the input"
     rows = [
         ("model", run.model),
         ("state", state),
+        *_lineage(run.lineage),
         ("engine", run.engine),
         ("error", run.error),
         ("metrics", metrics.describe(run.metrics)),
@@ -37,10 +42,31 @@ def status(run: Status) -> str:
     if run.best_step is not None:
         rows.append(("best", f"step {run.best_step}: {metrics.describe(run.best_metrics)}"))
     rows += [("resume", f"not exact: {cause}") for cause in run.inexact_resume_causes]
-    rows.append(("time", ", ".join(f"{name} {secs:.1f} s" for name, secs in run.seconds.items())))
+    rows.append(("time", _times(run.seconds)))
     rows += [("run", run.run_dir), ("checkpoint", run.checkpoint)]
     rows += [("export", f"{name}: {folder}") for name, folder in run.exports.items()]
-    return _table([(label, text) for label, text in rows if text])
+    return table([(label, text) for label, text in rows if text])
+
+
+def _lineage(lineage: dict[str, Any] | None) -> list[tuple[str, str | None]]:
+    if lineage is None:
+        return []
+    step = "" if lineage["step"] is None else f" at step {lineage['step']}"
+    counts = ", ".join(f"{len(lineage[kind])} {kind}" for kind in ("carried", "remapped", "new"))
+    rows: list[tuple[str, str | None]] = [
+        (lineage["key"], f"{lineage['source']}{step}, with variables: {counts}")
+    ]
+    for name, found in list(lineage["remapped"].items())[:_LISTED]:
+        changes = ", ".join(f"{count:,} {kind}" for kind, count in found.items())
+        rows.append(("remapped", f"{name}, with rows: {changes}"))
+    return rows + [("new", name) for name in lineage["new"][:_LISTED]]
+
+
+def _times(seconds: dict[str, float]) -> str:
+    texts = {name: f"{name} {secs:.1f} s" for name, secs in seconds.items() if name != INPUT}
+    if INPUT in seconds:
+        texts[STEPS] += f" ({seconds[INPUT]:.1f} s of it waiting for input)"
+    return ", ".join(texts.values())
 
 
 def search(found: Status, directory: SearchDirectory) -> str:
@@ -76,8 +102,8 @@ def search(found: Status, directory: SearchDirectory) -> str:
     unlisted = len(ranked) - _RANKED_TRIALS
     more = f"\nand {unlisted} more, which `report` shows" if unlisted > 0 else ""
     parts = [
-        _table([(label, text) for label, text in rows if text]),
-        _table(ranking) * bool(ranked) + more,
+        table([(label, text) for label, text in rows if text]),
+        table(ranking) * bool(ranked) + more,
     ]
     return "\n\n".join(filter(None, [*parts, "\n".join(failures[:_RANKED_TRIALS])]))
 
@@ -92,12 +118,12 @@ def check(found: TrialCheck) -> str:
         ("workers", "ready" if found.ready_for_workers else f"not ready: {found.workers_problem}"),
         *(("warning", warning) for warning in found.warnings),
     ]
-    return _table(rows)
+    return table(rows)
 
 
 def plugins(found: Sequence[Plugin]) -> str:
     rows = [(model.name, model.package, model.describe()) for model in found]
-    return _table(rows) if rows else "No installed package adds a model."
+    return table(rows) if rows else "No installed package adds a model."
 
 
 def interruption(run: Status) -> str:
@@ -111,9 +137,9 @@ def diagnosis(found: Diagnosis) -> str:
     rows += [("problem", text) for text in found.problems]
     rows += [("limit", text) for text in found.limits]
     rows += [("warning", text) for text in found.warnings]
-    return _table(rows)
+    return table(rows)
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
+def table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
     return "\n".join("".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -56,7 +56,7 @@ def check(request: TrialRequest) -> TrialCheck:
             return dataclasses.replace(request, config=changed, directory=RunDirectory(directory))
 
         def trained(name: str, steps: int) -> Status:
-            short = varied(name, max_steps=first_step + steps)
+            short = varied(name, steps=steps, max_steps=None, epochs=None)
             short.run()
             return read_status(short.directory)
 

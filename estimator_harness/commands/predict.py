@@ -27,11 +27,10 @@ def predict(
 
     Each item of `keep` is a column's name, or several with commas between them.
     """
-    kept = list({name.strip(): None for item in keep for name in item.split(",") if name.strip()})
-    folder = _saved_model(model_dir, export)
+    kept, folder = column_names(keep), saved_model_in(model_dir, export)
     with contextlib.ExitStack() as stack:
         source = stack.enter_context(contextlib.closing(Input(input_name)))
-        _check_is_no_input(output_path, source.paths)
+        check_is_no_input(output_path, source.paths)
         output = Output(output_path, source.format, stack)
         stack.enter_context(logs.capture())
 
@@ -44,10 +43,17 @@ def predict(
         return output.write([*kept, *model.output_names], parts)
 
 
-def _saved_model(model_dir: str, export: str | None) -> Path:
+def column_names(items: Sequence[str]) -> list[str]:
+    return list({name.strip(): None for item in items for name in item.split(",") if name.strip()})
+
+
+def saved_model_in(model_dir: str, export: str | None, *, may_ignore_name: bool = False) -> Path:
+    """The SavedModel that a folder is, or the export of a run or of a script's model_dir."""
     store, path = stores.resolve(model_dir)
     folder = saved_models.find(path)
     if folder is None:
+        if not holds_run_or_search(model_dir) and (exports := saved_models.in_model_dir(path)):
+            return _choose_among(exports, export, model_dir)
         inner = [] if holds_run_or_search(model_dir) else sorted(store.names_in(path))[:20]
         if name := next((name for name in inner if saved_models.find(path / name)), None):
             raise UsageError(
@@ -55,11 +61,20 @@ def _saved_model(model_dir: str, export: str | None) -> Path:
                 f"Did you mean {stores.location(path / name)}?"
             )
         return _choose_export(trial_run_in(model_dir), export)
-    if export:
+    if export and not may_ignore_name:
         raise UsageError(
             f"--export chooses among a run's exports, and {model_dir} is a SavedModel."
         )
     return folder
+
+
+def _choose_among(exports: dict[str, Path], name: str | None, model_dir: str) -> Path:
+    if name in exports or (name is None and len(exports) == 1):
+        return exports[name or next(iter(exports))]
+    raise UsageError(
+        f"{model_dir} has these exports: {', '.join(exports)}. Choose one with --export, or name "
+        "its folder."
+    )
 
 
 def _choose_export(directory: RunDirectory, name: str | None) -> Path:
@@ -86,7 +101,7 @@ def _choose_export(directory: RunDirectory, name: str | None) -> Path:
     return folder
 
 
-def _check_is_no_input(output: Path | None, inputs: Sequence[Path]) -> None:
+def check_is_no_input(output: Path | None, inputs: Sequence[Path]) -> None:
     for path in inputs if output else ():
         if output == path or (
             output and output.is_file() and path.is_file() and output.samefile(path)

@@ -15,6 +15,8 @@ from estimator_harness.errors import UsageError, suggest
 MAX_COUNT = 2**53
 MAX_WORKERS = 4096
 MAX_TRIALS = 10_000
+# The keys that each give a run's length.
+LENGTHS = ("max_steps", "steps", "epochs")
 
 
 class Trait(enum.Flag):
@@ -141,6 +143,8 @@ class Config:
     seed: Annotated[int, _whole(0, seeds.MAX_DRAWN_SEED)] = _key(0, _FIXED | _SCRIPTS, repr=False)
     deterministic: _Boolean = _key(True, _FIXED | _SCRIPTS)
     max_steps: _Count | None = _key(None, _FIXED_IN_A_SEARCH)
+    steps: _Count | None = _key(None, _FIXED_IN_A_SEARCH)
+    epochs: _Count | None = _key(None, _FIXED)
     validate_every: _Count | None = _key(None, _FIXED_IN_A_SEARCH | _AUTO)
     validation_steps: _Count | None = _key(None, _FIXED_IN_A_SEARCH)
     input_resume: Literal["auto", "state", "replay"] = _key("auto", _SCRIPTS)
@@ -185,6 +189,11 @@ class Config:
             raise UsageError(
                 "Config key 'early_stopping.patience' counts validations, but only the last step "
                 "would be validated. Set 'validate_every' too."
+            )
+        if len(lengths := [key for key in LENGTHS if getattr(self, key)]) > 1:
+            raise UsageError(
+                f"Config keys '{lengths[0]}' and '{lengths[1]}' are both set, and each is the "
+                "run's length. Choose one."
             )
         if self.warm_start and self.continue_from:
             raise UsageError(

@@ -9,7 +9,7 @@ from typing import Any
 from estimator_harness.config import ranges, text
 from estimator_harness.config.determined import experiment
 from estimator_harness.config.limits import MAX_DEPTH, Size
-from estimator_harness.config.schema import Config
+from estimator_harness.config.schema import LENGTHS, Config
 from estimator_harness.errors import UsageError
 
 Source = Mapping[str, Any] | str | os.PathLike[str]
@@ -91,7 +91,8 @@ class _Unset:
 
 
 def _merge_configs(earlier: dict[Any, Any], later: dict[Any, Any]) -> dict[Any, Any]:
-    merged = dict(earlier)
+    has_length = any(later.get(key) is not None for key in LENGTHS)
+    merged = {key: value for key, value in earlier.items() if not (has_length and key in LENGTHS)}
     for key, value in later.items():
         merged[key] = _merge_values(merged.get(key), value, has_ranges=key == "hyperparameters")
     return merged

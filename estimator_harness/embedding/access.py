@@ -108,6 +108,15 @@ class ShardAccess:
         columns = [name for name in saved.header.columns if name in self.columns]
         self.put(session, saved.pieces(columns, self._rank if is_same_split else None))
 
+    def load_rows(self, session: Session, saved: table_files.SavedTable, rows: Any) -> None:
+        """`rows` has the saved row of each of the table's, or -1."""
+        targets = np.full(saved.rows, -1)
+        targets[rows[rows >= 0]] = np.flatnonzero(rows >= 0)
+        for keys, columns in saved.pieces([c for c in saved.header.columns if c in self.columns]):
+            kept = targets[keys] >= 0
+            own = {name: values[kept] for name, values in columns.items()}
+            self.put(session, [(targets[keys][kept], own)])
+
     def restore(self, session: Session, checkpoint: Path) -> None:
         saved = table_files.SavedTable(table_files.table_folder(checkpoint, self._spec.name))
         if not self.fits(saved):

@@ -54,4 +54,4 @@ def embedding_column(
         return layers.embed(spec, tf.sparse.retain(ids, kept), weights, combiner)
 
     stock = tf.feature_column.embedding_column(categorical_column, dimension, combiner)
-    return columns.with_own_table(stock, variable, look_up)
+    return columns.with_own_table(stock, spec.name, variable, look_up)

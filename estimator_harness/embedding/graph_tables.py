@@ -105,6 +105,8 @@ class TrainingTables(Tables):
         self._seed = seed
         self.access: dict[str, ShardAccess] = {}
         self.session: Session = None
+        # For a table whose vocabulary is not that of the warm start: each row's earlier row, or -1.
+        self.row_maps: dict[str, table_files.Array] = {}
 
     def _make_shard(self, spec: TableSpec) -> Shard:
         workers = self.collective.size
@@ -175,6 +177,9 @@ class TrainingTables(Tables):
         folder = table_files.table_folder(checkpoint, name)
         if name in table_files.table_names(checkpoint):
             saved = table_files.SavedTable(folder)
+            if name in self.row_maps and saved.header.dimension == spec.dimension:
+                access.load_rows(self.session, saved, self.row_maps[name])
+                return True
             if access.fits(saved):
                 access.load(self.session, saved)
                 return True

@@ -20,12 +20,14 @@ from estimator_harness.estimator.checkpointing.checkpointer import (
 from estimator_harness.estimator.checkpointing.snapshot import Snapshot
 from estimator_harness.estimator.checks import exactness, mistakes, replicas
 from estimator_harness.estimator.checks.first_steps import FirstSteps
+from estimator_harness.estimator.checks.nan_loss import NanTracer
 from estimator_harness.estimator.hooks import hook_list
 from estimator_harness.estimator.hooks.chief_writes import ChiefWrites
 from estimator_harness.estimator.hooks.hook_runner import HookRunner, watches_steps
 from estimator_harness.estimator.hooks.hook_session import HookSession
 from estimator_harness.estimator.hooks.hook_state import RunHookState, StockHookState
 from estimator_harness.estimator.input.input_fns import ModelInput
+from estimator_harness.estimator.input.passes import PassCounter
 from estimator_harness.estimator.input.position import InputPosition
 from estimator_harness.estimator.plan import LoopPlan, ModelPlan, Plan
 from estimator_harness.estimator.reporting.profiling import Profiler
@@ -38,9 +40,10 @@ from estimator_harness.loop import action_lists
 from estimator_harness.loop.actions import Notify
 from estimator_harness.loop.controller import Controller
 from estimator_harness.loop.schedule import Schedule
-from estimator_harness.loop.state import RunState
+from estimator_harness.loop.state import INPUT_ENDED, RunState
 from estimator_harness.loop.sync import WorkerSync
 from estimator_harness.storage.checkpoint_folder import Resumable
+from estimator_harness.storage.record import COMPLETED, FAILED, INTERRUPTED
 
 _DEFAULT_REPORT_EVERY = 100
 
@@ -63,6 +66,7 @@ class TrainingSession:
         self._run_hooks = RunHookState([*hooks, *plan.validation_hooks])
         for hook in reversed(self._run_hooks.hooks):
             cleanup.callback(hook.on_trial_close)
+        cleanup.push(self._tell_hooks_of_end)
         if saved:  # Before the session, so that a hook has its state when it first sees one.
             self._run_hooks.restore(None, saved)
 
@@ -114,6 +118,9 @@ class TrainingSession:
         ]
         if config.deterministic:
             determinism.make_runnable(model.spec.loss.graph)
+        self._source, self._tracer = source, self._nan_tracer(source)
+        is_counted = plan.max_steps is not None and collective.rank == 0
+        self._pass_counter = PassCounter(source) if is_counted else None
         self._graph.finish(collective, config, plan.state.first_step)
         self._is_watched = any(
             collective.all_gather_object("hooks", any(map(watches_steps, hooks)))
@@ -124,6 +131,22 @@ class TrainingSession:
         if plan.distribution.cluster_config:
             strategies.place_on_this_task(model.spec.loss.graph)
         collective.prepare_session(model.spec.loss.graph, estimators.session_config(plan.estimator))
+
+    def _nan_tracer(self, source: ModelInput) -> NanTracer | None:
+        model = self._model
+        # With a loss scale, a step whose loss is not finite is skipped.
+        if model.batch or self._plan.distribution.kind or self._graph.overflows is not None:
+            return None
+        # A hook of the user's may run or feed an update without the loss.
+        guards = all(stock_hooks.is_stock(hook) or not watches_steps(hook) for hook in self._hooks)
+        return NanTracer(model.spec.loss, source.named_tensors, model.ops, guards=guards)
+
+    def _tell_hooks_of_end(self, _: object, error: BaseException | None, __: object) -> None:
+        state = self._plan.state
+        is_stopped = isinstance(error, Interrupted | KeyboardInterrupt)
+        is_stopped |= error is None and bool(state.signal_number)
+        for hook in self._run_hooks.hooks:
+            hook.on_training_end(INTERRUPTED if is_stopped else FAILED if error else COMPLETED)
 
     def _with_chief_writes(self, planned: ModelPlan) -> list[Hook]:
         """In a cluster, any hook may be rank 0's alone."""
@@ -164,6 +187,16 @@ class TrainingSession:
     def end(self, session: Session) -> None:
         for call in self._at_end:
             call()
+        if not self._plan.state.signal_number:
+            self._plan.recorder.passes(lambda: self._passes(session))
+
+    def _passes(self, session: Session) -> float | None:
+        plan, position = self._plan, self._position
+        if self._pass_counter is None:
+            return plan.config.epochs if plan.state.stop_reason == INPUT_ENDED else None
+        batches = (position.batches - position.origin) // plan.state.step_increment
+        batches *= plan.distribution.local_replicas
+        return self._pass_counter.passes(session, batches, plan.stopwatch.step_seconds)
 
     def _load_weights(self, session: Session) -> None:
         """Completes what Estimator has loaded, now that the hooks have seen the session."""
@@ -223,7 +256,9 @@ class TrainingSession:
             coordinator,
             plan,
             graph=graph,
+            source=self._source,
             position=self._position,
+            tracer=self._tracer,
             hooks=hooks if self._is_watched else None,
             schedule=schedule,
         )

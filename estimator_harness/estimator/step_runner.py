@@ -1,5 +1,6 @@
 """Runs steps and counts them: with the user's hooks, or straight on the session."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -10,8 +11,10 @@ import tensorflow as tf
 from estimator_harness.compat.private import errors as tf_errors
 from estimator_harness.compat.private import sessions
 from estimator_harness.compat.tf_types import Session
-from estimator_harness.errors import InconsistentState, NanLoss, RunError, WorkerLost
+from estimator_harness.errors import HarnessError, InconsistentState, NanLoss, RunError, WorkerLost
+from estimator_harness.estimator.checks.nan_loss import NanTracer
 from estimator_harness.estimator.hooks.hook_runner import HookRunner
+from estimator_harness.estimator.input.input_fns import ModelInput
 from estimator_harness.estimator.input.position import InputPosition
 from estimator_harness.estimator.plan import Plan
 from estimator_harness.estimator.train_graph import TrainGraph
@@ -23,6 +26,10 @@ from estimator_harness.loop.state import INPUT_ENDED, STOP_REQUESTED
 
 # A dynamic scale comes down from its start to 1 in 15.
 MAX_OVERFLOWS_IN_A_ROW = 50
+_NAN_ADVICE = (
+    "Lower the learning rate, and check the input for NaNs and the model for the log of 0 or a "
+    "division by 0."
+)
 _EMPTY_INPUT = (
     "The training input is empty: it ended before the first step. Check the input_fn, its files "
     "and its filters."
@@ -37,7 +44,9 @@ class StepRunner:
         plan: Plan,
         *,
         graph: TrainGraph,
+        source: ModelInput,
         position: InputPosition,
+        tracer: NanTracer | None,
         hooks: HookRunner | None,
         schedule: Schedule,
     ) -> None:
@@ -46,7 +55,10 @@ class StepRunner:
         self._session = session
         self._coordinator = coordinator
         self._graph = graph
+        self._source = source
         self._position = position
+        self._tracer = tracer
+        self._plan = plan
         self._hooks = hooks
         self._schedule = schedule
         self._collective = plan.collective
@@ -79,6 +91,8 @@ class StepRunner:
             self._end_of_input()
         except tf.errors.OpError as error:
             self._coordinator.raise_requested_exception()
+            if NanTracer.has_stopped(error):
+                raise self._nan_loss() from None
             raise self._explained(error) from None
 
     def _run_step(self) -> None:
@@ -100,11 +114,18 @@ class StepRunner:
 
     def _run_slowly(self, hook_fetches: Any = None, feeds: Any = None, **arguments: Any) -> Any:
         """Returns the values of the hooks' fetches."""
-        session, fetches = self._session, self._fetches()
+        session, fetches, parallel = self._session, self._fetches(), self._parallel
+        reading = self._plan.stopwatch.waiting_for_input
         if self._graph.replicas:
-            feeds = {**self._graph.replicas.read(session, feeds or {}), **(feeds or {})}
-        if self._parallel:
-            run = functools.partial(self._parallel.run, session, self.step)
+            with reading():
+                feeds = {**self._graph.replicas.read(session, feeds or {}), **(feeds or {})}
+        # The clock's ops, and those that keep the batch, would read one that has been fed.
+        if not (feeds or parallel):
+            fetches |= self._graph.clocks
+        if feeds and self._tracer and not self._tracer.guards:
+            del fetches["tracer"]
+        if parallel:
+            run = functools.partial(parallel.run, session, self.step, reading=reading)
             with self._graph.counting_batches(session):
                 results, for_hooks = run(fetches, hook_fetches, feeds, **arguments)
         else:
@@ -117,6 +138,7 @@ class StepRunner:
         key = (parallel and parallel.is_split, *fetches)
         if key not in self._callables:
             twins = {name: parallel.twin(x) if parallel else x for name, x in fetches.items()}
+            twins |= self._graph.clocks
             self._callables[key] = sessions.fast_callable(self._session, twins)
         return self._callables[key]
 
@@ -128,6 +150,8 @@ class StepRunner:
         """
         graph = self._graph
         fetches: dict[str, Any] = {"loss": graph.loss, "train": graph.train_op}
+        if self._tracer:
+            fetches["tracer"] = self._tracer.op
         if graph.overflows is not None:
             fetches["overflows"] = graph.overflows
         if graph.summary is not None and self._schedule.summarizes(self.step + 1):
@@ -141,10 +165,9 @@ class StepRunner:
         if self._graph.overflows is not None and not math.isfinite(loss):
             loss = math.nan  # Its gradients have overflowed too, so the step is skipped.
         elif math.isnan(loss):
-            raise NanLoss(
-                f"The training loss is NaN at step {self.step + 1}. Lower the learning rate, and "
-                "check the input for NaNs and the model for the log of 0 or a division by 0."
-            )
+            raise self._nan_loss()
+        if "asked" in results:
+            self._plan.stopwatch.add_wait(float(results["received"] - results["asked"]))
         if "first_batch" in results:
             self._position.record_first_batch(results["first_batch"])
         self._position.advance(self._graph.missed_reads)
@@ -153,6 +176,22 @@ class StepRunner:
             self._check_overflows(int(results["overflows"]))
         if "summary" in results:
             self._on_summary(self.step, results["summary"])
+
+    def _nan_loss(self) -> NanLoss:
+        plan, session, tracer, step = self._plan, self._session, self._tracer, self.step + 1
+        plan.recorder.nan_loss(step)
+        batch, cause = {}, None
+        if tracer:
+            self._graph.start(session, self.step)  # So that dropout draws the same again.
+            batch = tracer.last_batch(session)
+            cause = tracer.cause(session, batch)
+        sentences = [f"The training loss is NaN at step {step}.", cause or _NAN_ADVICE]
+        if batch:
+            with contextlib.suppress(OSError, HarnessError):
+                sentences.append(f"The batch is in {plan.directory.write_nan_batch(batch)}.")
+        elif self._parallel:
+            sentences.append("A run on one worker with no accumulation names the cause.")
+        return NanLoss(" ".join(sentences))
 
     def _check_overflows(self, in_a_row: int) -> None:
         is_whole_run = in_a_row >= self.step and self._schedule.is_last(self.step)
@@ -197,8 +236,8 @@ class StepRunner:
         if op is not None and ancestry.reads_input(op):
             return tf_errors.explained(
                 error,
-                f"The training input, {self._position.describe()}, failed at step "
-                f"{self.step + 1}: {tf_errors.cause(error)}\n"
+                f"The training input, {self._source.describe()}, failed at step "
+                f"{self.step + 1}: {self._source.cause_of(error)}\n"
                 "Fix the data or the input_fn, and run the same command to resume.",
             )
         return error

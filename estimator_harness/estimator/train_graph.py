@@ -7,12 +7,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_harness.carrying.blocks import Layouts
 from estimator_harness.cluster.collective import Collective
 from estimator_harness.compat.private import estimators, savers, seeds, strategies
 from estimator_harness.compat.tf_types import EstimatorSpec, Session
 from estimator_harness.config.schema import MAX_WORKERS, Config
 from estimator_harness.embedding.graph_tables import TrainingTables
 from estimator_harness.estimator.checkpointing.rollback import Rollback
+from estimator_harness.estimator.input import waiting
 from estimator_harness.estimator.plan import Plan
 from estimator_harness.gradients.gradient_path import GradientPath
 from estimator_harness.graphs import ancestry, ordering, random_ops, random_streams, sums
@@ -44,6 +46,8 @@ class ModelGraph:
     replica_variables: list[tf.Variable]
     # In the order of their making, which is the same on every worker.
     all_ops: list[tf.Operation]
+    # What the rows of its tables and first layers stand for.
+    layouts: Layouts
 
     @classmethod
     def of(cls, spec: EstimatorSpec, **parts: Any) -> "ModelGraph":
@@ -128,10 +132,17 @@ class TrainGraph:
                 first_step=first_step,
             )
         self._rollbacks = [Rollback(self.ops, self._step_number)]
+        self._clocks = [waiting.clocks(self.ops)]
         if self.parallel and self.parallel.is_split:
             twins = [self.parallel.twin(fetch) for fetch in step]
             own = {self._batch.op, *self._batch.handle.consumers()}
             self._rollbacks.append(Rollback(ancestry.ancestors(twins) - own, self._step_number))
+            self._clocks.append(waiting.clocks(ancestry.ancestors(twins)))
+
+    @property
+    def clocks(self) -> dict[str, tf.Tensor]:
+        """The fetches that time the input, for a step that is not fed its batch."""
+        return self._clocks[bool(self.parallel and self.parallel.is_split)]
 
     @property
     def rollback(self) -> Rollback:

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from estimator_harness.api import slot_size
 from estimator_harness.api.setup import InputCall
+from estimator_harness.carrying.layouts import LayoutFinder
 from estimator_harness.cluster import environment
 from estimator_harness.compat.patches import secret_seeds
 from estimator_harness.compat.private import estimators, seeds, sessions
@@ -74,6 +75,8 @@ def on_the_loop(
             in_model_fn.enter_context(path.active())
             # A strategy builds each replica on a thread of its own, with variables of another kind.
             in_model_fn.enter_context(fast_columns.active(config.fast_columns and not strategy))
+            layout_finder = LayoutFinder()
+            in_model_fn.enter_context(layout_finder.watching())
             if batch := global_input.batch_of(settled, source):
                 source.batches = [batch.value]
                 in_model_fn.enter_context(slot_size.multiplied(batch.parts, estimator))
@@ -82,7 +85,9 @@ def on_the_loop(
 
             def complete_spec(spec: EstimatorSpec) -> EstimatorSpec:
                 in_model_fn.close()
-                if plan.max_steps is not None:
+                if config.epochs:
+                    source.repeat(config.epochs)
+                elif plan.max_steps is not None:
                     source.repeat()
                 tables.finish(spec)
                 spec, replica_variables = replica_graph.finish(spec, settled.distribution, replicas)
@@ -94,6 +99,7 @@ def on_the_loop(
                     batch=batch,
                     replicas=replicas,
                     replica_variables=replica_variables,
+                    layouts=layout_finder.layouts(),
                 )
                 return _with_control_hook(settled, plan_model, model, source, cleanup)
 
@@ -148,6 +154,12 @@ def _input(plan: Plan, cleanup: contextlib.ExitStack) -> ModelInput:
         plan.estimator, plan.input_fn, tf.estimator.ModeKeys.TRAIN, plan.setup, call
     )
     cleanup.callback(source.caches.close)
+    if plan.config.epochs and not source.may_end:
+        raise UsageError(
+            "`epochs` counts passes over a Dataset that ends, but the TrainSpec's input_fn "
+            f"returns {'no Dataset' if source.dataset is None else 'one that repeats for ever'}. "
+            "Return one pass, with no repeat(), or set `steps` instead."
+        )
     if size > 1 and is_auto and False in source.wrap_calls:
         raise UsageError(
             "With auto_wrap, every worker reads the whole batch and takes a slice, but the "
@@ -163,6 +175,13 @@ def _input(plan: Plan, cleanup: contextlib.ExitStack) -> ModelInput:
     return source
 
 
+def _texts_in(values: object) -> list[str]:
+    if isinstance(values, dict | list):
+        items = values.values() if isinstance(values, dict) else values
+        return [text for item in items for text in _texts_in(item)]
+    return [values] if isinstance(values, str) else []
+
+
 def _with_control_hook(
     plan: Plan,
     plan_model: PlanModel,
@@ -173,6 +192,8 @@ def _with_control_hook(
     """Returns the EstimatorSpec to run."""
     spec = model.spec
     plan.recorder.check_variables(train_graph.variable_signature() | model.tables.signature())
+    plan.recorder.check_layouts(model.layouts)
+    plan.recorder.inputs(lambda: {*_texts_in(plan.config.data), *source.file_texts()})
     given = [*plan.hooks, *spec.training_hooks]
     if plan.distribution.cluster_config:  # The tasks start together, so none waits for a step.
         given = [hook for hook in given if not stock_hooks.awaited_step(hook)]

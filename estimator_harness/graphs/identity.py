@@ -33,7 +33,7 @@ _FILLS_A_RESOURCE = re.compile(r"InitializeTable|LookupTableImport|MakeIterator|
 # By the prefix of an op's type, the inputs that only say where it keeps its data.
 _STORAGE_INPUTS = {"CacheDataset": {"filename"}, "SnapshotDataset": {"path"}}
 _SEED_INPUTS = {"seed", "seed2", "seed_generator"}
-_READS_FILES = re.compile(r"File|Reader|(Record|Line|CSV|LMDB|Load|Sql)Dataset|^IO>")
+READS_FILES = re.compile(r"File|Reader|(Record|Line|CSV|LMDB|Load|Sql)Dataset|^IO>")
 _MAX_DATA_BYTES_OF_A_SETTING = 64
 
 
@@ -63,7 +63,7 @@ def of(
         roots += fillers
         ops |= ancestry.ancestors(fillers)
     op_types = ancestry.op_types(ops)
-    reads_files = any(map(_READS_FILES.search, op_types))
+    reads_files = any(map(READS_FILES.search, op_types))
     rename = rename if reads_files else None
     if not reads_files and any(re.match("Parse.*Example", op_type) for op_type in op_types):
         rename = _all_in_fixed_order

@@ -9,6 +9,8 @@ STEPS = "steps"
 VALIDATION = "validation"
 CHECKPOINTS = "checkpoints"
 EXPORTS = "exports"
+# No phase of its own: it is the part of the steps in which they have waited for their batches.
+INPUT = "input"
 
 
 class Stopwatch:
@@ -27,7 +29,22 @@ class Stopwatch:
     @property
     def hours(self) -> float:
         """The hours that the whole run has taken, over all restarts."""
-        return (sum(self._seconds.values()) + self._clock() - self._since) / 3600
+        spent = sum(secs for phase, secs in self._seconds.items() if phase != INPUT)
+        return (spent + self._clock() - self._since) / 3600
+
+    @property
+    def step_seconds(self) -> float:
+        return self._seconds[STEPS]
+
+    def add_wait(self, seconds: float) -> None:
+        wait = max(seconds, 0) if self._phase == STEPS else 0
+        self._seconds[INPUT] = self._seconds.get(INPUT, 0.0) + wait
+
+    @contextlib.contextmanager
+    def waiting_for_input(self) -> Iterator[None]:
+        start = self._clock()
+        yield
+        self.add_wait(self._clock() - start)
 
     def switch(self, phase: str) -> None:
         now = self._clock()

@@ -1,7 +1,8 @@
 """Runs each step on slices where that gives one worker's result, and otherwise on whole batches."""
 
+import contextlib
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -164,18 +165,21 @@ class ParallelStep:
         fetches: Mapping[str, Any],
         hook_fetches: Any = None,
         feeds: Feeds | None = None,
+        reading: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
         **arguments: Any,
     ) -> tuple[dict[str, Any], Any]:
         """Returns the values of both kinds of fetches.
 
-        If any worker has hooks, all must give `hook_fetches`.
+        If any worker has hooks, all must give `hook_fetches`. `reading` is entered around the read
+        of a batch that is then fed.
         """
         feeds = dict(feeds or {})
         agreed: tuple[list[Element], dict[str, Element]] | None = [], {}
         if self.is_split and hook_fetches is not None:
             agreed = self._hook_fetches.agree(hook_fetches, feeds)
         if not self.has_batch_in_graph(step) or (agreed is None and self._batch.needs_feeding):
-            values = self._batch.read(session.run, feeds)
+            with reading():
+                values = self._batch.read(session.run, feeds)
             if self._is_due(step):
                 self._run_check(session, values, feeds if agreed else None)
             feeds = {**self._batch.feeds(values), **feeds}

@@ -138,6 +138,21 @@ def overlaid(curves: Mapping[int, Curve]) -> Markup:
     return chart.svg
 
 
+def calibration(curves: Mapping[str, Sequence[tuple[float, float]]]) -> Markup:
+    """Each model's mean outcome against its mean prediction. The first is drawn on top."""
+    with _chart() as chart:
+        values = [value for points in curves.values() for point in points for value in point]
+        ends = [min(values, default=0), max(values, default=1)]
+        chart.axes.plot(ends, ends, color=_GREY, ls="--", lw=1, label="calibrated")
+        for (label, points), colour in reversed(
+            [*zip(curves.items(), (_BLUE, _ORANGE), strict=False)]
+        ):
+            across, up = np.reshape(points, (-1, 2)).T
+            chart.axes.plot(across, up, "o-", ms=3, lw=1.3, color=colour, label=label, gid=label)
+        chart.axes.set(xlabel="mean prediction", ylabel="mean outcome")
+    return chart.svg
+
+
 def against(
     value_range: ranges.Range, scored: Sequence[dict[str, Any]], best: int | None
 ) -> Markup:

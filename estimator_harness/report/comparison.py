@@ -10,6 +10,7 @@ from estimator_harness.report import charts, curves
 from estimator_harness.report.rendering import MAX_CHARTS, render
 from estimator_harness.storage import metrics, outputs
 from estimator_harness.storage.directory import RunDirectory
+from estimator_harness.storage.scripts.model_dir import RUN_FOLDER
 from estimator_harness.storage.status import Status, run_in, status_of
 
 # As many as the charts have distinct lines.
@@ -78,7 +79,8 @@ def _flattened(values: dict[Any, Any], prefix: str) -> Iterator[tuple[str, str]]
 
 def _short_names(runs: Sequence[Status]) -> list[str]:
     """The shortest ends of their paths that tell the runs apart."""
-    paths = [PurePosixPath(run.run_dir).parts for run in runs]
+    # A managed script's run goes by its model_dir.
+    paths = [PurePosixPath(run.run_dir.removesuffix(f"/{RUN_FOLDER}")).parts for run in runs]
     for length in range(1, max(map(len, paths))):
         names = ["/".join(parts[-length:]) for parts in paths]
         if len(set(names)) == len(runs):

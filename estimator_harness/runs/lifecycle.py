@@ -30,6 +30,7 @@ def begin(
         directory.checkpoints.set_aside_after(saved_step)
         record.restarts.append(saved_step)
     record.state, record.error = RUNNING, None
+    record.passes = record.nan_step = None
     record.has_saved = saved_step is not None
     record.step = first_step if saved_step is None else saved_step
     record.max_steps = max_steps

@@ -1,7 +1,7 @@
 """Streams an input's rows through a signature, in their order."""
 
 import contextlib
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -24,28 +24,53 @@ def predictions(
 ) -> Generator[Part, None, None]:
     if taken := set(keep) & set(signature.output_names):
         raise UsageError(f"The model has an output called '{min(taken)}'. Take it out of --keep.")
-    size = signature.fixed_batch_size or batching.BATCH_ROWS
-    wanted = Wanted(
-        features=[column.name for column in signature.columns],
-        kept=keep,
-        records=signature.records_input,
-        takes_empty_rows=all(column.takes_empty_cell for column in signature.columns),
-        max_rows=size * max(1, batching.BATCH_ROWS * batching.BATCHES_AT_ONCE // size),
-    )
-    batcher = batching.Batcher(signature)
-    features = FeatureReader(signature)
-    kept = _Kept(keep)
-    for chunk in source.chunks(wanted):
-        rows = features.rows_of(chunk)
+    predictor, flags = Predictor(signature), dict.fromkeys(keep, "--keep")
+    kept = KeptColumns(flags)
+    for chunk in source.chunks(wanted_by([predictor], flags)):
+        parts = predictor.parts_of(chunk)
         cells = kept.cells_of(chunk)
+        for first, last, outputs in parts:
+            kept_cells = {name: column[first:last] for name, column in cells.items()}
+            yield Part(last - first, kept_cells, outputs)
+    predictor.finish()
+
+
+class Predictor:
+    def __init__(self, signature: Signature) -> None:
+        self.signature, self.output_names = signature, signature.output_names
+        self._batcher, self._features = batching.Batcher(signature), FeatureReader(signature)
+
+    def parts_of(self, chunk: Chunk) -> Iterator[tuple[int, int, Outputs]]:
+        """Reads the features at once, and predicts stretches of rows as they are asked for."""
+        return self._parts(chunk, self._features.rows_of(chunk))
+
+    def _parts(self, chunk: Chunk, rows: Rows) -> Iterator[tuple[int, int, Outputs]]:
         start = 0
         while start < len(rows):
-            stop = min(start + batcher.rows_at_once, len(rows))
-            for first, last, outputs in _predict(batcher, chunk, rows, start, stop):
-                kept_cells = {name: column[first:last] for name, column in cells.items()}
-                yield Part(last - first, kept_cells, outputs)
+            stop = min(start + self._batcher.rows_at_once, len(rows))
+            yield from _predict(self._batcher, chunk, rows, start, stop)
             start = stop
-    features.finish()
+
+    def outputs_of(self, chunk: Chunk) -> Outputs:
+        parts = [outputs for _, _, outputs in self.parts_of(chunk)]
+        return {name: [a for part in parts for a in part[name]] for name in self.output_names}
+
+    def finish(self) -> None:
+        self._features.finish()
+
+
+def wanted_by(predictors: Sequence[Predictor], kept: Mapping[str, str]) -> Wanted:
+    """What a reader must give for all of the models."""
+    signatures = [predictor.signature for predictor in predictors]
+    columns = [column for signature in signatures for column in signature.columns]
+    size = signatures[0].fixed_batch_size or batching.BATCH_ROWS
+    return Wanted(
+        features=list({column.name: None for column in columns}),
+        kept=kept,
+        records=signatures[0].records_input,
+        takes_empty_rows=all(column.takes_empty_cell for column in columns),
+        max_rows=size * max(1, batching.BATCH_ROWS * batching.BATCHES_AT_ONCE // size),
+    )
 
 
 def _predict(
@@ -60,8 +85,9 @@ def _predict(
     return _predict(batcher, chunk, rows, start, half) + _predict(batcher, chunk, rows, half, stop)
 
 
-class _Kept:
-    def __init__(self, keep: Sequence[str]) -> None:
+class KeptColumns:
+    def __init__(self, keep: Mapping[str, str]) -> None:
+        """`keep` has the flag that names each column."""
         self._keep = keep
         # Whether each is a single value. In a tf.Example, that is a list of one.
         self._is_single: dict[str, bool] = {}
@@ -71,7 +97,7 @@ class _Kept:
         for name in self._keep:
             cells = chunk.cells(name)
             if cells is None and name not in self._is_single:
-                raise names.missing_kept(chunk.source, name, chunk.names)
+                raise names.missing_kept(chunk.source, name, self._keep[name], chunk.names)
             if cells is not None and chunk.format == formats.TFRECORDS:
                 cells = self._feature(name, cells, chunk)
             self._is_single.setdefault(name, True)
@@ -88,7 +114,7 @@ class _Kept:
         if lengths.max() > 1:
             raise chunk.error(
                 lengths.argmax(),
-                f": '{name}' has {lengths.max()} values, after many records with one. --keep can't "
-                "make one column of both.",
+                f": '{name}' has {lengths.max()} values, after many records with one. "
+                f"{self._keep[name]} can't make one column of both.",
             )
         return lists.values.take(pa.array(lists.offsets.to_numpy()[:-1], mask=lengths == 0))

@@ -33,6 +33,8 @@ from estimator_harness.storage.record import ModelRecord, RunRecord
 from estimator_harness.storage.store import FencingToken
 
 _OPENED_CHECKPOINTS = "initial_checkpoints.json"
+_LAYOUTS = "columns.json"
+_NAN_BATCH = "nan_batch.npz"
 # A flush skips these: scratch space, locks, and checkpoints, which have their own protocol.
 _NOT_FLUSHED = ("staging", "workers", "checkpoint", "checkpoints", "damaged", LOCK_FILE, LEASES)
 _SHARE_IT = "Give all of them one folder on a shared disk, or a bucket's URL."
@@ -232,7 +234,7 @@ class RunDirectory(OwnedDirectory):
     kind = "run"
     _replaced = (
         *(record_name, "config.yaml", "seed.yaml", "checkpoint", _OPENED_CHECKPOINTS),
-        *("checkpoints/*/manifest.json", "workers/*/checkpoint"),
+        *("checkpoints/*/manifest.json", "workers/*/checkpoint", _LAYOUTS, _NAN_BATCH),
     )
 
     def __init__(self, path: str | os.PathLike[str], **layout: Any) -> None:
@@ -334,6 +336,30 @@ class RunDirectory(OwnedDirectory):
     def write_opened_checkpoints(self, listings: dict[str, Any]) -> None:
         if listings:
             files.write_json(self.path / _OPENED_CHECKPOINTS, listings)
+
+    def read_layouts(self) -> dict[str, Any] | None:
+        """What the rows of the model's variables stand for, if the run has recorded that."""
+        path = self.store.fetch(self.path / _LAYOUTS)
+        try:
+            return dict(json.loads(path.read_bytes())) if path.exists() else None
+        except ValueError:
+            raise RunError(
+                f"{self.store.location(path)} is damaged. Restore it from a backup, or delete it "
+                "if no vocabulary has changed."
+            ) from None
+
+    def write_layouts(self, layouts: dict[str, Any]) -> None:
+        files.write_text(self.path / _LAYOUTS, json.dumps(layouts) + "\n")
+
+    def write_nan_batch(self, batch: Mapping[str, Any]) -> str:
+        """Returns the file's location. Text is stored as bytes, so that no pickle is needed."""
+        import numpy as np
+
+        arrays = {name: np.asarray(value) for name, value in batch.items()}
+        plain: Any = {name: a.astype("S") if a.dtype == object else a for name, a in arrays.items()}
+        with files.replacing(self.path / _NAN_BATCH) as file:
+            np.savez(file, **plain)
+        return self.store.location(self.path / _NAN_BATCH)
 
     def step_to_resume(self) -> int | None:
         """The newest valid checkpoint's step, or None if the run has never saved."""

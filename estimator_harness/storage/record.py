@@ -60,6 +60,14 @@ class RunRecord:
     sees_cluster: bool = True
     # The checksums of the user's modules, as `importing.local_sources` gives them.
     sources: dict[str, str] = dataclasses.field(default_factory=dict)
+    # Where its first weights came from, as `status --json` shows it.
+    lineage: dict[str, Any] | None = None
+    # How often a finished run has read its training input, if that is known.
+    passes: float | None = None
+    # The digest of the files behind each path or pattern that the run read when it began.
+    inputs: dict[str, str] = dataclasses.field(default_factory=dict)
+    # The step at which a failed run's loss was NaN.
+    nan_step: int | None = None
 
 
 def write_versioned(path: Path, format_name: str, record: Any) -> None:

@@ -31,6 +31,21 @@ def find(folder: Path) -> Path | None:
     return None
 
 
+def in_model_dir(folder: Path) -> dict[str, Path]:
+    """The newest version of each export that an Estimator has written into its model_dir."""
+    store = stores.store_of(folder)
+    if "checkpoint" not in (names := store.names_in(folder)):
+        return {}
+    places = {name: folder / name for name in sorted(names)}
+    places |= {name: folder / "export" / name for name in sorted(store.names_in(folder / "export"))}
+    found = {
+        name: find(place)
+        for name, place in places.items()
+        if not (name.isdecimal() or ".ckpt" in name)
+    }
+    return {name: version for name, version in found.items() if version and "temp-" not in name}
+
+
 def read_graph(version: Path) -> bytes | None:
     """None for an export that was written as text."""
     file = version / "saved_model.pb"

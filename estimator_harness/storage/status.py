@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -49,6 +50,8 @@ class Status:
     best_trial: int | None = None
     engine: str | None = None
     kernels: str | None = None
+    lineage: dict[str, Any] | None = None
+    passes: float | None = None
 
 
 def status_of(path: str | os.PathLike[str]) -> Status:
@@ -65,6 +68,14 @@ def holds_run_or_search(path: str) -> bool:
     return (is_bucket_url(path) or os.path.isdir(path)) and any(
         kind(path).find_record() for kind in kinds
     )
+
+
+def run_and_step_of(prefix: str) -> tuple[RunDirectory, int] | None:
+    """The run and the step, if this is the prefix of one of a run's checkpoints."""
+    found = re.fullmatch(r"(.+)/checkpoints/(\d+)(/model\.ckpt|/?)", prefix)
+    if found and holds_run_or_search(found[1]):
+        return RunDirectory(found[1]), int(found[2])
+    return None
 
 
 def run_in(place: Status | str | os.PathLike[str]) -> RunDirectory:
@@ -88,7 +99,8 @@ def trial_run_in(place: Status | str | os.PathLike[str]) -> RunDirectory:
     if directory.read_record().is_script:
         raise UsageError(
             f"{location(directory.path.parent)} is a script's model_dir, and only the script can "
-            "build its model. Evaluate, export and predict with the script's own flags."
+            "build its model. Evaluate and export with the script's own flags. Once it has "
+            "exported into its model_dir, `predict` and `evaluate --input` take that."
         )
     return directory
 
@@ -106,6 +118,8 @@ def read_status(directory: RunDirectory) -> Status:
     if state == states.RUNNING:
         step = max(step, record.step)
         metrics = directory.metrics.last_validation() or metrics
+    if state == states.FAILED:
+        step = record.nan_step or step
     return Status(
         run_dir=directory.location,
         model=record.model.reference or record.model.class_name,
@@ -128,6 +142,8 @@ def read_status(directory: RunDirectory) -> Status:
         versions=record.versions,
         engine=record.engine,
         kernels=kernels,
+        lineage=record.lineage,
+        passes=record.passes,
     )
 
 

@@ -1,6 +1,7 @@
 """A table's files in a checkpoint: one folder of .npy files for each worker, read in pieces."""
 
 import dataclasses
+import functools
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -103,6 +104,36 @@ class SavedTable:
                     for name, file in files.items()
                 }
                 yield rows * header.workers + rank if keys is None else keys[rows], values
+
+
+class SortedTable(SavedTable):
+    """Its rows in the order of their keys, which is the same on any number of workers."""
+
+    @functools.cached_property
+    def _own_keys(self) -> list[Array]:
+        workers, found = self.header.workers, []
+        for rank, header in enumerate(self._headers):
+            keys = _read_keys(self._folder / str(rank), header.key_type)
+            found.append(np.arange(header.rows) * workers + rank if keys is None else keys)
+        return found
+
+    @functools.cached_property
+    def _order(self) -> Array:
+        return np.argsort(np.concatenate(self._own_keys), kind="stable")
+
+    @property
+    def keys(self) -> Array:
+        return np.concatenate(self._own_keys)[self._order]
+
+    def read(self, column: str, start: int, stop: int) -> Array:
+        rows, first = self._order[start:stop], 0
+        values = np.empty((len(rows), self.header.dimension), np.float32)
+        for rank, header in enumerate(self._headers):
+            file = self._folder / str(rank) / f"column-{header.columns.index(column)}.npy"
+            if (is_own := (rows >= first) & (rows < first + header.rows)).any():
+                values[is_own] = np.load(file, "r")[rows[is_own] - first]
+            first += header.rows
+        return values
 
 
 def _read_keys(folder: Path, key_type: str | None) -> Array | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,7 +21,8 @@ from estimator_harness.storage import record as states
 from estimator_harness.storage import stores
 from estimator_harness.storage.directory import OwnedDirectory, RunDirectory
 from estimator_harness.storage.record import ModelRecord, RunRecord
-from estimator_harness.storage.status import holds_run_or_search
+from estimator_harness.storage.scripts.model_dir import RUN_FOLDER
+from estimator_harness.storage.status import holds_run_or_search, status_of
 
 if TYPE_CHECKING:
     from estimator_harness.trials.request import TrialRequest
@@ -86,16 +88,28 @@ def check_has_steps(config: Config, first_step: int, max_steps: int | None) -> N
         limit = "max_steps" if config.max_steps else "the TrainSpec's max_steps"
         raise UsageError(
             f"There is no step to train: `continue_from` ({config.continue_from}) is at step "
-            f"{first_step}, and {limit} is {max_steps}, which counts from step 0. Set max_steps "
-            f"above {first_step}, or use warm_start to start at step 0 with those weights."
+            f"{first_step}, and {limit} is {max_steps}, which counts from step 0. Set `steps` "
+            f"to the number of further steps, or max_steps above {first_step}. Or use warm_start "
+            "to start at step 0 with those weights."
         )
 
 
 def check_sources(config: Config) -> None:
-    """Finds wrong credentials or a missing bucket behind `warm_start` and `continue_from`."""
-    source = config.warm_start or config.continue_from or ""
-    if stores.needs_working_copy(source):
-        holds_run_or_search(source)
+    """Finds wrong credentials or a missing bucket behind `warm_start` and `continue_from`.
+
+    It also refuses to continue a run that has not finished, whose last weights may be anything.
+    """
+    source = os.path.expanduser(config.warm_start or config.continue_from or "")
+    if not source or (stores.is_url(source) and not stores.needs_working_copy(source)):
+        return
+    is_run = holds_run_or_search(source) or holds_run_or_search(f"{source}/{RUN_FOLDER}")
+    if is_run and config.continue_from and (status := status_of(source)).state != states.COMPLETED:
+        fix = "Finish it first"
+        if status.checkpoint:
+            fix += f", or name the checkpoint that you mean: continue_from={status.checkpoint}"
+        raise UsageError(
+            f"`continue_from` is {source}, which has not completed (it is {status.state}). {fix}."
+        )
 
 
 def describe_model(source: model_source.ModelSource, trial_class: type) -> ModelRecord:
@@ -123,7 +137,7 @@ def prepare_start(
     if state.stop_reason and state.has_more_to_do(config, max_steps):
         state.stop_reason = state.stop_limit = None
     if state.stop_reason and record.state == states.COMPLETED:
-        logger.info("The run is finished, at step %d. A higher max_steps continues it.", saved_step)
+        _tell_is_finished(record, config)
         return None
     if saved_step is None:
         record = RunRecord(model, {})
@@ -141,6 +155,27 @@ def prepare_start(
         directory.write_record(record)
         directory.write_config(config)
     return Start(record, state, saved_step)
+
+
+def _tell_is_finished(record: RunRecord, config: Config) -> None:
+    from estimator_harness.storage import input_files
+
+    digests = input_files.local_digests(record.inputs)
+    changed = [
+        name for name, digest in record.inputs.items() if digests.get(name, digest) != digest
+    ]
+    if changed:
+        logger.warning(
+            "The run is finished, at step %d, but %s has changed since it began, and it has not "
+            "seen the new data. To train on that, run the same command with a new --run_dir.",
+            record.step,
+            ", ".join(changed[:3]),
+        )
+    elif config.epochs:
+        logger.info("The run is finished, at step %d.", record.step)
+    else:
+        key = "steps" if config.steps else "max_steps"
+        logger.info("The run is finished, at step %d. A higher %s continues it.", record.step, key)
 
 
 def _has_work(directory: RunDirectory) -> bool:

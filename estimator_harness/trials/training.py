@@ -18,9 +18,8 @@ from estimator_harness.compat.private import hooks as stock_hooks
 from estimator_harness.compat.tf_types import Hook, Session
 from estimator_harness.errors import Interrupted, RunError, UsageError
 from estimator_harness.estimator import distribution, seeding, trainer
-from estimator_harness.estimator.checkpointing import continuation
 from estimator_harness.estimator.checkpointing.checkpointer import Checkpointer, SavePolicy
-from estimator_harness.estimator.checkpointing.warm_start import WarmStart, find_checkpoint
+from estimator_harness.estimator.checkpointing.warm_start import Source, find_checkpoint
 from estimator_harness.estimator.checks.first_steps import NEVER_ADVANCES, GlobalStepCheck
 from estimator_harness.estimator.distribution import Distribution, Rebuild
 from estimator_harness.estimator.hooks import hook_list
@@ -41,7 +40,7 @@ from estimator_harness.loop.state import JOINED_BATCHES, REPLICAS, RunState, Val
 from estimator_harness.loop.stopwatch import CHECKPOINTS
 from estimator_harness.precision import policy
 from estimator_harness.storage import checkpoints, stock_names
-from estimator_harness.trials import stock_defaults
+from estimator_harness.trials import first_weights, stock_defaults
 from estimator_harness.trials.exports import Exports
 
 
@@ -78,6 +77,7 @@ class TrialTraining:
         definition: Definition,
         plan: Plan,
         *,
+        continued: Source | None,
         restarts: Sequence[int],
         max_validation_batches: int | None,
         should_prune: Callable[[Validation], bool],
@@ -85,7 +85,7 @@ class TrialTraining:
     ) -> None:
         """
         Args:
-            plan: Its `initial_prefix` is that behind `continue_from`.
+            continued: The checkpoint behind `continue_from`, until the run has one of its own.
             restarts: The steps at which the run has been resumed.
             max_validation_batches: For `check`, which only tries a validation.
             should_prune: A search's verdict. Every worker asks for it.
@@ -98,7 +98,7 @@ class TrialTraining:
             scale_setting=policy.scale_setting,
         )
         self.exports = Exports(definition, plan.config.seed, plan.directory.exports)
-        self._definition, self._continued = definition, plan.initial_prefix
+        self._definition, self._source = definition, continued
         self._restarts = restarts
         self._max_validation_batches = max_validation_batches
         self._should_prune = should_prune
@@ -111,13 +111,12 @@ class TrialTraining:
         plan, state = self.plan, self.plan.state
         plan.directory.check_is_shared(plan.collective)
         plan.directory.prepare_model_dir(plan.collective.rank, plan.saved_step)
-        if self._continued:
-            model_dir = plan.directory.model_dir(plan.collective.rank)
-            checkpoints.point_tensorflow_at(self._continued, model_dir)
         with self._warm_start_pin as pin:
             if plan.config.warm_start and plan.saved_step is None:  # Before the slow build.
-                prefix = pin.enter_context(find_checkpoint(plan.config.warm_start, plan.collective))
-                self.plan = dataclasses.replace(plan, initial_prefix=prefix)
+                found = find_checkpoint(plan.config.warm_start, plan.collective)
+                self._source = pin.enter_context(found)
+            if self._source:
+                self.plan = dataclasses.replace(plan, initial_prefix=self._source.prefix)
             try:
                 self._train()
             except Rebuild as rebuild:
@@ -129,6 +128,9 @@ class TrialTraining:
 
     def _train(self) -> None:
         plan = self.plan
+        if self._source and plan.config.continue_from:
+            model_dir = plan.directory.model_dir(plan.collective.rank)
+            checkpoints.point_tensorflow_at(self._source.prefix, model_dir)
         with trainer.on_the_loop(plan, self._plan_model):
             try:
                 seeding.seed_globals(plan.config.seed)
@@ -143,8 +145,8 @@ class TrialTraining:
         global_step = tf.compat.v1.train.get_global_step()
         if not all_hooks and global_step.op not in ancestry.writers(model.ops):  # A hook might.
             raise RunError(NEVER_ADVANCES)
-        if self._continued:
-            continuation.check_variables(self._continued, str(plan.config.continue_from), model)
+        is_new = plan.saved_step is None
+        first_hooks = first_weights.hooks_for(plan, model, self._source) if is_new else []
         config = stock_defaults.for_checkpoints(
             plan.config, plan.estimator.config, model.spec.scaffold
         )
@@ -159,7 +161,7 @@ class TrialTraining:
             plan=self.plan,
             chief_hooks=chief_hooks,
             hooks=hooks,
-            first_hooks=self._warm_start_hooks(),
+            first_hooks=first_hooks,
             on_graph=functools.partial(self._add_validation, model, [*chief_hooks, *hooks]),
         )
 
@@ -174,13 +176,6 @@ class TrialTraining:
                 step for step in self._restarts if not period or step % period >= increment
             ],
         )
-
-    def _warm_start_hooks(self) -> list[Hook]:
-        plan, source = self.plan, self.plan.config.warm_start
-        has_own = estimators.warm_start_settings(plan.estimator) is not None
-        if plan.saved_step is not None or self._continued or not (has_own or source):
-            return []
-        return [WarmStart(source, plan.initial_prefix, has_own_settings=has_own)]
 
     def _add_validation(
         self,

@@ -25,6 +25,7 @@ from estimator_harness.storage.record import ModelRecord, RunRecord
 from estimator_harness.trials import admission
 
 if TYPE_CHECKING:
+    from estimator_harness.estimator.checkpointing.warm_start import Source
     from estimator_harness.estimator.plan import Plan
     from estimator_harness.loading.definition import Definition
     from estimator_harness.trials.exports import Exports
@@ -69,7 +70,10 @@ def train(request: TrialRequest, worker: Worker) -> None:
             rebuild.built(trial_class, setup, model_dir, announce=True) as definition,
             lifecycle.explaining_failures(directory, request.config),
         ):
-            max_steps, start = _step_limit(definition, setup), None
+            began_at = first_step
+            if saved_step is not None:
+                began_at = directory.checkpoints.state(saved_step).first_step
+            max_steps, start = _step_limit(definition, setup, began_at), None
             if saved_step is None:
                 admission.check_has_steps(request.config, first_step, max_steps)
             if is_chief:
@@ -86,7 +90,7 @@ def _train_from(
     worker: Worker,
     definition: Definition,
     setup: TrialSetup,
-    continued: str | None,
+    continued: Source | None,
 ) -> None:
     from estimator_harness.estimator.plan import Plan
     from estimator_harness.estimator.reporting.recorder import NullRecorder, Recorder
@@ -111,7 +115,7 @@ def _train_from(
         state=start.state,
         max_steps=record.max_steps,
         saved_step=start.saved_step,
-        initial_prefix=continued,
+        initial_prefix=None,
         distribution=training.choose_distribution(definition, setup, start.state, request.cluster),
         recorder=recorder,
         signal=worker.stop,
@@ -120,6 +124,7 @@ def _train_from(
     trial = training.TrialTraining(
         definition,
         plan,
+        continued=continued,
         restarts=record.restarts,
         max_validation_batches=request.batches_to_check,
         should_prune=functools.partial(_should_prune, request, worker),
@@ -145,17 +150,17 @@ def _warn_if_threads_are_settled(threads: int | None) -> None:
 @contextlib.contextmanager
 def continuing(
     config: Config, collective: Collective, saved_step: int | None
-) -> Iterator[tuple[str | None, int]]:
+) -> Iterator[tuple[Source | None, int]]:
     """The checkpoint behind `continue_from` and its step, until the run has one of its own."""
     from estimator_harness.estimator.checkpointing import continuation, warm_start
 
     if saved_step is not None or not config.continue_from:
         yield None, 0
         return
-    with warm_start.find_checkpoint(config.continue_from, collective, "continue_from") as prefix:
-        step = continuation.first_step(prefix, config.continue_from)
+    with warm_start.find_checkpoint(config.continue_from, collective, "continue_from") as source:
+        step = continuation.first_step(source.prefix, config.continue_from)
         continuation.announce(config.continue_from, step)
-        yield prefix, step
+        yield source, step
 
 
 def _check_same_model(request: TrialRequest, collective: Collective, model: ModelRecord) -> None:
@@ -174,12 +179,16 @@ def _note_late_imports(request: TrialRequest, collective: Collective, record: Ru
         resume.note_changes(record, versions.in_use(), admission.imported_sources(request))
 
 
-def _step_limit(definition: Definition, setup: TrialSetup) -> int | None:
-    max_steps, workers = setup.config.max_steps or definition.train_spec.max_steps, setup.collective
-    if max_steps is None and workers.size > 1 and not setup.config.auto_wrap:
+def _step_limit(definition: Definition, setup: TrialSetup, began_at: int) -> int | None:
+    config, workers = setup.config, setup.collective.size
+    if config.steps:
+        return began_at + config.steps
+    max_steps = None if config.epochs else config.max_steps or definition.train_spec.max_steps
+    if max_steps is None and workers > 1 and not config.auto_wrap:
         raise UsageError(
-            f"With workers={workers.size}, the run needs a length: the workers' inputs "
-            "would end at different steps. Set max_steps, in the config or the TrainSpec."
+            f"With workers={workers}, the run needs a length in steps: the workers' inputs would "
+            "end at different steps. Set steps or max_steps, or set auto_wrap, with which they "
+            "read one input."
         )
     return None if max_steps is None else int(max_steps)
 

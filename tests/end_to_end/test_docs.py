@@ -5,10 +5,11 @@ import logging
 import os
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
-from support import COMMAND, ROOT, command, first_cells, run_process
+from support import COMMAND, ROOT, command, first_cells, missing_tool, run_process
 
 import estimator_harness as eh
 from estimator_harness.cli.commands import COMMANDS
@@ -42,7 +43,12 @@ def test_the_examples_run(page, tmp_path, monkeypatch, request):
         elif language == "sh":
             for line in code.splitlines():
                 program, *arguments = shlex.split(line, comments=True)
-                assert (program, command(*arguments)) == ("estimator-harness", 0), line
+                if program == "python":
+                    done = run_process(sys.executable, *arguments)
+                    assert done.returncode == 0, done.stderr
+                    continue
+                status = int(line.endswith("# Exits with 1."))
+                assert (program, command(*arguments)) == ("estimator-harness", status), line
         else:
             exec(code, names)
 
@@ -69,6 +75,28 @@ def test_the_readmes_script_is_killed_and_resumes(tmp_path, monkeypatch, capsys)
     assert (killed, resumed) == (stock[:2], stock)
     assert f"`{resumed[-1]}`" in readme
     assert any("completed at step 40" in line for line in status)
+
+
+@pytest.mark.any_stack
+@pytest.mark.parametrize("version", ["1.15", pytest.param("2.15", marks=pytest.mark.slow)])
+def test_the_recipe_proves_a_move(version, tmp_path):
+    page = (ROOT / "docs/moving-in.md").read_text()
+    (tmp_path / "fit.py").write_text(re.search(r"(?ms)^# fit.py\n.*?(?=^```)", page)[0])
+    (tmp_path / "rows.csv").write_text("x\n0.5\n2\n")
+    recipe = re.search(r"(?ms)^```bash\n(.*?)^```", page)[1]
+    python = ROOT / ".venv-legacy/bin/python"
+    if version == "1.15":
+        found = run_process(ROOT / "tests/find_tensorflow", version, timeout=900)
+        python = Path(found.stdout.strip()) if found.returncode == 0 else missing_tool(found.stderr)
+    else:
+        recipe = recipe.replace(" --tf1", "")
+    if not python.exists():
+        missing_tool("There is no environment with TensorFlow 2.15. Run: make test STACK=legacy")
+    function = f'set -e; estimator-harness() {{ {shlex.join(COMMAND)} "$@"; }}\n'
+    variables = {"PATH": os.environ["PATH"], "OLD_PYTHON": str(python), "PYTHONPATH": str(ROOT)}
+    done = run_process("bash", "-c", function + recipe, cwd=tmp_path, env=variables)
+    assert done.returncode == 0, done.stdout + done.stderr[-3000:]
+    assert "outputs of 2 rows compared" in done.stdout and "They are equal" in done.stdout
 
 
 def prose_of(page):
@@ -106,5 +134,5 @@ def test_each_key_flag_and_field_is_documented():
     cells = [name for names in first_cells("commands.md") for name in names]
     assert {field.name for field in dataclasses.fields(eh.Run)} <= set(cells)
     for name, each in COMMANDS.items():
-        usage = next(cell for cell in cells if cell.split()[0] == name)
+        usage = " ".join(cell for cell in cells if cell.split()[0] == name)
         assert set(re.findall(r"--(\w+)", usage)) == set(each.flags)

@@ -66,6 +66,7 @@ _STOCK_HOOKS = f"{_TF}.training.basic_session_run_hooks"
 _V1_OPTIMIZER = f"{_TF}.training.optimizer:Optimizer"
 _LEGACY_OPTIMIZER = f"{KERAS2}.src.optimizers.legacy.optimizer_v2:OptimizerV2"
 _KERAS_OPTIMIZER = f"{KERAS2}.src.optimizers.optimizer:Optimizer"
+_FEATURES_LAYER = f"{KERAS2}.src.feature_column.base_feature_layer:_BaseFeaturesLayer"
 _OPTIMIZERS = (_V1_OPTIMIZER, _LEGACY_OPTIMIZER, _KERAS_OPTIMIZER)
 
 # TensorFlow's namespaces can be imported under two roots, and each gives modules of its own.
@@ -501,9 +502,16 @@ FAST_COLUMNS = Patch(
         f"{_TF}.training.optimizer": "_deduplicate_indexed_slices",
         f"{_WHEEL}.canned.linear": "_compute_fraction_of_zero",
         f"{KERAS2}.src.optimizers.legacy.optimizer_v2": "_deduplicate_indexed_slices",
-        f"{KERAS2}.src.feature_column.base_feature_layer:_BaseFeaturesLayer": (
-            "_process_dense_tensor"
-        ),
+        _FEATURES_LAYER: "_process_dense_tensor",
+    },
+)
+COLUMN_USES = Patch(
+    "the record of a run's columns",
+    BLOCK,
+    {
+        f"{_TF}.feature_column.feature_column": "_internal_input_layer _create_weighted_sum",
+        f"{_TF}.feature_column.feature_column_v2": "_create_weighted_sum",
+        _FEATURES_LAYER: "_process_dense_tensor",
     },
 )
 FAST_GRADIENTS = Patch(

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def with_own_table(
-    stock: Any, variable: Callable[[], Any], look_up: Callable[[Any, Any], Any]
+    stock: Any, name: str, variable: Callable[[], Any], look_up: Callable[[Any, Any], Any]
 ) -> Any:
     """A stock embedding column, with another table behind it.
 
@@ -15,6 +15,8 @@ def with_own_table(
     """
 
     class EmbeddingColumn(type(stock)):  # type: ignore[misc]
+        table_name = name
+
         def create_state(self, state_manager: Any) -> None:
             # Canned Estimators train the variables of the layer that holds the columns.
             if (trained := variable()) is not None:

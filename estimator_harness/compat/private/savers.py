@@ -38,6 +38,12 @@ def saved_shape(variable: Variable) -> list[int] | None:
     return variable.shape.as_list() if variable.shape.is_fully_defined() else None
 
 
+def saved_offset(variable: Variable) -> list[int]:
+    """Where a part of a partitioned variable starts in the whole, along each axis."""
+    part = variable._save_slice_info
+    return list(part.var_offset) if part else [0] * (variable.shape.rank or 0)
+
+
 def checkpoint_keys(prefix: str) -> dict[str, str]:
     """Maps variables' names to keys, where the checkpoint has them under other keys.
 

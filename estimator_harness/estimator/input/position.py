@@ -125,9 +125,6 @@ class InputPosition:
         self.batches = step * self._layout["accumulate_steps"]
         self._is_iterator_ahead = True
 
-    def describe(self) -> str:
-        return self._source.describe()
-
     def probe(self, session: Session) -> None:
         """Finds out before the first step how the input can be brought back, and how exactly."""
         self._state.probe(session)

@@ -3,21 +3,24 @@
 On every worker but rank 0 it does nothing.
 """
 
+import contextlib
 import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
+from estimator_harness.carrying import blocks
 from estimator_harness.config.schema import Config
 from estimator_harness.config.sources import differences
-from estimator_harness.errors import UsageError
+from estimator_harness.errors import HarnessError, UsageError
 from estimator_harness.estimator.reporting import summaries
 from estimator_harness.estimator.reporting.display import Display
 from estimator_harness.logs import logger
 from estimator_harness.loop.state import RunState
+from estimator_harness.storage import input_files, migrations
 from estimator_harness.storage import metrics as rows
-from estimator_harness.storage import migrations
 from estimator_harness.storage.directory import RunDirectory
 from estimator_harness.storage.events import EventFile
 from estimator_harness.storage.record import RunRecord
@@ -27,6 +30,11 @@ _RECORD_EVERY_SECS = 1
 
 class NullRecorder:
     def check_variables(self, variables: dict[str, str]) -> None: ...
+    def check_layouts(self, layouts: blocks.Layouts) -> None: ...
+    def lineage(self, lineage: dict[str, Any]) -> None: ...
+    def inputs(self, find_texts: Callable[[], Iterable[str]]) -> None: ...
+    def passes(self, count: Callable[[], float | None]) -> None: ...
+    def nan_loss(self, step: int) -> None: ...
     def start(self, state: RunState, graph: Any) -> None: ...
     def inexact(self, causes: list[str]) -> None: ...
     def advance(self, state: RunState) -> None: ...
@@ -78,6 +86,40 @@ class Recorder(NullRecorder):
                 + "\nUndo the change, or start a new run directory with warm_start set to this one."
             )
         self._record.variables = variables
+
+    def check_layouts(self, layouts: blocks.Layouts) -> None:
+        """Records what the variables' rows stand for. A trial's resume must not change that."""
+        recorded, own = self._directory.read_layouts(), blocks.to_json(layouts)
+        if recorded and self._record.has_saved and not self._record.is_script:
+            if changed := sorted(
+                name for name in own if recorded.get(name, own[name]) != own[name]
+            ):
+                raise UsageError(
+                    f"The columns or the words behind the rows of {changed[0]} are not those of "
+                    f"the run in {self._directory.location}, or have another order. Undo the "
+                    "change, or start a new run directory with continue_from set to this one."
+                )
+        elif own != (recorded or {}):
+            self._directory.write_layouts(own)
+
+    def lineage(self, lineage: dict[str, Any]) -> None:
+        self._record.lineage = lineage
+        for name, counts in lineage["remapped"].items():
+            tell = logger.info if counts["kept"] else logger.warning
+            tell("%s keeps %d rows, gets %d new ones and loses %d.", name, *counts.values())
+
+    def inputs(self, find_texts: Callable[[], Iterable[str]]) -> None:
+        """Notes the files that a new trial reads. Some of the texts name them."""
+        if not (self._record.has_saved or self._record.is_script):
+            self._record.inputs = input_files.local_digests(find_texts())
+
+    def passes(self, count: Callable[[], float | None]) -> None:
+        self._record.passes = count()
+
+    def nan_loss(self, step: int) -> None:
+        self._record.nan_step = step
+        with contextlib.suppress(OSError, HarnessError):  # The error at hand matters more.
+            self._directory.write_record(self._record)
 
     def start(self, state: RunState, graph: Any) -> None:
         """Forgets all that was written after `state` was saved."""

@@ -11,6 +11,7 @@ import tensorflow as tf
 from estimator_harness.api import reducers, slot_size
 from estimator_harness.api.setup import InputCall, TrialSetup
 from estimator_harness.compat.private import autotuner, estimators, sessions
+from estimator_harness.compat.private import errors as tf_errors
 from estimator_harness.compat.private.seeds import SEEDED_DATASETS
 from estimator_harness.compat.tf_types import Coordinator, EstimatorSpec, Hook, Session
 from estimator_harness.embedding.graph_tables import BorrowedTables, TrainingTables
@@ -178,10 +179,15 @@ class ValidationGraph:
             metric.reset()
         with self.graph.as_default(), self._session(prefix) as (session, update):
             batches = 0
-            with contextlib.suppress(tf.errors.OutOfRangeError, StopIteration):
+            try:
                 while batches < limit and not is_aborted():
                     update()
                     batches += 1
+            except (tf.errors.OutOfRangeError, StopIteration):
+                pass
+            except tf.errors.DataLossError as error:
+                cause = self.input.cause_of(error)
+                raise tf_errors.explained(error, f"The validation input failed: {cause}") from None
             if self._tables:
                 self._tables.serve_others(session)
             merge(session, batches)

@@ -20,9 +20,8 @@ from estimator_harness.compat.private import datasets, estimators
 from estimator_harness.compat.private import hooks as stock_hooks
 from estimator_harness.graphs import identity as pipelines
 from estimator_harness.objects.fingerprint import Fingerprints
-from estimator_harness.scripts.replay import input_files
 from estimator_harness.scripts.replay.file_watch import FileWatch
-from estimator_harness.storage import stores
+from estimator_harness.storage import input_files, stores
 from estimator_harness.storage.scripts import places
 
 _SHOWN_ARGUMENTS = (

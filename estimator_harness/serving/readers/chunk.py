@@ -1,7 +1,7 @@
 """What a reader is asked for, and what it yields."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,7 +19,8 @@ Cells: TypeAlias = pa.Array | list[Any]
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Wanted:
     features: Sequence[str]
-    kept: Sequence[str]
+    # The other columns, each with the flag that names it.
+    kept: Mapping[str, str]
     max_rows: int
     # A column of serialized records, which a file may have in place of the features.
     records: str | None = None

@@ -77,15 +77,15 @@ def check_header(source: str, wanted: Wanted, names: Sequence[str]) -> Places:
             f"{source} has no column '{name}', which the model reads.{advice} "
             f"Its columns are: {listed(names)}."
         )
-    for name in wanted.kept:
+    for name, flag in wanted.kept.items():
         if name not in places:
-            raise missing_kept(source, name, names)
+            raise missing_kept(source, name, flag, names)
     return places
 
 
-def missing_kept(source: str, name: str, names: Collection[str]) -> UsageError:
+def missing_kept(source: str, name: str, flag: str, names: Collection[str]) -> UsageError:
     return UsageError(
-        f"{source} has no column '{name}', which --keep names.{hint(name, names)} "
+        f"{source} has no column '{name}', which {flag} names.{hint(name, names)} "
         f"Its columns are: {listed(names)}."
     )
 

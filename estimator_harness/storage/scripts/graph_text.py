@@ -2,6 +2,7 @@
 
 import functools
 import os
+import uuid
 
 import tensorflow as tf
 from google.protobuf import text_format
@@ -15,7 +16,7 @@ def write(graph: tf.Graph, path: str) -> None:
     nodes = [node.SerializeToString(deterministic=True) for node in definition.node]
     definition.ClearField("node")
     texts = [(_remembered if len(n) < _MAX_REMEMBERED_BYTES else _as_text)(n) for n in nodes]
-    temporary = f"{path}.tmp"
+    temporary = f"{path}.tmp{uuid.uuid4().hex}"  # As TensorFlow names it.
     tf.io.gfile.makedirs(os.path.dirname(path))
     with tf.io.gfile.GFile(temporary, "w") as file:
         file.write("".join([*texts, text_format.MessageToString(definition)]))

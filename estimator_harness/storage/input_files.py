@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import hashlib
+import math
 import os
 import re
 import struct
@@ -22,6 +23,7 @@ MAX_FILES, _MAX_REMOTE_FILES = 1000, 16
 # The bytes to read from all those files. A file larger than its share is sampled in blocks.
 MAX_BYTES, _MAX_REMOTE_BYTES = 2**30, 2**24
 _BLOCK_BYTES = 2**18
+_QUICK_BYTES = 2**25
 _MAX_LISTS, _MAX_LISTED_NAMES = 4, 2000
 _MAX_RECORD_BYTES = 2**28
 
@@ -64,6 +66,18 @@ class InputFiles:
             return "missing"
         except (tf.errors.OpError, OSError):
             return None
+
+
+def local_digests(texts: Iterable[str]) -> dict[str, str]:
+    """A quick digest of the local files behind each of the texts that is a path or a pattern."""
+    digests, known = {}, InputFiles(started_at=math.inf)
+    for text in texts:
+        if "://" not in text and not os.path.isdir(text) and (paths := named_by(text, ".")):
+            chosen = spread(paths)
+            own = [known.digest(path, _QUICK_BYTES // len(chosen)) for path in chosen]
+            digest = hashlib.sha256(repr([own, [*map(_size, paths)]]).encode())
+            digests[os.path.abspath(text)] = digest.hexdigest()[:24]
+    return digests
 
 
 def is_same(first: str | None, second: str | None) -> bool:

@@ -1,0 +1,1 @@
+"""Scores a SavedModel on labelled files, overall and by slice, in one pass."""
