@@ -46,9 +46,9 @@ class Ids:
             return True
         is_alike = self.is_hashed == old.is_hashed and self.count == old.count
         pairs = zip(self.crossed, old.crossed, strict=False)
-        return is_alike and all(own._keeps_ids_of(former) for own, former in pairs)
+        return is_alike and all(own.keeps_ids_of(former) for own, former in pairs)
 
-    def _keeps_ids_of(self, old: "Ids") -> bool:
+    def keeps_ids_of(self, old: "Ids") -> bool:
         if self.words is not None and old.words is not None:
             return self.words[: len(old.words)] == old.words
         return bool((self.rows_in(old)[: old.count] >= 0).all())

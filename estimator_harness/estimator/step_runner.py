@@ -109,8 +109,11 @@ class StepRunner:
             else:
                 self._record(self._callable()())
         except BaseException as error:
-            self._batch_error = error if self.step == step else None
-            raise
+            cause = tf_errors.behind_undecodable(error) or error
+            self._batch_error = cause if self.step == step else None
+            if cause is error:
+                raise
+            raise cause from None
 
     def _run_slowly(self, hook_fetches: Any = None, feeds: Any = None, **arguments: Any) -> Any:
         """Returns the values of the hooks' fetches."""
@@ -221,6 +224,8 @@ class StepRunner:
             logger.warning(_EMPTY_INPUT)
         elif not was_stopped:
             logger.info("The training input ended at step %d.", self.step)
+        if self._batch_error and not (self._hooks and self._hooks.have_changed_state):
+            self._graph.rollback.restore(self._session, self.step)
         self._position.rewind_to(self.step)
         self._batch_error = None
         if self._hooks:

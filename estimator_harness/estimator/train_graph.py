@@ -80,6 +80,8 @@ class TrainGraph:
         for copy in strategies.components([self.global_step]):
             ordering.read_before_writing(copy, self.ops | ancestry.ancestors(fetched))
         ordering.use_before_updating(self.ops)
+        if not model.batch:
+            ordering.update_after_reading(self.ops)
         sums.fix_order(self.ops)
         # With a loss scale: how many steps in a row have overflowed, which also adjusts it.
         self.overflows = path.count_overflows(model_op, self.ops)

@@ -67,6 +67,28 @@ def use_before_updating(ops: set[tf.Operation]) -> None:
                     graph_edits.add_control_input(writer, user)
 
 
+def update_after_reading(ops: set[tf.Operation]) -> None:
+    """Makes the first part of an update wait for the batch that its second part needs.
+
+    Sparse Adam decays all rows of its slots before it adds the gradient. It would otherwise decay
+    them also in the step that finds the input at its end.
+    """
+    from_a_batch = ancestry.descendants(filter(ancestry.reads_input, ops), ops)
+    for writers in ancestry.state_writers(ops).values():
+        early = ancestry.in_order(set(writers) - from_a_batch)
+        late = ancestry.in_order(from_a_batch.intersection(writers))
+        if not (early and late) or any(map(op_facts.is_in_v1_loop, writers)):
+            continue
+        for given in late[0].inputs:
+            is_plain = given.op.graph.is_fetchable(given.op) and "Switch" not in given.op.type
+            if is_plain and given.op in from_a_batch:
+                for writer in set(early) & ancestry.ancestors(late[:1]) - ancestry.ancestors(
+                    [given]
+                ):
+                    graph_edits.add_control_input(writer, given.op)
+                break
+
+
 def _users(variable: tf.Operation, ops: set[tf.Operation]) -> list[tf.Operation]:
     """Leaves out those in a branch or a loop, for which an op outside it can't wait."""
     found, views = set(), [variable]

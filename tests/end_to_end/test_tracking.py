@@ -4,7 +4,7 @@ import re
 import shutil
 
 import pytest
-from models import AtStep, trial_of
+from models import AtStep, logits_of, spec_of, trial_of, v1
 from support import ROOT, interrupt_self
 
 import estimator_harness as eh
@@ -12,6 +12,13 @@ import estimator_harness as eh
 pytestmark = pytest.mark.any_stack
 
 CONFIG = {"max_steps": 40, "validate_every": 10, "keep_best": 0}
+
+
+def ranking_model_fn(features, labels, mode):
+    def metrics(labels, probability):
+        return {"ndcg@10": v1.metrics.mean(probability)}
+
+    return spec_of(logits_of(features), labels, mode, metrics=metrics)
 
 
 def test_no_row_is_missing_or_doubled(tmp_path, monkeypatch):
@@ -33,20 +40,24 @@ def test_no_row_is_missing_or_doubled(tmp_path, monkeypatch):
                 interrupt_self()
 
     def train(name, *hooks):
-        trial = trial_of(hooks=[names["MlflowHook"]("test"), Killer(), *hooks])
+        trial = trial_of(ranking_model_fn, hooks=[names["MlflowHook"]("test"), Killer(), *hooks])
         return eh.train(trial, CONFIG, run_dir=tmp_path / name)
 
     for hooks in ([AtStep(15, lambda _: interrupt_self())], []):
         with pytest.raises(KeyboardInterrupt):
             train("run", *hooks)
     assert eh.load_run("killed").checkpoints[-1] == 20
+    client = mlflow.MlflowClient()
+    assert client.search_runs(["0"])[0].info.status == "KILLED"
+    with pytest.raises(ZeroDivisionError):
+        train("killed", AtStep(21, lambda _: 1 / 0))
+    assert client.search_runs(["0"])[0].info.status == "FAILED"
     run = train("killed")
     assert heard == [10, 20, 30, 30, 40]
 
-    client = mlflow.MlflowClient()
     (tracked,) = client.search_runs(["0"])
+    assert tracked.info.status == "FINISHED" and "ndcg@10" in run.metrics
     for name in run.metrics:
-        rows = sorted(
-            (m.step, m.value) for m in client.get_metric_history(tracked.info.run_id, name)
-        )
+        logged = client.get_metric_history(tracked.info.run_id, name.replace("@", "_at_"))
+        rows = sorted((row.step, row.value) for row in logged)
         assert rows == [(row["step"], row[name]) for row in run.history("validation")]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from models import FLEXIBLE
+from models import FLEXIBLE, X, Y
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 from support import TESTS, command, missing_tool
@@ -43,10 +43,15 @@ def browser(tmp_path_factory):
 
 
 def opened(browser, run_dir, *others, title=None):
-    """Also checks what holds for every page. Returns a function that finds elements."""
     assert command("report", run_dir, *others) == 0
-    browser.get((Path("comparison.html") if others else run_dir / "report.html").resolve().as_uri())
-    assert browser.title == (title or run_dir.name)
+    page = Path("comparison.html") if others else run_dir / "report.html"
+    return shown(browser, page, title or run_dir.name)
+
+
+def shown(browser, page, title):
+    """Also checks what holds for every page. Returns a function that finds elements."""
+    browser.get(page.resolve().as_uri())
+    assert browser.title == title
     assert browser.get_log("browser") == []  # A request would break the page's policy.
     assert browser.find_elements(By.CSS_SELECTOR, "img, script") == []
     for width in (420, 1200):
@@ -72,11 +77,11 @@ def test_a_run(browser, run_dir):
     for mark, step in (("#restart-30", 30), ("#best-step", run.best_step)):
         line, tick = chart.find_element(By.CSS_SELECTOR, mark).rect, ticks[str(step)]
         assert line["x"] == pytest.approx(tick["x"] + tick["width"] / 2, abs=3)
-    shown = {each.get_attribute("id"): each.text for each in find("section")}
-    assert "<img src=x" in shown["config"] and "名前" in shown["config"]
-    assert f"{run.metrics['auc']:.5g}" in shown["metrics"]
-    assert run.versions["tensorflow"] in shown["versions"]
-    assert "checkpoints/60" in shown["checkpoints"] and "exports/raw/" in shown["exports"]
+    sections = {each.get_attribute("id"): each.text for each in find("section")}
+    assert "<img src=x" in sections["config"] and "名前" in sections["config"]
+    assert f"{run.metrics['auc']:.5g}" in sections["metrics"]
+    assert run.versions["tensorflow"] in sections["versions"]
+    assert "checkpoints/60" in sections["checkpoints"] and "exports/raw/" in sections["exports"]
     assert sum(each.rect["width"] for each in find(".bar div")) > 100
 
 
@@ -100,6 +105,37 @@ def test_several_runs(browser, tmp_path, monkeypatch):
     legend = [browser.execute_script(colour, e, "borderTopColor") for e in find(".legend .line")]
     assert legend == [browser.execute_script(colour, each, "stroke") for each in lines]
     assert len(set(legend)) == 2
+
+
+def test_five_runs_fit_and_a_script_has_the_name_of_its_model_dir(browser, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folders = [tmp_path / f"a-day-with-a-long-name-{number}" for number in range(4)]
+    for folder in folders:
+        shutil.copytree(TESTS / "released/format-1", folder)
+    (record,) = shutil.copytree(TESTS / "released/script-1", tmp_path / "copy").rglob("run.json")
+    script = record.parent.parent.rename(tmp_path / "clicks")
+    find = opened(browser, *folders, script, title=", ".join(p.name for p in [*folders, script]))
+    (table,) = find("#runs table")
+    assert table.rect["x"] + table.rect["width"] <= 1200 and "clicks" in table.text
+
+
+def test_a_days_lineage_and_its_scores(browser, tmp_path):
+    config = {"steps": 2, "hyperparameters": {"global_batch_size": 8, "export": True}}
+    old = eh.train(FLEXIBLE, config, run_dir=tmp_path / "old").run_dir
+    new = eh.train(FLEXIBLE, {**config, "continue_from": old}, run_dir=tmp_path / "new").run_dir
+    assert f"{old}, at step 2" in opened(browser, Path(new))("#lineage")[0].text
+
+    with (tmp_path / "rows.jsonl").open("w") as file:
+        for number, (x, y) in enumerate(zip(X.tolist(), Y.tolist(), strict=True)):
+            row = {"x": x, "id": 0, "y": y, "town": NASTY if number < 9 else "Oslo"}
+            print(json.dumps(row), file=file)
+    flags = ["--label=y", "--slice_by=town", "--require=auc>0.999", f"--baseline={old}"]
+    page, rows = tmp_path / "gate.html", tmp_path / "rows.jsonl"
+    assert command("evaluate", new, f"--input={rows}", f"--output={page}", *flags) == 1
+    find = shown(browser, page, f"{new} on {rows}")
+    *_, small, large = find("#slices tr")
+    assert NASTY in small.text and "too small to judge" in small.text and "failed" in large.text
+    assert "baseline" in find("#calibration figure")[0].text
 
 
 def test_a_run_in_progress_with_a_million_rows(browser, run_dir):

@@ -41,6 +41,14 @@ def cause(error: Any) -> str:
     return "\n".join([f"{gist(error)}.", *lines])
 
 
+def behind_undecodable(error: BaseException) -> BaseException | None:
+    """The OpError that TensorFlow could not raise, because its message quotes a binary record."""
+    if not (isinstance(error, UnicodeDecodeError) and b"[[{{node " in error.object):
+        return None
+    message = error.object.decode("ascii", errors="backslashreplace")
+    return sys.modules["tensorflow"].errors.InvalidArgumentError(None, None, message)
+
+
 def is_own_check(error: Any) -> bool:
     return "assertion failed" in error.message and OWN_CHECK in error.message
 

@@ -10,6 +10,8 @@ from google.protobuf.message import DecodeError
 from estimator_harness.storage import input_files
 
 _MAX_SECS = 120
+# A record has its length and a checksum before it, and a checksum after it.
+_HEADER_BYTES, _FOOTER_BYTES = 12, 4
 _UNPARSED = "Could not parse example input"
 
 
@@ -28,7 +30,7 @@ def find(error: tf.errors.OpError, texts: Iterable[str]) -> str | None:
         if damage := _first_damage(path, compression, offset, is_unparsed, deadline):
             number, start = damage
             sentence = f"The damage is in {path}, at record {number + 1} (byte {start})."
-            if start and offset in (None, start):
+            if (start or offset) and offset in (None, start, start + _HEADER_BYTES):
                 return sentence
             if not start and not offset:
                 candidates.append(path)
@@ -47,7 +49,7 @@ def _first_damage(
             if parses:
                 tf.train.Example.FromString(record)
             number += 1
-            offset += len(record) + 16  # A record is framed by its length and two checksums.
+            offset += _HEADER_BYTES + len(record) + _FOOTER_BYTES
             if time.monotonic() > deadline or (last_offset is not None and offset > last_offset):
                 break
     except (tf.errors.DataLossError, DecodeError):
