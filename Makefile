@@ -16,7 +16,7 @@ JEMALLOC := $(firstword $(wildcard /usr/lib/*/libjemalloc.so.2))
 MALLOC_CONF := thp:always,metadata_thp:always,narenas:2,dirty_decay_ms:60000
 ALLOCATOR := $(if $(JEMALLOC),LD_PRELOAD=$(JEMALLOC) MALLOC_CONF=$(MALLOC_CONF) PYTHONMALLOC=malloc)
 
-.PHONY: quickstart test test-fast test-core test-long test-slow soak test-published test-clusters lint horovod bazel-test test-matrix bench bench-scaling bench-predict bench-search bench-tables baselines
+.PHONY: quickstart test test-fast test-core test-long test-slow soak test-asan test-published test-clusters lint horovod bazel-test test-matrix bench bench-scaling bench-predict bench-search bench-tables baselines
 
 quickstart: $(INSTALLED)
 	$(BIN)/estimator-harness train digits
@@ -33,6 +33,7 @@ test-fast: $(READY)
 CORE := compat graphs gradients/test_gradients.py keras/test_keras_fit.py storage/test_format.py \
 	end_to_end/test_stock_equality.py embedding/test_sharding.py \
 	$(addprefix estimator/test_,hooks.py iterator_state.py validation.py exporters.py) \
+	kernels/test_kernels.py scripts/test_evaluation.py \
 	cluster/test_workers.py::test_the_collective_ops_against_numpy \
 	serving/test_predict_files.py::test_tfrecords scripts/test_bert.py scripts/test_meaning.py
 
@@ -41,13 +42,22 @@ test-core: horovod
 
 # The tests that CI leaves out. A part that fails does not keep the others from running.
 test-long:
-	$(MAKE) --keep-going --jobs=1 test-slow soak test-published test-clusters
+	$(MAKE) --keep-going --jobs=1 test-slow soak test-asan test-published test-clusters
 
 test-slow: horovod
 	$(ALLOCATOR) $(PYTEST) -m slow $(TESTS)
 
 soak: $(READY)
 	$(BIN)/python tests/soak.py
+
+# On a copy, which has kernels of its own. Python and TensorFlow free little at exit.
+test-asan: $(READY)
+	copy=$$(mktemp -d) && trap 'rm -r "$$copy"' EXIT && \
+	cp -r estimator_harness tests pyproject.toml "$$copy" && cd "$$copy" && \
+	c++ -std=c++17 -O1 -g -fsanitize=address -ffp-contract=off -fPIC -shared -pthread \
+		estimator_harness/kernels/native/*.cc -o estimator_harness/kernels/_native.abi3.so && \
+	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 $(abspath $(BIN))/python -m pytest -qs tests/kernels/test_kernels.py
 
 test-published: $(PUBLISHED)/.installed
 	PYTHONPATH=.:tests $(BIN)/python tests/published/repeat.py $(PUBLISHED) $(PROGRAMS)
@@ -89,7 +99,7 @@ baselines: $(READY)
 	$(BIN)/python benchmarks/baselines.py
 
 $(INSTALLED): pyproject.toml setup.py constraints/$(STACK).txt $(wildcard estimator_harness/kernels/native/*)
-	$(PYTHON) -m venv $(VENV)
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(INSTALL) -e '.[models]'
 	$(BIN)/python -m compileall -q estimator_harness
 	touch $@

@@ -31,6 +31,12 @@ COMMAND = """
 from estimator_harness.cli import main
 main.dispatch(["predict", model, f"--input={source}", f"--output={target}"])
 """
+EVALUATE = """
+import contextlib
+from estimator_harness.cli import main
+with contextlib.redirect_stdout(sys.stderr):
+    main.dispatch(["evaluate", model, f"--input={source}", "--label=late", "--slice_by=carrier"])
+"""
 BARE_LOOP = """
 loaded = tf.saved_model.load(model)
 serve = loaded.signatures["serving_default"]
@@ -40,8 +46,9 @@ for records in tf.data.TFRecordDataset(source).batch(512).prefetch(2):
 
 
 def write_inputs(folder, count):
-    flights = load_flights()[0].drop(columns="late")
-    flights = flights.sample(count, replace=True, random_state=0)
+    flights = load_flights()[0].sample(count, replace=True, random_state=0)
+    flights.to_parquet(folder / "labelled.parquet", index=False)
+    flights = flights.drop(columns="late")
     flights.to_csv(folder / "in.csv", index=False)
     flights.to_parquet(folder / "in.parquet", index=False)
     with tf.io.TFRecordWriter(str(folder / "in.tfrecord")) as writer:
@@ -87,6 +94,8 @@ def main(folder, pairs, rows):
     for source, target in (("parquet", "parquet"), ("tfrecord", "parquet"), ("csv", "csv")):
         ours = COMMAND, run.run_dir, folder / f"in.{source}", folder / f"out.{target}"
         compare(f"{source} to {target}, ours over a bare loop", pairs, rows, bare, ours)
+    files = run.run_dir, folder / "labelled.parquet", folder / "out.parquet"
+    compare("parquet, evaluate over predict", pairs, rows, (COMMAND, *files), (EVALUATE, *files))
 
 
 if __name__ == "__main__":

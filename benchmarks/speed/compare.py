@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import os
 import statistics
 import subprocess
 import sys
@@ -83,6 +84,18 @@ def columns(workload, pairs, data):
     show(f"{workload}, to the first step, ours over stock", "first_step", ours, stock)
 
 
+def pytorch(pairs, data):
+    """TORCH_PYTHON names a Python that has `torch` and `fbgemm-gpu-cpu`."""
+    if "TORCH_PYTHON" not in os.environ:
+        print("PyTorch is left out, since TORCH_PYTHON is not set.")
+        return
+    config, layers = steps_alone("criteo", data, 1000), ("fbgemm", "embedding_bag")
+    contenders = ("harness", *(f"pytorch:{layer}" for layer in layers))
+    ours, *theirs = in_turn(pairs, *((name, "criteo", config) for name in contenders))
+    for layer, results in zip(layers, theirs, strict=True):
+        show(f"criteo, a step, PyTorch with {layer} over ours", "step", results, ours)
+
+
 def script(function, pairs, data):
     """An unedited script with ten evaluations."""
     config = config_of("wide_deep", data, validate_every=400, checkpoint_every=400)
@@ -155,6 +168,7 @@ PARTS = {
     "mlp": lambda *arguments: estimator("mlp", *arguments),
     "wide_deep": lambda *arguments: estimator("wide_deep", *arguments),
     **{name: functools.partial(columns, name) for name in CLICK_MODELS},
+    "pytorch": pytorch,
     "script": functools.partial(script, "train_and_evaluate"),
     "script_loop": functools.partial(script, "train_evaluate_loop"),
     "checkpoints": checkpoints,

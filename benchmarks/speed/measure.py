@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import tensorflow as tf
 
 HERE = Path(__file__).parent
@@ -18,6 +19,8 @@ HERE = Path(__file__).parent
 
 def job(contender, workload, config):
     """Returns the job's metrics, its times in seconds, and its peak memory in MiB."""
+    if contender.startswith("pytorch:"):
+        return _pytorch(contender.removeprefix("pytorch:"), config["data"]["folder"])
     with tempfile.TemporaryDirectory() as scratch, open(f"{scratch}/log", "w+") as log:
         folder = f"{scratch}/job"
         command = [sys.executable, HERE / "contenders.py", contender, workload, folder]
@@ -34,6 +37,19 @@ def job(contender, workload, config):
             sys.exit(f"{contender} failed on {workload}:\n{log.read()[-4000:]}")
         result = json.loads(Path(f"{folder}.json").read_text())
         return {"whole": whole, **_from_events(folder, start), **result}
+
+
+def _pytorch(layer, data):
+    def read(name, dtype):
+        return tf.io.parse_tensor(tf.io.read_file(f"{data}/criteo.train.{name}"), dtype)
+
+    ids = tf.strings.to_hash_bucket_fast(read("tokens", tf.string), 10_000)
+    labels = tf.cast(read("labels", tf.int64), tf.float32)
+    with tempfile.NamedTemporaryFile(suffix=".npz") as file:
+        np.savez(file, ids, read("numbers", tf.float32), labels)
+        file.flush()
+        command = [os.environ["TORCH_PYTHON"], HERE / "pytorch.py", layer, file.name]
+        return json.loads(subprocess.check_output(command).splitlines()[-1])
 
 
 def _from_events(folder, start):

@@ -21,6 +21,8 @@ class Ids:
     is_hashed: bool = False
     # For a cross: the columns whose ids it hashes.
     crossed: list["Ids"] = dataclasses.field(default_factory=list)
+    # For a cross: the names of all that it hashes, in order, and its key.
+    recipe: str = ""
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Ids":
@@ -44,7 +46,11 @@ class Ids:
     def _hashes_like(self, old: "Ids") -> bool:
         if not (self.is_hashed or old.is_hashed):
             return True
-        is_alike = self.is_hashed == old.is_hashed and self.count == old.count
+        is_alike = (self.is_hashed, self.count, self.recipe) == (
+            old.is_hashed,
+            old.count,
+            old.recipe,
+        )
         pairs = zip(self.crossed, old.crossed, strict=False)
         return is_alike and all(own.keeps_ids_of(former) for own, former in pairs)
 
@@ -76,16 +82,37 @@ class Block:
         return np.arange(self.rows) if self == old else np.full(self.rows, -1)
 
 
-# The blocks of each variable, by its name in a checkpoint.
-Layouts = dict[str, list[Block]]
+@dataclasses.dataclass
+class Layout:
+    """What a variable's values have to do with the columns."""
+
+    # The blocks along some of its axes.
+    axes: dict[int, list[Block]] = dataclasses.field(default_factory=dict)
+    # It depends on the order of these too, but it is not known how.
+    unplaced: list[Block] = dataclasses.field(default_factory=list)
+    # For a table: the columns that use it. A shared table is named after them all.
+    users: list[str] = dataclasses.field(default_factory=list, compare=False)
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Layout":
+        axes = {int(axis): [*map(Block.from_json, own)] for axis, own in values["axes"].items()}
+        return cls(axes, [*map(Block.from_json, values["unplaced"])], values["users"])
+
+    def to_json(self) -> dict[str, Any]:
+        axes = {str(axis): [*map(Block.to_json, own)] for axis, own in self.axes.items()}
+        return {"axes": axes, "unplaced": [*map(Block.to_json, self.unplaced)], "users": self.users}
+
+
+# By each variable's name in a checkpoint.
+Layouts = dict[str, Layout]
 
 
 def from_json(values: dict[str, Any]) -> Layouts:
-    return {name: [*map(Block.from_json, blocks)] for name, blocks in values.items()}
+    return {name: Layout.from_json(layout) for name, layout in values.items()}
 
 
 def to_json(layouts: Layouts) -> dict[str, Any]:
-    return {name: [block.to_json() for block in blocks] for name, blocks in layouts.items()}
+    return {name: layout.to_json() for name, layout in layouts.items()}
 
 
 def row_map(new: Sequence[Block], old: Sequence[Block]) -> RowMap:

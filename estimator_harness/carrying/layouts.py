@@ -5,93 +5,73 @@ with finder.watching():
 finder.layouts()
 """
 
+import collections
 import contextlib
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from estimator_harness.carrying.blocks import Block, Ids, Layouts
+from estimator_harness.carrying.blocks import Block, Ids, Layout, Layouts
+from estimator_harness.carrying.flow import Flow
 from estimator_harness.compat.patches import column_uses
 from estimator_harness.compat.private import savers
 from estimator_harness.compat.tf_types import FeatureColumn
 from estimator_harness.graphs import ancestry
 
-# These keep each value in its place, as dropout, a cast or a normalization does.
-_ELEMENTWISE = frozenset(
-    {"Identity", "Cast", "Mul", "Add", "AddV2", "Sub", "RealDiv", "Select", "SelectV2"}
-    | {"Relu", "Tanh", "Sigmoid", "StopGradient", "EnsureShape", "Maximum", "Minimum"}
-)
-_READS = ("Identity", "Cast", "ReadVariableOp", "ConcatV2")
+# The table with which a canned head turns the words of its `label_vocabulary` into classes.
+_LABEL_TABLE = "class_id_lookup"
 
 
 class LayoutFinder:
     def __init__(self) -> None:
-        self._outputs: dict[str, tuple[FeatureColumn, tf.Tensor]] = {}
+        self._outputs: list[tuple[FeatureColumn, tf.Tensor]] = []
         self._weights: list[tuple[FeatureColumn, Any]] = []
         self._ids: dict[int, Ids] = {}
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
-        graph = tf.compat.v1.get_default_graph()
-
-        def on_output(column: FeatureColumn, tensor: tf.Tensor) -> None:
-            if getattr(tensor, "graph", None) is graph:
-                self._outputs[tensor.name] = column, tensor
-
-        return column_uses.reported(on_output, lambda *use: self._weights.append(use))
+        return column_uses.reported(
+            lambda *use: self._outputs.append(use), lambda *use: self._weights.append(use)
+        )
 
     def layouts(self) -> Layouts:
-        if not (self._outputs or self._weights):
-            return {}
+        graph = tf.compat.v1.get_default_graph()
         variables = {variable.op: variable for variable in tf.compat.v1.global_variables()}
-        found = {}
-        for column, weights in self._weights:
-            first = weights if isinstance(weights, tf.Variable) else next(iter(weights))
-            found[savers.saved_name(first)] = [self._block(column, _row_count(first))]
-        for column, tensor in self._outputs.values():
-            if hasattr(column, "categorical_column") and hasattr(column, "combiner"):
-                found = self._of_table(column, tensor, variables) | found
-        return self._of_first_layers(variables) | found
-
-    def _of_table(
-        self, column: FeatureColumn, tensor: tf.Tensor, variables: dict[Any, Any]
-    ) -> Layouts:
-        ids = self._ids_of(column.categorical_column)
-        tables = [variables[op] for op in ancestry.ancestors([tensor]) if op in variables]
-        names = {savers.saved_name(t) for t in tables if _row_count(t) == ids.count}
-        if sharded := getattr(column, "table_name", None):
-            names = {sharded}
-        # The columns that share a table may come and go, so the table is named after none of them.
-        return {name: [Block("", ids.count, ids)] for name in names if len(names) == 1}
-
-    def _of_first_layers(self, variables: dict[Any, Any]) -> Layouts:
-        """Follows the columns' values through the graph, to the kernels that multiply them."""
-        known = {
-            name: [self._block(column, tensor.shape[-1])]
-            for name, (column, tensor) in self._outputs.items()
+        uses = ((column, _in_graph(tensor, graph)) for column, tensor in self._outputs)
+        outputs = [(column, tensor) for column, tensor in uses if tensor is not None]
+        sources = {
+            tensor.name: self._block(column, tensor.shape[-1])
+            for column, tensor in outputs
             if tensor.shape.rank and tensor.shape[-1]
         }
-        found = {}
-        for op in tf.compat.v1.get_default_graph().get_operations() if known else ():
-            if op.type not in ("MatMul", "ConcatV2", *_ELEMENTWISE) or op.outputs[0].name in known:
-                continue
-            given = [known.get(tensor.name) for tensor in op.inputs]
-            blocks, shape = next(filter(None, given), None), op.outputs[0].shape
-            if blocks is None:
-                continue
-            if op.type == "MatMul":
-                is_plain = given[0] and not (
-                    op.get_attr("transpose_a") or op.get_attr("transpose_b")
-                )
-                if is_plain and (kernel := _variable_behind(op.inputs[1], variables)) is not None:
-                    found[savers.saved_name(kernel)] = blocks
-                continue
-            if op.type == "ConcatV2":
-                blocks = _joined(op, given)
-            if shape.rank and sum(block.rows for block in blocks) == shape[-1]:
-                known[op.outputs[0].name] = blocks
-        return found
+        found: Layouts = collections.defaultdict(Layout, Flow(sources, variables).layouts(graph))
+        for column, weights in self._weights:
+            first = weights if isinstance(weights, tf.Variable) else next(iter(weights))
+            if any(first is variable for variable in variables.values()):
+                found[savers.saved_name(first)].axes[0] = [self._block(column, _row_count(first))]
+        for column, tensor in outputs:
+            if name := self._table_behind(column, tensor, variables):
+                ids = self._ids_of(column)
+                found[name].axes[0] = [Block("", ids.count, ids)]
+                found[name].users.append(column.name)
+        for words in _label_vocabularies(graph):
+            for variable in tf.compat.v1.trainable_variables():
+                if (savers.saved_shape(variable) or [0])[-1] == (len(words) if words[2:] else 1):
+                    labels = Block("(labels)", len(words), Ids(len(words), words))
+                    found[savers.saved_name(variable)].unplaced.append(labels)
+        return dict(found)
+
+    def _table_behind(
+        self, column: FeatureColumn, tensor: tf.Tensor, variables: dict[Any, Any]
+    ) -> str | None:
+        if not (hasattr(column, "categorical_column") and hasattr(column, "combiner")):
+            return None
+        count = self._ids_of(column).count
+        tables = [variables[op] for op in ancestry.ancestors([tensor]) if op in variables]
+        names = {savers.saved_name(table) for table in tables if _row_count(table) == count}
+        return getattr(column, "table_name", None) or (names.pop() if len(names) == 1 else None)
 
     def _block(self, column: FeatureColumn, rows: int) -> Block:
         is_embedding = hasattr(column, "combiner")
@@ -103,12 +83,14 @@ class LayoutFinder:
         while hasattr(column, "categorical_column"):  # An indicator, or one with weights.
             column = column.categorical_column
         if id(column) not in self._ids:
-            keys = (key for key in getattr(column, "keys", ()) if not isinstance(key, str))
+            keys = getattr(column, "keys", ())
+            names = [getattr(key, "name", key) for key in keys]
             self._ids[id(column)] = Ids(
                 count=_bucket_count(column) or 0,
                 words=_words(column),
                 is_hashed=hasattr(column, "hash_bucket_size"),
-                crossed=[self._ids_of(key) for key in keys],
+                crossed=[self._ids_of(key) for key in keys if not isinstance(key, str)],
+                recipe=f"{names} {column.hash_key}" if keys else "",
             )
         return self._ids[id(column)]
 
@@ -143,16 +125,15 @@ def _plain(word: Any) -> Any:
     return word.decode(errors="surrogateescape") if isinstance(word, bytes) else word
 
 
-def _joined(concat: tf.Operation, given: list[list[Block] | None]) -> list[Block]:
-    """The blocks of a concatenation, in which other tensors are known by their order."""
-    others = (f"(input {number})" for number in itertools.count())
-    blocks: list[Block] = []
-    for tensor, own in zip(concat.inputs[:-1], given, strict=False):
-        blocks += own or [Block(next(others), (tensor.shape.rank and tensor.shape[-1]) or 0)]
-    return blocks
+def _in_graph(tensor: tf.Tensor, graph: tf.Graph) -> tf.Tensor | None:
+    """A Keras model is traced in a graph of its own, and then copied."""
+    if (own := getattr(tensor, "graph", None)) is graph:
+        return tensor
+    traces = [trace for trace in getattr(graph, "harness_traces", ()) if trace.source is own]
+    return traces[0].copy_of(tensor) if traces else None
 
 
-def _variable_behind(tensor: tf.Tensor, variables: dict[Any, Any]) -> Any:
-    while tensor.op.type in _READS:
-        tensor = tensor.op.inputs[0]
-    return variables.get(tensor.op)
+def _label_vocabularies(graph: tf.Graph) -> Iterator[list[Any]]:
+    for op in tf.nest.flatten(graph.get_collection(tf.compat.v1.GraphKeys.TABLE_INITIALIZERS)):
+        if _LABEL_TABLE in op.name and op.type == "LookupTableImportV2":
+            yield [_plain(word) for word in tf.get_static_value(op.inputs[1])]

@@ -9,6 +9,7 @@ import tensorflow as tf
 from estimator_harness.carrying.plan import CarryPlan, Remapping
 from estimator_harness.compat.private import savers
 from estimator_harness.compat.tf_types import Session, Variable
+from estimator_harness.storage import saved_weights
 
 
 class Loader:
@@ -36,19 +37,18 @@ class Loader:
     def load(self, session: Session) -> None:
         if self._saver:
             self._saver.restore(session, self._prefix)
-        reader = tf.train.load_checkpoint(self._prefix)
         for variable, value, assign, remapping in self._remapped:
             initial = np.array(session.run(variable))
-            _carry(reader, remapping, initial, savers.saved_offset(variable))
+            old = saved_weights.end_to_end(self._prefix, remapping.keys)
+            _carry(old, remapping, initial, savers.saved_offset(variable))
             session.run(assign, {value: initial})
 
 
-def _carry(reader: Any, remapping: Remapping, values: Any, offset: Sequence[int]) -> None:
+def _carry(old: Any, remapping: Remapping, values: Any, offset: Sequence[int]) -> None:
     """`offset` is where `values` lie in their variable, if they are a part of one."""
-    parts = [reader.get_tensor(key) for key in remapping.keys]
-    old: Any = parts[0] if len(parts) == 1 else np.concatenate(parts)
-    own_rows, *others = (
-        slice(at, at + size) for at, size in zip(offset, values.shape, strict=True)
-    )
-    rows = remapping.rows[own_rows]
-    values[rows >= 0] = old[(rows[rows >= 0], *others)]
+    places = [
+        remapping.axes.get(axis, np.arange(old.shape[axis]))[start : start + size]
+        for axis, (start, size) in enumerate(zip(offset, values.shape, strict=True))
+    ]
+    kept = np.ix_(*(own >= 0 for own in places))
+    values[kept] = old[np.ix_(*(own[own >= 0] for own in places))]

@@ -2,11 +2,10 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from estimator_harness.carrying import blocks
@@ -15,7 +14,7 @@ from estimator_harness.compat.private import savers
 from estimator_harness.compat.tf_types import Variable
 from estimator_harness.storage import table_files
 
-# A Keras optimizer's slot for a part of a variable is a variable of its own.
+# The slots for the parts of a variable are saved under keys of their own.
 PART = re.compile(r"/part_(\d+)(?=/)")
 
 
@@ -23,7 +22,8 @@ PART = re.compile(r"/part_(\d+)(?=/)")
 class Remapping:
     # The keys in the checkpoint, whose values are the earlier rows when put end to end.
     keys: list[str]
-    rows: RowMap
+    # For each axis that has changed.
+    axes: dict[int, RowMap]
 
 
 @dataclasses.dataclass
@@ -36,12 +36,14 @@ class CarryPlan:
     # It belongs to a column that the earlier model did not have.
     added: list[str] = dataclasses.field(default_factory=list)
     unfit: list[str] = dataclasses.field(default_factory=list)
+    # Those of the unfit that depend on changed columns in a way that is not known.
+    unplaced: list[str] = dataclasses.field(default_factory=list)
     # The variables and sharded tables whose columns differ, each with its earlier number of rows.
     row_maps: dict[str, tuple[RowMap, int]] = dataclasses.field(default_factory=dict)
 
     @property
     def has_changes(self) -> bool:
-        return bool(self.remapped or self.added)
+        return bool(self.remapped or self.added or self.unplaced)
 
     def lineage(self, prefix: str, tables: Sequence[str]) -> dict[str, Any]:
         """`tables` are the names of the model's sharded tables."""
@@ -68,40 +70,69 @@ def make(
     """`old` is None if the checkpoint's source has no record of its columns."""
     reader, keys = tf.train.load_checkpoint(prefix), savers.checkpoint_keys(prefix)
     shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
-    plan = CarryPlan()
-    for name in new.keys() & (old or {}).keys():
-        if old and new[name] != old[name]:
-            count = sum(block.rows for block in old[name])
-            plan.row_maps[name] = blocks.row_map(new[name], old[name]), count
-    offsets = {variable.op.name: savers.saved_offset(variable)[:1] for variable in variables}
+    plan, changes = CarryPlan(), _changes(new, old or {})
+    for name, change in changes.items():
+        if change.axes:
+            first = min(change.axes)
+            plan.row_maps[name] = change.axes[first], change.old_sizes[first]
+    offsets = {variable.op.name: savers.saved_offset(variable) for variable in variables}
+    owners = {*new, *map(savers.saved_name, tf.compat.v1.trainable_variables())}
     for name, variable in {savers.saved_name(v): v for v in variables}.items():
         key, shape, dtype = keys.get(name, name), savers.saved_shape(variable), variable.dtype
-        owner = _owner(name, new) if shape else None
-        if owner in plan.row_maps and shape:
-            rows, old_count = plan.row_maps[owner]
-            old_keys = [key]
-            if part := PART.search(name):
-                (start,) = offsets[f"{owner}{part[0]}"]
-                rows, old_keys = rows[start : start + shape[0]], _parts_like(name, shapes)
+        owner = _owner(name, owners) if shape else ""
+        if shape and owner in changes:
+            change = changes[owner]
+            former = name.replace(owner, change.old_name)
+            part = PART.search(name)
+            old_keys = _parts_like(former, shapes) if part else [keys.get(former, former)]
             old_shapes = [shapes.get(old_key) or [0] for old_key in old_keys]
-            fits = len(rows) == shape[0] and sum(s[0] for s in old_shapes) == old_count
-            if fits and all(s[1:] == shape[1:] for s in old_shapes):
-                plan.remapped[name] = Remapping(old_keys, np.asarray(rows))
+            axes = dict(change.axes)
+            if part and 0 in axes and len(axes[0]) != shape[0]:  # It has the shape of its part.
+                start = offsets[f"{owner}{part[0]}"][0]
+                axes[0] = axes[0][start : start + shape[0]]
+                old_shapes = [[sum(own[0] for own in old_shapes), *own[1:]] for own in old_shapes]
+            expected = [change.old_sizes.get(axis, size) for axis, size in enumerate(shape)]
+            has_sizes = all(shape[axis : axis + 1] == [len(rows)] for axis, rows in axes.items())
+            if axes and has_sizes and old_shapes and all(own == expected for own in old_shapes):
+                plan.remapped[name] = Remapping(old_keys, axes)
             else:
                 plan.unfit.append(name)
+                plan.unplaced += [name] * (not axes)
         elif (shapes.get(key), dtypes.get(key)) == (shape, dtype.base_dtype):
             plan.whole[name] = key
-        elif owner and old is not None and owner not in old and key not in shapes:
+        elif owner in new and old is not None and owner not in old and key not in shapes:
             plan.added.append(name)
         else:
             plan.unfit.append(name)
     return plan
 
 
-def _owner(name: str, layouts: Layouts) -> str | None:
-    """The variable with a layout that `name` is, or is a slot or an average of."""
-    owners = [owner for owner in layouts if f"/{owner}/" in f"/{name}/"]
-    return max(owners, key=len, default=None)
+@dataclasses.dataclass(frozen=True)
+class _Change:
+    old_name: str
+    # Empty if the variable's values can't be matched with the earlier ones.
+    axes: dict[int, RowMap]
+    old_sizes: dict[int, int]
+
+
+def _changes(new: Layouts, old: Layouts) -> dict[str, _Change]:
+    changes = {}
+    for name, layout in new.items():
+        shared = (n for n in old if n not in new and set(old[n].users) & set(layout.users))
+        old_name = name if name in old else next(shared, None)
+        if old_name is None or (old_name == name and old[name] == layout):
+            continue
+        former, axes = old[old_name], {}
+        if former.unplaced == layout.unplaced and former.axes.keys() == layout.axes.keys():
+            axes = {a: blocks.row_map(own, former.axes[a]) for a, own in layout.axes.items()}
+        sizes = {axis: sum(block.rows for block in former.axes[axis]) for axis in axes}
+        changes[name] = _Change(old_name, axes, sizes)
+    return changes
+
+
+def _owner(name: str, owners: Iterable[str]) -> str:
+    """The model's variable that `name` is, or is a slot or an average of."""
+    return max((owner for owner in owners if f"/{owner}/" in f"/{name}/"), key=len, default="")
 
 
 def _parts_like(name: str, keys: dict[str, Any]) -> list[str]:

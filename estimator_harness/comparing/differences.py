@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from estimator_harness.comparing.gap import Gap
+from estimator_harness.errors import UsageError
 from estimator_harness.serving.predict import Predictor, wanted_by
 from estimator_harness.serving.readers.files import Input
 from estimator_harness.storage.saved_weights import Weight
@@ -71,6 +72,8 @@ def of_predictions(old: Predictor, new: Predictor, source: Input) -> tuple[Diffe
                     number = chunk.numbers[gaps[name].place[0]]
                     places[name] = f" in {chunk.source}, {chunk.unit} {number}"
                 row += len(first)
+    if not count:
+        raise UsageError("The input has no rows to compare.")
     old.finish()
     new.finish()
     found = [

@@ -167,7 +167,8 @@ class ImportedTrace:
             pass
         tf.graph_util.import_graph_def(definition, self._inputs, name=self._scope)
         # Python functions in the model stay registered only while their trace lives.
-        self._graph.harness_traces = [*getattr(self._graph, "harness_traces", []), traced]
+        self._traced, self.source = traced, traced.graph
+        self._graph.harness_traces = [*getattr(self._graph, "harness_traces", []), self]
         self.outputs = tf.nest.map_structure(
             self.copy_of, traced.graph.structured_outputs, expand_composites=True
         )

@@ -13,6 +13,7 @@ import contextlib
 import dis
 import enum
 import functools
+import itertools
 import re
 import types
 from collections.abc import Iterable, Iterator
@@ -47,6 +48,8 @@ _EFFECTS = frozenset(
     | {"eval", "exec", "getattr", "globals", "hash", "id", "input", "open", "print", "vars"}
     | {"fromfile", "genfromtxt", "load", "loadtxt", "memmap", "save", "savetxt", "savez", "empty"}
 )
+# Those of a Keras model or an array that the function itself makes, which no walk can see.
+_METHODS_WITH_EFFECTS = {"summary()", "save", "save_weights", "load_weights", "tofile", "dump"}
 _OF_ONE_GRAPH = (tf.Graph, tf.Module, tf.Operation, tf.Tensor, tf.Variable)
 _MAX_OBJECTS = 100_000
 
@@ -145,7 +148,7 @@ class _Walk:
             held = list(value)
         elif not isinstance(value, (dict, *NAMESPACES)):
             is_known = self._is_users(kind.__module__) or _GRAPH_BUILDERS.match(kind.__module__)
-            if not is_known or isinstance(value, _OF_ONE_GRAPH):
+            if not is_known or isinstance(value, _OF_ONE_GRAPH) or _has_hidden_data(kind):
                 raise _Impure
         if kind not in (dict, list, tuple, *NAMESPACES):
             slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ())]
@@ -160,6 +163,8 @@ class _Walk:
         namespace = function.__globals__
         if self._is_users(namespace.get("__name__")):
             global_names, attribute_names = _names(function.__code__)
+            if _METHODS_WITH_EFFECTS.intersection(attribute_names):
+                raise _Impure
             self._names.update(dict.fromkeys(attribute_names))
             named = [namespace.get(name, vars(builtins).get(name)) for name in global_names]
             defaults = function.__defaults__, function.__kwdefaults__
@@ -171,10 +176,17 @@ class _Walk:
         return closure if "<locals>" in function.__qualname__ else []
 
 
+def _has_hidden_data(kind: type) -> bool:
+    """Whether it extends a class that is written in C, such as `float`."""
+    bases = kind.__mro__[:-1]
+    return any(isinstance(vars(base).get("__new__"), types.BuiltinFunctionType) for base in bases)
+
+
 def _is_users_member(name: str, value: Any) -> bool:
     """False for what Python itself puts into a class."""
     is_field = type(value).__name__.endswith(("_descriptor", "_tuplegetter"))
-    return not is_field and (isinstance(value, types.FunctionType) or name[:2] not in ("__", "_a"))
+    is_code = isinstance(value, types.FunctionType | staticmethod | classmethod | property)
+    return not is_field and (is_code or not name.startswith(("__", "_abc_")))
 
 
 def _require_pure(member: Any, module: str | None = None) -> None:
@@ -188,13 +200,17 @@ def _require_pure(member: Any, module: str | None = None) -> None:
 def _names(code: types.CodeType) -> tuple[list[str], list[str]]:
     """The globals and the attributes that code names, itself or in the functions that it nests."""
     global_names, attribute_names = [], []
-    for instruction in dis.get_instructions(code):
+    for instruction, following in itertools.pairwise(dis.get_instructions(code)):
         if instruction.opname == "IMPORT_NAME":
             raise _Impure
         if instruction.opname.endswith(("_GLOBAL", "_NAME")):
             global_names.append(instruction.argval)
         elif instruction.opname.endswith(("_ATTR", "_METHOD")):
             attribute_names.append(instruction.argval)
+            if instruction.argval == "summary" and not following.opname.endswith(
+                ("_ATTR", "_METHOD")
+            ):
+                attribute_names.append("summary()")  # It is not the module `tf.summary`.
     for nested in code.co_consts:
         if isinstance(nested, types.CodeType):
             global_names += _names(nested)[0]

@@ -12,7 +12,7 @@ from estimator_harness.scoring.cells import Column
 from estimator_harness.scoring.conditions import Condition
 from estimator_harness.scoring.head import Head
 from estimator_harness.scoring.histogram import Array
-from estimator_harness.scoring.metrics import Metrics, Scored
+from estimator_harness.scoring.metrics import Metrics, Scored, Task
 from estimator_harness.serving.predict import KeptColumns, Predictor, wanted_by
 from estimator_harness.serving.readers.chunk import Chunk
 from estimator_harness.serving.readers.files import Input
@@ -92,6 +92,12 @@ class Evaluation:
         for model in self._models:
             outputs = model.predictor.outputs_of(chunk)
             model.pending.append(model.head.scored(outputs, cells[self._columns.label], chunk))
+        binary = [model.head.classes for model in self._models if model.head.task is Task.BINARY]
+        if len(binary) == 2 and binary[0] and binary[1] and binary[0] == binary[1][::-1]:
+            raise UsageError(
+                f"The model predicts '{binary[0][1]}' and its baseline '{binary[1][1]}', so their "
+                "calibrations can't be compared. Give both the same label_vocabulary."
+            )
 
     def _slices_of(self, name: str, column: Column) -> Array:
         (texts, places), numbers = column.texts(), self._slice_numbers

@@ -15,6 +15,8 @@ from estimator_harness.serving.rows import Outputs
 _PREFERRED = ("probabilities", "scores", "logistic", "probability", "predictions", "outputs")
 _PROBABILITY = re.compile("prob|logistic", re.IGNORECASE)
 _CLASS_NAMES = ("all_classes", "classes")
+# A canned head's outputs that mean a class by its place in the `label_vocabulary`.
+_BY_POSITION = ("logistic", "class_ids")
 _SUM_TOLERANCE = 0.01
 
 
@@ -29,14 +31,21 @@ class Head:
                 if name
                 else "has several outputs."
             )
-            raise UsageError(f"{model} {problem} Set --prediction to one of: {', '.join(outputs)}.")
+            raise UsageError(
+                f"{model} {problem} Set --prediction to one of: {', '.join(outputs)}. For a "
+                "canned Estimator's other outputs, add --signature=predict."
+            )
         self.output, self._model = name, model
         self._is_logit = "logit" in name.lower()
         # A single value is taken for a probability until a row shows that it is none.
         self.task = Task.BINARY
+        # The words of the classes, once the outputs have shown them.
+        self.classes: list[str] | None = None
 
     def scored(self, outputs: Outputs, labels: Column, chunk: Chunk) -> Scored:
         values = self._rows(outputs[self.output])
+        if "all_classes" in outputs and self.output in _BY_POSITION:
+            self.classes = self._class_names(outputs, outputs["all_classes"][0].shape[-1])
         if values.dtype.kind != "f":
             return self._of_class(values, labels)
         values = values.astype(float)
@@ -57,7 +66,8 @@ class Head:
                 f"The {values.shape[1]} values of the output '{self.output}' of {self._model} are "
                 "not the probabilities of classes. Choose another with --prediction."
             )
-        places = labels.places_among(self._class_names(outputs, values.shape[1]))
+        self.classes = self._class_names(outputs, values.shape[1])
+        places = labels.places_among(self.classes)
         if values.shape[1] == 2:
             return Scored.of_values(values[:, 1], places.astype(float))
         self.task = Task.MULTI_CLASS
@@ -76,7 +86,7 @@ class Head:
         return values.reshape(len(values), -1)
 
     def _of_value(self, values: Array, labels: Column) -> Scored:
-        numbers = labels.numbers()
+        numbers = self._numbers(labels)
         is_binary = np.isin(numbers, (0, 1))
         is_probability = values.min() >= 0 and values.max() <= 1
         if is_probability and _PROBABILITY.search(self.output):
@@ -90,13 +100,16 @@ class Head:
             raise UsageError(f"The output '{self.output}' holds no scores. Choose another.")
         self.task = Task.CLASS
         if values.dtype.kind in "biu":
-            is_right = values[:, 0] == labels.numbers()
+            is_right = values[:, 0] == self._numbers(labels)
         else:
             texts, places = labels.texts()
             own = np.array([text.encode() for text in texts], object)[places]
             labels.require(own != b"", "a class")
             is_right = values[:, 0] == own
         return Scored(*[is_right.astype(float)] * 3)
+
+    def _numbers(self, labels: Column) -> Array:
+        return labels.places_among(self.classes).astype(float) if self.classes else labels.numbers()
 
     def _class_names(self, outputs: Outputs, count: int) -> list[str]:
         """A canned head gives its `label_vocabulary` beside the probabilities."""

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ def weights_in(prefix: str) -> dict[str, Weight]:
     reader, places = tf.train.load_checkpoint(prefix), bundles.places(prefix)
     shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
     names = {key: name for name, key in savers.checkpoint_keys(prefix).items() if name}
-    found = {}
+    spans, found = bundles.row_spans(prefix), {}
     for key, dtype in dtypes.items():
         if key in _NOT_WEIGHTS or dtype == tf.variant:
             continue
@@ -42,10 +42,25 @@ def weights_in(prefix: str) -> dict[str, Weight]:
             rows = _whole(functools.partial(reader.get_tensor, key))
         elif key in places:
             rows = functools.partial(_from_file, places[key], shape, dtype)
+        elif key in spans:
+            shape = [spans[key][1] - spans[key][0], *shape[1:]]
+            rows = _whole(functools.partial(end_to_end, prefix, [key]))
         else:
             rows = functools.partial(_from_parts, prefix, key, shape, dtype)
         found[names.get(key, key)] = Weight(shape, dtype, rows)
     return found | _tables_beside(Path(prefix).parent)
+
+
+def end_to_end(prefix: str, keys: Sequence[str]) -> Array:
+    """Joins the rows that are saved under these keys."""
+    reader, spans, parts = tf.train.load_checkpoint(prefix), bundles.row_spans(prefix), []
+    shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
+    for key in keys:
+        if key in spans:
+            parts.append(_from_parts(prefix, key, shapes[key], dtypes[key], *spans[key]))
+        else:
+            parts.append(reader.get_tensor(key))
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def _whole(read: Callable[[], Any]) -> Callable[[int, int], Array]:

@@ -2,12 +2,13 @@
 
 import os
 
+import numpy as np
 import tensorflow as tf
 
 from estimator_harness.carrying import plan as carrying
 from estimator_harness.carrying.loading import Loader
 from estimator_harness.compat.private import estimators
-from estimator_harness.compat.tf_types import Hook
+from estimator_harness.compat.tf_types import Hook, Variable
 from estimator_harness.errors import UsageError
 from estimator_harness.estimator.checkpointing import continuation, warm_start
 from estimator_harness.estimator.checkpointing.warm_start import Source, WarmStart
@@ -15,6 +16,11 @@ from estimator_harness.estimator.plan import Plan
 from estimator_harness.estimator.train_graph import ModelGraph
 from estimator_harness.logs import logger
 from estimator_harness.storage import stores
+
+_UNPLACED = (
+    "The columns or the label_vocabulary have changed, and it is not known which values of these "
+    "variables belong to which column or word: {}. Keep the former ones to carry those over."
+)
 
 
 def hooks_for(plan: Plan, model: ModelGraph, source: Source | None) -> list[Hook]:
@@ -32,8 +38,11 @@ def hooks_for(plan: Plan, model: ModelGraph, source: Source | None) -> list[Hook
         carried.unfit
     )
     advice = warm_start.OLD_VOCABULARY_ADVICE if has_unknown_columns else ""
+    if carried.unplaced:
+        advice = _UNPLACED.format(warm_start.some(carried.unplaced))
     if config.continue_from:
         _check_can_continue(carried, model, name, advice)
+        _warn_of_saved_rates(carried, variables, source)
     else:
         warm_start.check_has_matches(carried, source, name)
         warm_start.report(name, [*carried.whole, *carried.remapped], carried.added + carried.unfit)
@@ -66,6 +75,24 @@ def _check_can_continue(
             "optimizer that wrote it, or set warm_start to start at step 0 with the weights that "
             f"match. {advice}".rstrip()
         )
+
+
+def _warn_of_saved_rates(
+    carried: carrying.CarryPlan, variables: list[Variable], source: Source
+) -> None:
+    """A Keras optimizer keeps its learning rate in a variable, which the checkpoint overrides."""
+    for variable in variables:
+        if variable.op.name.endswith("learning_rate") and variable.op.name in carried.whole:
+            own = tf.get_static_value(variable.initial_value)
+            saved = tf.train.load_variable(source.prefix, carried.whole[variable.op.name])
+            if own is not None and not np.array_equal(own, saved):
+                logger.warning(
+                    "%s stays at the source's %s, and not the model's %s, as in stock Estimator. "
+                    "To change it, give the optimizer a function that returns the rate.",
+                    variable.op.name,
+                    saved,
+                    own,
+                )
 
 
 def _record_lineage(plan: Plan, variables: dict[str, object], source: Source) -> None:

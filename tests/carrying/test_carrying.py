@@ -1,5 +1,6 @@
 """A model whose columns have changed starts with the rows that it had. NumPy says which."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -12,6 +13,7 @@ from support import command, weights
 
 import estimator_harness as eh
 from estimator_harness.carrying.blocks import Block, Ids, row_map
+from estimator_harness.storage.saved_weights import weights_in
 
 columns = tf.feature_column
 OLD, NEW = ["a", "b", "c"], ["new", "c", "a", "newer"]
@@ -102,6 +104,109 @@ def test_the_first_layer_keeps_the_other_columns(tmp_path):
     assert after.lineage["new"][0] == "input_layer/other_embedding/embedding_weights"
 
 
+def indicated(words, features):
+    chosen = [columns.indicator_column(vocabulary(words)), columns.numeric_column("x")]
+    return v1.feature_column.input_layer(features, chosen)
+
+
+def test_all_that_meets_the_columns_value_by_value_follows_them(tmp_path):
+    def layers(words, features):
+        x = v1.layers.batch_normalization(indicated(words, features), training=True, name="norm")
+        x = tf.reshape(x, [-1, x.shape[1]])
+        hidden = v1.layers.dense(x + x * v1.layers.dense(x, x.shape[1], name="cross"), 6)
+        with v1.variable_scope("head"):  # Its kernel's name ends as the first layer's does.
+            return v1.layers.dense(hidden, 1)
+
+    before, after = two_days(tmp_path, layers, OLD, NEW)
+    old, new, kept, former = weights(before), weights(after), [*KEPT, 6], [*FROM, 5]
+    for name in ("norm/gamma", "norm/beta/Adagrad", "cross/bias", "dense/kernel"):
+        np.testing.assert_array_equal(new[name][kept], old[name][former], name)
+    np.testing.assert_array_equal(
+        new["cross/kernel"][kept][:, kept], old["cross/kernel"][former][:, former]
+    )
+    assert "norm/moving_variance" in after.lineage["remapped"]
+    assert "head/dense/kernel" in after.lineage["carried"]
+
+
+def test_a_variable_behind_an_unknown_op_is_not_carried_in_the_wrong_order(tmp_path):
+    def layers(words, features):
+        norm = tf.keras.layers.LayerNormalization(center=False, scale=False)
+        return v1.layers.dense(norm(indicated(words, features)), 2)
+
+    with pytest.raises(eh.UsageError, match=r"not known which values.*: dense/kernel, "):
+        two_days(tmp_path, layers, OLD, OLD[::-1])
+
+
+def test_a_label_vocabulary_in_another_order_is_refused(tmp_path):
+    def day(words, **config):
+        def estimator():
+            chosen = [columns.numeric_column("x")]
+            return tf.estimator.LinearClassifier(chosen, n_classes=3, label_vocabulary=words)
+
+        def labelled():
+            return tf.data.Dataset.from_tensors(({"x": [1.0]}, ["a"]))
+
+        made = trial_of(None, labelled, labelled, estimator=estimator)
+        return eh.train(made, {"steps": 1, **config}, run_dir=tmp_path / words[0])
+
+    with pytest.raises(eh.UsageError, match="label_vocabulary have changed"):
+        day(OLD[::-1], continue_from=day(OLD).run_dir)
+
+
+def test_slots_that_are_saved_for_each_part(tmp_path):
+    def day(words, weight, **config):
+        def estimator():
+            return v1.estimator.LinearRegressor(
+                [vocabulary(words)],
+                weight_column=weights_of(weight),
+                optimizer=v1.train.AdagradOptimizer(0.1),
+                partitioner=v1.fixed_size_partitioner(2),
+            )
+
+        made = trial_of(None, batches, batches, estimator=estimator)
+        run = eh.train(made, {"steps": 1, **config}, run_dir=tmp_path / words[0])
+        found = weights_in(run.checkpoint)
+        slots = [found[name] for name in sorted(found) if "word/weights/part" in name]
+        return np.concatenate([slot.rows(0, slot.shape[0]) for slot in slots])
+
+    old, new = day(OLD, 1.0), day(NEW, 0.0, continue_from=str(tmp_path / "a"))
+    assert len(np.unique(old)) == 5
+    np.testing.assert_array_equal(new[KEPT], old[FROM])
+
+
+def test_a_shared_table_outlives_one_of_its_columns(tmp_path):
+    def layers(keys, features):
+        shared = v1.feature_column.shared_embedding_columns([vocabulary(OLD, k) for k in keys], 2)
+        return v1.feature_column.input_layer(features, shared)
+
+    runs = two_days(tmp_path, layers, ["word", "other"], ["word"])
+    old, new = ([v for _, v in sorted(weights(run).items()) if np.ndim(v)] for run in runs)
+    np.testing.assert_array_equal(new, old)
+
+
+def test_a_keras_model(tmp_path):
+    def day(words, rate, **config):
+        def estimator():
+            word = vocabulary(words)
+            chosen = [columns.embedding_column(word, 2), columns.indicator_column(word)]
+            layers = tf.keras.layers
+            model = tf.keras.Sequential(
+                [layers.DenseFeatures(chosen, name="words"), layers.Dense(1, name="out")], "net"
+            )
+            model.compile(tf.keras.optimizers.legacy.Adagrad(lambda: rate), "mse")
+            return eh.keras.to_estimator(model, contexts[-1])
+
+        contexts = []
+        made = trial_of(None, batches, batches, estimator=estimator, contexts=contexts)
+        return eh.train(made, {"steps": 2, **config}, run_dir=tmp_path / words[0])
+
+    before = day(OLD, 0.1)
+    after = day(NEW, 0.0, continue_from=before.run_dir)
+    assert len(after.lineage["remapped"]) == 2
+    table = next(name for name in after.lineage["remapped"] if "embedding" in name)
+    np.testing.assert_array_equal(weights(after)[table][KEPT], weights(before)[table][FROM])
+
+
 def weights_of(weight):
     """With 0, a canned model learns nothing."""
     return columns.numeric_column("x", normalizer_fn=lambda x: 0 * x + weight)
@@ -166,7 +271,7 @@ def test_the_advice_for_a_source_with_no_record_works(tmp_path):
     old, new = (trial(functools.partial(embedded, w), learns=w is OLD) for w in (OLD, NEW))
     source = eh.train(old, {"steps": 1}, run_dir=tmp_path / "1").run_dir
     (tmp_path / "1/columns.json").unlink()
-    with pytest.raises(eh.UsageError, match="no record of its columns.*steps=1"):
+    with pytest.raises(eh.UsageError, match=r"no record of its columns.*steps=1"):
         eh.train(new, {"steps": 1, "continue_from": source}, run_dir=tmp_path / "3")
     bridge = eh.train(old, {"steps": 1, "continue_from": source}, run_dir=tmp_path / "2")
     run = eh.train(new, {"steps": 1, "continue_from": bridge.run_dir}, run_dir=tmp_path / "3")
@@ -205,3 +310,4 @@ def test_a_cross_is_kept_only_while_its_hashes_mean_the_same(count, own_words, i
         for size, letters in ((8, "ab"), (count, own_words))
     )
     assert new.rows_in(old).tolist() == ([*range(8)] if is_kept else [-1] * count)
+    assert (dataclasses.replace(new, recipe="its keys in another order").rows_in(old) < 0).all()

@@ -92,3 +92,5 @@ def test_runs_their_exports_and_their_random_ops(compare, tmp_path):
         "draws in each step",
         "random initial values",
     ]
+    (tmp_path / "rows.jsonl").write_text("")
+    assert command("compare", old.run_dir, old.run_dir, rows) == 2

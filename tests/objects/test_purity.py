@@ -15,10 +15,14 @@ WEIGHTS = np.zeros(3)
 
 
 class Block:
-    size = 4
+    _activations = size = 4
 
     def __call__(self, x):
         return tf.keras.layers.Dense(self.size)(x) * RATE[0] + np.sum(WEIGHTS)
+
+
+class Rate(float):
+    pass
 
 
 def _through_a_module(library=np):
@@ -38,6 +42,9 @@ IMPURE = [
     lambda: _through_a_module(),
     lambda layer=tf.keras.layers.Dense: [layer, iter([])] and open,
     lambda rows=iter([1]): next(rows),  # noqa: B008
+    lambda rate=Rate(1): rate,  # noqa: B008
+    lambda: tf.keras.Sequential().summary(),
+    lambda: np.zeros(1).tofile("rows"),
 ]
 
 
@@ -50,7 +57,7 @@ def test_a_layer_from_outside_is_not_pure():
     assert purity.snapshot([tf.keras.layers.Dense(1)]) is None
 
 
-@pytest.mark.parametrize("change", ["list", "array", "class", "instance"])
+@pytest.mark.parametrize("change", ["list", "array", "class", "private", "instance"])
 def test_a_snapshot_follows_all_that_the_function_reads(change, monkeypatch):
     block = Block()
     roots = [lambda x: block(x), tf.feature_column.numeric_column("x")]
@@ -60,6 +67,8 @@ def test_a_snapshot_follows_all_that_the_function_reads(change, monkeypatch):
     assert before is not None and purity.snapshot(roots) == before
     if change in ("list", "array"):
         (RATE if change == "list" else WEIGHTS)[0] = 1
+    elif change == "private":
+        monkeypatch.setattr(Block, "_activations", 5)
     else:
         monkeypatch.setattr(Block if change == "class" else block, "size", 5)
     assert purity.snapshot(roots) not in (None, before)

@@ -36,6 +36,10 @@ OUTPUTS = {
         "scores": three_classes(x),
         "classes": tf.tile([["low", "mid", "high"]], [tf.size(x), 1]),
     },
+    "ids": lambda x: {
+        "class_ids": tf.argmax(three_classes(x), 1),
+        "all_classes": tf.tile([["low", "mid", "high"]], [tf.size(x), 1]),
+    },
     "regression": lambda x: {"predictions": 3 * x[:, None] + 4},
     "broken": lambda x: {"predictions": tf.math.log(x)},
 }
@@ -105,6 +109,8 @@ def test_several_classes(model, label, evaluate):
     found, p = evaluate(model, f"--label={label}")["metrics"], three_classes(ROWS["x"].to_numpy())
     assert found["log_loss"] == pytest.approx(metrics.log_loss(ROWS["kind"], p), abs=1e-4)
     assert found["accuracy"] == metrics.accuracy_score(ROWS["kind"], np.argmax(p, 1))
+    by_id = evaluate("ids", "--label=word", "--prediction=class_ids")["metrics"]
+    assert by_id["accuracy"] == found["accuracy"]
 
 
 def test_regression(evaluate):

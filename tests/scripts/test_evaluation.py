@@ -65,9 +65,31 @@ VARIATIONS = {
         def extra(features):
             words = v1.lookup.TextFileInitializer(WORDS, tf.string, -2, tf.int64, -1)
             return tf.cast(v1.lookup.StaticHashTable(words, 9).lookup(features["word"]), tf.float32)
-        def change(): write_words("c\\nb\\n")
+        def change(): write_words("c\\na\\nb\\n")
         """,
         2,
+    ),
+    "a constant feature": (
+        """
+        count, batches = 1, input_fn
+        def input_fn():
+            features, labels = v1.data.make_one_shot_iterator(batches()).get_next()
+            return {**features, "count": tf.constant(count)}, labels
+        def extra(features):
+            return tf.reduce_mean(tf.math.top_k(features["x"], features["count"])[0])
+        def change(): global count; count = 2
+        """,
+        0,
+    ),
+    "a table of weights": (
+        """
+        def extra(features):
+            with v1.variable_scope("", reuse=True):
+                slope = v1.get_variable("slope")
+            pairs = tf.lookup.KeyValueTensorInitializer(["a"], tf.stop_gradient(slope)[None])
+            return v1.lookup.StaticHashTable(pairs, 0.0).lookup(features["word"])
+        """,
+        3,
     ),
     "queue": (
         "input_fn = v1.estimator.inputs.numpy_input_fn(data, data['x'] % 2, 2, shuffle=False)",
@@ -82,7 +104,7 @@ VARIATIONS = {
         0,
     ),
 }
-SLOW = ("printing", "hook")
+SLOW = ("printing", "hook", "a table of weights", "counted calls")
 
 
 @pytest.mark.parametrize("name", support.cases(VARIATIONS, slow=SLOW))

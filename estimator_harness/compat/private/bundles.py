@@ -6,6 +6,7 @@ with no compression, whose values are BundleEntryProtos.
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import tensorflow as tf
 from google.protobuf.internal.decoder import _DecodeVarint
@@ -22,18 +23,35 @@ class Place:
 
 def places(prefix: str) -> dict[str, Place]:
     """Leaves out the variables that were saved in parts. Empty for TensorFlow's first format."""
+    shards, entries = _index(prefix)
+    return {
+        key: Place(f"{prefix}.data-{entry.shard_id:05d}-of-{shards:05d}", entry.offset)
+        for key, entry in entries.items()
+        if not entry.slices
+    }
+
+
+def row_spans(prefix: str) -> dict[str, tuple[int, int]]:
+    """The first row and the one after the last, for each key that holds one part alone.
+
+    TensorFlow 1's optimizers save the slot of a variable's part so, with the shape of the whole.
+    """
+    spans = {}
+    for key, entry in _index(prefix)[1].items():
+        if len(entry.slices) == 1 and (rows := entry.slices[0].extent[0]).length:
+            spans[key] = rows.start, rows.start + rows.length
+    return spans
+
+
+def _index(prefix: str) -> tuple[int, dict[str, Any]]:
+    """The number of data files, and each tensor's entry."""
     if not tf.io.gfile.exists(f"{prefix}.index"):
-        return {}
+        return 0, {}
     with tf.io.gfile.GFile(f"{prefix}.index", "rb") as file:
         entries = dict(_entries(file.read()))
     shards = tensor_bundle_pb2.BundleHeaderProto.FromString(entries.pop(b"")).num_shards
-    found = {}
-    for key, value in entries.items():
-        entry = tensor_bundle_pb2.BundleEntryProto.FromString(value)
-        if not (key.startswith(b"\0") or entry.slices):
-            path = f"{prefix}.data-{entry.shard_id:05d}-of-{shards:05d}"
-            found[key.decode()] = Place(path, entry.offset)
-    return found
+    parse = tensor_bundle_pb2.BundleEntryProto.FromString
+    return shards, {k.decode(): parse(v) for k, v in entries.items() if not k.startswith(b"\0")}
 
 
 def _entries(table: bytes) -> Iterator[tuple[bytes, bytes]]:

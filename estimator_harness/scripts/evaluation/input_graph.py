@@ -35,6 +35,9 @@ class InputGraph:
         self.can_run_apart = (
             given.is_stocks
             and all(map(_can_be_fed, dense))
+            # A graph may build a constant's value into its shapes and its branches.
+            and all(tf.get_static_value(tensor, partial=True) is None for tensor in dense)
+            and all(any(map(ancestry.reads_input, ancestry.ancestors([t]))) for t in dense)
             and len({tensor.ref() for tensor in dense}) == len(dense)
             and len(v1.global_variables()) == 1
             and not any(map(v1.get_collection, collections - _OWN_COLLECTIONS))

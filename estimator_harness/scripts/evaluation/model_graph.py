@@ -1,6 +1,7 @@
 """The part of an evaluation's graph that the model_fn has built, with a session to run it."""
 
 import functools
+import hashlib
 from collections.abc import Callable
 from typing import Any
 
@@ -48,7 +49,8 @@ class ModelGraph:
             not (model.hooks or model.scaffold.local_init_op)
             and bool(inputs)
             and inputs <= fed.keys()
-            and all(map(self._graph.is_feedable, self._feeds))
+            and all(self._graph.is_feedable(t) for t in source.tensors if t is not None)
+            and self._table_ops.isdisjoint(variable.op for variable in self._variables)
             and source.ops.isdisjoint(first for op in self._ops for first in op.control_inputs)
             and source.ops.isdisjoint(others)
             and self._repeats(self._ops | others)
@@ -69,15 +71,15 @@ class ModelGraph:
         )
 
     def table_files(self) -> list[Any] | None:
-        """The size and the time of each file that fills a table. None if they are not known."""
+        """The checksum of each file that fills a table. None if they are not known."""
         found = []
         for op in ancestry.in_order(self._table_ops):
             if op.type.startswith("InitializeTableFromTextFile"):
                 path = tf.get_static_value(op.inputs[1])
                 if path is None or not tf.io.gfile.exists(path := np.asarray(path).item()):
                     return None
-                status = tf.io.gfile.stat(path)
-                found.append((status.length, status.mtime_nsec))
+                with tf.io.gfile.GFile(path, "rb") as file:
+                    found.append(hashlib.sha256(file.read()).digest())
             elif "File" in op.type or "Dataset" in op.type:
                 return None
         return found
