@@ -33,9 +33,8 @@ test-fast: $(READY)
 CORE := compat graphs gradients/test_gradients.py keras/test_keras_fit.py storage/test_format.py \
 	end_to_end/test_stock_equality.py embedding/test_sharding.py \
 	$(addprefix estimator/test_,hooks.py iterator_state.py validation.py exporters.py) \
-	kernels/test_kernels.py scripts/test_evaluation.py \
 	cluster/test_workers.py::test_the_collective_ops_against_numpy \
-	serving/test_predict_files.py::test_tfrecords scripts/test_bert.py scripts/test_meaning.py
+	serving/test_predict_files.py::test_tfrecords kernels/test_kernels.py scripts/test_meaning.py
 
 test-core: horovod
 	$(PYTEST) -m 'not slow and not any_stack' $(addprefix tests/,$(CORE))

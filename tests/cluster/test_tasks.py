@@ -160,6 +160,7 @@ def test_a_job_for_workers_alone(killed, tmp_path):
 
 
 @pytest.mark.horovod
+@pytest.mark.slow
 def test_tasks_that_set_tf_config_and_all_else_by_themselves(tmp_path):
     run_tasks(["chief", "worker", "ps"], *SCRIPT, tmp_path, "all_its_own", by_flags=True)
     ours = latest(tmp_path / "all_its_own")

@@ -127,7 +127,7 @@ def test_a_run_resumes_on_fewer_workers(two_workers, one_worker, run_dir):
     ("config", "fix"),
     [
         (config_of({"unsharded": True}), "wrap_dataset"),
-        (config_of(max_steps=None), "Set max_steps"),
+        (config_of(max_steps=None), "Set steps or max_steps"),
     ],
 )
 @pytest.mark.slow_unless_local

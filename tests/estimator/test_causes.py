@@ -55,7 +55,8 @@ def test_the_first_op_that_is_not_finite_is_named(run_dir):
 
 @pytest.mark.parametrize("damage", ["a flipped byte", "no Example"])
 def test_a_damaged_record_names_its_file(damage, tmp_path, run_dir):
-    record = tf.train.Example(features={"feature": {"n": {"int64_list": {"value": [1]}}}})
+    record = tf.train.Example()
+    record.features.feature["n"].int64_list.value.append(1)
     for number in range(3):
         with tf.io.TFRecordWriter(str(tmp_path / f"part-{number}")) as writer:
             for place in range(40):

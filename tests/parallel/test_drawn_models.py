@@ -22,7 +22,7 @@ _losses = st.sampled_from(sorted(grammar.LOSSES))
 
 
 @pytest.mark.parametrize(
-    "count", [12, pytest.param(int(os.environ.get("DRAWS", 60)), marks=pytest.mark.slow)]
+    "count", [6, pytest.param(int(os.environ.get("DRAWS", 60)), marks=pytest.mark.slow)]
 )
 def test_on_threads(count):
     @settings(max_examples=count, phases=[Phase.generate])

@@ -63,6 +63,7 @@ def folder(tmp_path_factory):
                 "weight": {"float_list": {"value": [row.weight]}},
                 "town": {"bytes_list": {"value": [row.town.encode()]}},
             }
+            features = {name: tf.train.Feature(**value) for name, value in features.items()}
             writer.write(tf.train.Example(features={"feature": features}).SerializeToString())
     return folder
 

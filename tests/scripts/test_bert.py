@@ -47,6 +47,7 @@ def test_it_learns_and_ends_with_the_same_bits_after_a_kill(tmp_path):
 
 @pytest.mark.local
 @pytest.mark.any_stack
+@pytest.mark.slow
 def test_two_workers_match_one_even_with_dropout(tmp_path):
     one = finish(tmp_path, "one", "--managed", "--set=seed=0")
     two = finish(tmp_path, "two", "--managed", "--set=seed=0", "--set=workers=2")

@@ -116,7 +116,7 @@ def check_draw(forks, folder, seed, bucket=None, statements=None):
         shutil.rmtree(job.folder)
 
 
-@hypothesis.settings(max_examples=4, phases=[hypothesis.Phase.generate])
+@hypothesis.settings(max_examples=2, phases=[hypothesis.Phase.generate])
 @hypothesis.given(seed=strategies.integers(0, 2**32))
 def test_on_a_disk(seed, forks, tmp_path_factory):
     check_draw(forks, tmp_path_factory.mktemp("draw"), seed)

@@ -260,6 +260,7 @@ def test_workers_with_disks_of_their_own_resume_their_shards(two_workers, bucket
 
 @pytest.mark.local
 @pytest.mark.any_stack
+@pytest.mark.slow
 def test_launched_workers_restart_from_the_bucket(
     bucket, pool_of, assert_same, tmp_path, monkeypatch
 ):

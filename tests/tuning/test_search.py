@@ -173,7 +173,7 @@ def test_a_model_that_runs_ops_as_it_is_imported(tmp_path, run_dir, capsys):
 
 
 @pytest.mark.any_stack
-@pytest.mark.slow_unless_local
+@pytest.mark.slow
 def test_trials_of_two_workers_are_pruned_together(engine, run_dir):
     search = eh.search(
         BOWL,

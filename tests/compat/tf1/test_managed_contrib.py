@@ -50,6 +50,7 @@ print([float(metrics["loss"]), int(metrics["global_step"])])
 """
 
 
+@pytest.mark.slow
 def test_an_experiment_in_its_own_package_trains_alike(tmp_path, monkeypatch):
     # The package says that it needs TensorFlow 2, but it is the script's own.
     files = {
