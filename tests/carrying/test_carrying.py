@@ -261,6 +261,19 @@ def embedded(words, features):
     return v1.feature_column.input_layer(features, [columns.embedding_column(vocabulary(words), 2)])
 
 
+def test_a_learning_rate_that_the_checkpoint_overrides_is_named(tmp_path, capsys):
+    def day(rate, **config):
+        def estimator():
+            optimizer = functools.partial(tf.keras.optimizers.legacy.SGD, rate)
+            return tf.estimator.LinearRegressor([columns.numeric_column("x")], optimizer=optimizer)
+
+        made = trial_of(None, batches, batches, estimator=estimator)
+        return eh.train(made, {"steps": 1, **config}, run_dir=tmp_path / str(rate)).run_dir
+
+    day(0.25, continue_from=day(0.5))
+    assert "stays at the source's 0.5, and not the model's 0.25" in capsys.readouterr().err
+
+
 def test_a_resume_refuses_words_in_another_order(run_dir):
     eh.train(trial(functools.partial(embedded, OLD)), {"steps": 1}, run_dir=run_dir)
     with pytest.raises(eh.UsageError, match=r"another order.*continue_from"):

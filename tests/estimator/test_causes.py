@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from models import IDS, TRAIN, X, Y, batches, logits_of, model_fn, records, spec_of, trial_of, v1
+from support import command
 
 import estimator_harness as eh
 
@@ -80,7 +81,7 @@ def test_a_damaged_record_names_its_file(damage, tmp_path, run_dir):
         eh.train(trial_of(model_fn, input_fn), {"max_steps": 7}, run_dir=run_dir)
 
 
-def test_the_wait_for_input_is_counted(run_dir):
+def test_the_wait_for_input_is_counted(run_dir, capsys):
     def slowly():
         for batch in range(5):
             time.sleep(0.1 * bool(batch))
@@ -91,3 +92,6 @@ def test_the_wait_for_input_is_counted(run_dir):
 
     seconds = eh.train(trial_of(model_fn, input_fn), {"max_steps": 5}, run_dir=run_dir).seconds
     assert 0 < seconds["input"] <= seconds["steps"]
+    assert command("status", run_dir) == command("report", run_dir) == 0
+    assert f"({seconds['input']:.1f} s of it waiting for input)" in capsys.readouterr().out
+    assert "waiting for input" in (run_dir / "report.html").read_text()

@@ -1,6 +1,7 @@
 """`evaluate --input` against scikit-learn. The models here return a column of their input."""
 
 import json
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,7 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
-from support import command
+from support import TESTS, command
 
 from estimator_harness.scoring.histogram import Histogram
 
@@ -28,6 +29,11 @@ def three_classes(x):
     return tf.nn.softmax(x[:, None] * [-1.0, 0.0, 1.0])
 
 
+def two_classes(x, words):
+    scores = tf.sigmoid(x[:, None] * [-1.0, 1.0])
+    return {"scores": scores, "classes": tf.tile([words], [tf.size(x), 1])}
+
+
 OUTPUTS = {
     "binary": lambda x: {"logistic": tf.sigmoid(x), "logits": x},
     "reversed": lambda x: {"logistic": tf.sigmoid(-x)},
@@ -40,6 +46,8 @@ OUTPUTS = {
         "class_ids": tf.argmax(three_classes(x), 1),
         "all_classes": tf.tile([["low", "mid", "high"]], [tf.size(x), 1]),
     },
+    "no_yes": lambda x: two_classes(x, ["False", "True"]),
+    "yes_no": lambda x: two_classes(-x, ["True", "False"]),
     "regression": lambda x: {"predictions": 3 * x[:, None] + 4},
     "broken": lambda x: {"predictions": tf.math.log(x)},
 }
@@ -126,6 +134,15 @@ def test_regression(evaluate):
     )
 
 
+def test_a_managed_model_dir_stands_for_its_export(evaluate, folder, tmp_path):
+    model_dir = shutil.copytree(TESTS / "released/script-1", tmp_path / "copy")
+    model_dir = next(model_dir.rglob("run.json")).parent.parent
+    shutil.rmtree(next(model_dir.rglob("saved_model.pb")).parent.parent)
+    assert "Once it has exported" in evaluate(model_dir, "--label=late", status=2)
+    shutil.copytree(folder / "binary", model_dir / "export/best/1700000000")
+    assert evaluate(model_dir, "--label=late") == evaluate("binary", "--label=late")
+
+
 def test_the_conditions_give_the_exit_status(evaluate):
     flags = ["--label=late", "--slice_by=town", "--require=auc>=baseline-0.01", "--require=mse<1"]
     assert evaluate("binary", "--baseline=reversed", *flags)["failed"] == []
@@ -146,6 +163,7 @@ def test_the_conditions_give_the_exit_status(evaluate):
         ("binary", ["--label=late", "--require=auc"], "Put it in quotes"),
         ("binary", ["--label=late", "--require=auc>baseline"], "needs --baseline"),
         ("regression", ["--label=delay", "--require=auc>0.5"], "which has no auc"),
+        ("no_yes", ["--label=late", "--baseline=yes_no"], "the same label_vocabulary"),
         ("binary", ["--label=late", "--output=rows.csv"], "input"),
     ],
 )
