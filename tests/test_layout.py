@@ -90,7 +90,7 @@ OTHER_FILES = (
         "tuning/slot_main.py",
     ),
     *(
-        "scripts/evaluation/model_graph.py",
+        "scripts/reuse/causes.py",
         "scripts/script.py",
         "scripts/replay/file_watch.py",
         "scripts/replay/identity.py",

@@ -34,7 +34,7 @@ from estimator_harness.storage.directory import RunDirectory
 if TYPE_CHECKING:
     from estimator_harness.estimator.checkpointing.checkpointer import Checkpointer, SavePolicy
     from estimator_harness.estimator.hooks.hook_session import HookSession
-    from estimator_harness.estimator.seeding import TrainingPython
+    from estimator_harness.estimator.loop_ops import LoopOps
 
 Save: TypeAlias = Callable[[RunState], None]
 OnSession: TypeAlias = "Callable[[Session], LoopPlan]"
@@ -94,7 +94,11 @@ class ModelPlan:
     # The harness's own, which go before all of those.
     first_hooks: Sequence[Hook] = ()
     # Its ExitStack is closed when the training has ended.
-    on_graph: Callable[[TrainingPython, HookSession, contextlib.ExitStack], OnSession]
+    on_graph: Callable[[LoopOps, HookSession, contextlib.ExitStack], OnSession]
+
+    @property
+    def all_hooks(self) -> list[Hook]:
+        return [*self.chief_hooks, *self.hooks]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""Adds the loop's ops to a graph, brings its session to the run's state, and runs the loop."""
+"""Brings a training session to the run's state, and runs the loop on it."""
 
 import contextlib
 import dataclasses
@@ -10,30 +10,24 @@ from estimator_harness.compat.private import autotuner, estimators, strategies
 from estimator_harness.compat.private import hooks as stock_hooks
 from estimator_harness.compat.tf_types import Hook, Session
 from estimator_harness.errors import Interrupted
-from estimator_harness.estimator import kernel_choice, seeding
-from estimator_harness.estimator.checkpointing import variables
+from estimator_harness.estimator import kernel_choice
 from estimator_harness.estimator.checkpointing.checkpointer import (
     Checkpointer,
     Deferral,
     SavePolicy,
 )
-from estimator_harness.estimator.checkpointing.snapshot import Snapshot
-from estimator_harness.estimator.checks import exactness, mistakes, replicas
+from estimator_harness.estimator.checks import exactness, mistakes
 from estimator_harness.estimator.checks.first_steps import FirstSteps
-from estimator_harness.estimator.checks.nan_loss import NanTracer
 from estimator_harness.estimator.hooks import hook_list
 from estimator_harness.estimator.hooks.chief_writes import ChiefWrites
 from estimator_harness.estimator.hooks.hook_runner import HookRunner, watches_steps
 from estimator_harness.estimator.hooks.hook_session import HookSession
 from estimator_harness.estimator.hooks.hook_state import RunHookState, StockHookState
-from estimator_harness.estimator.input.input_fns import ModelInput
-from estimator_harness.estimator.input.passes import PassCounter
 from estimator_harness.estimator.input.position import InputPosition
+from estimator_harness.estimator.loop_ops import LoopOps
 from estimator_harness.estimator.plan import LoopPlan, ModelPlan, Plan
 from estimator_harness.estimator.reporting.profiling import Profiler
 from estimator_harness.estimator.step_runner import StepRunner
-from estimator_harness.estimator.train_graph import ModelGraph, TrainGraph
-from estimator_harness.graphs import ancestry, determinism
 from estimator_harness.kernels import session as native_kernels
 from estimator_harness.logs import logger
 from estimator_harness.loop import action_lists
@@ -49,19 +43,15 @@ _DEFAULT_REPORT_EVERY = 100
 
 
 class TrainingSession:
-    """Made while the graph can still be changed. The control hook calls its methods in order."""
+    """One call of `train`. The control hook calls its methods in order."""
 
     def __init__(
-        self,
-        planned: ModelPlan,
-        model: ModelGraph,
-        source: ModelInput,
-        cleanup: contextlib.ExitStack,
+        self, planned: ModelPlan, get_ops: Callable[[], LoopOps], cleanup: contextlib.ExitStack
     ) -> None:
-        plan, tables = planned.plan, model.tables
-        config, collective, saved = plan.config, plan.collective, plan.saved_folder
-        hooks = [*planned.chief_hooks, *planned.hooks]
-        self._plan, self._model, self._hooks, self._cleanup = plan, model, hooks, cleanup
+        """`get_ops` adds the loop's ops to a new graph, or returns those of one that has run."""
+        plan, hooks = planned.plan, planned.all_hooks
+        collective, saved = plan.collective, plan.saved_folder
+        self._plan, self._hooks, self._cleanup = plan, hooks, cleanup
         self._at_end: list[Callable[[], None]] = []
         self._run_hooks = RunHookState([*hooks, *plan.validation_hooks])
         for hook in reversed(self._run_hooks.hooks):
@@ -70,28 +60,15 @@ class TrainingSession:
         if saved:  # Before the session, so that a hook has its state when it first sees one.
             self._run_hooks.restore(None, saved)
 
-        self._has_own_hooks = not all(map(stock_hooks.is_stock, hooks))
-        own_objects = variables.of_this_worker(
-            model, collective.rank, has_hooks=self._has_own_hooks
-        )
-        omitted = variables.OmittedVariables(model.spec.scaffold)
-        self._graph = TrainGraph(
-            model,
-            plan,
-            # So that the model's graph is the same on all workers.
-            has_hooks=any(collective.all_gather_object("own hooks", self._has_own_hooks)),
-        )
+        self._ops = ops = get_ops()
+        self._model, self._graph, model, source = ops.model, ops.graph, ops.model, ops.source
         self._uses_native_kernels = kernel_choice.settle(plan, self._graph.ops)
-        self._saved_state = variables.saved_state(own_objects) | tables.state
         self._examined: tuple[int, list[str]] = 0, []
-        self._python = seeding.TrainingPython(
-            ancestry.ancestors(filter(None, [self._graph.train_op, source.initializer])),
-            model_ops=model.ops - model.input_ops,
-        )
         self._position = InputPosition(
             source,
+            ops.iterator_state,
             model.ops,
-            config,
+            plan.config,
             first_step=plan.state.first_step,
             step_increment=plan.state.step_increment,
             repeated=plan.max_steps is not None,
@@ -102,26 +79,18 @@ class TrainingSession:
         )
         self._watcher.chief_hooks = planned.chief_hooks
         self._watching = cleanup.enter_context(contextlib.ExitStack())
-        self._broadcast = replicas.broadcast_op(model.variables, collective)
-        self._drift = replicas.DriftCheck(
-            model.variables, collective, bit_exact=config.deterministic
-        )
-        cleanup.enter_context(omitted.restored_with_the_model(saved))
-        self._on_session = planned.on_graph(self._python, self._watcher, cleanup)
+        cleanup.enter_context(ops.omitted.restored_with_the_model(saved))
+        self._on_session = planned.on_graph(ops, self._watcher, cleanup)
+        if ops.session is None:
+            ops.finish(planned)
         self._parts: list[Resumable] = [
-            omitted,
-            tables,
+            ops.omitted,
+            model.tables,
             self._position,
-            variables.WorkerVariables(own_objects, saved, collective.size),
+            ops.worker_variables,
             self._watcher,
             StockHookState(hooks),
         ]
-        if config.deterministic:
-            determinism.make_runnable(model.spec.loss.graph)
-        self._source, self._tracer = source, self._nan_tracer(source)
-        is_counted = plan.max_steps is not None and collective.rank == 0
-        self._pass_counter = PassCounter(source) if is_counted else None
-        self._graph.finish(collective, config, plan.state.first_step)
         self._is_watched = any(
             collective.all_gather_object("hooks", any(map(watches_steps, hooks)))
         )
@@ -131,15 +100,6 @@ class TrainingSession:
         if plan.distribution.cluster_config:
             strategies.place_on_this_task(model.spec.loss.graph)
         collective.prepare_session(model.spec.loss.graph, estimators.session_config(plan.estimator))
-
-    def _nan_tracer(self, source: ModelInput) -> NanTracer | None:
-        model = self._model
-        # With a loss scale, a step whose loss is not finite is skipped.
-        if model.batch or self._plan.distribution.kind or self._graph.overflows is not None:
-            return None
-        # A hook of the user's may run or feed an update without the loss.
-        guards = all(stock_hooks.is_stock(hook) or not watches_steps(hook) for hook in self._hooks)
-        return NanTracer(model.spec.loss, source.named_tensors, model.ops, guards=guards)
 
     def _tell_hooks_of_end(self, _: object, error: BaseException | None, __: object) -> None:
         state = self._plan.state
@@ -159,9 +119,11 @@ class TrainingSession:
         return [*hooks[:count], sharing, *hooks[count:]]
 
     def open(self, session: Session, coordinator: Any) -> None:
-        autotuner.close_promptly(session)
-        if self._uses_native_kernels:
-            native_kernels.use_in(session)
+        if self._ops.session is None:
+            self._ops.session = session
+            autotuner.close_promptly(session)
+            if self._uses_native_kernels:
+                native_kernels.use_in(session)
         self._cleanup.callback(_close, session, coordinator)
         self._graph.start(session, 0)  # A hook, or an input that is skipped ahead, may draw.
         self._watching.enter_context(self._watcher.watching(session))
@@ -192,11 +154,11 @@ class TrainingSession:
 
     def _passes(self, session: Session) -> float | None:
         plan, position = self._plan, self._position
-        if self._pass_counter is None:
+        if self._ops.pass_counter is None:
             return plan.config.epochs if plan.state.stop_reason == INPUT_ENDED else None
         batches = (position.batches - position.origin) // plan.state.step_increment
         batches *= plan.distribution.local_replicas
-        return self._pass_counter.passes(session, batches, plan.stopwatch.step_seconds)
+        return self._ops.pass_counter.passes(session, batches, plan.stopwatch.step_seconds)
 
     def _load_weights(self, session: Session) -> None:
         """Completes what Estimator has loaded, now that the hooks have seen the session."""
@@ -208,7 +170,7 @@ class TrainingSession:
             self._model.spec.scaffold.saver.restore(session, saved.prefix)
 
     def _restore(self, session: Session, parts: Sequence[Resumable]) -> None:
-        session.run(self._broadcast)
+        session.run(self._ops.broadcast)
         self._position.probe(session)
         if (saved := self._plan.saved_folder) is not None:
             for part in parts:
@@ -220,17 +182,19 @@ class TrainingSession:
     ) -> Checkpointer:
         plan, saver = self._plan, self._model.spec.scaffold.saver
         # On many workers, a hook that looks for the checkpoint could not have all of them commit.
-        has_reader = own.has_readers or (self._has_own_hooks and plan.collective.size > 1)
+        has_reader = own.has_readers or (self._ops.has_own_hooks and plan.collective.size > 1)
         may_defer = plan.config.async_checkpoints and not has_reader
         may_copy = may_defer and not self._run_hooks.sees_checkpoints
-        snapshot = Snapshot.of(session, saver) if may_copy else None
+        snapshot = self._ops.snapshot if may_copy else None
         policy = dataclasses.replace(
             own,
             parts=[self._run_hooks, *parts],
             inexact_causes=lambda: self._inexact_causes(own),
         )
         deferral = Deferral.agreed(plan.collective, may_defer, snapshot)
-        checkpointer = Checkpointer(session, plan, policy, deferral, saver=saver, drift=self._drift)
+        checkpointer = Checkpointer(
+            session, plan, policy, deferral, saver=saver, drift=self._ops.drift
+        )
         self._cleanup.callback(checkpointer.close)
         self._cleanup.enter_context(
             checkpoint_readers.before_each_search(checkpointer.finish_for_a_reader)
@@ -255,10 +219,8 @@ class TrainingSession:
             session,
             coordinator,
             plan,
-            graph=graph,
-            source=self._source,
+            ops=self._ops,
             position=self._position,
-            tracer=self._tracer,
             hooks=hooks if self._is_watched else None,
             schedule=schedule,
         )
@@ -311,7 +273,7 @@ class TrainingSession:
         ops = graph.ops | watcher.changing_ops
         if len(ops) != self._examined[0]:  # It takes a moment in a large graph.
             causes = exactness.inexact_causes(
-                ops, replaced=graph.replaced_ops, saved=self._saved_state
+                ops, replaced=graph.replaced_ops, saved=self._ops.saved_state
             )
             self._examined = len(ops), list(causes)
         yield from self._examined[1]
@@ -322,10 +284,12 @@ class TrainingSession:
 
     def _warnings(self) -> Iterator[str]:
         run_ops = self._graph.ops | self._watcher.ops_run
-        yield from mistakes.in_training(self._graph.loss, run_ops, has_hooks=self._has_own_hooks)
+        yield from mistakes.in_training(
+            self._graph.loss, run_ops, has_hooks=self._ops.has_own_hooks
+        )
         collective = self._plan.collective
         if not (self._plan.config.auto_wrap or self._plan.distribution.has_own_inputs):
-            yield from self._python.warnings(collective.size)
+            yield from self._ops.python.warnings(collective.size)
 
     def _check_signal(self) -> None:
         if self._plan.signal.signal_number:

@@ -14,10 +14,9 @@ from estimator_harness.compat.tf_types import Session
 from estimator_harness.errors import HarnessError, InconsistentState, NanLoss, RunError, WorkerLost
 from estimator_harness.estimator.checks.nan_loss import NanTracer
 from estimator_harness.estimator.hooks.hook_runner import HookRunner
-from estimator_harness.estimator.input.input_fns import ModelInput
 from estimator_harness.estimator.input.position import InputPosition
+from estimator_harness.estimator.loop_ops import LoopOps
 from estimator_harness.estimator.plan import Plan
-from estimator_harness.estimator.train_graph import TrainGraph
 from estimator_harness.graphs import ancestry
 from estimator_harness.graphs.names import is_collective_op
 from estimator_harness.logs import logger
@@ -43,10 +42,8 @@ class StepRunner:
         coordinator: Any,
         plan: Plan,
         *,
-        graph: TrainGraph,
-        source: ModelInput,
+        ops: LoopOps,
         position: InputPosition,
-        tracer: NanTracer | None,
         hooks: HookRunner | None,
         schedule: Schedule,
     ) -> None:
@@ -54,10 +51,10 @@ class StepRunner:
         self.losses: list[float] = []
         self._session = session
         self._coordinator = coordinator
-        self._graph = graph
-        self._source = source
+        self._graph = ops.graph
+        self._source = ops.source
         self._position = position
-        self._tracer = tracer
+        self._tracer = ops.tracer
         self._plan = plan
         self._hooks = hooks
         self._schedule = schedule
@@ -66,9 +63,9 @@ class StepRunner:
         self._on_summary = plan.recorder.summary
         self._needs_steps = plan.needs_steps
         self._inputs_end_together = plan.config.auto_wrap or plan.distribution.has_own_inputs
-        self._parallel = graph.parallel
+        self._parallel = ops.graph.parallel
         self._has_run_step = False
-        self._callables: dict[tuple[Any, ...], Callable[[], Any]] = {}
+        self._callables = ops.callables
         # The error that has ended a batch, if one has.
         self._batch_error: BaseException | None = None
         self._heed_coordinator()

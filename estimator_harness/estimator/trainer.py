@@ -29,6 +29,7 @@ from estimator_harness.estimator.distribution import Rebuild
 from estimator_harness.estimator.hooks import hook_list
 from estimator_harness.estimator.input import global_input
 from estimator_harness.estimator.input.input_fns import ModelInput
+from estimator_harness.estimator.loop_ops import LoopOps
 from estimator_harness.estimator.plan import ModelPlan, Plan
 from estimator_harness.estimator.session import TrainingSession
 from estimator_harness.estimator.train_graph import ModelGraph
@@ -109,6 +110,23 @@ def on_the_loop(
             yield
 
 
+def run_again(plan: Plan, plan_model: PlanModel, ops: LoopOps) -> None:
+    """Runs a call with no hooks on an earlier call's session, which has its weights and input."""
+    session, coordinator = ops.session, tf.train.Coordinator()
+    with session.graph.as_default(), contextlib.ExitStack() as cleanup:
+        distribution.record(plan.distribution, plan.state)
+        _record(plan, ops.model, ops.source)
+        planned = plan_model(plan, ops.model, [], [])
+        control = ControlHook(lambda: TrainingSession(planned, lambda: ops, cleanup))
+        hooks = [control.opening_hook, *planned.first_hooks, control]
+        for hook in hooks:
+            hook.begin()
+        for hook in hooks:
+            hook.after_create_session(session, coordinator)
+        for hook in hooks:
+            hook.end(session)
+
+
 def _settled_by_the_input(plan: Plan, source: ModelInput) -> Plan:
     """A trial that calls `wrap_dataset` has asked for the harness's own way to share out a step."""
     if plan.distribution.kind and (source.wrap_calls or plan.setup.calls.has_wrapped_dataset):
@@ -182,6 +200,12 @@ def _texts_in(values: object) -> list[str]:
     return [values] if isinstance(values, str) else []
 
 
+def _record(plan: Plan, model: ModelGraph, source: ModelInput) -> None:
+    plan.recorder.check_variables(train_graph.variable_signature() | model.tables.signature())
+    plan.recorder.check_layouts(model.layouts)
+    plan.recorder.inputs(lambda: {*_texts_in(plan.config.data), *source.file_texts()})
+
+
 def _with_control_hook(
     plan: Plan,
     plan_model: PlanModel,
@@ -191,9 +215,7 @@ def _with_control_hook(
 ) -> EstimatorSpec:
     """Returns the EstimatorSpec to run."""
     spec = model.spec
-    plan.recorder.check_variables(train_graph.variable_signature() | model.tables.signature())
-    plan.recorder.check_layouts(model.layouts)
-    plan.recorder.inputs(lambda: {*_texts_in(plan.config.data), *source.file_texts()})
+    _record(plan, model, source)
     given = [*plan.hooks, *spec.training_hooks]
     if plan.distribution.cluster_config:  # The tasks start together, so none waits for a step.
         given = [hook for hook in given if not stock_hooks.awaited_step(hook)]
@@ -205,7 +227,8 @@ def _with_control_hook(
     policy.warn_if_idle(ancestry.ancestors([spec.loss], control=False))
     planned = plan_model(plan, model, spec.training_chief_hooks, given)
     distribution.announce(plan.distribution, plan.collective)
-    control = ControlHook(lambda: TrainingSession(planned, model, source, cleanup))
+    add_ops = functools.partial(LoopOps, planned, model, source)
+    control = ControlHook(lambda: TrainingSession(planned, add_ops, cleanup))
     return spec._replace(
         training_chief_hooks=[control.opening_hook, *planned.first_hooks, *planned.chief_hooks],
         training_hooks=[*planned.hooks, control],

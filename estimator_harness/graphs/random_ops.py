@@ -18,6 +18,7 @@ _RANDOM = re.compile(
     r"Random(?!.*(Queue|Dataset|SeedGenerator))|Multinomial|TruncatedNormal|CandidateSampler"
     r"|SampleDistortedBoundingBox"
 )
+_CONTROL_FLOW = ("StatelessCase", "StatelessIf", "StatelessWhile")
 
 _Builder = Callable[..., tf.Tensor]
 
@@ -81,6 +82,11 @@ _EQUIVALENTS: dict[str, _Builder] = {
 
 def is_random(op_type: str) -> bool:
     return bool(_RANDOM.search(op_type)) and op_facts.is_stateful(op_type)
+
+
+def is_stateless(op_type: str) -> bool:
+    """Whether it is a random op that takes its seed as an input."""
+    return op_type.startswith("Stateless") and op_type not in _CONTROL_FLOW
 
 
 def replaceable(ops: Iterable[tf.Operation]) -> set[tf.Operation]:

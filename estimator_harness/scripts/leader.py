@@ -28,9 +28,10 @@ from estimator_harness.storage.scripts.model_dir import RUN_FOLDER, ModelDir
 from estimator_harness.storage.scripts.portable_paths import as_location, in_working_copy, key_of
 
 if TYPE_CHECKING:
-    from estimator_harness.scripts.evaluation.evaluator import Evaluator
     from estimator_harness.scripts.replay.identity import Identities
     from estimator_harness.scripts.replay.recorded_call import LeaderCall
+    from estimator_harness.scripts.reuse.evaluator import Evaluator
+    from estimator_harness.scripts.reuse.training import TrainingReuse
 
 _END = object()
 
@@ -60,9 +61,15 @@ class Leader:
 
     @functools.cached_property
     def _evaluator(self) -> "Evaluator":
-        from estimator_harness.scripts.evaluation.evaluator import Evaluator
+        from estimator_harness.scripts.reuse.evaluator import Evaluator
 
         return Evaluator(self._process)
+
+    @functools.cached_property
+    def _training_reuse(self) -> "TrainingReuse":
+        from estimator_harness.scripts.reuse.training import TrainingReuse
+
+        return TrainingReuse(self._process)
 
     def _begin(self, kind: str, call: Call) -> "LeaderCall":
         from estimator_harness.scripts.replay.recorded_call import LeaderCall
@@ -188,7 +195,7 @@ class Leader:
         try:
             with process.handling_signals() as stop, own.watching_input():
                 training.ScriptTraining(
-                    process, arguments, run.start, run.saved_step, stop, run
+                    process, arguments, run.start, run.saved_step, stop, run, self._training_reuse
                 ).run()
         except OtherCall:
             raise

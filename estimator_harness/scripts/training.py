@@ -19,13 +19,12 @@ from estimator_harness.compat.private import hooks as stock_hooks
 from estimator_harness.compat.tf_types import Coordinator, Hook, Session
 from estimator_harness.errors import Interrupted
 from estimator_harness.estimator import distribution, seeding, trainer
-from estimator_harness.estimator.checks import replicas
 from estimator_harness.estimator.distribution import Distribution, Rebuild
 from estimator_harness.estimator.hooks.hook_session import HookSession
 from estimator_harness.estimator.input.input_fns import ModelInput
+from estimator_harness.estimator.loop_ops import LoopOps
 from estimator_harness.estimator.plan import LoopPlan, ModelPlan, OnSession, Plan
 from estimator_harness.estimator.reporting.recorder import NullRecorder, Recorder
-from estimator_harness.estimator.seeding import TrainingPython
 from estimator_harness.estimator.train_graph import ModelGraph
 from estimator_harness.gradients import optimizers
 from estimator_harness.loading import importing
@@ -45,6 +44,7 @@ from estimator_harness.scripts.calls import Chief, OtherCall, TrainArguments, Tr
 from estimator_harness.scripts.listeners import Listeners
 from estimator_harness.scripts.process import Process
 from estimator_harness.scripts.python_state import PythonState
+from estimator_harness.scripts.reuse.training import TrainingReuse
 from estimator_harness.scripts.saving import ScriptLoop
 from estimator_harness.signals import StopSignal
 from estimator_harness.storage.scripts.model_dir import ModelDir
@@ -64,7 +64,12 @@ class ScriptTraining:
         saved_step: int | None,
         stop: StopSignal,
         chief: Chief | None,
+        reuse: TrainingReuse | None = None,
     ) -> None:
+        # A listener expects the calls that a new graph brings.
+        self._on_the_loop = (
+            reuse.on_the_loop if reuse and not arguments.listeners else trainer.on_the_loop
+        )
         self._process, self._arguments, self._start, self._chief = process, arguments, start, chief
         self._model_dir = ModelDir(start.model_dir)
         chosen = distribution.choose(
@@ -171,7 +176,7 @@ class ScriptTraining:
                 task = plan.collective.rank if plan.distribution.has_own_inputs else 0
                 with (
                     self._process.randomness.as_task(task),
-                    trainer.on_the_loop(plan, self._plan_model, around_input=self._build_input),
+                    self._on_the_loop(plan, self._plan_model, around_input=self._build_input),
                 ):
                     self._call_train()
                 return plan
@@ -250,7 +255,6 @@ class ScriptTraining:
         has_listeners, saves_as_stock = plan.collective.broadcast_object("saving", own)
         on_graph = functools.partial(
             self._add_ops,
-            model=model,
             hooks=[*chief_hooks, *hooks],
             objects=objects,
             saver_hook=saver_hook,
@@ -267,21 +271,17 @@ class ScriptTraining:
 
     def _add_ops(
         self,
-        training_python: TrainingPython,
+        ops: LoopOps,
         watcher: HookSession,
         cleanup: contextlib.ExitStack,
         *,
-        model: ModelGraph,
         hooks: Sequence[Hook],
         objects: ObjectState,
         saver_hook: "_InPlaceOfTheSaver",
         saves_as_stock: bool,
         has_listeners: bool,
     ) -> OnSession:
-        process, plan = self._process, self._plan
-        global_step = tf.compat.v1.train.get_global_step().read_value()
-        variables = model.variables if has_listeners else []
-        broadcast = replicas.broadcast_op(variables, plan.collective)
+        process, plan, global_step = self._process, self._plan, ops.step_value
         watcher.saves_all_hooks = True
         if self._own_globals:
             randomness.set_globals_state(self._own_globals)
@@ -290,7 +290,7 @@ class ScriptTraining:
             objects,
             plan.state,
             process.randomness,
-            calls_python=training_python.is_called,
+            calls_python=ops.python.is_called,
             is_own=is_own,
         )
         self._input_has_drawn = python.input_has_drawn
@@ -316,9 +316,9 @@ class ScriptTraining:
                     session=session,
                     watcher=watcher,
                     python=python,
-                    broadcast=broadcast,
+                    broadcast=ops.broadcast,
                 ),
-                saver=model.spec.scaffold.saver,
+                saver=ops.model.spec.scaffold.saver,
                 saves_as_stock=saves_as_stock,
                 global_step=lambda: int(read()["step"]),
             )

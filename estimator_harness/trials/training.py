@@ -25,8 +25,8 @@ from estimator_harness.estimator.distribution import Distribution, Rebuild
 from estimator_harness.estimator.hooks import hook_list
 from estimator_harness.estimator.hooks.hook_session import HookSession
 from estimator_harness.estimator.hooks.hook_state import RunHookState
+from estimator_harness.estimator.loop_ops import LoopOps
 from estimator_harness.estimator.plan import LoopPlan, ModelPlan, OnSession, Plan, Save
-from estimator_harness.estimator.seeding import TrainingPython
 from estimator_harness.estimator.train_graph import ModelGraph
 from estimator_harness.estimator.validation import validator
 from estimator_harness.estimator.validation.sets import ValidationSets
@@ -162,7 +162,7 @@ class TrialTraining:
             chief_hooks=chief_hooks,
             hooks=hooks,
             first_hooks=first_hooks,
-            on_graph=functools.partial(self._add_validation, model, [*chief_hooks, *hooks]),
+            on_graph=functools.partial(self._add_validation, [*chief_hooks, *hooks]),
         )
 
     def _adapted(self, hooks: Sequence[Hook]) -> list[Hook]:
@@ -179,13 +179,12 @@ class TrialTraining:
 
     def _add_validation(
         self,
-        model: ModelGraph,
         hooks: Sequence[Hook],
-        python: TrainingPython,
+        ops: LoopOps,
         watcher: HookSession,
         cleanup: contextlib.ExitStack,
     ) -> OnSession:
-        plan, exports = self.plan, self.exports.plan
+        plan, exports, python = self.plan, self.exports.plan, ops.python
         listeners = self._definition.train_spec.saving_listeners
         if plan.collective.rank == 0:
             for listener in listeners:
@@ -193,7 +192,7 @@ class TrialTraining:
         validation = ValidationSets(
             self._definition,
             plan.setup,
-            model.tables,
+            ops.model.tables,
             max_batches=self._max_validation_batches,
             training_calls_python=python.is_called,
             has_exports=bool(exports.after_each_validation or exports.when_better),

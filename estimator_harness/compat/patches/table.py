@@ -364,7 +364,7 @@ ESTIMATOR_IN_A_RUN = Patch(
         _ESTIMATOR: """_config _model_dir _session_config _device_fn _train_distribution
             _eval_distribution _call_model_fn _call_input_fn _get_features_and_labels_from_input_fn
             _get_iterator_from_input_fn _train_model _train_with_estimator_spec _actual_eval
-            _evaluate_build_graph _evaluate_run"""
+            _evaluate_build_graph _evaluate_run _train_model_default"""
     },
     on_objects=True,
 )
@@ -398,6 +398,7 @@ COORDINATOR_MODE = Patch(
 IDLE_THREADS = Patch(
     "a run on two cores", OBJECT, {f"{_TF}.eager.context:Context": "_config"}, on_objects=True
 )
+KEPT_SESSION = Patch("a managed script's `train`", BLOCK, {_SESSION: "close"}, on_objects=True)
 TRAINING_SESSION = Patch(
     "a run's sessions",
     OBJECT,

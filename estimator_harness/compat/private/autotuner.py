@@ -16,7 +16,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.compat.patches import patching
-from estimator_harness.compat.private import datasets
+from estimator_harness.compat.private import datasets, sessions
 from estimator_harness.compat.tf_types import Session
 
 _THREADS = "/proc/self/task"
@@ -35,6 +35,11 @@ class IteratorEnder:
     def start(self, session: Session) -> None:
         self._thread = threading.Thread(target=session.run, args=[self._op])
         self._thread.start()
+
+    def end_promptly(self, session: Session) -> None:
+        """Ends it on the calling thread."""
+        with _without_preemption():
+            session.run(self._op, options=sessions.on_calling_thread())
 
     def wait(self) -> None:
         if self._thread is not None:

@@ -33,6 +33,10 @@ _CLUSTER_FIELDS = [
     "_global_id_in_cluster",
     "_service",
 ]
+_TRAINING_STEPS = (
+    *("_train_model", "_train_model_default", "_train_with_estimator_spec", "_call_model_fn"),
+    *("_get_features_and_labels_from_input_fn", "_create_global_step"),
+)
 
 
 def local_config(config: RunConfig, **changes: Any) -> RunConfig:
@@ -149,6 +153,33 @@ def with_final_loss(
         return loss()
 
     return overriding(estimator, _train_model=train_model)
+
+
+class SkipModel(Exception):
+    """Raised after the input_fn, to leave Estimator's building of the graph."""
+
+
+def unless_model_is_skipped(
+    estimator: Estimator, instead: Callable[[], None]
+) -> contextlib.AbstractContextManager[None]:
+    """Makes `train` go on with `instead` after a SkipModel."""
+    stock = estimator._train_model_default
+
+    def train_model(*args: Any, **kwargs: Any) -> Any:
+        with contextlib.suppress(SkipModel):
+            return stock(*args, **kwargs)
+        return instead()
+
+    return overriding(estimator, _train_model_default=train_model)
+
+
+def has_stock_methods(estimator: Estimator, names: Iterable[str]) -> bool:
+    subclasses = [cls for cls in type(estimator).__mro__ if cls is not Estimator]
+    return not any(name in vars(cls) for name in names for cls in subclasses)
+
+
+def has_stock_training(estimator: Estimator) -> bool:
+    return has_stock_methods(estimator, _TRAINING_STEPS)
 
 
 def given_params(estimator: Estimator) -> Any:

@@ -12,6 +12,7 @@ from tensorflow_estimator.python.estimator import estimator as estimator_lib
 from tensorflow_estimator.python.estimator import util
 
 from estimator_harness.compat.patches.patching import overriding
+from estimator_harness.compat.private import estimators
 from estimator_harness.compat.tf_types import Estimator, Hook
 
 # It keeps a table for each graph that has asked for one.
@@ -43,13 +44,8 @@ class Model:
     hooks: list[Hook]
 
 
-class _SkipModel(Exception):
-    pass
-
-
 def can_take_over(estimator: Estimator) -> bool:
-    subclasses = (cls for cls in type(estimator).__mro__ if cls is not estimator_lib.Estimator)
-    is_stock = not any(name in vars(cls) for cls in subclasses for name in _STEPS)
+    is_stock = estimators.has_stock_methods(estimator, _STEPS)
     return is_stock and not (estimator._eval_distribution or estimator.config.evaluation_master)
 
 
@@ -76,7 +72,7 @@ def taking_over(
         features, labels, hooks = stock_input(*args)
         known_hooks.extend(hooks)
         if counters is not None and not needs_model(Input((features, labels), hooks)):
-            raise _SkipModel
+            raise estimators.SkipModel
         return features, labels, hooks
 
     def build(input_fn: Any, hooks: list[Hook], prefix: str | None) -> Any:
@@ -86,7 +82,7 @@ def taking_over(
         known_hooks[:] = hooks
         try:
             return stock_build(input_fn, hooks, prefix)
-        except _SkipModel:
+        except estimators.SkipModel:
             return None, None, None, []
 
     def run_batches(run_batch: Callable[[], bool]) -> None:

@@ -77,6 +77,14 @@ def is_unseeded(node: Any) -> bool:
     return has_zeros or _UNSEEDED in node.attr
 
 
+def of_dataset(op: tf.Operation) -> list[tf.Tensor]:
+    """The inputs that seed one of the `SEEDED_DATASETS`."""
+    names = (argument.name for argument in op.op_def.input_arg)
+    return [
+        given for name, given in zip(names, op.inputs, strict=True) if name in ("seed", "seed2")
+    ]
+
+
 def of_an_unseeded_op(graph: tf.Graph) -> tuple[int, int]:
     """The seeds that one more unseeded op would get in a graph that has no seed."""
     attributes = graph._attr_scope_map

@@ -67,6 +67,7 @@ class Rollback:
         self._has_copies = tf.raw_ops.VarIsInitializedOp(resource=stamp)
         self._copied_batch = tf.raw_ops.ReadVariableOp(resource=stamp, dtype=tf.int64)
         self._restore = tf.group(restores)
+        self._forget = tf.raw_ops.DestroyResourceOp(resource=stamp)
 
     @property
     def has_copies(self) -> bool:
@@ -93,3 +94,8 @@ class Rollback:
             and session.run(self._copied_batch) == batch
         ):
             session.run(self._restore)
+
+    def forget(self, session: Session) -> None:
+        """Drops the copies, which don't belong to weights that have been loaded since."""
+        if self._copied:
+            session.run(self._forget)

@@ -35,6 +35,7 @@ class InputPosition:
     def __init__(
         self,
         source: ModelInput,
+        state: IteratorState,
         train_ops: set[tf.Operation],
         config: Config,
         *,
@@ -69,7 +70,7 @@ class InputPosition:
         self._extra_reads_at_anchor = 0
         self._is_iterator_ahead = False
         self._find_readers(train_ops)
-        self._state = IteratorState(source, config.input_resume)
+        self._state = state
 
     def _find_readers(self, train_ops: set[tf.Operation]) -> None:
         """Finds the ops that take a batch: our iterator's, and those of any other input."""

@@ -16,6 +16,7 @@ from estimator_harness.compat.private.seeds import SEEDED_DATASETS
 from estimator_harness.compat.tf_types import Coordinator, EstimatorSpec, Hook, Session
 from estimator_harness.embedding.graph_tables import BorrowedTables, TrainingTables
 from estimator_harness.errors import UsageError
+from estimator_harness.estimator.input import restart
 from estimator_harness.estimator.input.input_fns import ModelInput
 from estimator_harness.estimator.validation.metric_merging import MetricState
 from estimator_harness.estimator.validation.quicker_call import QuickerCall
@@ -23,6 +24,7 @@ from estimator_harness.graphs import (
     ancestry,
     determinism,
     fast_columns,
+    file_reads,
     random_ops,
     random_streams,
     sums,
@@ -131,7 +133,10 @@ class ValidationGraph:
         if any(state.type.startswith("Mutable") for state in ancestry.state_writers(self.ops)):
             return "it changes a table"
         with self.graph.as_default():
-            types = ancestry.op_types(ancestry.ancestors(roots) - ancestry.initializers())
+            ops = ancestry.ancestors(roots) - ancestry.initializers()
+        if file_reads.may_go_stale(ops, fed=ancestry.ancestors([self.input.initializer])):
+            return "it reads a file that a session would read only once"
+        types = ancestry.op_types(ops)
         if any(random_ops.is_random(name) or name.startswith(SEEDED_DATASETS) for name in types):
             return "it shuffles or has random ops"
         return None
@@ -205,11 +210,12 @@ class ValidationGraph:
             self._resident = creator.create_session()
             self._last_hook.after_create_session(self._resident, None)
             self._run_batch = self._batch_callable(self._resident)
+            self._start_input = restart.starter(self._resident, self.input.initializer)
         else:
             self._scaffold.saver.restore(self._resident, prefix)
             self._resident.run(self._reset)
         self._ender.wait()
-        self._resident.run(self.input.initializer)
+        self._start_input()
         yield self._resident, self._run_batch
         self._last_hook.end(self._resident)
 

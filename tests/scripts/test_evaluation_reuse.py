@@ -6,7 +6,7 @@ import textwrap
 import pytest
 import support
 
-from estimator_harness.scripts.evaluation.model_graph import ModelGraph
+from estimator_harness.scripts.reuse.model_graph import ModelGraph
 
 SCRIPT = """
 import json, os, random, sys

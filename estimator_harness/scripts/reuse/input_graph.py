@@ -16,7 +16,7 @@ _KEYS = v1.GraphKeys
 _OWN_COLLECTIONS = {
     *(_KEYS.GLOBAL_STEP, _KEYS.GLOBAL_VARIABLES, _KEYS.TABLE_INITIALIZERS, _KEYS.ASSET_FILEPATHS),
     *(_KEYS.QUEUE_RUNNERS, _KEYS.SUMMARIES, _KEYS.COND_CONTEXT, _KEYS.WHILE_CONTEXT),
-    *("iterators", "saved_model_assets", "table_initializer"),
+    *("iterators", "saved_model_assets", "table_initializer", "global_step_read_op_cache"),
 }
 
 
@@ -28,9 +28,9 @@ class InputGraph:
         self.ops = set(self._graph.get_operations()) - {
             op for op in self._graph.get_operations() if op.name.split("/")[0] == step.op.name
         }
+        self.signature = signature(given.batch)
         self.table_initializers = v1.get_collection(_KEYS.TABLE_INITIALIZERS)
         self._queue_runners = v1.get_collection(_KEYS.QUEUE_RUNNERS)
-        collections = {key for key in self._graph.collections if isinstance(key, str)}
         dense = [tensor for tensor in self.tensors if tensor is not None]
         self.can_run_apart = (
             given.is_stocks
@@ -39,15 +39,9 @@ class InputGraph:
             and all(tf.get_static_value(tensor, partial=True) is None for tensor in dense)
             and all(any(map(ancestry.reads_input, ancestry.ancestors([t]))) for t in dense)
             and len({tensor.ref() for tensor in dense}) == len(dense)
-            and len(v1.global_variables()) == 1
-            and not any(map(v1.get_collection, collections - _OWN_COLLECTIONS))
+            and hands_over_nothing_else()
             and all(op in self.ops for op in ancestry.ancestors(dense))
         )
-
-    @property
-    def signature(self) -> str:
-        """All that a model_fn sees of its features and labels."""
-        return repr(tf.nest.map_structure(_describe, self._given.batch))
 
     @contextlib.contextmanager
     def reading(
@@ -71,6 +65,18 @@ class InputGraph:
             finally:
                 coordinator.request_stop()
                 coordinator.join(ignore_live_threads=True)
+
+
+def signature(batch: Any) -> str:
+    """All that a model_fn sees of its features and labels, and the seed that its graph has."""
+    return repr((tf.nest.map_structure(_describe, batch), v1.get_default_graph().seed))
+
+
+def hands_over_nothing_else() -> bool:
+    """Whether the input_fn that has just returned has left the model_fn no more than its batch."""
+    keys = {key for key in v1.get_default_graph().collections if isinstance(key, str)}
+    has_variables = len(v1.global_variables()) > 1
+    return not (has_variables or any(map(v1.get_collection, keys - _OWN_COLLECTIONS)))
 
 
 def _can_be_fed(tensor: Any) -> bool:

@@ -1,25 +1,19 @@
 """The part of an evaluation's graph that the model_fn has built, with a session to run it."""
 
 import functools
-import hashlib
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-import psutil
 import tensorflow as tf
 
 from estimator_harness.compat.private import evaluations, sessions
 from estimator_harness.compat.tf_types import Session, SessionConfig
-from estimator_harness.graphs import ancestry, random_ops, sums
+from estimator_harness.graphs import ancestry, sums
 from estimator_harness.kernels import session as native_kernels
-from estimator_harness.scripts.evaluation.input_graph import InputGraph
+from estimator_harness.scripts.reuse import causes, kept_sessions
+from estimator_harness.scripts.reuse.input_graph import InputGraph
 
 v1 = tf.compat.v1
-# These resources last for one batch.
-_TEMPORARY = ("TensorArray", "Stack", "TemporaryVariable")
-# Between evaluations, a session may take this share of the machine's memory.
-_MAX_MEMORY_SHARE = 0.05
 
 
 class ModelGraph:
@@ -50,39 +44,13 @@ class ModelGraph:
             and bool(inputs)
             and inputs <= fed.keys()
             and all(self._graph.is_feedable(t) for t in source.tensors if t is not None)
-            and self._table_ops.isdisjoint(variable.op for variable in self._variables)
             and source.ops.isdisjoint(first for op in self._ops for first in op.control_inputs)
             and source.ops.isdisjoint(others)
-            and self._repeats(self._ops | others)
+            and kept_sessions.repeats(self._ops | others, self._table_ops, self._variables)
         )
 
-    def _repeats(self, ops: set[tf.Operation]) -> bool:
-        """Whether restoring and resetting the variables makes a used session as good as new."""
-        types = ancestry.op_types(ops)
-        variables = {variable.op for variable in self._variables}
-        return (
-            not types & ancestry.PYTHON_OPS
-            and not any(map(random_ops.is_random, types))
-            and not any(map(ancestry.reads_input, ops))
-            and all(
-                state in variables or state.type.startswith(_TEMPORARY)
-                for state in ancestry.writers(ops - self._table_ops)
-            )
-        )
-
-    def table_files(self) -> list[Any] | None:
-        """The checksum of each file that fills a table. None if they are not known."""
-        found = []
-        for op in ancestry.in_order(self._table_ops):
-            if op.type.startswith("InitializeTableFromTextFile"):
-                path = tf.get_static_value(op.inputs[1])
-                if path is None or not tf.io.gfile.exists(path := np.asarray(path).item()):
-                    return None
-                with tf.io.gfile.GFile(path, "rb") as file:
-                    found.append(hashlib.sha256(file.read()).digest())
-            elif "File" in op.type or "Dataset" in op.type:
-                return None
-        return found
+    def table_files(self) -> list[bytes] | None:
+        return causes.in_files(self._table_ops)
 
     def start(self, prefix: str) -> Callable[[list[Any]], object]:
         """Loads a checkpoint, and returns the function that takes a batch's values."""
@@ -110,12 +78,7 @@ class ModelGraph:
 
     @functools.cached_property
     def may_keep_session(self) -> bool:
-        """Stock frees the memory after an evaluation, and the training may need it."""
-        constants = [op.outputs[0] for op in self._graph.get_operations() if op.type == "Const"]
-        held = (*self._variables, *constants)
-        size = sum((value.shape.num_elements() or 0) * value.dtype.size for value in held)
-        is_small = size < _MAX_MEMORY_SHARE * psutil.virtual_memory().total
-        return bool(is_small and not tf.config.get_visible_devices("GPU"))
+        return kept_sessions.is_small(self._graph, self._variables)
 
     def close_session(self) -> None:
         if self._session is not None:

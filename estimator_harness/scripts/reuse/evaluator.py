@@ -1,4 +1,8 @@
-"""Takes a script's evaluations, and decides which of them can use a model that it has kept."""
+"""Takes a script's evaluations, and decides which of them can use a model that it has kept.
+
+The input's graph has a session of its own, so the input is exactly stock's. Its batches are fed
+to the model.
+"""
 
 import contextlib
 import dataclasses
@@ -13,15 +17,14 @@ from estimator_harness.compat.patches.patching import overriding
 from estimator_harness.compat.private import estimators, evaluations
 from estimator_harness.compat.tf_types import Estimator
 from estimator_harness.graphs import fast_columns
-from estimator_harness.objects import purity
-from estimator_harness.scripts.evaluation.draws import DrawCounter, Draws
-from estimator_harness.scripts.evaluation.input_graph import InputGraph
-from estimator_harness.scripts.evaluation.model_graph import ModelGraph
 from estimator_harness.scripts.process import Process
+from estimator_harness.scripts.reuse import causes
+from estimator_harness.scripts.reuse.draws import DrawCounter, Draws
+from estimator_harness.scripts.reuse.input_graph import InputGraph
+from estimator_harness.scripts.reuse.model_graph import ModelGraph
 
 # Enough for a script that scores its training set too, where that has other features.
 _MAX_KEPT = 2
-_OPTIMIZERS = (tf.compat.v1.train.Optimizer, tf.keras.optimizers.legacy.Optimizer)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -73,14 +76,8 @@ class _Evaluation:
         return True
 
     def _find_causes(self) -> list[Any] | None:
-        estimator, backend = self._estimator, tf.keras.backend
-        model_fn, params = estimators.given_model_fn(estimator), estimators.given_params(estimator)
-        settings = [backend.floatx(), backend.epsilon(), backend.image_data_format()]
-        settings.append(tf.keras.mixed_precision.global_policy().name)
-        # A canned Estimator uses its optimizers for training alone.
-        unread = (evaluations.SharedTables, *_OPTIMIZERS * estimators.is_canned(estimator))
-        roots = [model_fn, params, estimator.config, self._input.signature, settings]
-        return purity.snapshot(roots, unread=unread)
+        found = causes.in_python(self._estimator, tf.estimator.ModeKeys.EVAL)
+        return found and [found, self._input.signature]
 
     def run(
         self, built: evaluations.Model | None, prefix: str, run_batches: Callable[..., None]

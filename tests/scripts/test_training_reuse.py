@@ -1,0 +1,173 @@
+"""A script's calls of `train` share a graph where that changes nothing."""
+
+import json
+import textwrap
+
+import pytest
+import support
+import tensorflow as tf
+
+from estimator_harness.estimator import trainer
+from estimator_harness.scripts.reuse import training
+
+SCRIPT = """
+import json, os, random, shutil, sys
+import numpy as np
+import tensorflow as tf
+
+v1, folder = tf.compat.v1, sys.argv[1]
+os.makedirs(folder + "/data")
+random.seed(0)
+settings, noted, seed, options = {"rate": 0.01}, [], 1, {"steps": 3}
+data = {"x": np.arange(20, dtype="f") / 10}
+
+def write(name, text):
+    with open(f"{folder}/data/{name}", "w") as file:
+        file.write(text)
+
+def records():
+    return tf.data.Dataset.from_tensor_slices(data["x"])
+
+def input_fn():
+    return records().shuffle(20).repeat(2).batch(4).map(lambda x: ({"x": x}, x % 1)).prefetch(1)
+
+def extra(hidden):
+    return hidden
+
+def model_fn(features, labels, mode):
+    hidden = extra(tf.keras.layers.Dense(4)(features["x"][:, None]))
+    loss = tf.reduce_mean((tf.reduce_sum(hidden, 1) - labels) ** 2)
+    _, mean = v1.metrics.mean(loss)  # Its local variables start anew in each call.
+    optimizer = v1.train.AdamOptimizer(settings["rate"] / (1 + tf.stop_gradient(mean)))
+    step = optimizer.minimize(loss, v1.train.get_global_step())
+    return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=step)
+
+def change():
+    pass
+
+write("a", "1\\n2\\n3\\n4\\n")
+VARIATION
+estimator = tf.estimator.Estimator(model_fn, folder, tf.estimator.RunConfig(tf_random_seed=seed))
+estimator.train(input_fn, **options)
+change()
+estimator.train(input_fn, **options)
+estimator.train(input_fn, **options)
+with open(folder + "/effects.json", "w") as file:
+    json.dump([len(noted), random.random()], file)
+"""
+DROPOUT = "def extra(hidden): return tf.nn.dropout(hidden, 0.5)\n"
+TEXT = "tf.strings.to_number(tf.strings.split(tf.io.read_file(folder + '/data/a')))"
+# What each adds to the script, and how many of its later two calls use the last one's graph.
+VARIATIONS = {
+    "no seed": ("seed = None", 2),
+    "whole passes with a cache": (
+        """
+        options, whole = {}, records
+        def records(): return whole().cache()
+        """,
+        2,
+    ),
+    "a new file": (
+        """
+        def records():
+            files = tf.data.Dataset.list_files(folder + "/data/*", shuffle=False)
+            return tf.data.TextLineDataset(files).map(tf.strings.to_number)
+        def change(): write("b", "5\\n6\\n")
+        options = {}
+        """,
+        2,
+    ),
+    "a file that is read whole": (
+        f"""
+        def records(): return tf.data.Dataset.from_tensor_slices({TEXT})
+        def change(): write("a", "5 6 7 8")
+        """,
+        2,
+    ),
+    "a file in the model": (
+        f"""
+        def extra(hidden): return hidden * {TEXT}
+        def change(): write("a", "5 6 7 8")
+        """,
+        0,
+    ),
+    "a file in a map": (
+        f"""
+        whole = records
+        def records(): return whole().map(lambda x: x * {TEXT}[0])
+        def change(): write("a", "5 6 7 8")
+        """,
+        0,
+    ),
+    "other vocabulary": (
+        """
+        def extra(hidden):
+            words = v1.lookup.TextFileInitializer(folder + "/data/a", tf.string, -2, tf.int64, -1)
+            place = v1.lookup.StaticHashTable(words, 9).lookup(tf.constant("2"))
+            return hidden * tf.cast(place, tf.float32)
+        def change(): write("a", "4\\n3\\n2\\n1\\n")
+        """,
+        1,
+    ),
+    "other data": ('def change(): data["x"] = data["x"] + 1', 1),
+    "other setting": ('def change(): settings["rate"] = 0.1', 1),
+    "an earlier checkpoint": (
+        """
+        def change():
+            estimator.train(input_fn, steps=2)
+            v1.train.update_checkpoint_state(folder, folder + "/model.ckpt-3")
+        """,
+        3,
+    ),
+    "dropout": (DROPOUT, 2),
+    "dropout with no seed": (DROPOUT + "seed = None", 0),
+    "an initializer's noise": (
+        "def extra(hidden): return hidden + tf.keras.initializers.RandomNormal()([4])",
+        0,
+    ),
+    "noise in a map": (
+        """
+        whole = records
+        def records(): return whole().map(lambda x: x + tf.random.normal([]))
+        """,
+        0,
+    ),
+    "counted calls": ("def extra(hidden): noted.append(1); return hidden", 0),
+    "hook": (
+        """
+        class Note(tf.estimator.SessionRunHook):
+            def begin(self): noted.append(tf.constant(1).name)
+        options["hooks"] = [Note()]
+        """,
+        0,
+    ),
+}
+QUICK = ("no seed", "a new file", "other setting", "dropout with no seed")
+# Stock draws these anew for each run, or in another way.
+RANDOM = ("no seed", "dropout", "dropout with no seed")
+
+
+def run(script, folder, *flags):
+    assert support.command("exec", *flags, script, folder) == 0
+    return tf.train.latest_checkpoint(str(folder)), json.loads(
+        (folder / "effects.json").read_text()
+    )
+
+
+@pytest.mark.parametrize("name", support.cases(VARIATIONS, slow=VARIATIONS.keys() - QUICK))
+def test_the_result_is_that_of_new_graphs(name, tmp_path, monkeypatch):
+    variation, expected_reuses = VARIATIONS[name]
+    script, reuses, run_again = tmp_path / "script.py", [], trainer.run_again
+    script.write_text(SCRIPT.replace("VARIATION", textwrap.dedent(variation)))
+    monkeypatch.setattr(trainer, "run_again", lambda *args: reuses.append(run_again(*args)))
+
+    kept, effects = run(script, tmp_path / "kept", "--managed", "--set=seed=0")
+    assert len(reuses) == expected_reuses
+    if name in RANDOM:
+        monkeypatch.setattr(training, "_is_plain", lambda plan: False)
+        other, other_effects = run(script, tmp_path / "rebuilt", "--managed", "--set=seed=0")
+        assert len(reuses) == expected_reuses
+    else:
+        other, other_effects = run(script, tmp_path / "stock")
+    assert support.largest_difference(kept, other) <= (0 if name in RANDOM else 1e-6)
+    assert effects == other_effects
