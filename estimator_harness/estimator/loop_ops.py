@@ -10,6 +10,7 @@ from estimator_harness.compat.private import hooks as stock_hooks
 from estimator_harness.compat.tf_types import Session
 from estimator_harness.estimator import seeding
 from estimator_harness.estimator.checkpointing import variables
+from estimator_harness.estimator.checkpointing.meta_graph import MetaGraph
 from estimator_harness.estimator.checkpointing.snapshot import Snapshot
 from estimator_harness.estimator.checks import replicas
 from estimator_harness.estimator.checks.nan_loss import NanTracer
@@ -52,6 +53,9 @@ class LoopOps:
         )
         # Set once there is one. A graph never gets a second.
         self.session: Session = None
+        self.has_had_steps = False
+        # How many ops have been examined for what keeps a resume from being exact, and the causes.
+        self.examined: tuple[int, list[str]] = 0, []
         # The steps that the session has prepared, by their fetches.
         self.callables: dict[Hashable, Callable[[], Any]] = {}
 
@@ -84,3 +88,7 @@ class LoopOps:
     @functools.cached_property
     def snapshot(self) -> Snapshot | None:
         return Snapshot.of(self.session, self.model.spec.scaffold.saver)
+
+    @functools.cached_property
+    def meta_graph(self) -> MetaGraph:
+        return MetaGraph(self.session.graph, self.model.spec.scaffold.saver)

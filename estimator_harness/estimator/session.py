@@ -63,7 +63,6 @@ class TrainingSession:
         self._ops = ops = get_ops()
         self._model, self._graph, model, source = ops.model, ops.graph, ops.model, ops.source
         self._uses_native_kernels = kernel_choice.settle(plan, self._graph.ops)
-        self._examined: tuple[int, list[str]] = 0, []
         self._position = InputPosition(
             source,
             ops.iterator_state,
@@ -193,7 +192,13 @@ class TrainingSession:
         )
         deferral = Deferral.agreed(plan.collective, may_defer, snapshot)
         checkpointer = Checkpointer(
-            session, plan, policy, deferral, saver=saver, drift=self._ops.drift
+            session,
+            plan,
+            policy,
+            deferral,
+            saver=saver,
+            meta_graph=self._ops.meta_graph,
+            drift=self._ops.drift,
         )
         self._cleanup.callback(checkpointer.close)
         self._cleanup.enter_context(
@@ -271,18 +276,21 @@ class TrainingSession:
     def _inexact_causes(self, own: SavePolicy) -> Iterator[str]:
         graph, watcher = self._graph, self._watcher
         ops = graph.ops | watcher.changing_ops
-        if len(ops) != self._examined[0]:  # It takes a moment in a large graph.
+        if len(ops) != self._ops.examined[0]:  # It takes a moment in a large graph.
             causes = exactness.inexact_causes(
                 ops, replaced=graph.replaced_ops, saved=self._ops.saved_state
             )
-            self._examined = len(ops), list(causes)
-        yield from self._examined[1]
+            self._ops.examined = len(ops), list(causes)
+        yield from self._ops.examined[1]
         yield from hook_list.inexact_causes(self._hooks)
         yield from self._position.inexact_causes
         yield from own.inexact_causes()
         yield from watcher.inexact_causes
 
     def _warnings(self) -> Iterator[str]:
+        if self._ops.has_had_steps:
+            return
+        self._ops.has_had_steps = True
         run_ops = self._graph.ops | self._watcher.ops_run
         yield from mistakes.in_training(
             self._graph.loss, run_ops, has_hooks=self._ops.has_own_hooks

@@ -12,6 +12,7 @@ from estimator_harness.compat.private import errors as tf_errors
 from estimator_harness.compat.private import sessions
 from estimator_harness.compat.tf_types import Session
 from estimator_harness.errors import HarnessError, InconsistentState, NanLoss, RunError, WorkerLost
+from estimator_harness.estimator import quicker_call
 from estimator_harness.estimator.checks.nan_loss import NanTracer
 from estimator_harness.estimator.hooks.hook_runner import HookRunner
 from estimator_harness.estimator.input.position import InputPosition
@@ -139,7 +140,13 @@ class StepRunner:
         if key not in self._callables:
             twins = {name: parallel.twin(x) if parallel else x for name, x in fetches.items()}
             twins |= self._graph.clocks
-            self._callables[key] = sessions.fast_callable(self._session, twins)
+            build = functools.partial(sessions.fast_callable, self._session, twins)
+            # Only the native kernels' version of the graph keeps a whole step on the calling thread.
+            if self._plan.state.kernels:
+                ops = ancestry.ancestors(tf.nest.flatten(twins))
+                self._callables[key] = quicker_call.of(build, ops)
+            else:
+                self._callables[key] = build()
         return self._callables[key]
 
     def _fetches(self) -> dict[str, Any]:

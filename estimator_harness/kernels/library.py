@@ -2,7 +2,9 @@
 
 import ctypes
 import functools
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
 import tensorflow as tf
 
@@ -12,6 +14,8 @@ from estimator_harness.compat.private import shared_library
 VERSION = 1
 PATH = Path(__file__).with_name("_native.abi3.so")
 _REBUILD = "Install a C++ compiler, and then install estimator-harness again with --no-cache-dir"
+
+_Result = TypeVar("_Result")
 
 
 class _Unavailable(Exception):
@@ -40,6 +44,20 @@ def can_hash() -> bool:
 def use_vectors(limit: int = 256) -> int:
     """Uses vectors of up to `limit` bits, and returns the width that this CPU allows."""
     return int(_loaded().harness_use_vectors(limit))
+
+
+def can_flush_denormals() -> bool:
+    return cause_not_to_run() is None and hasattr(_loaded(), "harness_flush_denormals")
+
+
+def flushing_denormals(call: Callable[..., _Result], *args: Any) -> _Result:
+    """Calls a function with the floating-point mode that TensorFlow's own threads have."""
+    kernels = _loaded()
+    former = kernels.harness_flush_denormals()
+    try:
+        return call(*args)
+    finally:
+        kernels.harness_set_float_mode(former)
 
 
 @functools.cache

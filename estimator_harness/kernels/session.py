@@ -42,21 +42,29 @@ class _NativeRuns:
         self._lock = threading.Lock()  # Queue runners use the session from their own threads.
 
     def fetches_for(
-        self, targets: Sequence[tf.Operation], tensors: Sequence[tf.Tensor], fed: Collection[str]
+        self,
+        targets: Sequence[tf.Operation],
+        tensors: Sequence[tf.Tensor],
+        fed: Collection[str],
+        is_inline: bool = False,
     ) -> tuple[Sequence[tf.Operation], Sequence[tf.Tensor]]:
-        key = tuple(map(id, targets)), tuple(map(id, tensors)), frozenset(fed)
+        key = tuple(map(id, targets)), tuple(map(id, tensors)), frozenset(fed), is_inline
         if key not in self._twins:
             with self._lock:
                 if key not in self._twins:
-                    self._twins[key] = self._twin(targets, tensors, key[2])
+                    self._twins[key] = self._twin(targets, tensors, key[2], is_inline)
         found = self._twins[key]
         return (found.targets, found.tensors) if found else (targets, tensors)
 
     def _twin(
-        self, targets: Sequence[tf.Operation], tensors: Sequence[tf.Tensor], fed: Collection[str]
+        self,
+        targets: Sequence[tf.Operation],
+        tensors: Sequence[tf.Tensor],
+        fed: Collection[str],
+        is_inline: bool = False,
     ) -> Twin | None:
         try:
-            planned = plan.make([*targets, *tensors], fed, self._threads)
+            planned = plan.make([*targets, *tensors], fed, self._threads, is_inline=is_inline)
             built = twin.build(planned, targets, tensors, fed, self._threads)
         except plan.NoPlan:
             return None

@@ -19,7 +19,7 @@ from estimator_harness.kernels.values import Values
 # These count as stateful, but keep nothing in their kernel, so a copy does the same.
 _NO_OWN_STATE = re.compile(
     "Assert|CheckNumerics|DeepCopy|Print|(Eager)?PyFunc|Stack|TensorArray|If$|Case$|While$"
-    "|StatefulPartitionedCall"
+    "|StatefulPartitionedCall|HarnessClock"
 )
 
 
@@ -121,6 +121,8 @@ class _Builder:
         node = tf.compat.v1.NodeDef()
         node.CopyFrom(op.node_def)
         node.name = self.op_name(op)
+        if op in self._plan.readers:
+            node.op = "IteratorGetNextSync"
         node.input[:] = [*map(self._input, op.inputs), *self._control_inputs(op.control_inputs)]
         for name in ("_class", "_output_shapes"):  # There is one device, and shapes are inferred.
             node.attr.pop(name, None)

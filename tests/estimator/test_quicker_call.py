@@ -1,6 +1,6 @@
 import pytest
 
-from estimator_harness.estimator.validation.quicker_call import QuickerCall
+from estimator_harness.estimator.quicker_call import QuickerCall
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,8 @@ def written_inputs(op: tf.Operation) -> list[tf.Tensor]:
     """The resources and reference variables that `op` may change."""
     if op.type.startswith(_READ_ONLY):
         return []
+    if not _may_take_state(op.type):
+        return []
     references = [
         tensor
         for tensor, dtype in zip(op.inputs, op._input_types, strict=True)
@@ -31,6 +33,21 @@ def written_inputs(op: tf.Operation) -> list[tf.Tensor]:
     if all(tensor.dtype != tf.resource for tensor in op.inputs):
         return references
     return [*references, *auto_control_deps_utils.get_read_write_resource_inputs(op)[1]]
+
+
+@functools.cache
+def _may_take_state(op_type: str) -> bool:
+    """Most ops take numbers alone, and looking at each one's inputs is slow."""
+    definition, resource = op_def_registry.get(op_type), tf.resource.as_datatype_enum
+    if definition is None:
+        return True
+    allowed = {attr.name: attr.allowed_values.list.type for attr in definition.attr}
+    return any(
+        given.is_ref
+        or resource
+        in (allowed.get(given.type_attr or given.type_list_attr, [given.type]) or [resource])
+        for given in definition.input_arg
+    )
 
 
 @functools.cache

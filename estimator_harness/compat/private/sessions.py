@@ -56,10 +56,14 @@ def fast_callable(
 
 
 def fed_callable(
-    session: Session, target: tf.Operation, feeds: Sequence[tf.Tensor]
+    session: Session, target: tf.Operation, feeds: Sequence[tf.Tensor], *, is_inline: bool = False
 ) -> Callable[..., object]:
     """Returns a function that runs an op. It takes the feeds' values as a session returns them."""
-    options = config_pb2.CallableOptions(target=[target.name], feed=[feed.name for feed in feeds])
+    options = config_pb2.CallableOptions(
+        target=[target.name],
+        feed=[feed.name for feed in feeds],
+        run_options=on_calling_thread() if is_inline else None,
+    )
     call = session._make_callable_from_options(options)
     types = [feed.dtype.as_numpy_dtype for feed in feeds]
     return lambda *values: call(*map(np.asarray, values, types))
@@ -77,7 +81,11 @@ def intra_op_threads(session: Session) -> int:
 
 class Redirection(Protocol):
     def fetches_for(
-        self, targets: Sequence[tf.Operation], tensors: Sequence[tf.Tensor], fed: Collection[str]
+        self,
+        targets: Sequence[tf.Operation],
+        tensors: Sequence[tf.Tensor],
+        fed: Collection[str],
+        is_inline: bool = False,
     ) -> tuple[Sequence[tf.Operation], Sequence[tf.Tensor]]:
         """What to run in place of these ops and tensors. `fed` has the names of the feeds."""
 
@@ -107,6 +115,7 @@ def redirect(session: Session, redirection: Redirection) -> None:
             [graph.get_operation_by_name(name) for name in given.target],
             [graph.get_tensor_by_name(name) for name in given.fetch],
             given.feed,
+            is_inline=given.run_options.inter_op_thread_pool < 0,
         )
         options = config_pb2.CallableOptions()
         options.CopyFrom(given)

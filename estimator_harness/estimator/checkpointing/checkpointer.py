@@ -10,6 +10,7 @@ from typing import Any
 from estimator_harness.cluster.collective import Collective
 from estimator_harness.compat.tf_types import Saver, Session
 from estimator_harness.estimator.checkpointing.committer import Committer
+from estimator_harness.estimator.checkpointing.meta_graph import MetaGraph
 from estimator_harness.estimator.checkpointing.snapshot import LARGE_BYTES, Snapshot
 from estimator_harness.estimator.checks.replicas import DriftCheck
 from estimator_harness.estimator.plan import Plan
@@ -65,10 +66,11 @@ class Checkpointer:
         deferral: Deferral,
         *,
         saver: Saver,
+        meta_graph: MetaGraph,
         drift: DriftCheck,
     ) -> None:
         self._session, self._policy, self._deferral = session, policy, deferral
-        self._saver, self._drift = saver, drift
+        self._saver, self._meta_graph, self._drift = saver, meta_graph, drift
         self._store, self._collective = plan.directory.checkpoints, plan.collective
         self._recorder, self._request = plan.recorder, plan.setup.stop_request
         self._committer = Committer(self._store, plan.config, plan.collective, plan.recorder)
@@ -106,10 +108,11 @@ class Checkpointer:
                 if self._collective.rank == 0:
                     if self._deferral.snapshot:
                         self._deferral.snapshot.allow_reads_in_place()
-                    meta = self._policy.writes_meta_graph
                     self._saver.save(
-                        self._session, prefix, write_meta_graph=meta, write_state=False
+                        self._session, prefix, write_meta_graph=False, write_state=False
                     )
+                    if self._policy.writes_meta_graph:
+                        self._meta_graph.write(prefix)
                 self._store.share_staged(step, self._collective)
             self._staged_step = step
         return prefix
@@ -141,7 +144,7 @@ class Checkpointer:
         with self.writing():
             self._begin_staging(step)
             if self._collective.rank == 0 and self._policy.writes_meta_graph:
-                self._saver.export_meta_graph(f"{prefix}.meta")
+                self._meta_graph.write(prefix)
             self._store.share_staged(step, self._collective)
             if self._collective.rank:
                 return lambda: None

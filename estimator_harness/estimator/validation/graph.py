@@ -16,10 +16,10 @@ from estimator_harness.compat.private.seeds import SEEDED_DATASETS
 from estimator_harness.compat.tf_types import Coordinator, EstimatorSpec, Hook, Session
 from estimator_harness.embedding.graph_tables import BorrowedTables, TrainingTables
 from estimator_harness.errors import UsageError
+from estimator_harness.estimator import quicker_call
 from estimator_harness.estimator.input import restart
 from estimator_harness.estimator.input.input_fns import ModelInput
 from estimator_harness.estimator.validation.metric_merging import MetricState
-from estimator_harness.estimator.validation.quicker_call import QuickerCall
 from estimator_harness.graphs import (
     ancestry,
     determinism,
@@ -29,7 +29,6 @@ from estimator_harness.graphs import (
     random_streams,
     sums,
 )
-from estimator_harness.graphs.names import is_collective_op
 from estimator_harness.kernels import session as native_kernels
 from estimator_harness.loading.definition import Definition
 
@@ -222,10 +221,7 @@ class ValidationGraph:
     def _batch_callable(self, session: Session) -> Callable[[], Any]:
         build = functools.partial(sessions.fast_callable, session, {"update": self._update})
         ops = ancestry.ancestors([self._update])
-        # One thread can't run ops that wait for each other, and two callables may not share state.
-        if any(is_collective_op(op.name) for op in ops) or self.cause_to_rebuild():
-            return build()
-        return QuickerCall(build(), lambda: build(is_inline=True))
+        return build() if self.cause_to_rebuild() else quicker_call.of(build, ops)
 
     def end_input_meanwhile(self) -> None:
         if self._resident is not None:

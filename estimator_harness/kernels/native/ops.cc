@@ -1,6 +1,9 @@
 // Registers an op for each kernel, and runs a kernel for each member of its op.
 
 #include <dlfcn.h>
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
 
 #include <chrono>
 #include <numeric>
@@ -194,6 +197,17 @@ EXPORT int harness_use_vectors(int limit) {
 #endif
   return vector_bits;
 }
+
+#if defined(__x86_64__)
+// Makes this thread take denormal numbers for zero, as TensorFlow's own do. Returns its former mode.
+EXPORT unsigned harness_flush_denormals() {
+  const unsigned former = _mm_getcsr();
+  _mm_setcsr(former | 0x8040);  // Flush to zero, and denormals are zero.
+  return former;
+}
+
+EXPORT void harness_set_float_mode(unsigned mode) { _mm_setcsr(mode); }
+#endif
 
 // Takes the handle of TensorFlow's library. Returns the name of a function that it lacks, if any.
 EXPORT const char* harness_register_ops(void* tensorflow, void* fingerprint) {

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from estimator_harness.compat.private import evaluations, sessions
 from estimator_harness.compat.tf_types import Session, SessionConfig
+from estimator_harness.estimator import quicker_call
 from estimator_harness.graphs import ancestry, sums
 from estimator_harness.kernels import session as native_kernels
 from estimator_harness.scripts.reuse import causes, kept_sessions
@@ -67,7 +68,10 @@ class ModelGraph:
             ).create_session()
         if self._wants_native_kernels:
             native_kernels.use_if_worthwhile(self._session, self._ops)
-        self._call = sessions.fed_callable(self._session, self._model.update, self._feeds)
+        build = functools.partial(
+            sessions.fed_callable, self._session, self._model.update, self._feeds
+        )
+        self._call = quicker_call.of(build, self._ops)
         return self._run_batch
 
     def _run_batch(self, values: list[Any]) -> None:

@@ -1,21 +1,42 @@
-"""Finds out which of two calls with the same effect is quicker, while they do real work.
+"""Chooses between TensorFlow's thread pool and the calling thread, while both do real work.
 
-Validation uses it to choose between TensorFlow's thread pool and the calling thread. The second is
-quicker for a small graph, but no rule says which graphs are small for a given machine.
+The second is quicker for a small graph, but no rule says which graphs are small for a given
+machine. The results have the same bits either way.
 """
 
+import functools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from typing import Any
 
-Call = Callable[[], object]
+import tensorflow as tf
+
+from estimator_harness.graphs import ancestry, random_ops
+from estimator_harness.graphs.names import is_collective_op
+from estimator_harness.kernels import library
+
+Call = Callable[..., Any]
 
 # Making the second call takes a moment, which only many calls earn back.
 _CALLS_BEFORE_COMPARING = 100
 _CALLS_PER_TURN = 5
 _TURNS = 12
 # The second is meant to save the waking of threads, which a longer call does not notice.
-_MAX_SECS = 0.005
+_MAX_SECS = 0.02
+
+
+def of(build: Callable[..., Call], ops: Collection[tf.Operation]) -> Call:
+    """`build(is_inline=...)` returns a session's callable that runs these ops."""
+    # One thread can't run ops that wait for each other, and two callables don't share all state.
+    may_wait = any(is_collective_op(op.name) for op in ops)
+    has_state = any("PyFunc" in t or random_ops.is_random(t) for t in ancestry.op_types(ops))
+    if may_wait or has_state or not library.can_flush_denormals():
+        return build(is_inline=False)
+    return QuickerCall(
+        build(is_inline=False),
+        lambda: functools.partial(library.flushing_denormals, build(is_inline=True)),
+    )
 
 
 class QuickerCall:
@@ -30,13 +51,12 @@ class QuickerCall:
         self._count = 0
         self._chosen: Call | None = None
 
-    def __call__(self) -> None:
+    def __call__(self, *args: Any) -> Any:
         if self._chosen:
-            self._chosen()
-            return
+            return self._chosen(*args)
         which = self._count // _CALLS_PER_TURN % len(self._calls)
         start = self._clock()
-        self._calls[which]()
+        result = self._calls[which](*args)
         self._secs[which].append(self._clock() - start)
         self._count += 1
         if self._count == _CALLS_BEFORE_COMPARING:
@@ -44,6 +64,7 @@ class QuickerCall:
         elif self._count == _CALLS_BEFORE_COMPARING + _TURNS * _CALLS_PER_TURN:
             first, second = map(statistics.median, self._secs)
             self._chosen = self._calls[1 if second < first else 0]
+        return result
 
     def _start_comparing(self) -> None:
         if statistics.median(self._secs[0]) > _MAX_SECS:
