@@ -10,7 +10,6 @@ from estimator_harness.compat.private import hooks as stock_hooks
 from estimator_harness.compat.tf_types import Session
 from estimator_harness.estimator import seeding
 from estimator_harness.estimator.checkpointing import variables
-from estimator_harness.estimator.checkpointing.meta_graph import MetaGraph
 from estimator_harness.estimator.checkpointing.snapshot import Snapshot
 from estimator_harness.estimator.checks import replicas
 from estimator_harness.estimator.checks.nan_loss import NanTracer
@@ -21,6 +20,7 @@ from estimator_harness.estimator.input.passes import PassCounter
 from estimator_harness.estimator.plan import ModelPlan
 from estimator_harness.estimator.train_graph import ModelGraph, TrainGraph
 from estimator_harness.graphs import ancestry, determinism
+from estimator_harness.storage.meta_graph import MetaGraph
 
 
 class LoopOps:

@@ -141,7 +141,7 @@ class StepRunner:
             twins = {name: parallel.twin(x) if parallel else x for name, x in fetches.items()}
             twins |= self._graph.clocks
             build = functools.partial(sessions.fast_callable, self._session, twins)
-            # Only the native kernels' version of the graph keeps a whole step on the calling thread.
+            # Only with the native kernels can a whole step stay on the calling thread.
             if self._plan.state.kernels:
                 ops = ancestry.ancestors(tf.nest.flatten(twins))
                 self._callables[key] = quicker_call.of(build, ops)

@@ -11,7 +11,7 @@ import tensorflow as tf
 from estimator_harness.compat.private import shared_library
 
 # A run records this. It changes whenever an op's inputs or a result's bits do.
-VERSION = 1
+VERSION = 2
 PATH = Path(__file__).with_name("_native.abi3.so")
 _REBUILD = "Install a C++ compiler, and then install estimator-harness again with --no-cache-dir"
 

@@ -1,5 +1,7 @@
 """The patterns of the kernels that prepare ids, look rows up and sum their gradients."""
 
+import functools
+
 import numpy as np
 import tensorflow as tf
 
@@ -7,13 +9,15 @@ from estimator_harness.kernels import library
 from estimator_harness.kernels.fusion import Fusion, Input, Match, Patterns, require
 
 # The kernels whose work two columns on one feature can share.
-ON_IDS = ("Hash", "FillEmptyRows", "Unique")
+ON_IDS = ("Hash", "Cross", "FillEmptyRows", "Unique")
 # In the order of the kernels' option.
 _COMBINERS = ("SparseSegmentSum", "SparseSegmentMean", "SparseSegmentSqrtN")
 _COMBINER_GRADIENTS = tuple(f"{name}Grad" for name in _COMBINERS)
 _NO_COMBINER = -1
 _NO_MASK = np.zeros(0, bool)
 _NO_SEGMENTS = np.zeros(0, np.int64)
+_NO_INTEGERS, _NO_STRINGS = np.zeros(0, np.int32), np.zeros(0, object)
+_MAX_CROSSED = 4
 _INTEGERS = (tf.int32, tf.int64)
 _SLICE_MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 
@@ -38,6 +42,28 @@ def _hash(match: Match) -> Fusion:
     buckets = np.array(match.root.get_attr("num_buckets"), np.int64)
     source = match.optional(feature)
     return match.fusion("Hash", [], [strings if source is None else source, buckets], outputs)
+
+
+def _cross(match: Match) -> Fusion:
+    op = match.root
+    require(op.get_attr("N") == 0 and 0 < len(op.inputs) <= _MAX_CROSSED and library.can_hash())
+    require(op.get_attr("hashed_output") and op.get_attr("num_buckets") > 0)
+
+    def uncast(feature: tf.Tensor) -> tf.Tensor:
+        (narrow,) = match.operands(feature, "Cast")
+        require(narrow.dtype == tf.int32)
+        return narrow
+
+    inputs: list[Input] = [np.array([*map(op.get_attr, ("hash_key", "num_buckets"))], np.int64)]
+    for feature in op.inputs:
+        require(feature.shape.rank == 2 and feature.shape[1] == 1)
+        if feature.dtype == tf.string:
+            inputs += [_NO_INTEGERS, feature]
+        else:
+            narrow = match.optional(functools.partial(uncast, feature))
+            inputs += [feature if narrow is None else narrow, _NO_STRINGS]
+    inputs += [_NO_INTEGERS, _NO_STRINGS] * (_MAX_CROSSED - len(op.inputs))
+    return match.fusion("Cross", [], inputs, [op.outputs[1]])
 
 
 def _fill_empty_rows(match: Match) -> Fusion:
@@ -175,6 +201,7 @@ def _combiner_gradient(match: Match) -> Fusion:
 # By the type of the last op of each.
 PATTERNS: Patterns = {
     "StringToHashBucketFast": _hash,
+    "SparseCross": _cross,
     "StridedSlice": _fill_empty_rows,
     "Unique": _unique,
     "Select": _masked_lookup,

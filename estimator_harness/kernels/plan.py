@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
+from estimator_harness.graphs import ancestry
 from estimator_harness.graphs.names import is_collective_op
 from estimator_harness.kernels import lookups, updates
 from estimator_harness.kernels.fusion import VARIABLES, Fusion, Match, NoMatch
@@ -43,10 +44,10 @@ class Plan:
     outputs: dict[str, tuple[Fusion, int]]
     # The fusion that does the work of each op that must not run.
     owners: dict[tf.Operation, Fusion]
-    # The other ops that depend on a fusion or on one of `readers`, and those themselves.
+    # The other ops that depend on a fusion.
     affected: list[tf.Operation]
-    # The iterators' ops that are to wait for their batch, and not hand the run to another thread.
-    readers: set[tf.Operation]
+    # Of the rest, those that read an iterator or depend on one that does.
+    after_readers: list[tf.Operation]
 
 
 def is_worthwhile(ops: Iterable[tf.Operation]) -> bool:
@@ -57,13 +58,8 @@ def is_worthwhile(ops: Iterable[tf.Operation]) -> bool:
     return len(tables) >= _MIN_USES or size >= _MIN_VALUES
 
 
-def make(
-    fetches: Sequence[Element], fed: Collection[str], threads: int, *, is_inline: bool = False
-) -> Plan:
-    """`fed` are the names of the tensors that the session is fed.
-
-    `is_inline` says that the ops will run one after another, on the calling thread.
-    """
+def make(fetches: Sequence[Element], fed: Collection[str], threads: int) -> Plan:
+    """`fed` are the names of the tensors that the session is fed."""
     values = Values(fed)
     ops: dict[Any, list[Any]] = _Graph([], fed, values).walk(fetches)
     if not any(op.type in _ON_ROWS for op in ops):
@@ -80,10 +76,12 @@ def make(
     # A lookup or two is as quick on TensorFlow's kernel.
     if len(fusions) < 4 and all(fusion.outputs for fusion in fusions):
         raise NoPlan
-    readers = {op for op in ops if is_inline and op.type == "IteratorGetNext"}
-    levels, affected = _levels(parents, readers)
-    groups = list(_groups(fusions, levels, 1 if is_inline else threads))
-    return Plan(groups, graph.outputs, graph.owners, affected, readers)
+    levels, affected = _levels(parents)
+    groups = list(_groups(fusions, levels, threads))
+    readers = [op for op in ops if op.type == "IteratorGetNext"]
+    reached = ancestry.descendants(readers, ops).difference(affected)
+    after_readers = [node for node in parents if node in reached]
+    return Plan(groups, graph.outputs, graph.owners, affected, after_readers)
 
 
 def _candidates(ops: dict[Any, list[Any]], fed: Collection[str]) -> Iterator[Fusion]:
@@ -172,9 +170,7 @@ class _Graph:
         return list(dict.fromkeys(nodes))
 
 
-def _levels(
-    parents: dict[Node, list[Node]], readers: set[tf.Operation]
-) -> tuple[dict[Node, int], list[tf.Operation]]:
+def _levels(parents: dict[Node, list[Node]]) -> tuple[dict[Node, int], list[tf.Operation]]:
     """Returns the most fusions and collectives on any path to each node, and the affected ops.
 
     Fusions of one level don't depend on each other, so joining them makes no cycle. Nor can it make
@@ -189,7 +185,7 @@ def _levels(
         for node, own in parents.items():
             highest = max((levels.get(parent, 0) for parent in own), default=0)
             levels[node] = highest + (node in raising)
-            if isinstance(node, Fusion) or node in readers or not affected.keys().isdisjoint(own):
+            if isinstance(node, Fusion) or not affected.keys().isdisjoint(own):
                 affected[node] = None
         if not has_loops or (levels, len(affected)) == before:
             return levels, [node for node in affected if not isinstance(node, Fusion)]

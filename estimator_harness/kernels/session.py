@@ -64,8 +64,8 @@ class _NativeRuns:
         is_inline: bool = False,
     ) -> Twin | None:
         try:
-            planned = plan.make([*targets, *tensors], fed, self._threads, is_inline=is_inline)
-            built = twin.build(planned, targets, tensors, fed, self._threads)
+            planned = plan.make([*targets, *tensors], fed, self._threads)
+            built = twin.build(planned, targets, tensors, fed, self._threads, is_inline=is_inline)
         except plan.NoPlan:
             return None
         self._origins.update(built.origins)

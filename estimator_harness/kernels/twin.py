@@ -39,15 +39,23 @@ def build(
     tensors: Sequence[tf.Tensor],
     fed: Collection[str],
     threads: int,
+    *,
+    is_inline: bool,
 ) -> Twin:
+    """`is_inline` says that the ops will run one after another, on the calling thread."""
     if not all(map(_can_copy, plan.affected)):
         raise NoPlan
+    # Whether inline or not, so that TensorFlow optimizes the same graph and gives the same bits.
+    if all(map(_can_copy, plan.after_readers)):
+        plan = dataclasses.replace(plan, affected=[*plan.after_readers, *plan.affected])
     graph = plan.groups[0][0].origin.graph
     builder = _Builder(plan, fed, hidden_ops.new_scope(graph))
     for group in plan.groups:
         builder.add_group(group, threads)
     for op in plan.affected:
-        builder.add_copy(op)
+        # An iterator's usual op would hand the rest of the run to a thread of its own.
+        waits = is_inline and op.type == "IteratorGetNext"
+        builder.add_copy(op, "IteratorGetNextSync" if waits else op.type)
     hidden_ops.add(graph, builder.graph_def, builder.originals.values())
     return Twin(
         [graph.get_operation_by_name(builder.op_name(op)) for op in targets],
@@ -117,12 +125,10 @@ class _Builder:
             if name:
                 node.attr[name].type = tf.as_dtype(given.dtype).base_dtype.as_datatype_enum
 
-    def add_copy(self, op: tf.Operation) -> None:
+    def add_copy(self, op: tf.Operation, op_type: str) -> None:
         node = tf.compat.v1.NodeDef()
         node.CopyFrom(op.node_def)
-        node.name = self.op_name(op)
-        if op in self._plan.readers:
-            node.op = "IteratorGetNextSync"
+        node.name, node.op = self.op_name(op), op_type
         node.input[:] = [*map(self._input, op.inputs), *self._control_inputs(op.control_inputs)]
         for name in ("_class", "_output_shapes"):  # There is one device, and shapes are inferred.
             node.attr.pop(name, None)

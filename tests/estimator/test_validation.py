@@ -104,6 +104,45 @@ def test_hooks_see_each_validation_whole(run_dir, capsys):
     assert capsys.readouterr().err.count("because it has hooks") == 1
 
 
+def listed(folder):
+    return tf.data.Dataset.list_files(f"{folder}/*", shuffle=False).map(tf.io.read_file)
+
+
+def read_whole(folder):
+    return tf.data.Dataset.from_tensors(tf.io.read_file(f"{folder}/a"))
+
+
+def read_in_a_map(folder):
+    return tf.data.Dataset.range(1).map(lambda _: tf.io.read_file(f"{folder}/a"))
+
+
+@pytest.mark.parametrize(
+    ("texts", "counts"), [(listed, [1, 5]), (read_whole, [1, 2]), (read_in_a_map, [1, 2])]
+)
+def test_each_validation_reads_the_files_as_they_are(texts, counts, tmp_path):
+    folder = tmp_path / "data"
+    folder.mkdir()
+    (folder / "a").write_text("1")
+
+    class Writer(eh.RunHook):
+        def on_validation(self, *_):
+            (folder / "a").write_text("2")
+            (folder / "b").write_text("3")
+
+    def model(features, labels, mode):
+        spec = model_fn(features, labels, mode)
+        count = v1.metrics.true_positives(tf.ones_like(labels), tf.ones_like(labels))
+        return spec._replace(eval_metric_ops={"count": count})
+
+    def data():
+        sizes = texts(folder).map(lambda text: tf.strings.to_number(text, tf.int64))
+        return sizes.flat_map(records().take).batch(9)
+
+    trial = trial_of(model, validation_input=data, hooks=[Writer()])
+    run = eh.train(trial, {"max_steps": 2, "validate_every": 1}, run_dir=tmp_path / "run")
+    assert [row["metrics"]["count"] for row in history(run, "validation")] == counts
+
+
 def test_an_evaluate_that_drops_the_checkpoint_still_scores_it(tmp_path):
     class Forgetful(tf.estimator.Estimator):
         def _assert_members_are_not_overridden(self):

@@ -214,3 +214,30 @@ def test_an_update_writes_nothing_for_a_bad_id(bad):
         with pytest.raises(tf.errors.InvalidArgumentError, match="for each index"):
             session.run(update, {ids: [0, 1, 2]})
         assert native_types(graph) == {"HarnessScatter"} and not session.run(table).any()
+
+
+FEATURES = {
+    tf.int32: st.integers(-(2**31), 2**31 - 1),
+    tf.int64: st.integers(-(2**63), 2**63 - 1),
+    tf.string: st.binary(max_size=40),
+}
+
+
+@settings(max_examples=10)
+@given(st.lists(st.sampled_from(list(FEATURES)), min_size=1, max_size=5), st.data())
+def test_a_cross_has_stocks_ids(dtypes, data):
+    rows = data.draw(st.integers(0, 4))
+    values = [data.draw(st.lists(FEATURES[t], min_size=rows, max_size=rows)) for t in dtypes]
+    with tf.Graph().as_default() as graph, v1.Session() as stock, v1.Session() as native:
+        features = [v1.placeholder(dtype, [None]) for dtype in dtypes]
+        columns = [feature[:, None] for feature in features]
+        ids = [tf.sparse.cross_hashed(columns, n, key).values for n, key in [(9, 5), (2**40, None)]]
+        table = tf.Variable(tf.range(9.0))
+        fetches = [ids, table.scatter_add(tf.IndexedSlices(tf.cast(ids[0], "float32"), ids[0])).op]
+        native_kernels.use_in(native)
+        for session in (stock, native):
+            session.run(table.initializer)
+        feeds = dict(zip(features, values, strict=True))
+        expected, found = (session.run(fetches, feeds)[0] for session in (stock, native))
+    np.testing.assert_array_equal(found, expected)
+    assert ("HarnessCross" in native_types(graph)) == (len(dtypes) < 5)

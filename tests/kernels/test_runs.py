@@ -9,6 +9,8 @@ import tensorflow as tf
 from models import v1
 
 import estimator_harness as eh
+from estimator_harness.compat.private import sessions
+from estimator_harness.estimator import quicker_call
 from estimator_harness.kernels import library, twin
 
 
@@ -55,6 +57,23 @@ def test_a_run_resumes_on_the_kernels_that_it_began_with(began_native, straight,
     train(tmp_path, 7, native_kernels=began_native)
     resumed = train(tmp_path, 20, native_kernels=True)
     assert support.largest_difference(resumed, straight[began_native]) == 0
+
+
+def test_steps_on_the_calling_thread_have_the_same_bits(straight, tmp_path, monkeypatch):
+    inline = []
+    monkeypatch.setattr(quicker_call, "QuickerCall", lambda _, make: inline.append(0) or make())
+    assert support.largest_difference(train(tmp_path, 20), straight[True]) == 0
+    assert len(inline) == 2  # For the steps and for the validation.
+
+
+def test_the_calling_thread_flushes_denormals_as_tensorflows_do():
+    with tf.Graph().as_default(), v1.Session() as session:
+        tiny = tf.Variable(1e-30)
+        session.run(tiny.initializer)
+        fetches = {"product": tiny * 1e-10}
+        inline = sessions.fast_callable(session, fetches, is_inline=True)
+        assert library.flushing_denormals(inline) == session.run(fetches) == {"product": 0}
+        assert inline()["product"] > 0
 
 
 def test_a_native_run_is_refused_where_they_are_missing(tmp_path, monkeypatch):

@@ -8,15 +8,16 @@ import support
 import tensorflow as tf
 
 from estimator_harness.estimator import trainer
+from estimator_harness.estimator.input.position import InputPosition
 from estimator_harness.scripts.reuse import training
 
 SCRIPT = """
-import json, os, random, shutil, sys
+import json, os, random, sys
 import numpy as np
 import tensorflow as tf
 
 v1, folder = tf.compat.v1, sys.argv[1]
-os.makedirs(folder + "/data")
+os.makedirs(folder + "/data", exist_ok=True)
 random.seed(0)
 settings, noted, seed, options = {"rate": 0.01}, [], 1, {"steps": 3}
 data = {"x": np.arange(20, dtype="f") / 10}
@@ -171,3 +172,21 @@ def test_the_result_is_that_of_new_graphs(name, tmp_path, monkeypatch):
         other, other_effects = run(script, tmp_path / "stock")
     assert support.largest_difference(kept, other) <= (0 if name in RANDOM else 1e-6)
     assert effects == other_effects
+
+
+def test_a_call_on_a_kept_graph_resumes_on_a_new_one(tmp_path, monkeypatch):
+    script, flags = tmp_path / "script.py", ("--managed", "--set=seed=0")
+    script.write_text(SCRIPT.replace("VARIATION", "seed = None"))
+    straight, _ = run(script, tmp_path / "straight", *flags)
+    advance = InputPosition.advance
+
+    def advance_and_interrupt(position, *args):
+        advance(position, *args)
+        if position.step == 5:
+            support.interrupt_self()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(InputPosition, "advance", advance_and_interrupt)
+        assert support.command("exec", *flags, script, tmp_path / "resumed") == 130
+    resumed, _ = run(script, tmp_path / "resumed", *flags)
+    assert support.largest_difference(resumed, straight) == 0

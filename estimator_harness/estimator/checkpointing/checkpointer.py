@@ -10,12 +10,12 @@ from typing import Any
 from estimator_harness.cluster.collective import Collective
 from estimator_harness.compat.tf_types import Saver, Session
 from estimator_harness.estimator.checkpointing.committer import Committer
-from estimator_harness.estimator.checkpointing.meta_graph import MetaGraph
 from estimator_harness.estimator.checkpointing.snapshot import LARGE_BYTES, Snapshot
 from estimator_harness.estimator.checks.replicas import DriftCheck
 from estimator_harness.estimator.plan import Plan
 from estimator_harness.loop.state import STOP_REQUESTED, RunState
 from estimator_harness.storage.checkpoint_folder import CheckpointFolder, Resumable
+from estimator_harness.storage.meta_graph import MetaGraph
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -15,6 +15,17 @@ void Store(const Member& member, int list, tf::Type type, const std::vector<int6
   }
 }
 
+// Gives the bits of TensorFlow's FingerprintCat64.
+uint64_t JoinHashes(uint64_t first, uint64_t second) {
+  constexpr uint64_t kFactor = 0xc6a4a7935bd1e995;
+  const auto mix = [](uint64_t value) { return value ^ (value >> 47); };
+  return mix(mix((first ^ kFactor ^ mix(second * kFactor) * kFactor) * kFactor) * kFactor);
+}
+
+uint64_t HashOf(const tf::String* text) {
+  return tf::Fingerprint64(tf::StringGetDataPointer(text), tf::StringGetSize(text));
+}
+
 }  // namespace
 
 // (strings, the number of buckets) -> (each string's bucket, whether it is empty)
@@ -28,10 +39,34 @@ void Hash(const Member& member) {
   int64_t* id = ids.data<int64_t>();
   bool* empty = is_empty.data<bool>();
   for (int64_t i = 0, count = strings.size(); i < count; ++i) {
-    const size_t length = tf::StringGetSize(text + i);
-    id[i] = tf::Fingerprint64(tf::StringGetDataPointer(text + i), length) % uint64_t(buckets[0]);
-    empty[i] = length == 0;
+    id[i] = HashOf(text + i) % uint64_t(buckets[0]);
+    empty[i] = tf::StringGetSize(text + i) == 0;
   }
+}
+
+// Crosses up to four features that have one value in each row. Each has two lists, for integers
+// and for strings. It uses the one that is a matrix, if there is one.
+// (the hash's key and the number of buckets, the features) -> each row's bucket
+void Cross(const Member& member) {
+  const Integers settings(member.input(0));
+  Require(tf::Fingerprint64 && settings.size == 2 && settings[1] > 0, "There is no such hash");
+  std::vector<uint64_t> hashes;
+  for (int list = 1, features = 0; list <= 8; ++list) {
+    Tensor feature = member.input(list);
+    if (feature.rank() != 2) continue;
+    if (features++ == 0) hashes.assign(feature.rows(), settings[0]);
+    Require(feature.size() == int64_t(hashes.size()), "Expected the same batch size in a cross");
+    if (list % 2) {
+      const Integers values(std::move(feature));
+      for (int64_t i = 0; i < values.size; ++i) hashes[i] = JoinHashes(hashes[i], values[i]);
+    } else {
+      const tf::String* text = feature.data<tf::String>();
+      for (uint64_t& hash : hashes) hash = JoinHashes(hash, HashOf(text++));
+    }
+  }
+  const Tensor ids = member.output(0, tf::kInt64, {int64_t(hashes.size())});
+  int64_t* id = ids.data<int64_t>();
+  for (const uint64_t hash : hashes) *id++ = hash % uint64_t(settings[1]);
 }
 
 // Gives each empty row of a sparse tensor the id 0, and puts the ids in the order of their rows.

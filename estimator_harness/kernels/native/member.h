@@ -141,6 +141,7 @@ struct Member {
 
 // ids.cc
 void Hash(const Member&);
+void Cross(const Member&);
 void FillEmptyRows(const Member&);
 void Unique(const Member&);
 // lookups.cc

@@ -163,6 +163,9 @@ void RegisterAll() {
   RegisterClock();
   Register<Hash>("Hash", {"string", "int64"}, {"int64", "bool"},
                  InferShapes<2, 0, kNoRows, 0, kNoRows>);
+  Register<Cross>("Cross",
+                  {"int64", "T1", "string", "T3", "string", "T5", "string", "T7", "string"},
+                  {"int64"}, InferShapes<9, kAnyLength, kNoRows>);
   Register<FillEmptyRows>("FillEmptyRows", {"int64", "T1", "int64"}, {"int64", "T1", "bool"},
                           InferShapes<3, kAnyLength, kNoRows, kAnyLength, kNoRows, kAnyLength,
                                       kNoRows>);
@@ -187,7 +190,7 @@ void RegisterAll() {
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 // Raise this with `VERSION` in library.py whenever an op's inputs or a result's bits change.
-EXPORT int harness_version() { return 1; }
+EXPORT int harness_version() { return 2; }
 
 // Uses vectors of up to `limit` bits, and returns the width that the CPU allows.
 EXPORT int harness_use_vectors(int limit) {
