@@ -5,6 +5,7 @@ machine. The results have the same bits either way.
 """
 
 import functools
+import re
 import statistics
 import time
 from collections.abc import Callable, Collection
@@ -12,7 +13,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_harness.graphs import ancestry, random_ops
+from estimator_harness.cluster import environment
+from estimator_harness.graphs import ancestry, pipelines, random_ops
 from estimator_harness.graphs.names import is_collective_op
 from estimator_harness.kernels import library
 
@@ -24,6 +26,7 @@ _CALLS_PER_TURN = 5
 _TURNS = 12
 # The second is meant to save the waking of threads, which a longer call does not notice.
 _MAX_SECS = 0.02
+_PARALLEL_DATASETS = re.compile("Parallel.*Dataset|MapAndBatchDataset|ParseExampleDataset")
 
 
 def of(build: Callable[..., Call], ops: Collection[tf.Operation]) -> Call:
@@ -31,12 +34,18 @@ def of(build: Callable[..., Call], ops: Collection[tf.Operation]) -> Call:
     # One thread can't run ops that wait for each other, and two callables don't share all state.
     may_wait = any(is_collective_op(op.name) for op in ops)
     has_state = any("PyFunc" in t or random_ops.is_random(t) for t in ancestry.op_types(ops))
-    if may_wait or has_state or not library.can_flush_denormals():
+    if may_wait or has_state or _input_needs_the_pool(ops) or not library.can_flush_denormals():
         return build(is_inline=False)
     return QuickerCall(
         build(is_inline=False),
         lambda: functools.partial(library.flushing_denormals, build(is_inline=True)),
     )
+
+
+def _input_needs_the_pool(ops: Collection[tf.Operation]) -> bool:
+    """An iterator that an inline call starts, as for a new epoch, maps on one thread alone."""
+    types = ancestry.op_types(pipelines.behind(set(ops)))
+    return environment.inter_op_threads() > 2 and any(map(_PARALLEL_DATASETS.search, types))
 
 
 class QuickerCall:

@@ -14,6 +14,8 @@ from collections.abc import Container, Iterator
 from pathlib import Path
 from types import ModuleType
 
+import wrapt
+
 # The folders that were put on sys.path for models.
 _folders: set[str] = set()
 # Each imported file's checksum at the time, by which an edit is seen.
@@ -81,6 +83,32 @@ def gc_frozen() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+@contextlib.contextmanager
+def gc_frozen_for_a_script() -> Iterator[None]:
+    """Like `gc_frozen`, for a block that imports TensorFlow itself and then goes on.
+
+    The script's first objects are frozen too. They thaw at its end, so that its files are flushed.
+    """
+    if "tensorflow" in sys.modules:
+        yield
+        return
+    thresholds = gc.get_threshold()
+    without_full_collections = *thresholds[:2], 2**30
+
+    def freeze(_: object = None) -> None:
+        if gc.get_threshold() == without_full_collections:  # The script may have set its own.
+            gc.set_threshold(*thresholds)
+            gc.freeze()
+
+    gc.set_threshold(*without_full_collections)
+    wrapt.register_post_import_hook(freeze, "tensorflow")
+    try:
+        yield
+    finally:
+        freeze()
+        gc.unfreeze()
 
 
 @contextlib.contextmanager

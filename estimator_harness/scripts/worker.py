@@ -16,6 +16,7 @@ from estimator_harness.cluster import agreement, engines, jobs
 from estimator_harness.compat.patches import file_events, script_calls
 from estimator_harness.compat.patches.patching import overriding
 from estimator_harness.errors import Interrupted, RunError, UsageError, user_traceback
+from estimator_harness.loading import importing
 from estimator_harness.runs.worker import Worker, exit_at_once, prepare_to_leave, show_error
 from estimator_harness.scripts import script as scripts
 from estimator_harness.scripts.leader import Leader
@@ -113,6 +114,7 @@ def _lead(process: Process, worker: Worker) -> None:
 
     leader = Leader(process, start_again)
     with (
+        importing.gc_frozen_for_a_script(),
         logs.beside_other_output(),
         script_calls.intercepted_by(leader),
         process.randomness.active(),
