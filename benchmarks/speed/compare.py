@@ -77,7 +77,8 @@ def steps_alone(workload, data, steps):
 
 
 def columns(workload, pairs, data):
-    config = steps_alone(workload, data, 1000)
+    # Stock copies each table in each step, which takes too long with large ones.
+    config = steps_alone(workload, data, 101 if workload == "criteo_large" else 1000)
     stock, ours = in_turn(pairs, *((c, workload, config) for c in ("estimator_train", "harness")))
     check_metric(workload, stock, ours)
     show(f"{workload}, a step, stock over ours", "step", stock, ours)
