@@ -32,8 +32,10 @@ _PARALLEL_DATASETS = re.compile("Parallel.*Dataset|MapAndBatchDataset|ParseExamp
 def of(build: Callable[..., Call], ops: Collection[tf.Operation]) -> Call:
     """`build(is_inline=...)` returns a session's callable that runs these ops."""
     # One thread can't run ops that wait for each other, and two callables don't share all state.
+    types = ancestry.op_types(ops)
     may_wait = any(is_collective_op(op.name) for op in ops)
-    has_state = any("PyFunc" in t or random_ops.is_random(t) for t in ancestry.op_types(ops))
+    may_wait |= any(map(ancestry.has_hidden_state, types))
+    has_state = any("PyFunc" in name or random_ops.is_random(name) for name in types)
     if may_wait or has_state or _input_needs_the_pool(ops) or not library.can_flush_denormals():
         return build(is_inline=False)
     return QuickerCall(

@@ -1,6 +1,7 @@
 """What an op depends on, and what it changes."""
 
 import collections
+import re
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 
@@ -19,6 +20,7 @@ BOOKKEEPING = "harness_bookkeeping"
 _INPUT_PREFIXES = ("IteratorGetNext", "QueueDequeue", "ReaderRead")
 # Ops that hand a variable on, into or out of v1 control flow.
 _RELAYS = frozenset({"Identity", "RefIdentity", "Switch", "RefSwitch", "Enter", "RefEnter"})
+_STAGING = re.compile("Stage|Unstage|MapPeek")
 _STATE = ("Var", "Mutable")
 _SHAPE_ONLY = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
 
@@ -115,6 +117,12 @@ def reads_input(op: tf.Operation) -> bool:
     return op.type.startswith(_INPUT_PREFIXES) or (
         is_python_source and not op.name.startswith(BOOKKEEPING)
     )
+
+
+def has_hidden_state(op_type: str) -> bool:
+    """Whether such ops may share state, or wait for each other, with no handle to show it."""
+    is_plugins = not (hasattr(tf.raw_ops, op_type) or op_type.startswith("Harness"))
+    return op_facts.is_stateful(op_type) and (is_plugins or bool(_STAGING.search(op_type)))
 
 
 def writers(ops: Iterable[tf.Operation]) -> dict[tf.Operation, list[tf.Operation]]:

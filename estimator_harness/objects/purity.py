@@ -28,14 +28,14 @@ from estimator_harness.objects.members import NAMESPACES, SCALARS, Members
 
 # The modules whose functions and objects add to the graph, and do no more.
 _GRAPH_BUILDERS = re.compile(
-    r"""tensorflow\.python\.(ops|framework|feature_column|layers|util|module|summary\.summary$
+    r"""tensorflow\.python\.(ops|framework|feature_column|layers|util|module|summary\.(tb_)?summary$
         |keras\.optimizer_v2|saved_model\.signature|training\.(?!.*(checkpoint|warm_starting)))
     |(tf_)?keras\.src\.(activations|backend|constraints|engine|feature_column|initializers|layers
         |legacy_tf_layers|losses|metrics|optimizers|regularizers|utils\.(losses|metrics)_utils)
     |tensorflow_estimator\.python\.estimator\.(canned|export\.export|extenders|head|mode_keys
         |model_fn|run_config)
     |estimator_harness\.compat\.(early_tf2|tf1\.contrib\.(?!learn|predictor))
-    |tf_slim\.(layers|losses|ops)""",
+    |tensorboard\.plugins\.\w+\.summary_v2|tf_slim\.(layers|losses|ops)""",
     re.VERBOSE,
 )
 _PURE_MODULES = re.compile(
@@ -47,6 +47,7 @@ _EFFECTS = frozenset(
     {"abspath", "expanduser", "expandvars", "realpath", "print_", "__import__", "breakpoint"}
     | {"eval", "exec", "getattr", "globals", "hash", "id", "input", "open", "print", "vars"}
     | {"fromfile", "genfromtxt", "load", "loadtxt", "memmap", "save", "savetxt", "savez", "empty"}
+    | {"datetime64", "fromregex", "savez_compressed"}
 )
 # Those of a Keras model or an array that the function itself makes, which no walk can see.
 _METHODS_WITH_EFFECTS = {"summary()", "save", "save_weights", "load_weights", "tofile", "dump"}

@@ -1,6 +1,9 @@
 import pytest
+import tensorflow as tf
 
+from estimator_harness.estimator import quicker_call
 from estimator_harness.estimator.quicker_call import QuickerCall
+from estimator_harness.graphs import ancestry
 
 
 @pytest.mark.parametrize(
@@ -20,3 +23,13 @@ def test_each_call_runs_one_of_the_two_and_the_quicker_stays(
         call()
     assert len(calls) == 300 and set(calls[200:]) == {last}
     assert ("second" in calls) == tries_second
+
+
+def test_ops_that_wait_for_each_other_stay_on_the_pool():
+    def chooses(fetches):
+        call = quicker_call.of(lambda is_inline: print, ancestry.ancestors(fetches))
+        return isinstance(call, QuickerCall)
+
+    with tf.Graph().as_default():
+        assert chooses([tf.constant(1) + 1])
+        assert not chooses(tf.raw_ops.Unstage(dtypes=[tf.int32]))

@@ -6,14 +6,14 @@ import support
 SCRIPT = """
 import gc, sys
 
-class Log:
-    def __init__(self):
-        self.file, self.itself = open(sys.argv[1], "w"), self
+log = open(sys.argv[1], "w")
 
-log = Log()
+def main():  # It makes a cycle with the script's globals.
+    pass
+
 import tensorflow
 
-log.file.write(f"{gc.get_freeze_count() > 0} {gc.get_threshold()[2]}")
+log.write(f"{gc.get_freeze_count() > 0} {gc.get_threshold()[2]}")
 """
 
 
@@ -21,5 +21,7 @@ log.file.write(f"{gc.get_freeze_count() > 0} {gc.get_threshold()[2]}")
 def test_a_file_that_was_frozen_with_tensorflow_is_still_flushed(tmp_path):
     script, log = tmp_path / "script.py", tmp_path / "log"
     script.write_text(SCRIPT)
-    assert support.run_process(*support.COMMAND, "exec", "--managed", script, log).returncode == 0
+    # Through `env`, since a fork would have TensorFlow already.
+    done = support.run_process("env", *support.COMMAND, "exec", "--managed", script, log)
+    assert done.returncode == 0
     assert log.read_text() == "True 10"

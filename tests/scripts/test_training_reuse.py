@@ -133,6 +133,24 @@ VARIATIONS = {
         """,
         0,
     ),
+    "a shuffle in a function": ("input_fn, seed = tf.function(input_fn), None", 0),
+    "a file that a library reads": (
+        """
+        def change(value=2.0):
+            with tf.Graph().as_default():
+                tf.constant(value, name="factor")
+                v1.train.export_meta_graph(folder + "/data/graph")
+        def extra(hidden):
+            v1.train.import_meta_graph(folder + "/data/graph")
+            return hidden * v1.get_default_graph().get_tensor_by_name("factor:0")
+        change(1.0)
+        """,
+        0,
+    ),
+    "a summary": (
+        "def extra(hidden): v1.summary.scalar('sum', tf.reduce_sum(hidden)); return hidden",
+        2,
+    ),
     "counted calls": ("def extra(hidden): noted.append(1); return hidden", 0),
     "hook": (
         """
@@ -145,7 +163,7 @@ VARIATIONS = {
 }
 QUICK = ("no seed", "a new file", "other setting", "dropout with no seed")
 # Stock draws these anew for each run, or in another way.
-RANDOM = ("no seed", "dropout", "dropout with no seed")
+RANDOM = ("no seed", "dropout", "dropout with no seed", "a shuffle in a function")
 
 
 def run(script, folder, *flags):

@@ -122,9 +122,17 @@ def report(path: Any, access: Access, source: Any = None) -> None:
     """Tells the observer of an access. Anything but a local path is ignored."""
     if (observer := _observer) is None or _is_unobserved():
         return
+    # AutoGraph and tracebacks open source files by themselves.
+    if access is not Access.STAT and not str(path).endswith(".py"):
+        _own.count = access_count() + 1
     with unobserved():
         if (absolute := _absolute(path)) and absolute not in _ignored:
             observer.on_access(absolute, access, _absolute(source))
+
+
+def access_count() -> int:
+    """How often this thread has been seen to read or change a file that is not Python source."""
+    return getattr(_own, "count", 0)
 
 
 def report_new_folders(path: Any) -> None:

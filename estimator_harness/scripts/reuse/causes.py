@@ -1,12 +1,15 @@
 """All that a model's graph follows from, besides its input."""
 
+import contextlib
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from estimator_harness.compat.patches import file_events
+from estimator_harness.compat.patches.patching import overriding
 from estimator_harness.compat.private import estimators, evaluations
 from estimator_harness.compat.tf_types import Estimator
 from estimator_harness.graphs import ancestry
@@ -41,3 +44,19 @@ def in_files(table_ops: Iterable[tf.Operation]) -> list[bytes] | None:
         elif "File" in op.type or "Dataset" in op.type:
             return None
     return found
+
+
+class FileUse:
+    """Whether the model_fn has used a file, as one of a library's functions may do unasked."""
+
+    def __init__(self) -> None:
+        self.has_happened = False
+
+    def watching(self, estimator: Estimator) -> contextlib.AbstractContextManager[None]:
+        return overriding(estimator, **estimators.model_fn_within(estimator, self._noting))
+
+    @contextlib.contextmanager
+    def _noting(self) -> Iterator[None]:
+        before = file_events.access_count()
+        yield
+        self.has_happened |= file_events.access_count() > before

@@ -52,6 +52,7 @@ class Evaluator:
             if evaluations.can_take_over(estimator) and self._lock.acquire(blocking=False):
                 stack.callback(self._lock.release)
                 own = _Evaluation(self._process, estimator, self._kept)
+                stack.enter_context(own.file_use.watching(estimator))
                 stack.enter_context(
                     evaluations.taking_over(estimator, needs_model=own.needs_model, run=own.run)
                 )
@@ -61,7 +62,7 @@ class Evaluator:
 class _Evaluation:
     def __init__(self, process: Process, estimator: Estimator, kept: list[_Kept]) -> None:
         self._process, self._estimator, self._kept = process, estimator, kept
-        self._config = estimators.session_config(estimator)
+        self._config, self.file_use = estimators.session_config(estimator), causes.FileUse()
 
     def needs_model(self, given: evaluations.Input) -> bool:
         self._input = InputGraph(given)
@@ -106,6 +107,8 @@ class _Evaluation:
         return values
 
     def _to_keep(self, model: ModelGraph) -> _Kept | None:
+        if self.file_use.has_happened:
+            return None
         if self._causes is None or self._causes != self._find_causes():
             return None
         draws, table_files = self._counter.draws(), model.table_files()

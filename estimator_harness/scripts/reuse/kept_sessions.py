@@ -20,6 +20,7 @@ def repeats(
     types, own = ancestry.op_types(ops), {variable.op for variable in variables}
     return (
         not any("PyFunc" in name or random_ops.is_random(name) for name in types)
+        and not any(map(ancestry.has_hidden_state, types))
         and not any(map(ancestry.reads_input, ops))
         and not file_reads.may_go_stale(ops)
         and table_ops.isdisjoint(own)

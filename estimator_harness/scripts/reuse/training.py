@@ -80,6 +80,7 @@ class TrainingReuse:
         try:
             with (
                 call.holding_session,
+                call.file_use.watching(plan.estimator),
                 estimators.unless_model_is_skipped(plan.estimator, call.run_again),
                 trainer.on_the_loop(plan, call.plan_model, around_input=call.build_input),
             ):
@@ -106,7 +107,7 @@ class _Call:
         # The former call's until the input shows that it does not fit, and then this call's own.
         self.kept = former
         self._has_session = former is not None
-        self.holding_session = contextlib.ExitStack()
+        self.holding_session, self.file_use = contextlib.ExitStack(), causes.FileUse()
 
     def drop(self) -> None:
         if self.kept and self._has_session:
@@ -168,6 +169,8 @@ class _Call:
         return dataclasses.replace(planned, on_graph=on_graph)
 
     def _to_keep(self, model: ModelGraph) -> _Kept | None:
+        if self.file_use.has_happened:
+            return None
         if not (self._causes and _can_run_again(model)) or self._causes != self._find_causes():
             return None
         draws = self._counter.draws()
