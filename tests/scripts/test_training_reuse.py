@@ -151,6 +151,15 @@ VARIATIONS = {
         "def extra(hidden): v1.summary.scalar('sum', tf.reduce_sum(hidden)); return hidden",
         2,
     ),
+    "a canned model": (
+        """
+        columns = [tf.feature_column.numeric_column("x")]
+        model_fn = tf.estimator.DNNLinearCombinedRegressor(
+            folder, columns, dnn_feature_columns=columns, dnn_hidden_units=[3]
+        )._model_fn
+        """,
+        2,
+    ),
     "counted calls": ("def extra(hidden): noted.append(1); return hidden", 0),
     "hook": (
         """

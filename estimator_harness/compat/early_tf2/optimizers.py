@@ -20,7 +20,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_harness.compat.early_tf2 import keras_modules
-from estimator_harness.compat.patches import patching, table
+from estimator_harness.compat.patches import file_events, patching, table
 from estimator_harness.compat.private import optimizers
 from estimator_harness.compat.tf_types import Estimator, Optimizer
 from estimator_harness.errors import UsageError
@@ -63,8 +63,9 @@ def following_their_use() -> Iterator[None]:
 
 def _following_the_checkpoint(stock: Any, estimator: Estimator, args: Any, kwargs: Any) -> Any:
     is_training = args[2:3] == (tf.estimator.ModeKeys.TRAIN,)
-    prefix = is_training and estimator.latest_checkpoint()
-    saved = tf.train.list_variables(prefix) if prefix else []
+    with file_events.uncounted():  # This is not the model_fn's doing.
+        prefix = is_training and estimator.latest_checkpoint()
+        saved = tf.train.list_variables(prefix) if prefix else []
     names = {name.rpartition("/")[2] for name, _ in saved}
     has_rate = not names.isdisjoint({"learning_rate", "current_learning_rate"})
     token = _continues_current.set("iteration" in names and has_rate)

@@ -13,6 +13,7 @@ import functools
 import os
 import shutil
 import sys
+import tempfile
 import threading
 import types
 from collections.abc import Iterator
@@ -122,8 +123,9 @@ def report(path: Any, access: Access, source: Any = None) -> None:
     """Tells the observer of an access. Anything but a local path is ignored."""
     if (observer := _observer) is None or _is_unobserved():
         return
-    # AutoGraph and tracebacks open source files by themselves.
-    if access is not Access.STAT and not str(path).endswith(".py"):
+    # Tracebacks read source files, and AutoGraph also writes temporary ones.
+    is_source = str(path).endswith(".py") or path == tempfile.tempdir
+    if access is not Access.STAT and not is_source:
         _own.count = access_count() + 1
     with unobserved():
         if (absolute := _absolute(path)) and absolute not in _ignored:
@@ -133,6 +135,16 @@ def report(path: Any, access: Access, source: Any = None) -> None:
 def access_count() -> int:
     """How often this thread has been seen to read or change a file that is not Python source."""
     return getattr(_own, "count", 0)
+
+
+@contextlib.contextmanager
+def uncounted() -> Iterator[None]:
+    """Leaves the block's accesses out of `access_count`."""
+    count = access_count()
+    try:
+        yield
+    finally:
+        _own.count = count
 
 
 def report_new_folders(path: Any) -> None:
