@@ -17,7 +17,7 @@ from estimator_harness.estimator.checkpointing.rollback import Rollback
 from estimator_harness.estimator.input import waiting
 from estimator_harness.estimator.plan import Plan
 from estimator_harness.gradients.gradient_path import GradientPath
-from estimator_harness.graphs import ancestry, ordering, random_ops, random_streams, sums
+from estimator_harness.graphs import ancestry, ordering, races, random_ops, random_streams, sums
 from estimator_harness.loop.state import JOINED_BATCHES, REPLICAS, SYNC_REPLICAS
 from estimator_harness.parallel.global_batch import GlobalBatch
 from estimator_harness.parallel.replica_group import ReplicaGroup
@@ -79,7 +79,7 @@ class TrainGraph:
         fetched = [self.loss.graph.as_graph_element(self.global_step)] if has_hooks else []
         for copy in strategies.components([self.global_step]):
             ordering.read_before_writing(copy, self.ops | ancestry.ancestors(fetched))
-        ordering.use_before_updating(self.ops)
+        self.gates = races.settle(self.ops)
         if not model.batch:
             ordering.update_after_reading(self.ops)
         sums.fix_order(self.ops)

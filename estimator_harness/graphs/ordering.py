@@ -1,4 +1,4 @@
-"""Settles races that stock graphs often have, in the way that they usually end."""
+"""Orders what `races` can't see in a step: hooks' fetches, the input's end and initializers."""
 
 import tensorflow as tf
 
@@ -6,8 +6,6 @@ from estimator_harness.compat.private import graph_edits, op_facts
 from estimator_harness.graphs import ancestry
 
 _IS_INITIALIZED = ("VarIsInitializedOp", "IsVariableInitialized")
-# These hand on a reference variable's own memory, and not a copy of its value.
-_VIEWS = ("ExpandDims", "Identity", "Reshape", "Squeeze", "StopGradient")
 # Grappler makes an Identity of these if the other operand changes nothing, as in `step - 0`.
 _FOLDED = ("Add", "AddV2", "Mul", "RealDiv", "Sub")
 
@@ -36,37 +34,6 @@ def read_before_writing(variable: tf.Variable, ops: set[tf.Operation]) -> None:
                 graph_edits.add_control_input(writer, reader)
 
 
-def use_before_updating(ops: set[tf.Operation]) -> None:
-    """Makes each update of a trainable reference variable wait for the ops that use its old value.
-
-    `minimize` sees to that for gradients. After a plain `tf.gradients`, a layer's kernel may be
-    updated while the gradient of the layer below is still being computed from it.
-    """
-    variables = [variable.op for variable in tf.compat.v1.trainable_variables()]
-    variables = [op for op in variables if op.type == "VariableV2"]
-    if not variables:
-        return
-    writers = ancestry.writers(ops)
-    all_writers = [writer for variable in variables for writer in writers.get(variable, ())]
-    # No update comes before any of these, so waiting for them makes no cycle.
-    early = ops - ancestry.descendants(all_writers, ops)
-    users = {variable: _users(variable, early) for variable in variables}
-    bits = {op: 1 << n for n, op in enumerate({op for found in users.values() for op in found})}
-    # For each op, the users that it already waits for.
-    awaited: dict[tf.Operation, int] = {}
-    for op in filter(ops.__contains__, variables[0].graph.get_operations()):
-        awaited[op] = bits.get(op, 0)
-        for parent in (*(tensor.op for tensor in op.inputs), *op.control_inputs):
-            awaited[op] |= awaited.get(parent, 0)
-    # A hook may run another writer by itself, which must not come to take a batch.
-    from_a_batch = ancestry.descendants(filter(ancestry.reads_input, ops), ops)
-    for variable in variables:
-        for writer in from_a_batch.intersection(writers.get(variable, ())):
-            for user in () if op_facts.is_in_v1_loop(writer) else users[variable]:
-                if not awaited[writer] & bits[user]:
-                    graph_edits.add_control_input(writer, user)
-
-
 def update_after_reading(ops: set[tf.Operation]) -> None:
     """Makes the first part of an update wait for the batch that its second part needs.
 
@@ -87,18 +54,6 @@ def update_after_reading(ops: set[tf.Operation]) -> None:
                 ):
                     graph_edits.add_control_input(writer, given.op)
                 break
-
-
-def _users(variable: tf.Operation, ops: set[tf.Operation]) -> list[tf.Operation]:
-    """Leaves out those in a branch or a loop, for which an op outside it can't wait."""
-    found, views = set(), [variable]
-    for view in views:
-        for op in ops.intersection(view.outputs[0].consumers()):
-            if op.type in _VIEWS and op.inputs[0].op is view:
-                views.append(op)
-            elif op.graph.is_fetchable(op) and not op.type.endswith(("Switch", "Enter", "Merge")):
-                found.add(op)
-    return ancestry.in_order(op for op in found if not op_facts.is_in_v1_loop(op))
 
 
 def initializers_after_warm_start() -> list[tf.Operation]:

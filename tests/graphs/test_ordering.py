@@ -32,28 +32,6 @@ def test_a_rate_also_reads_first_behind_an_offset_of_zero():
         assert rate.op in ancestry.ancestors([count])
 
 
-def test_a_kernel_is_updated_after_the_gradient_below_it_has_used_it():
-    with tf.Graph().as_default(), v1.Session() as session:
-        x = v1.data.make_one_shot_iterator(tf.data.Dataset.from_tensors([[1.0]])).get_next()
-        lower, upper = (v1.Variable([[value]], use_resource=False) for value in (2.0, 3.0))
-        gradients = tf.gradients(x @ lower @ upper, [lower, upper])
-        optimizer = v1.train.GradientDescentOptimizer(1.0)
-        update = optimizer.apply_gradients(zip(gradients, [lower, upper], strict=True))
-        with tf.control_dependencies([update]):
-            after = 1 * upper.read_value()
-        # A branch that is not taken would keep an update that waited for it from running.
-        branch = tf.cond(x[0, 0] > 5, lambda: 2 * upper, lambda: x)
-        ops = ancestry.ancestors([after, branch])
-        (writer,) = ancestry.writers(ops)[upper.op]
-        (user,) = {each.op for each in gradients[0].op.inputs} - {x.op}
-        assert user not in ancestry.ancestors([writer])
-
-        ordering.use_before_updating(ops)
-        assert user in ancestry.ancestors([writer])
-        session.run(v1.global_variables_initializer())
-        assert [session.run([after, branch])[0], session.run(lower)] == [1, -1]
-
-
 def test_an_average_starts_from_the_warm_value(tmp_path):
     with tf.Graph().as_default(), v1.Session() as session:
         session.run(v1.get_variable("weight", initializer=1.0).initializer)
