@@ -13,6 +13,7 @@ import pytest
 import tensorflow as tf
 from models import trial_of
 from support import ROOT, command
+from tensorflow.python.autograph.utils import ag_logging
 from tensorflow.python.data.ops import cache_op
 from tensorflow.python.framework import random_seed
 
@@ -182,6 +183,19 @@ def test_a_shared_target_has_the_tables_order_however_its_owners_come_and_go(ord
 
 
 @pytest.mark.any_stack
+def test_autograph_has_no_warning_for_a_wrapper(monkeypatch):
+    doubling = patching.around(lambda stock, _, args, kwargs: 2 * stock(*args, **kwargs))
+    function, warnings = doubling(lambda x: x + 1), []
+    holder = type("Holder", (), {"method": doubling(lambda self, x: x + 2)})()
+    monkeypatch.setattr(ag_logging, "warning", lambda *args: warnings.append(args))
+
+    @tf.function
+    def both(x):
+        return function(x) + holder.method(x)
+
+    assert both(tf.constant(1)) == 10 and not warnings
+
+
 def test_a_users_patch_over_ours_stays_in_force():
     stock, calls = random_seed.get_seed, []
     with patching.wrapping(table.SECRET_SEEDS, noting("run", calls)):

@@ -3,9 +3,12 @@
 import json
 import textwrap
 
+import psutil
 import pytest
 import support
 import tensorflow as tf
+from google.protobuf import text_format
+from models import v1
 
 from estimator_harness.estimator import trainer
 from estimator_harness.estimator.input.position import InputPosition
@@ -217,3 +220,38 @@ def test_a_call_on_a_kept_graph_resumes_on_a_new_one(tmp_path, monkeypatch):
         assert support.command("exec", *flags, script, tmp_path / "resumed") == 130
     resumed, _ = run(script, tmp_path / "resumed", *flags)
     assert support.largest_difference(resumed, straight) == 0
+
+
+def test_a_session_that_takes_much_of_the_memory_is_not_kept(tmp_path, monkeypatch):
+    script = tmp_path / "script.py"
+    ballast = "def extra(hidden): return hidden + v1.get_variable('ballast', [1000])[0]"
+    script.write_text(SCRIPT.replace("VARIATION", ballast))
+    # With Adam's slots, the ballast has 12,000 bytes.
+    memory = psutil.virtual_memory()._replace(total=20 * 12_000)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    monkeypatch.setattr(trainer, "run_again", lambda *_: pytest.fail("The session was kept."))
+    checkpoint, _ = run(script, tmp_path / "run", "--managed")
+    assert checkpoint.endswith("-9")
+
+
+def test_a_call_on_a_kept_graph_closes_its_input_and_writes_stocks_files(tmp_path, monkeypatch):
+    variation = """
+    import psutil
+    def records():
+        return tf.data.TextLineDataset(folder + "/data/a").repeat().map(tf.strings.to_number)
+    def change():
+        assert not [file for file in psutil.Process().open_files() if "/data/" in file.path]
+        os.remove(folder + "/graph.pbtxt")
+    write("a", "1\\n2\\n" * 1000)
+    """
+    script, reuses, run_again = tmp_path / "script.py", [], trainer.run_again
+    script.write_text(SCRIPT.replace("VARIATION", textwrap.dedent(variation)))
+    monkeypatch.setattr(trainer, "run_again", lambda *args: reuses.append(run_again(*args)))
+    checkpoint, _ = run(script, tmp_path / "run", "--managed")
+    assert len(reuses) == 2
+
+    written = text_format.Parse((tmp_path / "run/graph.pbtxt").read_text(), v1.GraphDef())
+    assert "dense/kernel" in {node.name for node in written.node}
+    with tf.Graph().as_default(), v1.Session() as session:
+        v1.train.import_meta_graph(f"{checkpoint}.meta").restore(session, checkpoint)
+        assert session.run(v1.train.get_global_step()) == 9

@@ -133,7 +133,17 @@ def install(patch: Patch, wrappers: Wrappers) -> None:
 
 def around(call: Callable[..., Any], is_enabled: Callable[[], bool] | None = None) -> Wrapper:
     """A wrapper that passes for its target, and runs `call(stock, instance, args, kwargs)`."""
-    return lambda stock: wrapt.FunctionWrapper(stock, call, is_enabled)
+    return lambda stock: _FunctionWrapper(stock, call, is_enabled)
+
+
+class _BoundFunctionWrapper(wrapt.BoundFunctionWrapper):
+    # AutoGraph calls what has this attribute as it is. It would otherwise warn about wrapt first.
+    autograph_info__ = None
+
+
+class _FunctionWrapper(wrapt.FunctionWrapper):
+    __bound_function_wrapper__ = _BoundFunctionWrapper
+    autograph_info__ = None
 
 
 class _Activation:
