@@ -40,15 +40,17 @@ _GRAPH_BUILDERS = re.compile(
 )
 _PURE_MODULES = re.compile(
     r"numpy(?!\.random|.*npyio)|(_?(abc|collections|functools|operator)|contextlib|copy|dataclasses"
-    r"|enum|itertools|math|posixpath|re|six|typing)\b"
+    r"|enum|itertools|math|re|six|typing)\b"
 )
 # The members of those modules, and of `builtins`, that reach outside.
 _EFFECTS = frozenset(
-    {"abspath", "expanduser", "expandvars", "realpath", "print_", "__import__", "breakpoint"}
+    {"print_", "__import__", "breakpoint"}
     | {"eval", "exec", "getattr", "globals", "hash", "id", "input", "open", "print", "vars"}
     | {"fromfile", "genfromtxt", "load", "loadtxt", "memmap", "save", "savetxt", "savez", "empty"}
     | {"datetime64", "fromregex", "savez_compressed"}
 )
+# The members of `os.path` that look at no file.
+_PATH_TEXT = frozenset({"basename", "dirname", "isabs", "join", "normpath", "split", "splitext"})
 # Those of a Keras model or an array that the function itself makes, which no walk can see.
 _METHODS_WITH_EFFECTS = {"summary()", "save", "save_weights", "load_weights", "tofile", "dump"}
 _OF_ONE_GRAPH = (tf.Graph, tf.Module, tf.Operation, tf.Tensor, tf.Variable)
@@ -192,6 +194,8 @@ def _is_users_member(name: str, value: Any) -> bool:
 
 def _require_pure(member: Any, module: str | None = None) -> None:
     module = module or member.__module__ or ""
+    if module == "posixpath" and member.__name__ in _PATH_TEXT:
+        return
     is_plain = module == "builtins" or _PURE_MODULES.match(module)
     if not (_GRAPH_BUILDERS.match(module) or (is_plain and member.__name__ not in _EFFECTS)):
         raise _Impure

@@ -150,6 +150,35 @@ VARIATIONS = {
         """,
         0,
     ),
+    "a registered gradient": (
+        """
+        @tf.RegisterGradient(folder)
+        def scaled(op, gradient): return gradient * data["factor"]
+        def extra(hidden):
+            with v1.get_default_graph().gradient_override_map({"Identity": folder}):
+                return tf.identity(hidden)
+        def change(): data["factor"] = -1.0
+        data, x = {"factor": 1.0}, data["x"]
+        def records(): return tf.data.Dataset.from_tensor_slices(x)
+        """,
+        1,
+    ),
+    "a custom object": (
+        """
+        def scaled(x): return x * factors[-1]
+        def extra(hidden): return tf.keras.layers.Activation("scaled")(hidden)
+        def change(): factors.append(2.0)
+        tf.keras.utils.get_custom_objects()["scaled"], factors = scaled, [1.0]
+        """,
+        1,
+    ),
+    "a look at a path": (
+        """
+        def extra(hidden): return hidden * (1.0 + os.path.lexists(folder + "/data/b"))
+        def change(): write("b", "")
+        """,
+        0,
+    ),
     "a summary": (
         "def extra(hidden): v1.summary.scalar('sum', tf.reduce_sum(hidden)); return hidden",
         2,

@@ -42,8 +42,6 @@ class _Effects:
     readers: list[str]
     restarts_input: bool
     ops: set[tf.Operation]
-    # Keeps the run from waiting for ops that only the whole step has.
-    gate_feeds: dict[tf.Tensor, bool]
 
 
 class HookSession:
@@ -104,8 +102,6 @@ class HookSession:
                 self._draws[effects.key] += 1
                 salt = derive_seed(effects.key, self._draws[effects.key])
                 feed_dict = {**(feed_dict or {}), self._graph.salt: salt}
-            if effects.gate_feeds:
-                feed_dict = {**(feed_dict or {}), **effects.gate_feeds}
             self._note_changes(effects)
             if feeds_values and self.hook is not None and effects.writes and effects.computes:
                 self.note_feed()
@@ -176,9 +172,7 @@ class HookSession:
         if is_run:
             self._keys_run.add(key)
         if key not in self._effects:
-            gates = self._graph.gates
-            ops = ancestry.ancestors(fetched, stop_at=fed | {gate.op for gate in gates}) - fed
-            needless = [gate for gate in gates if gate.op in ops and gates[gate] not in ops]
+            ops = ancestry.ancestors(fetched, stop_at=fed) - fed
             writes = bool(ancestry.state_writers(ops))
             readers = {op for op in ops if ancestry.reads_input(op)}
             # A hook that only looks at an input of its own has no part in the result.
@@ -193,7 +187,6 @@ class HookSession:
                 readers=[op.name for op in readers],
                 restarts_input=bool(restarted & self._graph.ops),
                 ops=ops,
-                gate_feeds=dict.fromkeys(needless, True),
             )
         return self._effects[key]
 

@@ -10,10 +10,11 @@ import tensorflow as tf
 
 from estimator_harness.compat.patches import file_events
 from estimator_harness.compat.patches.patching import overriding
-from estimator_harness.compat.private import estimators, evaluations
+from estimator_harness.compat.private import estimators, evaluations, registries
 from estimator_harness.compat.tf_types import Estimator
 from estimator_harness.graphs import ancestry
 from estimator_harness.objects import purity
+from estimator_harness.objects.members import Members
 
 _OPTIMIZERS = (tf.compat.v1.train.Optimizer, tf.keras.optimizers.legacy.Optimizer)
 
@@ -28,7 +29,10 @@ def in_python(estimator: Estimator, mode: str) -> list[Any] | None:
     skips_optimizers = estimators.is_canned(estimator) and mode != tf.estimator.ModeKeys.TRAIN
     unread = (evaluations.SharedTables, *_OPTIMIZERS * skips_optimizers)
     model_fn, params = estimators.given_model_fn(estimator), estimators.given_params(estimator)
-    return purity.snapshot([model_fn, params, estimator.config, settings], unread=unread)
+    # A model_fn needs only a string to call such code, as with `gradient_override_map`.
+    is_users = Members([model_fn]).is_users
+    named = [code for code in registries.registered() if is_users(getattr(code, "__module__", ""))]
+    return purity.snapshot([model_fn, params, estimator.config, settings, named], unread=unread)
 
 
 def in_files(table_ops: Iterable[tf.Operation]) -> list[bytes] | None:
