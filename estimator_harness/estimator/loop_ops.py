@@ -35,12 +35,11 @@ class LoopOps:
             model, collective.rank, has_hooks=self.has_own_hooks
         )
         self.omitted = variables.OmittedVariables(model.spec.scaffold)
-        self.graph = TrainGraph(
-            model,
-            plan,
-            # So that the model's graph is the same on all workers.
-            has_hooks=any(collective.all_gather_object("own hooks", self.has_own_hooks)),
-        )
+        own_code = self.has_own_hooks, self.has_own_hooks or _gets_the_session(planned, model)
+        # So that the model's graph is the same on all workers.
+        everyone = collective.all_gather_object("own code", own_code)
+        has_hooks, is_shared = map(any, zip(*everyone, strict=True))
+        self.graph = TrainGraph(model, plan, has_hooks=has_hooks, is_shared=is_shared)
         self.saved_state = variables.saved_state(self._own_objects) | model.tables.state
         self.python = seeding.TrainingPython(
             ancestry.ancestors(filter(None, [self.graph.train_op, source.initializer])),
@@ -92,3 +91,13 @@ class LoopOps:
     @functools.cached_property
     def meta_graph(self) -> MetaGraph:
         return MetaGraph(self.session.graph, self.model.spec.scaffold.saver)
+
+
+def _gets_the_session(planned: ModelPlan, model: ModelGraph) -> bool:
+    """Whether a scaffold or a saving listener of the user's can run ops."""
+    scaffold = model.spec.scaffold
+    starts = scaffold.init_fn, scaffold.init_op, scaffold.local_init_op
+    listeners = [*planned.listeners, *stock_hooks.listeners_in(planned.all_hooks)]
+    return any(start is not None for start in starts) or not all(
+        map(stock_hooks.is_stock, listeners)
+    )

@@ -14,7 +14,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from estimator_harness.api.setup import TrialSetup
 from estimator_harness.cluster.collective import Collective
@@ -93,6 +93,8 @@ class ModelPlan:
     hooks: Sequence[Hook]
     # The harness's own, which go before all of those.
     first_hooks: Sequence[Hook] = ()
+    # The saving listeners that the user has given.
+    listeners: Sequence[Any] = ()
     # Its ExitStack is closed when the training has ended.
     on_graph: Callable[[LoopOps, HookSession, contextlib.ExitStack], OnSession]
 

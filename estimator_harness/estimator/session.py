@@ -282,6 +282,11 @@ class TrainingSession:
             )
             self._ops.examined = len(ops), list(causes)
         yield from self._ops.examined[1]
+        if graph.raced_for:
+            yield (
+                f"ops of a step race for '{graph.raced_for[0]}' (make one of them wait for the "
+                "other with tf.control_dependencies)"
+            )
         yield from hook_list.inexact_causes(self._hooks)
         yield from self._position.inexact_causes
         yield from own.inexact_causes()

@@ -68,7 +68,8 @@ class ModelGraph:
 
 
 class TrainGraph:
-    def __init__(self, model: ModelGraph, plan: Plan, *, has_hooks: bool) -> None:
+    def __init__(self, model: ModelGraph, plan: Plan, *, has_hooks: bool, is_shared: bool) -> None:
+        """`is_shared` says whether any of the user's code may run ops on the session."""
         path, model_op = model.path, ancestry.op_of(model.spec.train_op)
         self._model = model
         self.loss, self.summary, self.ops = model.spec.loss, model.summary, model.ops
@@ -79,7 +80,7 @@ class TrainGraph:
         fetched = [self.loss.graph.as_graph_element(self.global_step)] if has_hooks else []
         for copy in strategies.components([self.global_step]):
             ordering.read_before_writing(copy, self.ops | ancestry.ancestors(fetched))
-        self.gates = races.settle(self.ops)
+        self.raced_for = races.settle(self.ops, is_shared=is_shared)
         if not model.batch:
             ordering.update_after_reading(self.ops)
         sums.fix_order(self.ops)

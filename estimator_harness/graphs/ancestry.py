@@ -1,6 +1,7 @@
 """What an op depends on, and what it changes."""
 
 import collections
+import itertools
 import re
 from collections.abc import Callable, Container, Iterable
 from typing import Any
@@ -18,8 +19,6 @@ PURE_PYTHON = "harness_pure_python"
 BOOKKEEPING = "harness_bookkeeping"
 
 _INPUT_PREFIXES = ("IteratorGetNext", "QueueDequeue", "ReaderRead")
-# Ops that hand a variable on, into or out of v1 control flow.
-_RELAYS = frozenset({"Identity", "RefIdentity", "Switch", "RefSwitch", "Enter", "RefEnter"})
 _STAGING = re.compile("Stage|Unstage|MapPeek")
 _STATE = ("Var", "Mutable")
 _SHAPE_ONLY = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
@@ -125,13 +124,25 @@ def has_hidden_state(op_type: str) -> bool:
     return op_facts.is_stateful(op_type) and (is_plugins or bool(_STAGING.search(op_type)))
 
 
+def handovers(ops: Iterable[tf.Operation]) -> list[tuple[tf.Operation, tf.Operation]]:
+    """Each op that fills a queue or a staging area, with each op that may have to wait for it."""
+    puts: dict[Any, list[tf.Operation]] = collections.defaultdict(list)
+    takes: dict[Any, list[tf.Operation]] = collections.defaultdict(list)
+    for op in ops:
+        if op.type.startswith(("QueueEnqueue", "QueueDequeue")):
+            (puts if "Enqueue" in op.type else takes)[op.inputs[0].op].append(op)
+        elif _STAGING.search(op.type) and hasattr(tf.raw_ops, op.type):
+            (puts if op.type.endswith("Stage") else takes)[op.get_attr("shared_name")].append(op)
+    return [pair for place in puts for pair in itertools.product(puts[place], takes[place])]
+
+
 def writers(ops: Iterable[tf.Operation]) -> dict[tf.Operation, list[tf.Operation]]:
     """For each variable or other resource that `ops` may change, the ops that may."""
     found = collections.defaultdict(list)
     for op in ops:
-        if op.type not in _RELAYS:
+        if op.type not in op_facts.RELAYS:
             for handle in op_facts.written_inputs(op):
-                while handle.op.type in _RELAYS:
+                while handle.op.type in op_facts.RELAYS:
                     handle = handle.op.inputs[0]
                 found[handle.op].append(op)
     return dict(found)

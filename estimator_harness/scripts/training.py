@@ -266,6 +266,7 @@ class ScriptTraining:
             chief_hooks=chief_hooks,
             hooks=hooks,
             first_hooks=[saver_hook],
+            listeners=listeners,
             on_graph=on_graph,
         )
 

@@ -162,6 +162,7 @@ class TrialTraining:
             chief_hooks=chief_hooks,
             hooks=hooks,
             first_hooks=first_hooks,
+            listeners=self._definition.train_spec.saving_listeners,
             on_graph=functools.partial(self._add_validation, [*chief_hooks, *hooks]),
         )
 

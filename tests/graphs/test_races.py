@@ -1,12 +1,15 @@
 """Ops that race for a variable get an order."""
 
+import contextlib
+import functools
 import itertools
 
 import pytest
 import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
-from models import logits_of, records, spec_of, trial_of, v1
+from models import X, adam, logits_of, records, spec_of, trial_of, v1
+from parallel.threads import as_in_tensorflow_1
 from support import largest_difference, weights
 
 import estimator_harness as eh
@@ -29,7 +32,7 @@ def test_a_kernel_is_updated_after_the_gradient_below_it_has_used_it():
         (user,) = {tensor.op for tensor in gradients[0].op.inputs} - {x.op}
         assert user not in ancestry.ancestors([writer])
 
-        races.settle(ops)
+        races.settle(ops, is_shared=True)
         assert user in ancestry.ancestors([writer])
         session.run(v1.global_variables_initializer())
         assert [session.run([after, branch])[0], session.run(lower)] == [1, -1]
@@ -39,9 +42,9 @@ def test_a_kernel_is_updated_after_the_gradient_below_it_has_used_it():
 ACCESS = st.tuples(st.integers(0, 2), st.booleans(), st.booleans(), st.sets(st.integers(0, 9)))
 
 
-@given(st.lists(ACCESS, min_size=2, max_size=10), st.booleans(), st.booleans())
-def test_any_two_uses_get_an_order(accesses, use_resource, in_loops):
-    with tf.Graph().as_default() as graph:
+@given(st.lists(ACCESS, min_size=2, max_size=10), *[st.booleans()] * 3)
+def test_any_two_uses_get_an_order(accesses, use_resource, in_loops, is_shared):
+    with tf.Graph().as_default():
         batch = tf.queue.FIFOQueue(1, tf.float32).dequeue()
         variables = [v1.Variable(1.0, use_resource=use_resource) for _ in range(3)]
         made = []
@@ -54,25 +57,42 @@ def test_any_two_uses_get_an_order(accesses, use_resource, in_loops):
         ops = ancestry.ancestors(made)
         free = [op for op in made if batch.op not in ancestry.ancestors([op])]
         alone = {op: ancestry.ancestors([op]) for op in made}
-        gates = {gate.op for gate in races.settle(ops)}
+        left = races.settle(ops, is_shared=is_shared)
 
         above = {op: ancestry.ancestors([op]) for op in made}
         writers = {op for op, (_, writes, *_) in zip(made, accesses, strict=True) if writes}
+        raced_for = set()
         for (a, one), (b, other) in itertools.combinations(zip(made, accesses, strict=True), 2):
-            is_conflict = one[0] == other[0] and (one[1] or other[1])
-            assert is_conflict <= (a in above[b]) + (b in above[a]) <= 1
+            waits = (a in above[b]) + (b in above[a])
+            assert waits <= 1
+            if one[0] == other[0] and (one[1] or other[1]) and not waits:
+                raced_for.add(variables[one[0]].op.name)
+        assert left == sorted(raced_for) and (is_shared or not left)
         assert all(batch.op not in above[op] for op in free)
-        for op in made:
-            gained = ancestry.ancestors([op], stop_at=gates) - alone[op]
-            assert gained.isdisjoint({batch.op, *writers})
-        count = len(graph.get_operations())
-        assert not races.settle(ancestry.ancestors(made)) and len(graph.get_operations()) == count
+        for op in made if is_shared else ():
+            assert (above[op] - alone[op]).isdisjoint({batch.op, *writers})
+
+
+@pytest.mark.parametrize("use", ["slice", "result", "beside_a_cond"])
+def test_a_write_waits_for_a_use_of_the_variables_own_memory(use):
+    with tf.Graph().as_default(), as_in_tensorflow_1():
+        batch, variable = tf.queue.FIFOQueue(1, tf.float32).dequeue(), v1.Variable(tf.ones([32]))
+        if use == "beside_a_cond":
+            user = variable * batch
+            write = tf.cond(tf.constant(True), lambda: variable.assign(tf.zeros([32])).op, tf.no_op)
+        else:
+            view = variable[:16] if use == "slice" else variable.assign_add(tf.ones([32]))
+            user = view * batch
+            with tf.control_dependencies([view]):
+                write = variable.assign(batch * tf.zeros([32]))
+        assert not races.settle(ancestry.ancestors([user, write]), is_shared=False)
+        assert user.op in ancestry.ancestors([write])
 
 
 def access(variable, writes):
     if not writes:
-        value = tf.convert_to_tensor(variable)
-        return value.op if value.op.type == "ReadVariableOp" else tf.negative(value).op
+        user = tf.negative(variable).op
+        return user.inputs[0].op if variable.op.type == "VarHandleOp" else user
     return ancestry.op_of(variable.assign(2.0, read_value=False))
 
 
@@ -80,13 +100,8 @@ def after_a_loop(ops):
     """The loop's result needs `ops` only by way of the edge back to its start."""
     with tf.control_dependencies(ops):
         step = tf.constant(1)
-    was_on = v1.control_flow_v2_enabled()
-    v1.disable_control_flow_v2()
-    try:
+    with as_in_tensorflow_1():
         return tf.while_loop(lambda n: n < 2, lambda n: n + step, [0])[0]
-    finally:
-        if was_on:
-            v1.enable_control_flow_v2()
 
 
 def model_of(use_resource, is_ordered):
@@ -96,6 +111,10 @@ def model_of(use_resource, is_ordered):
         return tf.control_dependencies(ops if is_ordered else [])
 
     def model_fn(features, labels, mode):
+        with contextlib.nullcontext() if use_resource else as_in_tensorflow_1():
+            return build(features, labels, mode)
+
+    def build(features, labels, mode):
         with v1.variable_scope("model", use_resource=use_resource):
             scale = v1.get_variable("scale", [20], initializer=v1.ones_initializer())
             total = v1.get_variable("total", initializer=0.0, trainable=False)
@@ -135,19 +154,76 @@ def test_a_model_that_races_ends_as_the_ordered_one_in_stock(use_resource, slice
     assert largest_difference(run, stock.latest_checkpoint()) < 1e-5
 
 
-def test_a_hook_that_runs_one_of_two_racing_writes_runs_only_that(run_dir):
-    ops = []
+def trained_with(build, run_dir, *, scaffold=None, **parts):
+    """`build(features)` returns the features to use, and more ops for the step."""
 
     def model_fn(features, labels, mode):
-        count = v1.get_variable("count", initializer=0, trainable=False)
-        if mode == "train":
-            ops[:] = count.assign_add(1), count.assign_add(100)
-        step = v1.train.get_global_step().assign_add(1)
-        return spec_of(logits_of(features), labels, mode, lambda _: tf.group(step, *ops))
+        features, ops = build(features) if mode == "train" else (features, [])
+        fields = {"scaffold": scaffold()} if scaffold and mode == "train" else {}
+        return spec_of(
+            logits_of(features), labels, mode, lambda loss: tf.group(adam(loss), *ops), **fields
+        )
 
-    class Again(v1.train.SessionRunHook):
+    config = tf.estimator.RunConfig(session_config=v1.ConfigProto(operation_timeout_in_ms=60_000))
+    estimator = functools.partial(tf.estimator.Estimator, model_fn, config=config)
+    return eh.train(trial_of(estimator=estimator, **parts), {"max_steps": 3}, run_dir=run_dir)
+
+
+@pytest.mark.parametrize("runner", ["hook", "listener", "init_fn"])
+def test_a_write_that_the_user_runs_takes_no_other_along(runner, run_dir):
+    ops, runs = [], []
+
+    def build(features):
+        total = v1.get_variable("total", initializer=0.0, trainable=False)
+        ops[:] = (total.assign_add(amount, use_locking=True) for amount in (1, 100))
+        return features, ops
+
+    def run_one(session):
+        runs.append(session.run(ops[1]))
+
+    class Hook(v1.train.SessionRunHook):
         def after_run(self, run_context, run_values):
-            run_context.session.run(ops[1])
+            run_one(run_context.session)
 
-    run = eh.train(trial_of(model_fn, hooks=[Again()]), {"max_steps": 3}, run_dir=run_dir)
-    assert weights(run)["count"] == 3 + 2 * 300
+    class Listener(v1.train.CheckpointSaverListener):
+        def before_save(self, session, global_step_value):
+            run_one(session)
+
+    parts = {
+        "hook": {"hooks": [Hook()]},
+        "listener": {"train_spec": {"saving_listeners": [Listener()]}},
+        "init_fn": {"scaffold": lambda: v1.train.Scaffold(init_fn=lambda _, s: run_one(s))},
+    }
+    run = trained_with(build, run_dir, **parts[runner])
+    assert runs and weights(run)["total"] == 303 + 100 * len(runs)
+    assert not run.exact_resume
+
+
+def test_an_order_by_way_of_a_queue_is_kept(run_dir):
+    def build(features):
+        mean = v1.get_variable("mean", initializer=[0.0] * 4, trainable=False, use_resource=False)
+        queue = tf.queue.FIFOQueue(2, tf.float32)
+        with tf.control_dependencies([mean.assign_add(tf.reduce_mean(features["x"], 0))]):
+            put = queue.enqueue(features["x"])
+        return {**features, "x": tf.ensure_shape(queue.dequeue(), [None, 4]) - mean}, [put]
+
+    expected = X[:48].sum(0) / 16
+    assert weights(trained_with(build, run_dir))["mean"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_an_imported_loop_may_write_a_variable(run_dir):
+    with tf.Graph().as_default() as graph, as_in_tensorflow_1():
+        inner = v1.Variable(0.0, name="inner", use_resource=True)
+
+        def turn(n):
+            with tf.control_dependencies([inner.assign_add(1)]):
+                return n + 1
+
+        tf.identity(tf.while_loop(lambda n: n < 3, turn, [0]), name="done")
+
+    def build(features):
+        total = v1.get_variable("total", initializer=0.0, trainable=False)
+        done = tf.import_graph_def(graph.as_graph_def(), {"inner:0": total.handle}, ["done:0"])
+        return features, [*done, total.assign_add(100)]
+
+    assert weights(trained_with(build, run_dir))["total"] == 309

@@ -29,6 +29,10 @@ def is_saver(hook: Hook) -> bool:
     return isinstance(hook, tf.compat.v1.train.CheckpointSaverHook)
 
 
+def listeners_in(hooks: Collection[Hook]) -> list[Any]:
+    return [listener for hook in filter(is_saver, hooks) for listener in hook._listeners]
+
+
 def add_listeners(saver_hook: Hook, listeners: Collection[Any]) -> None:
     for listener in listeners:
         if listener not in saver_hook._listeners:

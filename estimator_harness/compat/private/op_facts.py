@@ -7,6 +7,8 @@ import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow.python.framework import auto_control_deps_utils, op_def_registry
 
+# Ops that hand a variable on, into or out of v1 control flow.
+RELAYS = frozenset({"Identity", "RefIdentity", "Switch", "RefSwitch", "Enter", "RefEnter"})
 # TensorFlow counts these as writes.
 _READ_ONLY = (
     *("IsVariableInitialized", "VarIsInitializedOp"),
@@ -119,4 +121,18 @@ def is_in_control_flow() -> bool:
 
 def is_in_v1_loop(op: tf.Operation) -> bool:
     context = op._get_control_flow_context()
-    return context is not None and context.GetWhileContext() is not None
+    if context is not None and context.GetWhileContext() is not None:
+        return True
+    # An imported graph has no contexts.
+    return any(name.endswith("Enter") for name in relays_of_state(op))
+
+
+def relays_of_state(op: tf.Operation) -> set[str]:
+    """The types of the ops that hand `op` its variables."""
+    found = set()
+    for tensor in op.inputs:
+        is_state = tensor.dtype == tf.resource or tensor.dtype._is_ref_dtype
+        while is_state and tensor.op.type in RELAYS:
+            found.add(tensor.op.type)
+            tensor = tensor.op.inputs[0]
+    return found

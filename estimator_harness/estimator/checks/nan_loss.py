@@ -58,7 +58,9 @@ class NanTracer:
             check = tf.raw_ops.Assert(condition=tf.equal(self._loss, self._loss), data=[_GUARD])
         # What does not depend on the batch can't have been spoilt by it.
         later = ancestry.descendants(filter(ancestry.reads_input, step_ops), step_ops)
-        later -= ancestry.ancestors([self._loss])
+        needed = ancestry.ancestors([self._loss])
+        puts = [put for put, take in ancestry.handovers(step_ops) if take in needed]
+        later -= needed | ancestry.ancestors(puts)
         for writer in {op for ops in ancestry.state_writers(later).values() for op in ops}:
             if not op_facts.is_in_v1_loop(writer):
                 graph_edits.add_control_input(writer, check)
