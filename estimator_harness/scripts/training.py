@@ -89,6 +89,8 @@ class ScriptTraining:
                 )
         # Until the session is there, Estimator finds the checkpoint that this call goes on from.
         self._pointer_override = contextlib.ExitStack()
+        # From the first hook's `begin` to the end of the call.
+        self._for_hooks = contextlib.ExitStack()
         self._input_has_drawn: Callable[[], bool] = lambda: False
 
     def _make_plan(self, saved_step: int | None, stop: StopSignal, chosen: Distribution) -> Plan:
@@ -198,9 +200,14 @@ class ScriptTraining:
             latest = plan.directory.checkpoints.prefix(plan.saved_step)
         listed = script_calls.listed_checkpoints(start.model_dir)
         file = self._model_dir.write_pointer_override(plan.collective.rank, latest, listed)
-        with self._pointer_override as stack:
+        with self._for_hooks, self._pointer_override as stack:
             stack.enter_context(process.reading_as_pointer(start.model_dir, file))
             self._arguments.stock_train(plan.input_fn)
+
+    def _show_cluster(self) -> None:
+        """Estimator has set its session up as for a lone process. Hooks may ask who is chief."""
+        if own := self._plan.distribution.cluster_config:
+            self._for_hooks.enter_context(estimators.seeing_cluster(self._plan.estimator, own))
 
     def _build_input(self, build: Callable[[], ModelInput]) -> ModelInput:
         """The workers take turns, since an input_fn may download or convert its data."""
@@ -248,6 +255,7 @@ class ScriptTraining:
         saver_hook = _InPlaceOfTheSaver(
             [] if own_savers else listeners,
             is_chief=plan.collective.rank == 0,
+            on_begin=self._show_cluster,
             on_session=self._pointer_override.close,
         )
         # The tasks of a cluster may differ in these, and rank 0 is the one that saves.
@@ -345,13 +353,20 @@ class _InPlaceOfTheSaver(tf.compat.v1.train.SessionRunHook):
     """Calls the listeners' `begin` and `end` at the time when stock's saver hook would."""
 
     def __init__(
-        self, listeners: Sequence[Any], *, is_chief: bool, on_session: Callable[[], None]
+        self,
+        listeners: Sequence[Any],
+        *,
+        is_chief: bool,
+        on_begin: Callable[[], None],
+        on_session: Callable[[], None],
     ) -> None:
-        self.listeners, self._is_chief, self._on_session = listeners, is_chief, on_session
+        self.listeners, self._is_chief = listeners, is_chief
+        self._on_begin, self._on_session = on_begin, on_session
         # Set once there is a loop.
         self.on_end: Callable[[], None] = lambda: None
 
     def begin(self) -> None:
+        self._on_begin()
         if self._is_chief:
             for listener in self.listeners:
                 listener.begin()

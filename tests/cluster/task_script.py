@@ -45,6 +45,18 @@ class Kills(v1.train.SessionRunHook):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+class KnowsItsTask(v1.train.SessionRunHook):
+    def __init__(self, model):
+        self._model = model
+
+    def begin(self):
+        config = self._model.config
+        assert (config.num_worker_replicas, config.is_chief) == (place()[0], place()[1] == 0)
+
+    def after_run(self, *_):
+        self.begin()
+
+
 def servers(folder):
     """Shards by the RunConfig, and leaves the evaluation to the evaluator."""
     model = models.estimator(folder, save_checkpoints_steps=4, keep_checkpoint_max=0)
@@ -56,7 +68,7 @@ def servers(folder):
     total = sum(-(-len(range(r, ROWS, place()[0])) // SIZES[r]) for r in range(place()[0]))
     tf.estimator.train_and_evaluate(
         model,
-        tf.estimator.TrainSpec(rows, total, [Kills(folder)]),
+        tf.estimator.TrainSpec(rows, total, [Kills(folder), KnowsItsTask(model)]),
         tf.estimator.EvalSpec(models.batches, start_delay_secs=0, throttle_secs=1),
     )
 
