@@ -15,7 +15,7 @@ from estimator_harness.compat.patches.script_calls import Call
 from estimator_harness.compat.tf_types import Estimator
 from estimator_harness.errors import Interrupted, NanLoss, RunError, StorageError
 from estimator_harness.logs import logger
-from estimator_harness.scripts import calls
+from estimator_harness.scripts import calls, ending
 from estimator_harness.scripts.calls import Event, OtherCall, Outcome, TrainArguments, TrainStart
 from estimator_harness.scripts.managed_dir import ManagedDir
 from estimator_harness.scripts.process import Process, Restart
@@ -24,7 +24,7 @@ from estimator_harness.scripts.replay.journal import Entry
 from estimator_harness.scripts.replay.readings import LeaderReadings
 from estimator_harness.scripts.replay.resumption import Resumption
 from estimator_harness.storage.scripts import model_dir as model_dirs
-from estimator_harness.storage.scripts.model_dir import RUN_FOLDER, ModelDir
+from estimator_harness.storage.scripts.model_dir import ModelDir
 from estimator_harness.storage.scripts.portable_paths import as_location, in_working_copy, key_of
 
 if TYPE_CHECKING:
@@ -371,52 +371,15 @@ class Leader:
         return self._process.randomness.next_op_seeds()
 
     def finish(self, error: BaseException | None) -> tuple[RunError | None, list[ModelDir]]:
-        """Returns an error if the script has left training undone, and the model_dirs to tidy.
-
-        | The script has                        | Its record | Its journal |
-        | ended well, with no training undone   | completed  | goes        |
-        | ended well, with training undone      | see below  | stays       |
-        | raised in a call                      | the call's | stays       |
-        | raised between calls                  | the error  | stays       |
-        | caught a signal's KeyboardInterrupt   | as it was  | stays       |
-
-        Training that is left undone counts as an interruption between calls.
-        """
-        resumption, journal = self._resumption, self._resumption.journal
+        """Returns an error if the script has left training undone, and the model_dirs to tidy."""
         exits_well = error is None or (isinstance(error, SystemExit) and error.code in (0, None))
-        is_midway = journal is not None and journal.has_failed_call
         is_finished = exits_well and not self._was_interrupted
-        locked = [managed for managed in resumption.dirs.values() if managed.record]
         if is_finished and not self._has_had_call:
             logger.warning(
                 "The script has not trained or evaluated an Estimator, so --managed had no effect."
             )
-        refusal = None
-        if is_finished and resumption.is_unfinished():
-            is_finished, error, refusal = False, Interrupted(0), _ended_early(locked[0])
         self._readings.seal()
-        if journal:
-            journal.leave(will_restart=True)
-            journal.put_back()
-            with contextlib.suppress(OSError):  # What changes after this is not the script's doing.
-                journal.mark()
-        self.watch.attach(None)
-        self.watch.is_before_first_call = False
-        for managed in locked:
-            managed.close_event_files()
-        self._process.paths.upload_at_end()
-        finished = []
-        for managed in locked:
-            if is_finished:
-                managed.note_end(None)
-                if managed.model_dir.run.store.is_local:
-                    finished.append(managed.model_dir)
-                else:  # A removal in a bucket needs the lock.
-                    managed.model_dir.forget_script()
-            elif error and not is_midway:
-                managed.note_end(error)
-            managed.close()
-        return refusal, finished
+        return ending.record(self._process, self._resumption, error, is_finished=is_finished)
 
     def _is_inner(self) -> bool:
         return self._is_in_call or threading.current_thread() is not self._thread
@@ -452,11 +415,3 @@ class Leader:
             )
             self._events.append(event)
         self._views = {}
-
-
-def _ended_early(managed: ManagedDir) -> RunError:
-    return RunError(
-        "The script has ended before it came back to the call of `train` that it had stopped in, "
-        f"so the training in {managed.model_dir.location} is not finished. Does it skip training "
-        f"when it finds its own files? To give that training up, remove {RUN_FOLDER}/ there."
-    )

@@ -19,13 +19,12 @@ from pathlib import Path
 from estimator_harness.compat.patches.child_commands import ChildCommand
 from estimator_harness.compat.patches.file_events import Access
 from estimator_harness.storage import files, layout
-from estimator_harness.storage.scripts import file_versions, places
+from estimator_harness.storage.scripts import file_versions, found_files, places
 from estimator_harness.storage.scripts.file_history import FileHistory, files_read
 from estimator_harness.storage.scripts.file_timeline import (
     EVERYTHING,
     OTHER,
     PUBLISH,
-    REMOVAL,
     WRITE,
     Change,
     Timeline,
@@ -90,40 +89,10 @@ class Rewind:
         # After catching up: the version to which each file is reset if the script writes it.
         self._stale: dict[str, Version | None] = {}
         changed = {history.places.name_of(path): access for path, access in earlier.items()}
-        self._mark_as_found(changed)
+        found_files.mark(history, changed)
         for name, access in changed.items():
             self._note_change(name, access)
         self._stamps = {name: file_versions.stamp_of(path) for name, path in history.tracked()}
-
-    def _mark_as_found(self, changed: Iterable[str]) -> None:
-        """Marks the files as found, and stops tracking those that another program has replaced."""
-        history, timeline = self._history, self._timeline
-        own = {affected for name in changed for affected in (name, *timeline.below(name))}
-        changes = {}
-        if timeline.is_as_found:  # An earlier resume was killed. What it touched is not as found.
-            for name, path in list(history.tracked()):
-                change = Change(timeline.time, history.current(name, path))
-                if name not in own and self._is_foreign(name, path, change):
-                    timeline.forget(name)
-            return
-        for name, change in history.find_changes(is_thorough=True).items():
-            if name in own:
-                continue
-            if self._is_foreign(name, str(history.places.path_of(name)), change):
-                timeline.forget(name)
-            else:
-                changes[name] = change
-        timeline.add_mark(changes, is_as_found=True)
-
-    def _is_foreign(self, name: str, path: str, change: Change) -> bool:
-        touch = self._timeline.touch_of(name)
-        if change.version is None or (touch and touch.how != REMOVAL):
-            return False
-        known = [earlier.version for earlier in self._timeline.changes_of(name) if earlier.version]
-        found, last = change.version, self._timeline.last(name).version
-        has_grown = last is not None and last.size < found.size and _starts_alike(last, path, found)
-        is_known = any(_is_alike(found, version) for version in known)
-        return not ((has_grown and not touch) or is_known or file_versions.is_placeholder(path))
 
     def leave_markers_alone(self, time: int, *, only_if_empty: bool) -> None:
         """Excludes *markers* from rewinding.
@@ -441,15 +410,3 @@ def _remove(path: str, found: Version) -> None:
 
 def _is_link(change: Change) -> bool:
     return change.version is not None and change.version.kind == LINK
-
-
-def _is_alike(first: Version, second: Version) -> bool:
-    fields = ("kind", "size", "checksum", "text")
-    return all(getattr(first, name) == getattr(second, name) for name in fields)
-
-
-def _starts_alike(shorter: Version, path: str, longer: Version) -> bool:
-    if shorter.content:
-        return shorter.content == longer.content
-    with open(path, "rb") as file:
-        return file_versions.as_text(file.read(shorter.size)) == shorter.text
