@@ -173,7 +173,7 @@ def test_tf_config_across_hosts(nodes, tmp_path):
 
 CHECKS_TRANSPORT = """
 import sys
-from estimator_harness.cluster import restarts
+from estimator_harness.cluster.launch import restarts
 from estimator_harness.config.schema import Config
 from estimator_harness.signals import StopSignal
 

@@ -149,12 +149,12 @@ class HorovodWorkers(Collective):
         would run one on a constant while it optimises the graph, and on this worker alone.
         """
 
-        def note() -> np.int32:
+        def note(_: arrays.Array) -> np.int32:
             self._on_arrival()
             return np.int32(0)
 
-        with tf.control_dependencies([tensor]):
-            zero = tf.numpy_function(note, [], tf.int32, name=BOOKKEEPING)
+        # A control edge would keep Grappler from fusing the tensor's op, and so change its bits.
+        zero = tf.numpy_function(note, [_sample(tensor)], tf.int32, name=BOOKKEEPING)
         same = tf.reshape(tensor, tf.shape(tensor) + zero)
         same.set_shape(tensor.shape)
         return same
@@ -164,12 +164,16 @@ class HorovodWorkers(Collective):
         self._hvd.shutdown()
 
 
+def _sample(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(tensor, [-1])[:1]
+
+
 def _never_pruned(result: Any) -> Any:
     """Has an op with effects read a Horovod op's result, on every worker that waits for it.
 
     Otherwise TensorFlow drops the Horovod op on a worker that multiplies the result by zero.
     """
-    sample = tf.reshape(tf.nest.flatten(result)[0], [-1])[:1]
+    sample = _sample(tf.nest.flatten(result)[0])
     reader = tf.raw_ops.Assert(condition=True, data=[sample], name=BOOKKEEPING)
     with tf.control_dependencies([reader]):
         return tf.nest.map_structure(tf.identity, result)
