@@ -73,6 +73,18 @@ def test_the_same_answer_as_one_worker(size, case, engine, pool_of, tmp_path):
     assert many.said.count("Every worker validates on the whole set") == (case == "running_max")
 
 
+@pytest.mark.slow
+@pytest.mark.horovod
+def test_two_workers_have_the_same_bits_on_horovod(pool_of, tmp_path):
+    """The canned model's summaries make the workers exchange its layers' outputs."""
+    config = {"max_steps": 2, "validation_steps": 1, "seed": 0}
+    local, horovod = (
+        pool_of(engine, 2).train("wide_deep", config, tmp_path / engine).run
+        for engine in ("local", "horovod")
+    )
+    assert largest_difference(local, horovod) == 0
+
+
 @pytest.mark.parametrize("size", cases([2, 3], on_every_engine=[2]))
 def test_the_collective_ops_against_numpy(size, engine, pool_of, run_dir):
     model = f"{TESTS}/collective_checks.py:Checked"

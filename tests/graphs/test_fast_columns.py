@@ -168,8 +168,12 @@ def trainer(case, lowered):
         start = [v1.global_variables_initializer(), v1.tables_initializer()]
         variables = {v.op.name: v for v in v1.global_variables()}
 
+    config = v1.ConfigProto()
+    if case.optimizer == "keras_adam":  # Grappler regroups `g * g * c` in some graphs only.
+        config.graph_options.rewrite_options.arithmetic_optimization = "OFF"
+
     def train(prepare=lambda session: None):
-        with v1.Session(graph=graph) as session:
+        with v1.Session(graph=graph, config=config) as session:
             prepare(session)
             session.run(start)
             results = {"shape": output.shape}
@@ -208,6 +212,7 @@ def check_equal_to_stock(case):
 @settings(max_examples=25)
 @given(CASES)
 @example(Case())
+@example(Case(optimizer="keras_adam", is_clipped=False))
 @example(Case(form="matrix", is_weighted=True, has_fixed_batch=True))
 @example(Case(category="identity_with_default", form="one_column", has_fixed_batch=True))
 @example(Case(category="vocabulary_with_buckets", use="indicator"))
