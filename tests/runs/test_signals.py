@@ -78,7 +78,7 @@ def test_the_callers_handlers_and_wakeup_descriptor_keep_working(tmp_path):
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGUSR1, lambda number, frame: seen.append(number))
     with reader, writer, (tmp_path / "stacks").open("w") as stacks:
-        faulthandler.register(signal.SIGUSR2, stacks)
+        faulthandler.register(signal.SIGUSR2, stacks, all_threads=False)
         previous = signal.set_wakeup_fd(writer.fileno())
         try:
             with signals.handled() as stop:
