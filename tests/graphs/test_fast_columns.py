@@ -168,12 +168,8 @@ def trainer(case, lowered):
         start = [v1.global_variables_initializer(), v1.tables_initializer()]
         variables = {v.op.name: v for v in v1.global_variables()}
 
-    config = v1.ConfigProto()
-    if case.optimizer == "keras_adam":  # Grappler regroups `g * g * c` in some graphs only.
-        config.graph_options.rewrite_options.arithmetic_optimization = "OFF"
-
     def train(prepare=lambda session: None):
-        with v1.Session(graph=graph, config=config) as session:
+        with v1.Session(graph=graph) as session:
             prepare(session)
             session.run(start)
             results = {"shape": output.shape}
@@ -196,10 +192,11 @@ def check_equal_to_stock(case):
         reject()
     event(f"stock's failure: {failure}")
     train, shape = trainer(case, fast_columns.active), expected.pop("shape")
-    # TensorFlow's v1 Adagrad only estimates a root.
-    native_tolerance = 1e-6 if case.optimizer == "adagrad" else 0
+    # Grappler regroups Keras Adam's `g * g * c` in some graphs, and v1 Adagrad estimates a root.
+    own_tolerance = 1e-6 if case.optimizer == "keras_adam" else 0
+    native_tolerance = 1e-6 if case.optimizer == "adagrad" else own_tolerance
     for (results, own_failure), tolerance in [
-        (train(), 0),
+        (train(), own_tolerance),
         (train(native_kernels.use_in), native_tolerance),
     ]:
         assert results.pop("shape").is_subtype_of(shape)
