@@ -168,8 +168,8 @@ def trainer(case, lowered):
         start = [v1.global_variables_initializer(), v1.tables_initializer()]
         variables = {v.op.name: v for v in v1.global_variables()}
 
-    def train(prepare=lambda session: None):
-        with v1.Session(graph=graph) as session:
+    def train(prepare=lambda session: None, config=None):
+        with v1.Session(graph=graph, config=config) as session:
             prepare(session)
             session.run(start)
             results = {"shape": output.shape}
@@ -185,23 +185,29 @@ def trainer(case, lowered):
 
 def check_equal_to_stock(case):
     try:
-        expected, failure = trainer(case, contextlib.nullcontext)()
+        train_stock = trainer(case, contextlib.nullcontext)
+        expected, failure = train_stock()
     except (ValueError, TypeError, AttributeError) as error:  # Not every use takes every column.
         with pytest.raises(type(error)):
             trainer(case, fast_columns.active)()
         reject()
     event(f"stock's failure: {failure}")
-    train, shape = trainer(case, fast_columns.active), expected.pop("shape")
-    # Grappler regroups Keras Adam's `g * g * c` in some graphs, and v1 Adagrad estimates a root.
-    own_tolerance = 1e-6 if case.optimizer == "keras_adam" else 0
-    native_tolerance = 1e-6 if case.optimizer == "adagrad" else own_tolerance
-    for (results, own_failure), tolerance in [
-        (train(), own_tolerance),
-        (train(native_kernels.use_in), native_tolerance),
+    train, plain = trainer(case, fast_columns.active), None
+    if case.optimizer == "keras_adam":
+        # Grappler regroups its `g * g * c` in some graphs only. The native kernel always does.
+        plain = v1.ConfigProto()
+        plain.graph_options.rewrite_options.arithmetic_optimization = "OFF"
+    # Stock's own result may lack that regrouping, and its v1 Adagrad only estimates a root.
+    native_tolerance = 1e-6 if case.optimizer in ("adagrad", "keras_adam") else 0
+    shape = expected["shape"]
+    for (results, own_failure), stocks, tolerance in [
+        (train(config=plain), train_stock(config=plain)[0] if plain else expected, 0),
+        (train(native_kernels.use_in), expected, native_tolerance),
     ]:
-        assert results.pop("shape").is_subtype_of(shape)
+        assert results["shape"].is_subtype_of(shape)
         assert (results.keys(), own_failure) == (expected.keys(), failure)
-        for name, value in expected.items():
+        for name in sorted(stocks.keys() - {"shape"}):
+            value = stocks[name]
             assert (results[name].shape, results[name].dtype) == (value.shape, value.dtype)
             np.testing.assert_allclose(results[name], value, tolerance, tolerance, err_msg=name)
 
